@@ -1,0 +1,1 @@
+"""Reference blocks, one a file. Any file here with a `build` function is one."""

@@ -1,0 +1,120 @@
+"""How to make a model, as far as that can be known and checked without running anything."""
+
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from crosspath.errors import CrosspathError, suggest
+from crosspath.models.workload.catalog import blocks
+
+HF_SIZES = {"batch": 1, "seq": 64}
+FORMS = (
+    "A model is a reference block, FILE.py[:FUNCTION], package.module:FUNCTION, hf:ID or FILE.pt2."
+)
+_DOTTED_NAME = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    kind: Literal["block", "file", "module", "hf", "pt2", "live"]
+    source: str
+    function: str = "build"
+    params: dict[str, Any] = field(default_factory=dict)
+    # The keys that `params` may hold, where they are known without importing the user's code.
+    sizes: Mapping[str, Any] | None = None
+    import_path: tuple[str, ...] = ()
+    # Among several models, a `--set` key need only suit one of them.
+    skip_unknown_params: bool = False
+
+
+def model_names(models: Any) -> list[str]:
+    listed = models if isinstance(models, list | tuple) else [models]
+    for model in listed:
+        if not isinstance(model, str | os.PathLike):
+            raise CrosspathError(
+                f"a {type(model).__name__} is not a model's name.",
+                f"{FORMS} For a live module, use crosspath.compare.",
+            )
+    return [os.fspath(model) for model in listed]
+
+
+def parse_recipes(models: Any, params: Mapping[str, Any]) -> list[Recipe]:
+    names = model_names(models)
+    if not names:
+        raise CrosspathError("no model was named.", "Try `llama`; `crosspath models` lists more.")
+    recipes = [parse_recipe(name) for name in dict.fromkeys(names)]
+    if all(recipe.sizes is not None for recipe in recipes):
+        known = [key for recipe in recipes for key in recipe.sizes or ()]
+        refuse_unknown_params(params, known, names)
+    return [with_params(replace(r, skip_unknown_params=len(recipes) > 1), params) for r in recipes]
+
+
+def with_params(recipe: Recipe, params: Mapping[str, Any]) -> Recipe:
+    if recipe.sizes is not None:
+        params = {key: value for key, value in params.items() if key in recipe.sizes}
+        for key, value in params.items():
+            if type(value) is not int or value < 1:
+                raise CrosspathError(
+                    f"{key}={value!r} is not a size for {recipe.name}.",
+                    "Give a whole number, 1 or more.",
+                )
+    return replace(recipe, params={**recipe.params, **params})
+
+
+def refuse_unknown_params(given: Iterable[str], known: Iterable[str], names: Sequence[str]) -> None:
+    keys = list(dict.fromkeys(known))
+    for key in given:
+        if key not in keys:
+            raise CrosspathError(
+                f"{', '.join(names)}: there is no setting {key!r}.{suggest(key, keys)}",
+                f"The keys are: {', '.join(keys)}." if keys else "It takes no settings.",
+            )
+
+
+def parse_recipe(name: str, root: Path | None = None) -> Recipe:
+    """Files and packages are looked for in `root`, the working folder by default."""
+    root = root or Path.cwd()
+    if block := blocks().get(name):
+        return Recipe(name, "block", block.module, sizes=block.sizes)
+    if name.startswith("hf:"):
+        return _hugging_face(name)
+    if name.endswith(".pt2"):
+        return Recipe(name, "pt2", str(_existing(name, root)), sizes={})
+    source, colon, function = (name, "", "") if name.endswith(".py") else name.rpartition(":")
+    if source.endswith(".py"):
+        file = _existing(source, root)
+        search = (str(file.parent), str(root), *sys.path)
+        return Recipe(name, "file", str(file), function or "build", import_path=search)
+    if colon and function and _DOTTED_NAME.fullmatch(source):
+        return Recipe(name, "module", source, function, import_path=(str(root), *sys.path))
+    nearby = [*blocks(), *(file.name for file in root.glob("*.py"))]
+    raise CrosspathError(
+        f"there is no model {name!r}.{suggest(name, nearby)}",
+        f"{FORMS} `crosspath models` lists the blocks.",
+    )
+
+
+def _hugging_face(name: str) -> Recipe:
+    if name == "hf:":
+        raise CrosspathError("hf: needs a model ID.", "Try hf:distilbert/distilgpt2.")
+    if importlib.util.find_spec("transformers") is None:
+        raise CrosspathError(
+            f"{name} needs transformers, which is not installed.", "Run: pip install transformers"
+        )
+    return Recipe(name, "hf", name.removeprefix("hf:"), sizes=HF_SIZES)
+
+
+def _existing(name: str, root: Path) -> Path:
+    file = root / Path(name).expanduser()
+    if not file.is_file():
+        nearby = [str(Path(name).with_name(f.name)) for f in file.parent.glob(f"*{file.suffix}")]
+        raise CrosspathError(
+            f"there is no file {name}.{suggest(name, nearby)}", f"A relative path starts at {root}."
+        )
+    return file.absolute()

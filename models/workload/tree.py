@@ -1,0 +1,70 @@
+"""Tensors inside nested values.
+
+PyTorch's pytree stops at any class that was not registered with it, and users' inputs and
+outputs are full of those: dataclasses, caches, plain objects.
+"""
+
+import copy
+import dataclasses
+import enum
+import inspect
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+
+def leaves(value: Any, name: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Everything that holds nothing further, named as Python would reach it: `name['a'][0].b`."""
+    if id(value) in above:
+        return
+    children = _children(value)
+    if children is None:
+        yield name, value
+        return
+    by_index = isinstance(value, Mapping | list | tuple)
+    for key, child in children.items():
+        step = f"[{key!r}]" if by_index else f".{key}"
+        yield from leaves(child, name + step, (*above, id(value)))
+
+
+def tensors(value: Any) -> list[Tensor]:
+    return [leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(value: Any, change: Callable[[Tensor], Any], above: tuple[int, ...] = ()) -> Any:
+    """A copy of the containers, with `change` applied to tensors in the order of `leaves`."""
+    if isinstance(value, Tensor):
+        return change(value)
+    children = None if id(value) in above else _children(value)
+    if children is None:
+        return value
+    if not isinstance(value, list | tuple | dict) and not tensors(value):
+        return value
+    mapped = {k: map_tensors(v, change, (*above, id(value))) for k, v in children.items()}
+    if isinstance(value, tuple):
+        items = list(mapped.values())
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return mapped
+    clone = copy.copy(value)
+    for key, child in mapped.items():
+        if isinstance(clone, MutableMapping | list):
+            clone[key] = child
+        else:
+            object.__setattr__(clone, key, child)  # also passes a frozen dataclass
+    return clone
+
+
+def _children(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if isinstance(value, Tensor | type | enum.Enum) or callable(value) or inspect.ismodule(value):
+        return None
+    if dataclasses.is_dataclass(value):
+        return {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+    if type(value).__module__.partition(".")[0] == "torch" or not hasattr(value, "__dict__"):
+        return None
+    return dict(vars(value))

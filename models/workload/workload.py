@@ -1,0 +1,98 @@
+"""A module with its inputs, and what a call to it leaves behind."""
+
+import copy
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from crosspath.models.workload.slots import read_slot
+from crosspath.models.workload.tree import leaves, tensors
+
+# Everything that a call returned or changed, by name: "output['logits']", "self.total", "input x".
+Outcome = dict[str, Tensor | str | None]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def fresh(self) -> "Inputs":
+        """A copy that a call may change. Strides and aliases are kept."""
+        return copy.deepcopy(self)
+
+    def tensors(self) -> list[Tensor]:
+        return tensors(self)
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What a call changes besides returning, as seen in eager."""
+
+    # Positions in `Inputs.tensors()`.
+    inputs: tuple[int, ...] = ()
+    # Slots whose tensors change in value only. Every path has to carry these.
+    state: tuple[str, ...] = ()
+    # Slots that change in another way on every call, such as a counter or a growing list.
+    python_state: tuple[str, ...] = ()
+    # Whether each call leaves different state from the one before.
+    accumulates: bool = False
+
+
+@dataclass
+class Workload:
+    module: nn.Module
+    inputs: Inputs
+    # The sequence that `shapes` and `check` send through, if the model has one.
+    calls: list[Inputs] = field(default_factory=list)
+    effects: Effects = Effects()
+
+    def named_inputs(self, inputs: Inputs) -> list[tuple[str, Any]]:
+        """The leaves of `inputs`, named after the parameters of `forward`."""
+        names = _positional_names(self.module)
+        named = {
+            names[index] if index < len(names) else f"args[{index}]": value
+            for index, value in enumerate(inputs.args)
+        }
+        return [leaf for item in (named | inputs.kwargs).items() for leaf in leaves(*item[::-1])]
+
+    def input_names(self, inputs: Inputs) -> list[str]:
+        """A name for each of `inputs.tensors()`."""
+        return [name for name, leaf in self.named_inputs(inputs) if isinstance(leaf, Tensor)]
+
+    def observe(self, output: Any, inputs: Inputs) -> Iterator[tuple[str, Any]]:
+        """The leaves of the output, then the tensors that the call changed."""
+        yield from leaves(output, "output")
+        if self.effects.inputs:
+            names, given = self.input_names(inputs), inputs.tensors()
+            yield from ((f"input {names[i]}", given[i]) for i in self.effects.inputs)
+        for slot in self.effects.state:
+            held = leaves(read_slot(self.module, slot), f"self.{slot}")
+            yield from ((name, leaf) for name, leaf in held if isinstance(leaf, Tensor))
+
+
+def to_outcome(observed: Iterator[tuple[str, Any]] | list[tuple[str, Any]]) -> Outcome:
+    """Copies to the CPU, so that a later call cannot change them. Numbers become tensors."""
+    outcome: Outcome = {}
+    for name, leaf in observed:
+        if isinstance(leaf, Tensor):
+            dense = leaf if leaf.layout == torch.strided else leaf.to_dense()
+            outcome[name] = dense.detach().to("cpu", copy=True)
+        elif isinstance(leaf, bool | int | float | numpy.ndarray | numpy.number | numpy.bool_):
+            outcome[name] = torch.from_numpy(numpy.array(leaf))
+        elif leaf is None or isinstance(leaf, str):
+            outcome[name] = leaf
+    return outcome
+
+
+def _positional_names(module: nn.Module) -> list[str]:
+    try:
+        parameters = inspect.signature(module.forward).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
