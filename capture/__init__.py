@@ -1,0 +1,1 @@
+"""Readers that turn what a compiler did into plain records."""

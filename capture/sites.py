@@ -1,0 +1,62 @@
+"""What stands at a line of source: its function, and its statement."""
+
+import ast
+import linecache
+from dataclasses import dataclass
+from functools import lru_cache
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+@dataclass(frozen=True)
+class Site:
+    function: str
+    source: str
+    # Rebuilt from the syntax tree, so spacing, quotes, comments and line breaks do not count.
+    statement: str
+    statement_line: int
+
+
+def site_at(file: str, line: int, function: str) -> Site:
+    """`function` is the name to fall back on when the source cannot be read."""
+    linecache.checkcache(file)
+    source = linecache.getline(file, line).strip()
+    node: ast.AST | None = _parse("".join(linecache.getlines(file)))
+    scopes: list[str] = []
+    statement: ast.stmt | None = None
+    while node := node and _child_at(node, line):
+        if isinstance(node, ast.stmt):
+            statement = node
+        if isinstance(node, _SCOPES):
+            scopes.append(node.name)
+    if statement is None:
+        return Site(function, source, source, line)
+    return Site(".".join(scopes) or function, source, _heading(statement), statement.lineno)
+
+
+@lru_cache(maxsize=32)
+def _parse(text: str) -> ast.Module | None:
+    try:
+        return ast.parse(text)
+    except (SyntaxError, ValueError):
+        return None
+
+
+def _child_at(node: ast.AST, line: int) -> ast.AST | None:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.match_case):
+            if found := _child_at(child, line):
+                return found
+        elif isinstance(child, ast.stmt | ast.ExceptHandler):
+            first = min(part.lineno for part in (child, *getattr(child, "decorator_list", ())))
+            # In `if x: y` the body starts on the heading's line, and the line is the heading's.
+            on_heading = getattr(node, "lineno", None) == line
+            if first <= line <= (child.end_lineno or first) and not on_heading:
+                return child
+    return None
+
+
+def _heading(statement: ast.stmt) -> str:
+    """A simple statement whole, and a compound one without its body."""
+    lines = ast.unparse(statement).splitlines()
+    return next(line for line in lines if not line.startswith("@"))

@@ -1,0 +1,142 @@
+"""What Dynamo did to a model: graphs, breaks and recompiles."""
+
+import contextlib
+import re
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self, get_args
+
+from crosspath.capture.break_kinds import classify
+from crosspath.capture.dynamo_internals import DynamoHooks, Stop
+from crosspath.capture.launches import OpCounter
+from crosspath.capture.sites import site_at
+from crosspath.errors import first_line, is_model_code, short_path
+from crosspath.records import BreakCost, GraphBreak
+
+_COSTS = get_args(BreakCost)
+
+
+class Tracing(contextlib.ExitStack):
+    """Watches every `torch.compile` in the process while it is open.
+
+    Files are named from `root`. Counting ops slows each call, so it is never on while timing.
+    """
+
+    def __init__(self, root: Path | None = None, count_ops: bool = False) -> None:
+        super().__init__()
+        self._root = root
+        self._ops = OpCounter() if count_ops else None
+        self._ops_in_graphs = 0
+        self._hooks = DynamoHooks(self._inside_graph if count_ops else None)
+        # The file that each shortened name stands for.
+        self.files: dict[str, str] = {}
+
+    def __enter__(self) -> Self:
+        self.enter_context(self._hooks)
+        if self._ops:
+            self.enter_context(self._ops)
+        return self
+
+    @property
+    def graphs(self) -> int:
+        return sum(attempt.made_graph for attempt in self._hooks.attempts)
+
+    @property
+    def recompiles(self) -> list[str]:
+        """The failed guard behind each graph that was compiled for a function a second time."""
+        attempts = self._hooks.attempts
+        return [_plain_guard(a.failed_guard) for a in attempts if a.made_graph and a.failed_guard]
+
+    @property
+    def op_counts(self) -> tuple[int, int]:
+        """Ops that ran outside any graph, and ops in all."""
+        total = self._ops.count if self._ops else 0
+        return total - self._ops_in_graphs, total
+
+    def limited_functions(self) -> list[str]:
+        """The functions that reached the recompile limit."""
+        codes = [attempt.code for attempt in self._hooks.attempts if attempt.hit_limit]
+        sites = (site_at(code.co_filename, code.co_firstlineno, code.co_name) for code in codes)
+        return sorted({site.function for site in sites})
+
+    def limit_warning(self) -> str | None:
+        hit = next((attempt for attempt in self._hooks.attempts if attempt.hit_limit), None)
+        if hit is None:
+            return None
+        compiles = sum(a.code is hit.code for a in self._hooks.attempts) - 1
+        return (
+            f"{', '.join(self.limited_functions())} hit the recompile limit after {compiles} "
+            f"compiles, on the guard {_plain_guard(hit.failed_guard or '')}; "
+            "later calls that fail the guards run uncompiled"
+        )
+
+    def breaks(self) -> list[GraphBreak]:
+        """Each line once, with the worst that it cost."""
+        found: dict[tuple[str, int], GraphBreak] = {}
+        for stop in (stop for attempt in self._hooks.attempts for stop in attempt.stops):
+            record = self._describe(stop)
+            earlier = found.get((record.file, record.line))
+            if earlier is None or _COSTS.index(record.cost) > _COSTS.index(earlier.cost):
+                found[record.file, record.line] = record
+        return [found[key] for key in sorted(found)]
+
+    def why_nothing_compiled(self) -> str:
+        breaks = self.breaks()
+        if not breaks:
+            return "Dynamo found no tensor op to compile, so this would only time eager"
+        first = breaks[0]
+        return (
+            f"nothing was compiled, so this would only time eager: the graph break at "
+            f"{first.file}:{first.line} ({first.kind}) made Dynamo skip {first.function}"
+        )
+
+    def _describe(self, stop: Stop) -> GraphBreak:
+        frame = _blamed_frame(stop)
+        line = frame.lineno or 0
+        site = site_at(frame.filename, line, _unresumed(frame.name))
+        kind, fix = classify(stop.label, stop.text)
+        if stop.cost != "resumed":
+            fix += " Until then, move it out of any loop, try or with block, so tracing can resume."
+        file = short_path(frame.filename, self._root)
+        self.files[file] = frame.filename
+        return GraphBreak(
+            kind=kind,
+            file=file,
+            line=line,
+            function=site.function,
+            source=site.source,
+            statement=site.statement,
+            statement_line=site.statement_line,
+            cost=stop.cost,
+            message=first_line(stop.text),
+            fix=fix,
+        )
+
+    @contextlib.contextmanager
+    def _inside_graph(self) -> Iterator[None]:
+        assert self._ops
+        before, inside = self._ops.count, self._ops_in_graphs
+        try:
+            yield
+        finally:
+            self._ops_in_graphs = inside + self._ops.count - before
+
+
+def _blamed_frame(stop: Stop) -> traceback.FrameSummary:
+    """The innermost frame that is the model's own, up to where crosspath called the model."""
+    for frame in reversed(stop.callers + stop.stack):
+        if is_model_code(frame.filename):
+            return frame
+        if "/crosspath/" in frame.filename and "/capture/" not in frame.filename:
+            break
+    return stop.stack[-1]
+
+
+def _unresumed(function: str) -> str:
+    return re.sub(r"^torch_dynamo_resume_in_(.*)_at_\d+$", r"\1", function)
+
+
+def _plain_guard(guard: str) -> str:
+    """Drops Dynamo's compile ID and its trailing remark."""
+    return first_line(re.sub(r"^\d+/\d+(_\d+)?: ", "", guard)).partition(" #")[0].strip()

@@ -1,0 +1,3 @@
+from crosspath.cli import main
+
+main()

@@ -1,0 +1,41 @@
+"""The commands as Python functions. Options are the flags' names; see `Options`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Unpack
+
+from crosspath.measure.runner import run_recipes
+from crosspath.models.workload.recipe import parse_recipes
+from crosspath.records import Run
+from crosspath.settings import Options, read_options
+
+if TYPE_CHECKING:
+    from torch import nn
+
+ModelName = str | os.PathLike[str]
+ModelNames = ModelName | Sequence[ModelName]
+
+
+def run(models: ModelNames, **options: Unpack[Options]) -> Run:
+    """Compiles each model every way, checks each result and times it.
+
+    Raises CrosspathError for bad input. A path that fails is a row, not an exception.
+    """
+    settings = read_options(options)
+    return run_recipes(parse_recipes(models, settings.params), settings)
+
+
+def compare(
+    module: "nn.Module",
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Unpack[Options],
+) -> Run:
+    """`run` for a live module, on the device that it is on. The workers get copies of it."""
+    from crosspath.models.workload.live import device_of, live_workload, shipped
+
+    workload = live_workload(module, args, kwargs)
+    options["device"] = options.get("device") or device_of(workload)
+    settings = read_options(options)
+    with shipped(workload, settings.params) as recipe:
+        return run_recipes([recipe], settings)

@@ -1,0 +1,50 @@
+"""From a command's parsed flags to its printed answer and exit status."""
+
+import shlex
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import typer
+
+from crosspath.cli.flags import parse_assignments
+from crosspath.records import RAN, Run
+from crosspath.reports import check_format, render
+from crosspath.reports.document import printable
+from crosspath.settings import Options
+from crosspath.store import RUN_FILE, new_run_folder
+
+NOT_OK, NO_ANSWER, INTERRUPTED = 1, 2, 130
+
+
+def answer(command: Callable[..., Run], flags: dict[str, Any], store: bool = True) -> Run:
+    """Calls `command` with the shared options among `flags`, and prints what it returns."""
+    check_format(flags["format"])
+    options = {key: value for key, value in flags.items() if key in Options.__annotations__}
+    options["params"] = parse_assignments(flags["params"], "--set")
+    options["compile_options"] = parse_assignments(flags["compile_options"], "--compile-option")
+    options["progress"] = not flags["quiet"]
+    folder = options["out"] = flags["out"] or (new_run_folder() if store else None)
+    again = f"crosspath report {printable(shlex.quote(str(folder)))}"
+    try:
+        run = command(**options)
+    except KeyboardInterrupt:
+        kept = folder and (folder / RUN_FILE).exists()
+        print("\nstopped" + (f"; finished rows are kept: {again}" if kept else ""), file=sys.stderr)
+        raise typer.Exit(INTERRUPTED) from None
+    print(render([run], flags["format"]), end="", flush=True)
+    for row in run.results if flags["traceback"] else ():
+        if row.traceback:
+            lines = [f"{row.model} on {row.device}, {row.path}:", *row.traceback.splitlines()]
+            print(*map(printable, lines), sep="\n", file=sys.stderr)
+    if folder and not flags["quiet"]:
+        print(f"saved; to see it again: {again}", file=sys.stderr)
+    return run
+
+
+def exit_by_status(run: Run, strict: bool) -> None:
+    if not any(row.status in RAN or row.status == "unsupported" for row in run.results):
+        print("error: no row has an answer; the reasons are above.", file=sys.stderr)
+        raise typer.Exit(NO_ANSWER)
+    if strict and any(row.status != "ok" for row in run.results):
+        raise typer.Exit(NOT_OK)

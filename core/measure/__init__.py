@@ -1,0 +1,1 @@
+"""The one judge and the one clock that every path is held to."""

@@ -1,0 +1,104 @@
+"""A path with a model loaded, in its worker. `run` and `shapes` both work at this bench."""
+
+import contextlib
+import gc
+import importlib
+import os
+import time
+from typing import Any
+
+import psutil
+import torch
+
+from crosspath import machine
+from crosspath.measure import precision
+from crosspath.measure.judge import Tolerance, judge, overall
+from crosspath.measure.plans import Plan
+from crosspath.measure.reference import Reference
+from crosspath.models.workload.making import Maker
+from crosspath.models.workload.snapshot import load_snapshot
+from crosspath.models.workload.workload import Inputs, Outcome
+from crosspath.paths.contract import Compiled, Target
+from crosspath.paths.registry import PathInfo
+from crosspath.records import OutputCheck, Status
+from crosspath.settings import Settings
+from crosspath.workers.messages import StageListener
+
+_MOST_CALLS_A_ROUND = 100
+
+
+class Bench:
+    compiled: Compiled
+
+    def __init__(self, enter: StageListener, path: PathInfo, settings: Settings) -> None:
+        self.enter, self.path, self.settings = enter, path, settings
+        self.path_module = importlib.import_module(path.module)
+
+    def load(self, plan: Plan) -> None:
+        settings, model = self.settings, plan.model
+        self.workload = Maker(model.recipe, settings.seed).make(plan.device, with_weights=False)
+        device = precision.configure_torch(plan.device, model.dtype)
+        torch.set_num_threads(settings.threads)
+        load_snapshot(self.workload, plan.snapshot, str(device))
+        self._reference_file = plan.reference
+        self.workload.effects = self.reference().effects
+        self.tolerance = Tolerance(model.dtype, settings.tolerance)
+        self.target = Target(
+            device,
+            model.dtype,
+            settings.autocast,
+            settings.threads,
+            self.path.variant,
+            settings.compile_options,
+            self.enter,
+        )
+
+    def reference(self) -> Reference:
+        """Mapped anew for each use, so that it does not stay in this worker's memory."""
+        return Reference.load(self._reference_file)
+
+    def check(self, outcome: Outcome, call: int) -> list[OutputCheck]:
+        return judge(outcome, self.reference().expected(call), self.tolerance, call)
+
+    def verdict(self, checks: list[OutputCheck]) -> tuple[Status, str | None]:
+        status, reason = overall(checks)
+        frozen = self.workload.effects.python_state
+        if status == "wrong" and frozen and all(c.status == "ok" for c in checks if c.call == 1):
+            reason = f"{reason}; self.{frozen[0]} is Python state, which an exported graph freezes"
+        return status, reason
+
+    def settle_on_cores(self) -> None:
+        """From here on, every worker runs on the same cores. Compiling may use them all."""
+        cpus = machine.allowed_cpus()
+        if self.target.device.type == "cpu" and self.settings.threads < len(cpus):
+            for thread in psutil.Process().threads():
+                with contextlib.suppress(OSError, AttributeError):  # it ended, or this is macOS
+                    os.sched_setaffinity(thread.id, cpus[: self.settings.threads])
+
+    def ready(self, inputs: Inputs, bound: Any) -> Any:
+        """Undoes the last call's effects, so that each timed call does the same work."""
+        effects = self.workload.effects
+        if effects.accumulates:
+            self.compiled.reset()
+        if effects.inputs:
+            bound = self.compiled.bind(inputs.fresh())
+        if (effects.accumulates or effects.inputs) and self.target.device.type == "cuda":
+            torch.cuda.synchronize()
+        return bound
+
+    def time_calls(self, inputs: Inputs, bound: Any, seconds: float) -> list[float]:
+        """Milliseconds for each call of one round, or nothing if the path compiled meanwhile."""
+        call, compiles = self.compiled.call, self.compiled.compiles()
+        times: list[float] = []
+        gc.disable()
+        try:
+            call(self.ready(inputs, bound))  # pays for waking up, and is dropped
+            end = time.perf_counter() + seconds
+            while not times or (time.perf_counter() < end and len(times) < _MOST_CALLS_A_ROUND):
+                bound = self.ready(inputs, bound)
+                start = time.perf_counter_ns()
+                call(bound)
+                times.append((time.perf_counter_ns() - start) / 1e6)
+        finally:
+            gc.enable()
+        return times if self.compiled.compiles() == compiles else []

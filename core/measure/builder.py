@@ -1,0 +1,138 @@
+"""The worker that builds a model once, and writes its snapshot and its references."""
+
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from crosspath import machine
+from crosspath.errors import CrosspathError, describe
+from crosspath.measure import memory, precision
+from crosspath.measure.plans import Model, Plan
+from crosspath.measure.reference import Oracle, Reference
+from crosspath.models.workload import snapshot
+from crosspath.models.workload.making import Maker
+from crosspath.models.workload.recipe import Recipe
+from crosspath.models.workload.slots import read_slots
+from crosspath.models.workload.tree import tensors
+from crosspath.models.workload.workload import Workload
+from crosspath.paths.contract import Target
+from crosspath.settings import Settings
+from crosspath.workers.messages import StageListener, Unsupported
+
+_BUSY_GPU_PERCENT = 10
+
+
+def check_settings(settings: Settings) -> None:
+    """The checks that need torch."""
+    for device in settings.devices:
+        if device != "cpu":
+            _check_gpu(device)
+    if settings.compile_options:
+        from crosspath.capture.compile_options import CompileOptions
+
+        CompileOptions(settings.compile_options)
+
+
+def describe_model(maker: Maker, workload: Workload, settings: Settings) -> Model:
+    training = any(module.training for module in workload.module.modules())
+    dtype = settings.dtype or precision.dtype_as_built(workload)
+    model = Model(maker.recipe, maker.params, dtype, "train" if training else "eval")
+    if training:
+        model.warnings.append(
+            "the module is in training mode; call .eval() on it if you mean inference"
+        )
+    return model
+
+
+class Builder:
+    def __init__(self, enter: StageListener, recipe: Recipe, settings: Settings) -> None:
+        self._enter, self._recipe, self._settings = enter, recipe, settings
+        self._sequence = False
+
+    def build(self, file: Path) -> Model:
+        settings = self._settings
+        check_settings(settings)
+        self._file = file
+        self._maker = Maker(self._recipe, settings.seed)
+        self._workload = workload = self._make()
+        if any(tensor.is_meta for tensor in tensors(read_slots(workload.module))):
+            raise CrosspathError(
+                f"{self._recipe.name} has weights on the meta device, which hold no values.",
+                "Build it on the CPU.",
+            )
+        snapshot.cast(workload, precision.storage_dtype(settings.dtype, settings.autocast), "cpu")
+        try:
+            snapshot.save_snapshot(workload, file)
+        except Exception as error:
+            raise CrosspathError(
+                f"{self._recipe.name}: its data could not be saved for the workers: "
+                f"{describe(error)}",
+                "Inputs have to be picklable, and TMPDIR needs room for the weights.",
+            ) from error
+        self._model = model = describe_model(self._maker, workload, settings)
+        model.fingerprint = snapshot.fingerprint(workload)
+        model.weight_bytes = sum(p.numel() * p.element_size() for p in workload.module.parameters())
+        return model
+
+    def plan(self, device: str, reference_file: Path) -> Plan:
+        dtype, workload = self._model.dtype, self._workload
+        if dtype == "tf32" and device == "cpu":
+            raise Unsupported("TF32 exists only on NVIDIA GPUs; use --dtype float32 on the CPU")
+        self._enter("run")
+        plan = Plan(self._model, device, self._file, reference_file)
+        target = Target(precision.configure_torch(device, dtype), dtype, self._settings.autocast)
+        if self._recipe.kind == "pt2":  # its graph has the device written into it
+            workload = self._maker.make(str(target.device))
+        if plan.on_gpu:
+            plan.free_gpu_bytes = torch.cuda.mem_get_info()[0]
+            load = machine.gpu_load(str(torch.cuda.get_device_properties(target.device).uuid))
+            if load and load > _BUSY_GPU_PERCENT:
+                plan.warnings.append(f"disturbed: the GPU was {load}% busy before this run began")
+        plan.data_bytes = snapshot.data_bytes(workload)
+        before = memory.resident_bytes()
+        reference = Oracle(workload, self._file, target, self._sequence).reference()
+        peak = torch.cuda.max_memory_allocated() if plan.on_gpu else memory.peak_bytes() - before
+        # The peak is the float64 run's, where everything is two to four times as large.
+        plan.working_bytes = max(0, peak - snapshot.data_bytes(workload)) // 2
+        reference.save(reference_file)
+        plan.notes += _remarks(reference)
+        return plan
+
+    def _make(self) -> Workload:
+        return self._maker.make()
+
+
+def _check_gpu(device: str) -> None:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not count:
+        why = "torch sees no GPU" if torch.version.cuda else "this torch was built without CUDA"
+        said = f" ({describe(caught[0].message)})" if caught else ""  # type: ignore[arg-type]
+        raise CrosspathError(
+            f"the device {device} is not available: {why}{said}.",
+            "Use --device cpu; `crosspath doctor` says what works here.",
+        )
+    if int(device.partition(":")[2] or 0) >= count:
+        raise CrosspathError(
+            f"there is no device {device}.", f"The last GPU here is cuda:{count - 1}."
+        )
+
+
+def _remarks(reference: Reference) -> list[str]:
+    remarks, effects = [], reference.effects
+    if reference.name != "float64":
+        remarks.append(f"the reference is {reference.name}")
+    if state := [f"self.{slot}" for slot in effects.state + effects.python_state]:
+        listed = ", ".join(state[:4]) + (f" and {len(state) - 4} more" if state[4:] else "")
+        remarks.append(f"the model keeps state between calls: {listed}")
+    if effects.inputs:
+        remarks.append("the model changes its inputs in place")
+    values = [v for v in reference.calls[0].eager.values() if isinstance(v, Tensor)]
+    floats = [v for v in values if v.is_floating_point() and v.element_size() > 1]
+    tests = {"NaN": torch.isnan, "inf": torch.isposinf, "-inf": torch.isneginf}
+    if found := [name for name, test in tests.items() if any(test(v).any() for v in floats)]:
+        remarks.append(f"eager itself gives {' and '.join(found)}; an ok row gives the same")
+    return remarks

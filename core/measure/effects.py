@@ -1,0 +1,71 @@
+"""Finds what a call changes, by comparing values before and after."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from crosspath.models.workload.slots import read_slots
+from crosspath.models.workload.tree import leaves
+from crosspath.models.workload.workload import Effects, Inputs, Workload
+
+
+def find_effects(workload: Workload, calls: list[Inputs], run: Callable[[Inputs], None]) -> Effects:
+    """Has `run` make each of `calls`, at least two, and watches the module and the inputs."""
+    first = before = _module_state(workload.module)
+    inputs: set[int] = set()
+    changed: set[str] = set()
+    reshaped: set[str] = set()
+    changed_later: set[str] = set()
+    for number, call in enumerate(calls):
+        given = [(tensor, tensor.clone()) for tensor in call.tensors()]
+        run(call)
+        inputs |= {index for index, pair in enumerate(given) if not _equal(*pair)}
+        after = _module_state(workload.module)
+        for name in first:
+            (layout, values), (new_layout, new_values) = before[name], after.get(name, ([], []))
+            if layout != new_layout:
+                reshaped.add(name)
+            elif all(map(_equal, values, new_values)):
+                continue
+            changed.add(name)
+            if number:
+                changed_later.add(name)
+        before = after
+    # A slot that takes its form on the first call and then rests is a lazy cache, not state.
+    return Effects(
+        inputs=tuple(sorted(inputs)),
+        state=tuple(sorted(changed - reshaped)),
+        python_state=tuple(sorted(reshaped & changed_later)),
+        accumulates=bool(changed_later),
+    )
+
+
+def _module_state(module: nn.Module) -> dict[str, tuple[list[Any], list[Tensor]]]:
+    state = {}
+    for slot, value in read_slots(module).items():
+        held = list(leaves(value))
+        layout = [(name, _layout(leaf)) for name, leaf in held]
+        state[slot] = layout, [_keepsake(leaf) for _, leaf in held if isinstance(leaf, Tensor)]
+    return state
+
+
+def _layout(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.shape, leaf.dtype
+    return leaf.tobytes() if isinstance(leaf, numpy.ndarray) else repr(leaf)
+
+
+def _keepsake(tensor: Tensor) -> Tensor:
+    """A copy. Weights are large and seldom change, so their row sums stand in for them."""
+    if type(tensor) is nn.Parameter and tensor.ndim > 1 and tensor.dtype.itemsize > 1:
+        return tensor.sum(-1)
+    return tensor.clone()
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    if a.layout != torch.strided:
+        a, b = a.to_dense(), b.to_dense()
+    return a.shape == b.shape and (a.equal(b) or bool(((a == b) | (a != a) & (b != b)).all()))

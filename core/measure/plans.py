@@ -1,0 +1,52 @@
+"""What the parent knows about a model that a worker has built."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from crosspath.models.workload.recipe import Recipe
+from crosspath.records import Result
+from crosspath.settings import Settings
+from crosspath.workers.messages import Failure
+
+
+@dataclass
+class Model:
+    recipe: Recipe
+    # Those of the `--set` values that this model takes.
+    params: dict[str, Any]
+    dtype: str
+    mode: str
+    warnings: list[str] = field(default_factory=list)
+    fingerprint: str | None = None
+    weight_bytes: int | None = None
+
+    def describe(self, row: Result, settings: Settings) -> None:
+        """Fills in the part of a row's key that the model decides."""
+        row.params, row.dtype, row.mode = self.params, self.dtype, self.mode
+        row.fingerprint, row.autocast = self.fingerprint, settings.autocast
+        row.warnings += self.warnings
+        if row.path.startswith("inductor"):
+            row.options = settings.compile_options
+
+
+@dataclass
+class Plan:
+    """A model on one device, with what it should give there."""
+
+    model: Model
+    device: str
+    snapshot: Path
+    reference: Path
+    # Set if eager cannot run here, which leaves nothing to compare with.
+    failure: Failure | None = None
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    data_bytes: int = 0
+    # What eager needs for a call, beyond weights and inputs.
+    working_bytes: int = 0
+    free_gpu_bytes: int | None = None
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"

@@ -1,0 +1,41 @@
+"""Medians and intervals over rounds of timing."""
+
+import random
+from collections.abc import Sequence
+from statistics import median
+
+from crosspath.records import Interval, Versus
+
+# Resampling rounds cannot see how two processes differ, so a winner has to clear this as well.
+MARGIN = 1.05
+_RESAMPLES = 1000
+
+Rounds = Sequence[Sequence[float]]
+
+
+def latency(rounds: Rounds) -> Interval:
+    return _bootstrap([median(calls) for calls in rounds if calls])
+
+
+def speedup(rounds: Rounds, baseline: Rounds, paired: bool) -> Interval:
+    """How many times faster than `baseline`. Pairing the rounds cancels the machine's drift."""
+    pairs = [(a, b) for a, b in zip(rounds, baseline, strict=False) if a and b]
+    if paired and len(pairs) >= 3:
+        return _bootstrap([median(theirs) / median(ours) for ours, theirs in pairs])
+    ours, theirs = latency(rounds), latency(baseline)
+    return Interval(theirs.median / ours.median, theirs.low / ours.high, theirs.high / ours.low)
+
+
+def verdict(ratio: Interval) -> Versus:
+    if ratio.low > 1 and ratio.median > MARGIN:
+        return "faster"
+    if ratio.high < 1 and ratio.median < 1 / MARGIN:
+        return "slower"
+    return "tie"
+
+
+def _bootstrap(values: list[float]) -> Interval:
+    draw = random.Random(0).choices
+    medians = sorted(median(draw(values, k=len(values))) for _ in range(_RESAMPLES))
+    tail = _RESAMPLES // 40
+    return Interval(median(values), medians[tail], medians[-tail - 1])

@@ -1,0 +1,131 @@
+"""The records that commands return and store. docs/run-format.md describes every key."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FORMAT = 1
+
+Status = Literal[
+    "ok", "wrong", "unverified", "unsupported", "failed", "crashed", "timeout", "not_run"
+]
+Stage = Literal["build", "export", "lowering", "compile", "run"]
+Versus = Literal["faster", "slower", "tie"]
+BreakCost = Literal["resumed", "rest_skipped", "nothing_compiled"]
+
+# A row with one of these ran to the end, and so has figures.
+RAN: tuple[Status, ...] = ("ok", "wrong", "unverified")
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A median with its 95% bootstrap interval."""
+
+    median: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class OutputCheck:
+    """One output of one call against the reference. Errors are relative to its size."""
+
+    name: str
+    call: int
+    status: Status
+    reason: str | None = None
+    rms_error: float | None = None
+    rms_allowed: float | None = None
+    max_error: float | None = None
+    max_allowed: float | None = None
+
+
+@dataclass(frozen=True)
+class GraphBreak:
+    kind: str
+    file: str
+    line: int
+    function: str
+    source: str
+    # The statement around the line, in a form that reformatting does not change.
+    statement: str
+    statement_line: int
+    cost: BreakCost
+    message: str
+    fix: str
+    hits: int | None = None
+
+
+@dataclass(kw_only=True)
+class Result:
+    """What the rows of every command have: the key, and how it went."""
+
+    model: str
+    path: str
+    device: str
+    dtype: str
+    status: Status = "not_run"
+    reason: str | None = "the run ended before this row"
+    stage: Stage | None = None
+    params: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+    autocast: bool = False
+    mode: str | None = None
+    fingerprint: str | None = None
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    # For each figure that is None, why.
+    missing: dict[str, str] = field(default_factory=dict)
+    traceback: str | None = None
+
+
+@dataclass(kw_only=True)
+class RunResult(Result):
+    error: float | None = None
+    reference: str | None = None
+    outputs: list[OutputCheck] = field(default_factory=list)
+    latency_ms: Interval | None = None
+    speedup: Interval | None = None
+    versus_eager: Versus | None = None
+    interleaved: bool | None = None
+    compile_s: float | None = None
+    compile_overlapped: bool | None = None
+    warm_compile_s: float | None = None
+    payback_calls: int | None = None
+    weight_bytes: int | None = None
+    peak_memory_bytes: int | None = None
+    memory_basis: str | None = None
+    worker_peak_bytes: int | None = None
+    kernel_count: int | None = None
+    kernel_unit: str | None = None
+    kernel_ms: float | None = None
+    graphs: int | None = None
+    compiles: int | None = None
+    breaks: list[GraphBreak] | None = None
+    # False when the path did not do what its name says; such a row is never recommended.
+    took_effect: bool = True
+    details: dict[str, Any] = field(default_factory=dict)
+    samples_ms: list[list[float]] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Run:
+    """The answer to one command."""
+
+    format: int = FORMAT
+    command: str
+    complete: bool = False
+    environment: dict[str, Any]
+    results: list[Any]
+
+    def __str__(self) -> str:
+        from crosspath.reports import render
+
+        return render([self], "table")
+
+    def _repr_markdown_(self) -> str:
+        from crosspath.reports import render
+
+        return render([self], "markdown")
+
+
+RESULT_TYPES: dict[str, type[Result]] = {"run": RunResult}

@@ -1,0 +1,134 @@
+"""The options that commands share, checked before anything starts."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypedDict
+
+from crosspath import machine
+from crosspath.errors import CrosspathError, suggest
+
+DTYPES = ("float32", "tf32", "bfloat16", "float16")
+DEFAULT_TIMEOUT_S = 600.0
+_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+
+
+class Options(TypedDict, total=False):
+    """Keyword arguments of the Python functions: the command line's flags, `--set` as `params`."""
+
+    paths: str | Sequence[str] | None
+    device: str | Sequence[str] | None
+    dtype: str | None
+    autocast: bool
+    params: Mapping[str, Any] | None
+    compile_options: Mapping[str, Any] | None
+    threads: int | None
+    jobs: int | None
+    timeout: float | None
+    tolerance: float | None
+    memory: float | None
+    seed: int
+    cache: str | os.PathLike[str] | None
+    warm_cache: bool
+    out: str | os.PathLike[str] | None
+    progress: bool
+
+
+@dataclass(frozen=True)
+class Settings:
+    paths: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ("cpu",)
+    dtype: str | None = None
+    autocast: bool = False
+    params: dict[str, Any] = field(default_factory=dict)
+    compile_options: dict[str, Any] = field(default_factory=dict)
+    threads: int = 1
+    jobs: int = 1
+    timeout: float = DEFAULT_TIMEOUT_S
+    tolerance: float | None = None
+    memory_gb: float | None = None
+    seed: int = 0
+    cache: Path | None = None
+    warm_cache: bool = False
+    out: Path | None = None
+    progress: bool = True
+
+
+def read_options(options: Options) -> Settings:
+    for name in options:
+        if name not in Options.__annotations__:
+            close = suggest(name, Options.__annotations__)
+            raise CrosspathError(f"there is no option {name!r}.{close}")
+    autocast = options.get("autocast", False)
+    cache, out = options.get("cache") or os.environ.get("CROSSPATH_CACHE"), options.get("out")
+    seed = options.get("seed", 0)
+    if not isinstance(seed, int) or not 0 <= seed < 2**32:
+        raise CrosspathError(f"--seed is {seed}.", "Give a whole number from 0 to 4294967295.")
+    return Settings(
+        paths=_names(options.get("paths"), "--paths"),
+        devices=_devices(_names(options.get("device"), "--device")),
+        dtype=_dtype(options.get("dtype"), autocast),
+        autocast=autocast,
+        params=dict(options.get("params") or {}),
+        compile_options=dict(options.get("compile_options") or {}),
+        threads=int(_positive(options, "threads") or machine.default_threads()),
+        jobs=int(_positive(options, "jobs") or machine.usable_cores()),
+        timeout=_positive(options, "timeout") or DEFAULT_TIMEOUT_S,
+        tolerance=_positive(options, "tolerance"),
+        memory_gb=_positive(options, "memory"),
+        seed=seed,
+        cache=Path(cache).absolute() if cache else None,
+        warm_cache=options.get("warm_cache", False),
+        out=Path(out) if out else None,
+        progress=options.get("progress", True),
+    )
+
+
+def _names(given: Any, flag: str) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    listed = given if isinstance(given, list | tuple) else [given]
+    names = tuple(name.strip() for item in listed for name in str(item).split(",") if name.strip())
+    if not names:
+        raise CrosspathError(
+            f"{flag} is empty.", "Give names with commas between, or leave it out."
+        )
+    return names
+
+
+def _devices(names: tuple[str, ...]) -> tuple[str, ...]:
+    for name in names:
+        if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
+            close = " Did you mean 'cuda'?" if name == "gpu" else suggest(name, ["cpu", "cuda"])
+            raise CrosspathError(
+                f"there is no device {name!r}.{close}", "The devices are cpu, cuda and cuda:N."
+            )
+    return tuple(dict.fromkeys(names)) or ("cuda" if machine.torch_has_gpu() else "cpu",)
+
+
+def _dtype(given: Any, autocast: bool) -> str | None:
+    if given is None:
+        return "bfloat16" if autocast else None
+    name = str(given).removeprefix("torch.")
+    name = _SHORT_DTYPES.get(name, name)
+    if name not in DTYPES:
+        raise CrosspathError(
+            f"there is no dtype {name!r}.{suggest(name, DTYPES)}",
+            f"The dtypes are: {', '.join(DTYPES)}.",
+        )
+    if autocast and name not in ("bfloat16", "float16"):
+        raise CrosspathError(
+            f"--autocast does not go with {name}.", "Use it with --dtype bfloat16 or float16."
+        )
+    return name
+
+
+def _positive(options: Mapping[str, Any], name: str) -> float | None:
+    value = options.get(name)
+    kinds = int if name in ("threads", "jobs") else int | float
+    if value is not None and not (isinstance(value, kinds) and 0 < value < math.inf):
+        raise CrosspathError(f"--{name} is {value!r}.", "Give a number above 0.")
+    return value

@@ -1,0 +1,132 @@
+"""The parent's handle on one worker process."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from crosspath.errors import CrosspathError, first_line
+from crosspath.records import Stage
+from crosspath.workers.messages import Answer, Entered, Failure, Refusal, StageListener
+
+# Importing is not the path's doing, so it has a limit of its own, generous for a cold disk.
+START_LIMIT_S = 600.0
+_LOG_TAIL_BYTES = 16_000
+
+
+class Worker:
+    """Leads a process group of its own, so that the compilers it starts end with it."""
+
+    def __init__(self, log: Path, environment: Mapping[str, str], on_close: Callable[[int], None]):
+        self.stage: Stage = "build"
+        self.on_stage: StageListener = lambda stage: None
+        self._log, self._on_close = log, on_close
+        self._starting = False
+        self._closing = threading.Lock()
+        self._closed = False
+        ours, theirs = socket.socketpair()
+        with theirs, log.open("ab") as stderr:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "crosspath.workers.serve", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=stderr,
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        ours.setblocking(True)
+        self._connection = Connection(ours.detach())
+        self.pid = self._process.pid
+
+    def start(self, job: str, *arguments: Any) -> None:
+        """Has it import and make its job, without waiting for that."""
+        self._starting = True
+        self._send("start", (job, *arguments))
+
+    def wait_until_started(self) -> None:
+        if self._starting:
+            self._starting = False
+            self._receive(START_LIMIT_S)
+
+    def ask(self, method: str, *arguments: Any, timeout: float) -> Any:
+        """Raises Failure if there is no answer, and CrosspathError for bad input."""
+        self.wait_until_started()
+        self._send(method, arguments)
+        return self._receive(timeout)
+
+    def cpu_seconds(self) -> float:
+        try:
+            times = psutil.Process(self.pid).cpu_times()
+        except psutil.Error:
+            return 0.0
+        return times.user + times.system
+
+    def close(self) -> None:
+        with self._closing:
+            if not self._closed:
+                self._closed = True
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self.pid, signal.SIGKILL)
+                self._process.wait()
+                self._on_close(self.pid)
+
+    def _send(self, method: str, arguments: tuple[Any, ...]) -> None:
+        with contextlib.suppress(ConnectionError):  # a death is found, and explained, on receiving
+            self._connection.send((method, arguments))
+
+    def _receive(self, timeout: float) -> Any:
+        deadline = time.monotonic() + timeout
+        while (left := deadline - time.monotonic()) > 0:
+            try:
+                if not self._connection.poll(min(left, 1.0)):
+                    if self._process.poll() is None:
+                        continue
+                    raise EOFError  # dead, though a child of its own holds the socket open
+                message = self._connection.recv()
+            except (EOFError, OSError):
+                raise self._death() from None
+            if isinstance(message, Answer):
+                return message.value
+            if isinstance(message, Entered):
+                self.stage = message.stage
+                self.on_stage(message.stage)
+            elif isinstance(message, Refusal):
+                error = CrosspathError(message.cause, message.fix)
+                error.add_note(f"In the worker:\n{message.traceback}")
+                raise error
+            else:
+                raise message
+        self.close()
+        raise Failure("timeout", self.stage, f"did not finish in {timeout:g} s (--timeout)")
+
+    def _death(self) -> Failure:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        self.close()
+        code, log = self._process.returncode, self._log_tail()
+        if code == -signal.SIGKILL:
+            reason = "killed by SIGKILL, which most often means that the machine ran out of memory"
+        elif code < 0:
+            name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
+            reason = f"died with {name} ({signal.strsignal(-code)})"
+        else:
+            last = first_line(log.strip().rpartition("\n")[2])
+            reason = f"exited with status {code}" + (f", after printing: {last}" if last else "")
+        return Failure("crashed", self.stage, reason, log or None)
+
+    def _log_tail(self) -> str:
+        with contextlib.suppress(OSError), self._log.open("rb") as stream:
+            stream.seek(max(0, self._log.stat().st_size - _LOG_TAIL_BYTES))
+            return stream.read().decode(errors="replace")
+        return ""

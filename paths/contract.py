@@ -1,0 +1,107 @@
+"""What a path is: a module with `prepare(workload, target)`, which returns a `Compiled`.
+
+A path only compiles, calls and waits. It never times or judges itself.
+"""
+
+import contextlib
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from crosspath.models.workload.workload import Inputs, Outcome, Workload
+from crosspath.records import GraphBreak
+from crosspath.workers.messages import StageListener, Unsupported
+
+__all__ = [
+    "Compiled",
+    "Facts",
+    "Inputs",
+    "KernelCount",
+    "NotMeasured",
+    "Outcome",
+    "Target",
+    "Unsupported",
+    "Workload",
+]
+
+
+class NotMeasured(Exception):
+    """A figure cannot be had on this path. The text says why."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """What to compile for. The workload is already on the device, in the dtype."""
+
+    device: torch.device
+    # "float32", "tf32", "bfloat16" or "float16"; "float64" for a model that was built so.
+    dtype: str
+    autocast: bool = False
+    threads: int = 1
+    # What follows the colon in the path's name.
+    variant: str = ""
+    compile_options: dict[str, Any] = field(default_factory=dict)
+    # Call this on starting each stage, so that a failure is charged to the right one.
+    enter: StageListener = lambda stage: None
+
+    def mixed_precision(self) -> contextlib.AbstractContextManager[Any]:
+        if not self.autocast:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, getattr(torch, self.dtype))
+
+
+@dataclass(frozen=True)
+class KernelCount:
+    count: int
+    # What was counted, in the plural: "launches", "ops", "nodes".
+    unit: str
+    # Their time on a GPU, for one call.
+    milliseconds: float | None = None
+
+
+@dataclass
+class Facts:
+    """What a path says about how it ran."""
+
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
+    took_effect: bool = True
+    graphs: int | None = None
+    breaks: list[GraphBreak] | None = None
+
+
+class Compiled(ABC):
+    """A workload, ready to be called on one path."""
+
+    @abstractmethod
+    def bind(self, inputs: Inputs) -> Any:
+        """Puts inputs where the path wants them, off the clock. They are the path's to change."""
+
+    @abstractmethod
+    def call(self, bound: Any) -> Any:
+        """Runs and waits. Changes to state and to the bound inputs carry over to the next call."""
+
+    @abstractmethod
+    def read(self, raw: Any) -> Outcome:
+        """What the latest call returned and changed, named as by `Workload.observe`."""
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Puts the model's state back to what it was before the first call."""
+
+    def compiles(self) -> int:
+        """How often it has compiled so far. A round of timing in which this grows is dropped."""
+        return 1
+
+    def facts(self) -> Facts:
+        return Facts()
+
+    def count_kernels(self, bound: Any) -> KernelCount:
+        raise NotMeasured("this path does not count its kernels")
+
+    def gpu_memory(self, bound: Any) -> tuple[int, str]:
+        """The most GPU memory that a call needs beyond the weights, and how that was found."""
+        raise NotMeasured("this path does not report its GPU memory")

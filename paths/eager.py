@@ -1,0 +1,79 @@
+"""PyTorch as written, one op at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from crosspath.capture import launches
+from crosspath.models.workload.slots import Checkpoint
+from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
+from crosspath.paths.contract import Compiled, KernelCount, Target
+
+VARIANTS = {
+    "eager": {
+        "summary": "PyTorch as written, one op at a time",
+        "default_on": ("cpu", "cuda"),
+        "compile_effort": 0,
+        "weight_copies": 1,
+    }
+}
+
+
+class TorchCallable(Compiled):
+    """Anything that is called like the module and keeps its state in the module."""
+
+    def __init__(self, workload: Workload, target: Target, function: Callable[..., Any]) -> None:
+        self.workload, self.target, self.function = workload, target, function
+        self._on_gpu = target.device.type == "cuda"
+        effects = workload.effects
+        self._start = Checkpoint(workload.module, effects.state + effects.python_state)
+        self._loaded_bytes = torch.cuda.memory_allocated() if self._on_gpu else 0
+
+    def bind(self, inputs: Inputs) -> Inputs:
+        return inputs
+
+    def call(self, bound: Inputs) -> tuple[Any, Inputs]:
+        with self.target.mixed_precision():
+            output = self.function(*bound.args, **bound.kwargs)
+        if self._on_gpu:
+            torch.cuda.synchronize()
+        return output, bound
+
+    def read(self, raw: tuple[Any, Inputs]) -> Outcome:
+        return to_outcome(self.workload.observe(*raw))
+
+    def reset(self) -> None:
+        self._start.restore()
+
+    def count_kernels(self, bound: Inputs) -> KernelCount:
+        if self._on_gpu:
+            return launches.on_gpu(lambda: self.call(bound))
+        with launches.OpCounter() as counter:
+            self.call(bound)
+        return KernelCount(counter.count, "ops")
+
+    def gpu_memory(self, bound: Inputs) -> tuple[int, str]:
+        torch.cuda.reset_peak_memory_stats()
+        self.call(bound)
+        added = torch.cuda.max_memory_allocated() - self._loaded_bytes
+        return added + _idle_in_graph_pools(), "peak of torch's GPU allocator"
+
+
+def _idle_in_graph_pools() -> int:
+    """A CUDA graph works in memory that it holds without allocating, so the peak misses it."""
+    return sum(
+        segment["total_size"] - segment["allocated_size"]
+        for segment in torch.cuda.memory_snapshot()
+        if any(segment["segment_pool_id"])
+    )
+
+
+class Eager(TorchCallable):
+    def compiles(self) -> int:
+        return 0
+
+
+def prepare(workload: Workload, target: Target) -> Compiled:
+    target.enter("run")
+    return Eager(workload, target, workload.module)

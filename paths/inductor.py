@@ -1,0 +1,109 @@
+"""`torch.compile` with TorchInductor: Triton on a GPU, C++ on the CPU."""
+
+from typing import Any
+
+import torch
+
+from crosspath.capture import inductor_internals, launches
+from crosspath.capture.compile_options import CompileOptions
+from crosspath.capture.tracing import Tracing
+from crosspath.models.workload.workload import Inputs, Workload
+from crosspath.paths.contract import Compiled, Facts, KernelCount, Target, Unsupported
+from crosspath.paths.eager import TorchCallable
+
+VARIANTS = {
+    "inductor": {
+        "summary": "torch.compile as it comes",
+        "default_on": ("cpu", "cuda"),
+        "compile_effort": 4,
+    },
+    "inductor:cudagraphs": {
+        "summary": "replays the kernels as one CUDA graph",
+        "default_on": ("cuda",),
+        "compile_effort": 4,
+    },
+    "inductor:freezing": {"summary": "treats the weights as constants", "compile_effort": 4},
+    "inductor:max-autotune": {
+        "summary": "times candidate kernels and keeps the best",
+        "autotunes": True,
+    },
+}
+_VARIANT_OPTIONS: dict[str, dict[str, Any]] = {
+    "cudagraphs": {"mode": "reduce-overhead"},
+    "freezing": {"freezing": True},
+    "max-autotune": {"mode": "max-autotune"},
+}
+
+
+class Inductor(TorchCallable):
+    def __init__(self, workload: Workload, target: Target) -> None:
+        options = CompileOptions(_VARIANT_OPTIONS.get(target.variant, {}), target.compile_options)
+        # The worker serves this one path, so both stay in force until it ends.
+        options.apply_to_process()
+        self.tracing = Tracing().__enter__()
+        self._effects = inductor_internals.Effects().__enter__()
+        self._wants_cudagraphs = options.uses_cudagraphs and target.device.type == "cuda"
+        self._wants_freezing = bool(options.inductor.get("freezing"))
+        super().__init__(workload, target, options.compile(workload.module))
+
+    def call(self, bound: Inputs) -> tuple[Any, Inputs]:
+        if self._wants_cudagraphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        try:
+            return super().call(bound)
+        except Exception as error:
+            inductor_internals.raise_if_toolchain_is_missing(error)
+            raise
+
+    def compiles(self) -> int:
+        return self.tracing.graphs
+
+    def facts(self) -> Facts:
+        tracing = self.tracing
+        breaks = tracing.breaks()
+        if not tracing.graphs:
+            raise Unsupported(tracing.why_nothing_compiled())
+        facts = Facts(graphs=tracing.graphs, breaks=breaks)
+        if limit := tracing.limit_warning():
+            facts.warnings.append(limit)
+            facts.took_effect = False
+        elif tracing.recompiles:
+            guards = "; ".join(dict.fromkeys(tracing.recompiles[:2]))
+            facts.notes.append(f"compiled again when a guard failed: {guards}")
+        if self._wants_freezing and self._effects.froze:
+            facts.notes.append("weights are constants, folded into the compiled code")
+        for proof in self._shortfalls():
+            facts.warnings.append(proof)
+            facts.took_effect = False
+        if self.target.variant == "max-autotune":
+            facts.details["autotuned_ops"] = self._effects.autotuned
+        return facts
+
+    def _shortfalls(self) -> list[str]:
+        """Where a variant did not do what its name says."""
+        found, effects = [], self._effects
+        # A graph that came from a kept cache went through neither pass in this process.
+        compiled_here = not effects.cache_hits
+        if self._wants_cudagraphs and (effects.cudagraph_skips or not effects.has_cudagraphs()):
+            why = "; ".join(dict.fromkeys(effects.cudagraph_skips)) or "none was recorded"
+            some = " for part of the model" if effects.has_cudagraphs() else ""
+            found.append(f"CUDA graphs did not take effect{some}: {why}")
+        if self._wants_freezing and compiled_here and not effects.froze:
+            found.append("freezing did not take effect: Inductor did not run that pass")
+        if self.target.variant == "max-autotune" and compiled_here and not effects.autotuned:
+            found.append("autotuning did not take effect: no op had candidate kernels to time")
+        return found
+
+    def count_kernels(self, bound: Inputs) -> KernelCount:
+        if self.target.device.type == "cuda":
+            return super().count_kernels(bound)
+        with launches.OpCounter() as library, inductor_internals.counting_cpp_calls() as generated:
+            self.call(bound)
+        return KernelCount(library.count + len(generated), "calls")
+
+
+def prepare(workload: Workload, target: Target) -> Compiled:
+    if target.variant == "cudagraphs" and target.device.type != "cuda":
+        raise Unsupported("CUDA graphs need a CUDA device")
+    target.enter("compile")
+    return Inductor(workload, target)

@@ -1,0 +1,70 @@
+"""The paths that exist, found without importing any of them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from crosspath.declarations import Declarations
+from crosspath.errors import CrosspathError, suggest
+
+ENTRY_POINT_GROUP = "crosspath.paths"
+
+
+@dataclass(frozen=True)
+class PathInfo:
+    """One entry of a path file's `VARIANTS`."""
+
+    name: str
+    module: str
+    summary: str
+    # The kinds of device on which it runs unless --paths says otherwise.
+    default_on: tuple[str, ...] = ()
+    # It times its own candidates while compiling, and so needs the device to itself.
+    autotunes: bool = False
+    # Rough needs, used only to plan: start the slowest first, and see what fits in memory.
+    compile_effort: int = 1
+    weight_copies: float = 2
+
+    @property
+    def variant(self) -> str:
+        return self.name.partition(":")[2]
+
+
+@cache
+def known_paths() -> dict[str, PathInfo]:
+    folder = Path(__file__).parent
+    found: dict[str, PathInfo] = {}
+    for file in sorted([*folder.glob("*.py"), *folder.glob("*/path.py")]):
+        module = ".".join(["crosspath.paths", *file.relative_to(folder).with_suffix("").parts])
+        for name, traits in Declarations(file).literal("VARIANTS", {}).items():
+            found[name] = PathInfo(name, module, **traits)
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        origin = entry.dist.name if entry.dist else entry.module
+        found.setdefault(entry.name, PathInfo(entry.name, entry.module, f"from {origin}"))
+    return found
+
+
+def choose_paths(names: Sequence[str], device: str) -> dict[str, PathInfo]:
+    """The paths by row label. A path named twice gets a second row, "eager #2"."""
+    known = known_paths()
+    if not names:
+        return {n: path for n, path in known.items() if device.partition(":")[0] in path.default_on}
+    chosen, seen = {}, Counter[str]()
+    for name in names:
+        if name not in known:
+            raise unknown_path(name, list(known))
+        seen[name] += 1
+        chosen[name if seen[name] == 1 else f"{name} #{seen[name]}"] = known[name]
+    return chosen
+
+
+def unknown_path(name: str, known: list[str]) -> CrosspathError:
+    by_library = {"jax": "xla", "ort": "onnx", "onnxruntime": "onnx", "triton": "inductor"}
+    by_variant = {path.partition(":")[2]: path for path in known if ":" in path}
+    close = suggest((by_variant | by_library).get(name, name), known)
+    return CrosspathError(
+        f"there is no path {name!r}.{close}", f"The paths are: {', '.join(known)}."
+    )

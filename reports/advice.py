@@ -1,0 +1,59 @@
+"""The sentences under a table: what to use, and what went wrong."""
+
+from collections.abc import Sequence
+
+from crosspath.measure import stats
+from crosspath.records import RunResult
+from crosspath.reports.figures import listing
+
+_TROUBLE = {
+    "wrong": "gave a wrong answer",
+    "unverified": "could not be verified",
+    "unsupported": "cannot run this model",
+    "failed": "failed",
+    "crashed": "crashed",
+    "timeout": "timed out",
+    "not_run": "did not run",
+}
+
+
+def advise(rows: Sequence[RunResult]) -> str:
+    return " ".join(filter(None, [_what_to_use(rows), _what_went_wrong(rows)]))
+
+
+def _what_to_use(rows: Sequence[RunResult]) -> str:
+    eligible = [row for row in rows if row.status == "ok" and row.latency_ms and row.took_effect]
+    if not eligible:
+        return "No path can be recommended: none was both verified and timed."
+    if len(eligible) == 1:
+        only = "the only path that qualifies" if len(rows) > 1 else "but nothing was set beside it"
+        return f"{'Use' if len(rows) > 1 else 'Verified'} {eligible[0].path}, {only}."
+    eager = next((row for row in eligible if row.path == "eager"), None)
+    winners = [row for row in eligible if row.versus_eager == "faster"] if eager else eligible
+    if not winners:
+        return "Use eager: no verified path is clearly faster."
+    best = min(winners, key=lambda row: row.latency_ms.median if row.latency_ms else 0)
+    tied = [row.path for row in winners if row is not best and not _beats(best, row)]
+    tie = f" ({listing(tied)} {'ties' if len(tied) == 1 else 'tie'} with it)" if tied else ""
+    if eager is None or best.speedup is None:
+        return f"Use {best.path}{tie}: it is the fastest verified path."
+    repaid = (
+        f", which repays its compile in {best.payback_calls:,} calls" if best.payback_calls else ""
+    )
+    return f"Use {best.path}{tie}: {best.speedup.median:.2f}× eager's speed{repaid}."
+
+
+def _beats(row: RunResult, other: RunResult) -> bool:
+    ratio = stats.speedup(row.samples_ms, other.samples_ms, bool(row.interleaved))
+    return stats.verdict(ratio) == "faster"
+
+
+def _what_went_wrong(rows: Sequence[RunResult]) -> str:
+    clauses = [
+        f"{listing(paths)} {trouble}"
+        for status, trouble in _TROUBLE.items()
+        if (paths := [row.path for row in rows if row.status == status])
+    ]
+    if hollow := [row.path for row in rows if row.status == "ok" and not row.took_effect]:
+        clauses.append(f"{listing(hollow)} did not fully take effect")
+    return f"Note that {'; '.join(clauses)}." if clauses else ""

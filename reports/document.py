@@ -1,0 +1,105 @@
+"""A page is built once, as blocks of plain text, and rendered for a terminal or as Markdown."""
+
+import re
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tabulate import simple_separated_format, tabulate
+
+WIDTH = 100
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-](?=.)")
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+
+
+@dataclass(frozen=True)
+class Bullets:
+    items: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    # One letter a column: l(eft), r(ight), or w for the one that wraps if the table is too wide.
+    layout: str
+
+
+Block = Heading | Paragraph | Bullets | Table
+
+
+def printable(text: str) -> str:
+    """Users' text cannot move the cursor or start a line."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def to_text(blocks: Sequence[Block]) -> str:
+    parts = []
+    for block in blocks:
+        if isinstance(block, Table):
+            parts.append(_text_table(block))
+        elif isinstance(block, Bullets):
+            parts.append("\n".join(_wrap(item, "- ", "  ") for item in block.items))
+        else:
+            parts.append(_wrap(block.text))
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def to_markdown(blocks: Sequence[Block]) -> str:
+    parts = []
+    for block in blocks:
+        if isinstance(block, Table):
+            rule = ["---:" if letter == "r" else "---" for letter in block.layout]
+            header, *rows = ([_escape(c) for c in row] for row in (block.header, *block.rows))
+            parts.append("\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows)))
+        elif isinstance(block, Bullets):
+            parts.append("\n".join(f"- {_escape(item)}" for item in block.items))
+        else:
+            parts.append(("### " if isinstance(block, Heading) else "") + _escape(block.text))
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _escape(text: str) -> str:
+    return _MARKUP.sub(lambda found: f"\\{found[0]}", printable(text))
+
+
+def _wrap(text: str, first: str = "", rest: str = "", width: int = WIDTH) -> str:
+    return textwrap.fill(
+        printable(text), width, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
+    )
+
+
+def _text_table(table: Table) -> str:
+    rows = [[printable(cell) for cell in row] for row in (table.header, *table.rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    spare = WIDTH - sum(widths)
+    wrapping = table.layout.find("w")
+    is_prose = wrapping == len(widths) - 1
+    gap = 2 if is_prose or spare >= 2 * (len(widths) - 1) else 1
+    if (excess := gap * (len(widths) - 1) - spare) > 0 and wrapping >= 0:
+        widths[wrapping] = max(widths[wrapping] - excess, 9)
+        for row in rows:
+            row[wrapping] = _wrap(row[wrapping], width=widths[wrapping])
+    rows.insert(1, ["-" * width for width in widths])
+    text = tabulate(
+        [line for row in rows for line in _physical_lines(row)],
+        tablefmt=simple_separated_format(" " * gap),
+        disable_numparse=True,
+        colalign=["right" if letter == "r" else "left" for letter in table.layout],
+    )
+    return "\n".join(line.rstrip() for line in text.splitlines())
+
+
+def _physical_lines(row: list[str]) -> list[list[str]]:
+    cells = [cell.split("\n") for cell in row]
+    return [["".join(c[i : i + 1]) for c in cells] for i in range(max(map(len, cells)))]

@@ -1,0 +1,76 @@
+"""Numbers and keys as people read them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from crosspath.records import Result, Run
+from crosspath.reports.document import Block, Bullets, Paragraph
+
+MISSING = "–"
+Row = TypeVar("Row", bound=Result)
+
+
+def significant(value: float) -> str:
+    return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def seconds(value: float) -> str:
+    return f"{value:.0f} s" if value >= 99.95 else f"{value:.1f} s"
+
+
+def size(count: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= 0.9995 * scale:
+            return f"{count / scale:.{1 if count < 9.95 * scale else 0}f} {unit}"
+    return f"{count} B"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" + ("" if count == 1 else "s")
+
+
+def listing(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def assignments(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={value}" for key, value in values.items())
+
+
+def by_workload(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    """Rows that belong in one table, under its title."""
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        model = f"{row.model} ({assignments(row.params)})" if row.params else row.model
+        dtype = f"autocast to {row.dtype}" if row.autocast else row.dtype
+        groups.setdefault(f"{model} on {row.device}, {dtype}", []).append(row)
+    return groups
+
+
+def remarks(rows: Sequence[Result], texts: Mapping[str, Iterable[str]]) -> Bullets:
+    """Each remark once, with the paths that it holds for unless that is all of them."""
+    paths_of: dict[str, list[str]] = {}
+    for path, remarked in texts.items():
+        for text in dict.fromkeys(remarked):
+            paths_of.setdefault(text, []).append(path)
+    general = [text for text, paths in paths_of.items() if len(paths) == len(rows)]
+    particular = [f"{', '.join(p)}: {text}" for text, p in paths_of.items() if text not in general]
+    return Bullets([*(text[0].upper() + text[1:] for text in general), *particular])
+
+
+def problem(row: Result) -> str:
+    stage = f" in {'our lowering' if row.stage == 'lowering' else row.stage}" if row.stage else ""
+    return f"{row.status}{'' if row.status == 'unsupported' else stage}: {row.reason}"
+
+
+def footer(run: Run, packages: Sequence[str]) -> list[Block]:
+    hardware, versions = run.environment.get("hardware", {}), run.environment.get("versions", {})
+    threads = run.environment.get("settings", {}).get("threads", "?")
+    used = [f"{hardware.get('cpu', 'unknown CPU')}, threads: {threads}"]
+    if any(row.device != "cpu" for row in run.results):
+        used[:0] = dict.fromkeys(gpu["name"] for gpu in hardware.get("gpus", []))
+    software = ", ".join(f"{name} {versions[name]}" for name in packages if name in versions)
+    blocks: list[Block] = [Paragraph("; ".join([*used, software]))]
+    if not run.complete:
+        blocks.insert(0, Paragraph("This run was stopped before it finished."))
+    return blocks

@@ -1,0 +1,53 @@
+"""Records as CSV: one line a row, with its numbers unrounded."""
+
+import csv
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from crosspath.records import Run
+from crosspath.reports.document import printable
+from crosspath.reports.figures import assignments
+
+_INTERVALS = ("latency_ms", "speedup")
+_TOO_DEEP = ("outputs", "samples_ms", "traceback")
+
+
+def to_csv(runs: Sequence[Run]) -> str:
+    rows = [row for run in runs for row in run.results]
+    return table_to_csv([flatten(msgspec.to_builtins(row, enc_hook=repr)) for row in rows])
+
+
+def table_to_csv(rows: Sequence[dict[str, Any]]) -> str:
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    stream = io.StringIO()
+    writer = csv.DictWriter(stream, columns, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({column: _inert(value) for column, value in row.items()} for row in rows)
+    return stream.getvalue()
+
+
+def flatten(row: dict[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in row.items():
+        if key in _INTERVALS:
+            flat |= {f"{key}_{end}": (value or {}).get(end) for end in ("median", "low", "high")}
+        elif key not in _TOO_DEEP:
+            flat[key] = _summary(value)
+    return flat
+
+
+def _summary(value: Any) -> Any:
+    if isinstance(value, dict):
+        return "{file}:{line} {kind}".format(**value) if "fix" in value else assignments(value)
+    return "; ".join(str(_summary(item)) for item in value) if isinstance(value, list) else value
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,0 +1,106 @@
+"""The table of `run`."""
+
+from collections.abc import Iterator
+
+from crosspath.records import RAN, Run, RunResult
+from crosspath.reports import figures
+from crosspath.reports.advice import advise
+from crosspath.reports.document import Block, Heading, Paragraph, Table
+from crosspath.reports.figures import MISSING, plural
+
+_HEADER = (
+    "path",
+    "verdict",
+    "error",
+    "latency ms",
+    "vs eager",
+    "compile",
+    "repaid",
+    "memory",
+    "kernels",
+)
+_FIGURE_NAMES = {
+    "latency_ms": "latency",
+    "peak_memory_bytes": "memory",
+    "kernel_count": "kernel count",
+    "warm_compile_s": "warm compile time",
+}
+_MOST_BREAKS_NAMED = 3
+
+
+def page(run: Run) -> list[Block]:
+    blocks: list[Block] = []
+    for title, rows in figures.by_workload(run.results).items():
+        blocks += [
+            Heading(title),
+            Table(_HEADER, [_cells(row) for row in rows], "wlrrrrrrr"),
+            Paragraph(advise(rows)),
+            figures.remarks(rows, {row.path: _remarks(row) for row in rows}),
+        ]
+    if any(row.compile_s and row.compile_overlapped for row in run.results):
+        blocks.append(Paragraph("* Compiled beside other paths; --jobs 1 gives clean times."))
+    return blocks + figures.footer(run, ("torch", "onnxruntime", "jax"))
+
+
+def _cells(row: RunResult) -> list[str]:
+    verdict = f"{row.status}, {plural(len(row.breaks), 'break')}" if row.breaks else row.status
+    overlapped = "*" if row.compile_overlapped else ""
+    return [
+        row.path,
+        verdict,
+        _error(row.error),
+        _latency(row),
+        _speed(row),
+        figures.seconds(row.compile_s) + overlapped if row.compile_s else MISSING,
+        _payback(row),
+        MISSING if row.peak_memory_bytes is None else figures.size(row.peak_memory_bytes),
+        MISSING if row.kernel_count is None else f"{row.kernel_count} {row.kernel_unit}",
+    ]
+
+
+def _error(error: float | None) -> str:
+    if not error:
+        return MISSING if error is None else "0"
+    return f"{error:.1e}".replace("e-0", "e-").replace("e+0", "e")
+
+
+def _latency(row: RunResult) -> str:
+    if (interval := row.latency_ms) is None:
+        return MISSING
+    reach = max(interval.high - interval.median, interval.median - interval.low) / interval.median
+    return f"{figures.significant(interval.median)} ±{max(reach, 0.01):.0%}"
+
+
+def _speed(row: RunResult) -> str:
+    if row.speedup is None:
+        return MISSING
+    return "tie" if row.versus_eager == "tie" else f"{row.speedup.median:.2f}×"
+
+
+def _payback(row: RunResult) -> str:
+    calls = row.payback_calls
+    if calls is None:
+        return "never" if row.compile_s and row.versus_eager else MISSING
+    if calls >= 999_500:
+        return f"{calls / 1e6:.1f}M"
+    return f"{calls / 1e3:.0f}k" if calls >= 10_000 else str(calls)
+
+
+def _remarks(row: RunResult) -> Iterator[str]:
+    if row.status != "ok":
+        yield figures.problem(row)
+    yield from row.warnings
+    if row.graphs is not None and row.breaks is not None:
+        sites = [f"{b.file}:{b.line} ({b.kind})" for b in row.breaks[:_MOST_BREAKS_NAMED]]
+        where = f": {', '.join(sites)}; `crosspath breaks` says more" if sites else ""
+        yield f"{plural(row.graphs, 'graph')}, {plural(len(row.breaks), 'break')}{where}"
+    yield from row.notes
+    if row.options:
+        yield f"compiled with {figures.assignments(row.options)}"
+    if row.warm_compile_s is not None:
+        yield f"compiles in {figures.seconds(row.warm_compile_s)} in a new process, caches warm"
+    if row.memory_basis and row.memory_basis.startswith("estimate"):
+        yield f"memory is an {row.memory_basis}"
+    for key, name in _FIGURE_NAMES.items():
+        if row.status in RAN and key in row.missing:
+            yield f"no {name}: {row.missing[key]}"
