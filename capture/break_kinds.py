@@ -7,7 +7,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Kind:
     name: str
-    # Searched for in Dynamo's label for the break, a newline, and its message.
+    # Searched for in Dynamo's message, whose first line is its label for the break.
     pattern: str
     fix: str
 
@@ -69,10 +69,10 @@ KINDS = (
 _OTHER_FIX = "Rewrite the line with tensor ops and plain Python, or move it out of forward."
 
 
-def classify(label: str, text: str) -> tuple[str, str]:
+def classify(text: str) -> tuple[str, str]:
     """The kind and its fix. A cause that we do not know gets Dynamo's own hint, if it has one."""
     for kind in KINDS:
-        if re.search(kind.pattern, f"{label}\n{text}"):
+        if re.search(kind.pattern, text):
             return kind.name, kind.fix
     hint = re.search(r"Hint: (.*)", text)
     return "other", f"{_OTHER_FIX} Dynamo's hint: {hint[1]}" if hint else _OTHER_FIX

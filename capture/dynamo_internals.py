@@ -28,8 +28,7 @@ class Stop:
 
     # Outermost first, from the function being compiled.
     stack: list[traceback.FrameSummary]
-    # The first cause: a break in a loop is reported by Dynamo as a second error around it.
-    label: str
+    # Dynamo's message. Its first line names the first cause, also for a break in a loop.
     text: str
     cost: BreakCost
     # The functions that were running in eager when this one was entered, outermost first.
@@ -137,6 +136,5 @@ def _stop(error: Any, code: CodeType, cost: BreakCost) -> Stop:
         cause = cause.__cause__
     stack = getattr(cause, "real_stack", None) or getattr(error, "real_stack", None)
     start = traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)
-    label = getattr(cause, "gb_type", None) or type(cause).__name__
     callers = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
-    return Stop(list(stack or [start]), label, str(cause), cost, callers[::-1])
+    return Stop(list(stack or [start]), str(cause), cost, callers[::-1])

@@ -1,7 +1,7 @@
 """Counts what one call runs: launches on a GPU, ops on the CPU."""
 
-import statistics
 from collections.abc import Callable
+from statistics import median, median_high
 from typing import Any
 
 import torch
@@ -40,14 +40,21 @@ class OpCounter(TorchDispatchMode):
 
 def on_gpu(call: Callable[[], object]) -> KernelCount:
     """Kernels, copies and fills that the GPU ran for one call, whichever library launched them."""
-    counts, times = [], []
-    for _ in range(PROFILED_CALLS):
-        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-            call()
-        events = [e for e in profiler.events() or () if e.device_type == DeviceType.CUDA]
-        events = [e for e in events if not e.is_user_annotation]
-        counts.append(len(events))
-        times.append(sum(event.device_time for event in events) / 1000)
-    if not any(counts):
+    times = _launch_times(call, PROFILED_CALLS)
+    if not times:
         raise NotMeasured("the profiler saw no work on the GPU")
-    return KernelCount(statistics.median_high(counts), "launches", statistics.median(times))
+    each, uneven = divmod(len(times), PROFILED_CALLS)
+    if uneven:  # the calls differ, so each needs a profile of its own
+        calls = [_launch_times(call, 1) for _ in range(PROFILED_CALLS)]
+    else:
+        calls = [times[start : start + each] for start in range(0, len(times), each)]
+    return KernelCount(median_high(map(len, calls)), "launches", median(map(sum, calls)))
+
+
+def _launch_times(call: Callable[[], object], calls: int) -> list[float]:
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(calls):
+            call()
+    events = [e for e in profiler.events() or () if e.device_type == DeviceType.CUDA]
+    events.sort(key=lambda event: event.time_range.start)
+    return [event.device_time / 1000 for event in events if not event.is_user_annotation]

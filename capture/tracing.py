@@ -95,7 +95,7 @@ class Tracing(contextlib.ExitStack):
         frame = _blamed_frame(stop)
         line = frame.lineno or 0
         site = site_at(frame.filename, line, _unresumed(frame.name))
-        kind, fix = classify(stop.label, stop.text)
+        kind, fix = classify(stop.text)
         if stop.cost != "resumed":
             fix += " Until then, move it out of any loop, try or with block, so tracing can resume."
         file = short_path(frame.filename, self._root)

@@ -1,6 +1,7 @@
 """The error that users see, and how other errors are put into words."""
 
 import difflib
+import functools
 import re
 import sys
 import traceback
@@ -52,6 +53,15 @@ def raised_at(error: BaseException) -> str | None:
     return None
 
 
+def calling_site() -> tuple[str, int] | None:
+    """The innermost line of the model's code that is running now."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if is_model_code(frame.f_code.co_filename):
+            return frame.f_code.co_filename, line
+    return None
+
+
+@functools.cache
 def is_model_code(file: str) -> bool:
     """False for the compilers, the standard library and crosspath's own machinery."""
     if file.startswith("<"):

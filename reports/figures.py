@@ -60,7 +60,8 @@ def remarks(rows: Sequence[Result], texts: Mapping[str, Iterable[str]]) -> Bulle
 
 def problem(row: Result) -> str:
     stage = f" in {'our lowering' if row.stage == 'lowering' else row.stage}" if row.stage else ""
-    return f"{row.status}{'' if row.status == 'unsupported' else stage}: {row.reason}"
+    stage = "" if row.status == "unsupported" else stage
+    return f"{row.status.replace('_', ' ')}{stage}: {row.reason}"
 
 
 def footer(run: Run, packages: Sequence[str]) -> list[Block]:

@@ -54,8 +54,17 @@ def _cells(row: RunResult) -> list[str]:
         figures.seconds(row.compile_s) + overlapped if row.compile_s else MISSING,
         _payback(row),
         MISSING if row.peak_memory_bytes is None else figures.size(row.peak_memory_bytes),
-        MISSING if row.kernel_count is None else f"{row.kernel_count} {row.kernel_unit}",
+        _kernels(row),
     ]
+
+
+def _kernels(row: RunResult) -> str:
+    if row.kernel_count is None:
+        return MISSING
+    unit = row.kernel_unit or ""
+    if row.kernel_count == 1:
+        unit = unit.replace("launches", "launch").removesuffix("s")
+    return f"{row.kernel_count} {unit}"
 
 
 def _error(error: float | None) -> str:

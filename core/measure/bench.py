@@ -12,7 +12,7 @@ import torch
 
 from crosspath import machine
 from crosspath.measure import precision
-from crosspath.measure.judge import Tolerance, judge, overall
+from crosspath.measure.judge import Expected, Tolerance, judge, overall
 from crosspath.measure.plans import Plan
 from crosspath.measure.reference import Reference
 from crosspath.models.workload.making import Maker
@@ -30,9 +30,14 @@ _MOST_CALLS_A_ROUND = 100
 class Bench:
     compiled: Compiled
 
-    def __init__(self, enter: StageListener, path: PathInfo, settings: Settings) -> None:
+    def __init__(
+        self, enter: StageListener, path: PathInfo, device: str, settings: Settings
+    ) -> None:
         self.enter, self.path, self.settings = enter, path, settings
         self.path_module = importlib.import_module(path.module)
+        # The device's context and the judge's code are not the path's time or memory.
+        sample: Outcome = {"": torch.ones(8, device=device).cpu()}
+        judge(sample, Expected(sample, sample), Tolerance("float32"), 1)
 
     def load(self, plan: Plan) -> None:
         settings, model = self.settings, plan.model

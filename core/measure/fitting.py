@@ -31,6 +31,7 @@ def shortage(plan: Plan, paths: Iterable[PathInfo], budget: int) -> str | None:
         if needed > free:
             return (
                 f"the paths ran in turn, so their timings were not interleaved: together they "
-                f"need an estimated {needed / 1e9:.1f} GB of {what}, and {free / 1e9:.1f} GB is free"
+                f"need an estimated {needed / 1e9:.1f} GB of {what}, "
+                f"and {free / 1e9:.1f} GB is free"
             )
     return None

@@ -17,7 +17,8 @@ _MAX_FLOOR_FACTOR = 4
 # Beyond this, eager's own error no longer says what a right answer looks like.
 _MEANINGLESS_ERROR = 0.1
 _MASK_FILL = -1e4
-_CHUNK = 2**18
+# Below this size torch uses one thread, which does not stall while other workers compile.
+_CHUNK = 2**15 - 1
 RANDOM = "eager disagrees with itself"
 
 
@@ -53,8 +54,9 @@ def judge(got: Outcome, expected: Expected, tolerance: Tolerance, call: int) -> 
     for name in {**expected.eager, **got}:
         status, reason = _compare_form(name, got, expected)
         value = got.get(name)
-        if status != "ok" or not isinstance(value, Tensor):
+        if status != "ok":
             checks.append(OutputCheck(name, call, status, reason))
+        if status != "ok" or not isinstance(value, Tensor):
             continue
         eager, truth = expected.eager[name], expected.truth.get(name)
         assert isinstance(eager, Tensor)
@@ -100,9 +102,12 @@ def _compare_form(name: str, got: Outcome, expected: Expected) -> tuple[Status, 
     if _form(value) == _form(eager):
         return "ok", None
     truth = expected.truth.get(name)
-    if isinstance(value, Tensor) and isinstance(eager, Tensor) and isinstance(truth, Tensor):
-        if value.dtype == eager.dtype and value.shape == truth.shape:
-            return "unverified", "a near-tie changed its shape, which matches the reference's"
+    if (
+        isinstance(eager, Tensor)
+        and isinstance(truth, Tensor)
+        and _form(value) == _form(truth.to(eager.dtype))
+    ):
+        return "unverified", "a near-tie changed its shape, which matches the reference's"
     return "wrong", f"{_form(value)} where eager gives {_form(eager)}"
 
 

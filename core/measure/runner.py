@@ -115,10 +115,12 @@ class Contest:
         return sorted(labels, key=lambda label: -self._paths[label].compile_effort)
 
     def _spawn(self, label: str, beside: Entrant | None = None) -> Entrant:
-        crew, path = self._session.crew, self._paths[label]
+        crew, path, row = self._session.crew, self._paths[label], self.rows[label]
         folder = beside.folder if beside else crew.new_folder()
-        worker = crew.spawn(_TRIAL, path, self._settings, on_gpu=self._on_gpu, folder=folder)
-        return Entrant(self.rows[label], worker, folder)
+        worker = crew.spawn(
+            _TRIAL, path, row.device, self._settings, on_gpu=self._on_gpu, folder=folder
+        )
+        return Entrant(row, worker, folder)
 
     def _verify(self, label: str, plan: Plan) -> Entrant:
         entrant = self._early.pop(label, None) or self._spawn(label)

@@ -1,0 +1,1 @@
+"""ONNX Runtime: translating the exported graph, choosing a provider, and running."""

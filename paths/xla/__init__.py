@@ -1,0 +1,1 @@
+"""The user's module in JAX, through our own lowering of its ATen graph."""

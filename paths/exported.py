@@ -1,0 +1,157 @@
+"""A workload as one graph from tensors to tensors, for the compilers outside PyTorch.
+
+Plain `torch.export` loses mutated buffers on the way to ONNX, and refuses outputs that are not
+registered pytrees. So the module is wrapped: its state goes in and comes out as ordinary tensors.
+"""
+
+import copy
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch._dynamo  # export needs it; loaded now, it counts as neither compile time nor memory
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.traceback import annotate, preserve_node_meta
+from torch.overrides import TorchFunctionMode
+
+from crosspath.errors import calling_site, is_model_code, raised_at, short_path
+from crosspath.models.workload.slots import Checkpoint, read_slot, write_slot
+from crosspath.models.workload.tree import map_tensors, tensors
+from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
+from crosspath.paths.contract import Target
+from crosspath.workers.messages import Explained
+
+_SITE = "crosspath_site"
+_SYMBOLIC_DTYPES = {
+    torch.SymInt: torch.int64,
+    torch.SymFloat: torch.float64,
+    torch.SymBool: torch.bool,
+}
+
+
+@dataclass
+class Signature:
+    """How the graph's flat inputs and outputs stand for the model's."""
+
+    output_names: list[str] = field(default_factory=list)
+    constant_outputs: dict[str, Any] = field(default_factory=dict)
+    # The positions of the inputs that the last outputs replace for the next call.
+    fed_back: list[int] = field(default_factory=list)
+
+    def outcome(self, outputs: Sequence[Tensor]) -> Outcome:
+        named = zip(self.output_names, outputs, strict=True)
+        return to_outcome([*named, *self.constant_outputs.items()])
+
+    def carry(self, outputs: Sequence[Any], inputs: list[Any], state: list[Any]) -> None:
+        """Moves a call's last outputs into the inputs and the state that they replace."""
+        for position, value in zip(reversed(self.fed_back), reversed(outputs), strict=False):
+            if position < len(inputs):
+                inputs[position] = value
+            else:
+                state[position - len(inputs)] = value
+
+
+def state_of(workload: Workload) -> list[Tensor]:
+    return tensors([read_slot(workload.module, slot) for slot in workload.effects.state])
+
+
+def baked_inputs(workload: Workload, inputs: Inputs) -> dict[str, Any]:
+    """The arguments that are not tensors, and so become constants of an exported graph."""
+    return {
+        k: v for k, v in workload.named_inputs(inputs) if isinstance(v, bool | int | float | str)
+    }
+
+
+def export(
+    workload: Workload, inputs: Inputs, target: Target, dynamic_axes: Sequence[Any] | None = None
+) -> tuple[ExportedProgram, Signature]:
+    """The graph takes `inputs.tensors()`, then `state_of(workload)`."""
+    target.enter("export")
+    signature = Signature()
+    state = state_of(workload)
+    example = tuple(tensor.detach().clone() for tensor in [*inputs.tensors(), *state])
+    count = len(example) - len(state)
+    signature.fed_back = [*workload.effects.inputs, *range(count, len(example))]
+    shapes = None if dynamic_axes is None else ((*dynamic_axes, *[None] * len(state)),)
+    python_state = Checkpoint(workload.module, workload.effects.python_state)
+    try:
+        flat = _Flat(workload, inputs, target, signature)
+        with preserve_node_meta():
+            program = torch.export.export(flat, example, dynamic_shapes=shapes, strict=False)
+        return program, signature
+    except GuardOnDataDependentSymNode as error:
+        site = raised_at(error)
+        raise Explained(
+            "torch.export cannot trace a data-dependent condition" + (f" at {site}" if site else "")
+        ) from error
+    finally:
+        python_state.restore()
+
+
+def source_of(node: torch.fx.Node) -> str | None:
+    """The model's innermost line behind a node, as FILE:LINE."""
+    if site := node.meta.get("custom", {}).get(_SITE):
+        return site
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    sites = (f"{short_path(file)}:{line}" for file, line in reversed(frames) if is_model_code(file))
+    return next(sites, None)
+
+
+def list_ops(sites_by_op: dict[str, list[str | None]]) -> str:
+    def listed(op: str, sites: list[str | None]) -> str:
+        known = [site for site in dict.fromkeys(sites) if site]
+        return f"{op} ({', '.join(known)})" if known else op
+
+    return "; ".join(listed(op, sites) for op, sites in sites_by_op.items())
+
+
+class _MarkingSites(TorchFunctionMode):
+    """Export's own stack traces leave out every function that is not called `forward`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # inside a branch of `torch.cond`
+            return func(*args, **(kwargs or {}))
+        site = calling_site()
+        with annotate({_SITE: site and f"{short_path(site[0])}:{site[1]}"}):
+            return func(*args, **(kwargs or {}))
+
+
+class _Flat(nn.Module):
+    def __init__(
+        self, workload: Workload, inputs: Inputs, target: Target, signature: Signature
+    ) -> None:
+        super().__init__()
+        self.model = workload.module
+        self.training = False
+        # In a closure, export does not take these for attributes of the model.
+        self._parts = lambda: (workload, inputs, target, signature)
+
+    def forward(self, *flat: Tensor) -> tuple[Tensor, ...]:
+        workload, template, target, signature = self._parts()
+        given = (t.clone() if i in signature.fed_back else t for i, t in enumerate(flat))
+        template = copy.deepcopy(template, {id(tensor): tensor for tensor in template.tensors()})
+        inputs = map_tensors(template, lambda _: next(given))
+        originals = {slot: read_slot(self.model, slot) for slot in workload.effects.state}
+        try:
+            for slot, value in originals.items():
+                write_slot(self.model, slot, map_tensors(value, lambda _: next(given)))
+            with target.mixed_precision(), _MarkingSites():
+                output = self.model(*inputs.args, **inputs.kwargs)
+            observed = {name: _as_tensor(leaf) for name, leaf in workload.observe(output, inputs)}
+        finally:
+            for slot, value in originals.items():
+                write_slot(self.model, slot, value)
+        signature.output_names = [k for k, leaf in observed.items() if isinstance(leaf, Tensor)]
+        signature.constant_outputs = {
+            k: v for k, v in observed.items() if not isinstance(v, Tensor)
+        }
+        return tuple(observed[name] for name in signature.output_names)
+
+
+def _as_tensor(leaf: Any) -> Any:
+    dtype = _SYMBOLIC_DTYPES.get(type(leaf))
+    return leaf if dtype is None else torch.scalar_tensor(leaf, dtype=dtype)

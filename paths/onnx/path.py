@@ -1,0 +1,195 @@
+"""ONNX Runtime."""
+
+import json
+import tempfile
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+import onnxscript.optimizer  # noqa: F401  (loaded now, so that it is not counted as compiling)
+import torch
+
+from crosspath.errors import first_line
+from crosspath.paths import exported
+from crosspath.paths.contract import (
+    Compiled,
+    Facts,
+    Inputs,
+    KernelCount,
+    NotMeasured,
+    Outcome,
+    Target,
+    Unsupported,
+    Workload,
+)
+from crosspath.paths.onnx.providers import CPU_PROVIDER, choose_provider
+from crosspath.paths.onnx.translation import input_name, write_onnx
+
+VARIANTS = {
+    "onnx": {
+        "summary": "ONNX Runtime, on the exported graph",
+        "default_on": ("cpu", "cuda"),
+        "compile_effort": 3,
+        "weight_copies": 3,
+    }
+}
+
+
+@dataclass
+class Bound:
+    binding: ort.IOBinding
+    inputs: list[Any]
+    # Each fed-back output is written here, and then trades places with the value it replaces.
+    spares: list[Any] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    op: str
+    provider: str
+
+
+class Onnx(Compiled):
+    def __init__(self, workload: Workload, target: Target) -> None:
+        self._workload, self._target = workload, target
+        self._provider = choose_provider(target)
+        self._notes: list[str] = []
+        self._example = workload.inputs
+        program, self._signature = exported.export(workload, self._example, target)
+        *others, last = self._provider.opsets
+        for opset in others:
+            try:
+                self._start(program, opset)
+                return
+            except Exception as error:
+                self._notes.append(f"opset {opset} was tried first, and failed: {_plain(error)}")
+        self._start(program, last)
+
+    def bind(self, inputs: Inputs) -> Bound:
+        given = inputs.tensors()
+        bound = Bound(
+            self._session.io_binding(), [self._upload(*pair) for pair in enumerate(given)]
+        )
+        for position, value in enumerate(bound.inputs):
+            self._bind_input(bound, position, value)
+        for name, memory in self._outputs.items():
+            bound.binding.bind_output(name, *self._provider.place(memory))
+        flat = given + exported.state_of(self._workload)
+        bound.spares = [self._upload(i, flat[i]) for i in self._signature.fed_back]
+        return bound
+
+    def call(self, bound: Bound) -> ort.IOBinding:
+        replaced = self._bind_fed_back(bound) if bound.spares else []
+        self._session.run_with_iobinding(bound.binding)
+        self._provider.wait(bound.binding)
+        if replaced:
+            self._signature.carry(bound.spares, bound.inputs, self._state)
+            bound.spares = replaced
+        return bound.binding
+
+    def read(self, raw: ort.IOBinding) -> Outcome:
+        return self._signature.outcome(self._provider.download(raw))
+
+    def reset(self) -> None:
+        first = len(self._example.tensors())
+        state = exported.state_of(self._workload)
+        self._state = [self._upload(*pair) for pair in enumerate(state, first)]
+
+    def facts(self) -> Facts:
+        provider = self._provider
+        on_cpu = [node for node in self._nodes if node.provider == CPU_PROVIDER]
+        where = f"{provider.name}, opset {self._opset}"
+        facts = Facts(details={"provider": provider.name, "opset": self._opset})
+        if provider.name != CPU_PROVIDER:
+            ops = ", ".join(f"{n} {op}" for op, n in Counter(node.op for node in on_cpu).items())
+            where += f", {len(on_cpu)} of {len(self._nodes)} nodes on the CPU"
+            where += f" ({ops})" if ops else ""
+            facts.details["cpu_nodes"] = [f"{node.op} {node.name}" for node in on_cpu]
+        facts.notes = [f"{where}; weights are constants", *self._notes]
+        if provider.caveat:
+            facts.notes.append(provider.caveat)
+        if any(node.name.startswith("InsertedPrecisionFreeCast") for node in self._nodes):
+            facts.notes.append("widens float16 to float32 for ops that have no float16 kernel")
+        if baked := exported.baked_inputs(self._workload, self._example):
+            values = ", ".join(f"{name}={value!r}" for name, value in baked.items())
+            facts.notes.append(f"the graph has no input for {values}: export baked that in")
+        return facts
+
+    def count_kernels(self, bound: Bound) -> KernelCount:
+        if not self._nodes:
+            raise NotMeasured("ONNX Runtime's profile listed no node")
+        return KernelCount(len(self._nodes), "nodes")
+
+    def gpu_memory(self, bound: Bound) -> tuple[int, str]:
+        raise NotMeasured(f"{self._provider.name} does not report its GPU memory")
+
+    def _start(self, program: torch.export.ExportedProgram, opset: int) -> None:
+        """Loading is not proof that a graph works, so it is run once, and that run is profiled."""
+        self._opset = opset
+        with tempfile.TemporaryDirectory() as folder:
+            self._target.enter("export")
+            write_onnx(program, opset, file := Path(folder, "model.onnx"))
+            self._target.enter("compile")
+            self._open(file)
+            self._target.enter("run")
+            self.reset()
+            self.call(self.bind(self._example))
+            self._nodes = _profiled_nodes(Path(self._session.end_profiling()))
+        self.reset()
+        provider = self._provider.name
+        if self._nodes and all(node.provider != provider for node in self._nodes):
+            raise Unsupported(f"{provider} took no node, so this would only time the CPU")
+
+    def _open(self, file: Path) -> None:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = self._target.threads
+        # Otherwise its pool spins for 44 ms after each call, into the next path's round.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.enable_profiling = True
+        options.profile_file_prefix = str(file.with_name("profile"))
+        try:
+            session = self._session = self._provider.open(file, options)
+        except Exception as error:
+            if "NOT_IMPLEMENTED" in str(error) or "Type 'tensor(bfloat16)'" in str(error):
+                why = f"ONNX Runtime lacks a kernel in {self._target.dtype}: {_plain(error)}"
+                raise Unsupported(why) from error
+            raise
+        names = [[x.name for x in xs] for xs in (session.get_inputs(), session.get_outputs())]
+        self._inputs = dict(zip(names[0], session.get_input_memory_infos(), strict=True))
+        self._outputs = dict(zip(names[1], session.get_output_memory_infos(), strict=True))
+
+    def _upload(self, position: int, tensor: torch.Tensor) -> Any:
+        return self._provider.upload(tensor, self._inputs[input_name(position)])
+
+    def _bind_input(self, bound: Bound, position: int, value: Any) -> None:
+        bound.binding.bind_ortvalue_input(input_name(position), value)
+
+    def _bind_fed_back(self, bound: Bound) -> list[Any]:
+        current = bound.inputs + self._state
+        names = list(self._outputs)[-len(bound.spares) :]
+        for position, name, spare in zip(
+            self._signature.fed_back, names, bound.spares, strict=True
+        ):
+            self._bind_input(bound, position, current[position])
+            bound.binding.bind_ortvalue_output(name, spare)
+        return [current[position] for position in self._signature.fed_back]
+
+
+def _profiled_nodes(profile: Path) -> list[Node]:
+    return [
+        Node(event["name"].removesuffix("_kernel_time"), args["op_name"], args["provider"])
+        for event in json.loads(profile.read_text())
+        if event["cat"] == "Node" and "provider" in (args := event["args"])
+    ]
+
+
+def _plain(error: Exception) -> str:
+    """Without ONNX Runtime's prefix of status codes."""
+    return first_line(str(error).split(" : ", 3)[-1])
+
+
+def prepare(workload: Workload, target: Target) -> Compiled:
+    return Onnx(workload, target)

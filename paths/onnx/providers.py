@@ -1,0 +1,147 @@
+"""ONNX Runtime's execution providers, and moving tensors to and from them."""
+
+import functools
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import numpy
+import onnx
+import onnxruntime as ort
+import psutil
+import torch
+
+from crosspath.errors import first_line
+from crosspath.paths.contract import Target, Unsupported
+
+CPU_PROVIDER = "CPUExecutionProvider"
+
+
+class Provider:
+    """The CPU provider, and what the others share with it."""
+
+    name = CPU_PROVIDER
+    device_type = "cpu"
+    # Tried in order. 23 keeps attention and RMSNorm whole, but some such graphs load and then fail.
+    opsets: tuple[int, ...] = (23, 20)
+    caveat: str | None = None
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.device_id = target.device.index or 0
+
+    def open(self, file: Path, options: ort.SessionOptions) -> ort.InferenceSession:
+        session = ort.InferenceSession(file, options, self._request(options), enable_fallback=False)
+        if session.get_providers()[0] != self.name:
+            raise Unsupported(f"{self.name} is installed but did not start; check its libraries")
+        return session
+
+    def place(self, memory: Any) -> tuple[str, int]:
+        """Where a session wants an input or output. Even on a GPU, shapes stay on the CPU."""
+        return ("cpu", 0) if memory.name == "Cpu" else (self.device_type, self.device_id)
+
+    def upload(self, tensor: torch.Tensor, memory: Any) -> ort.OrtValue:
+        host = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        if host.dtype != torch.bfloat16:
+            return ort.OrtValue.ortvalue_from_numpy(host.numpy(), *self.place(memory))
+        # NumPy has no bfloat16.
+        bits, kind = host.view(torch.uint16).numpy(), onnx.TensorProto.BFLOAT16
+        value = ort.OrtValue.ortvalue_from_shape_and_type(bits.shape, kind, *self.place(memory))
+        value.update_inplace(ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, kind))
+        return value
+
+    def download(self, binding: ort.IOBinding) -> list[torch.Tensor]:
+        return [
+            torch.from_dlpack(value).to(torch.bool if value.data_type() == "tensor(bool)" else None)
+            for value in binding.get_outputs()
+        ]
+
+    def wait(self, binding: ort.IOBinding) -> None:
+        """On the CPU, a run returns when it is done."""
+
+    def _request(self, options: ort.SessionOptions) -> list[Any] | None:
+        return [self.name]
+
+
+class Cuda(Provider):
+    name = "CUDAExecutionProvider"
+    device_type = "cuda"
+
+    def wait(self, binding: ort.IOBinding) -> None:
+        binding.synchronize_outputs()
+
+    def _request(self, options: ort.SessionOptions) -> list[Any] | None:
+        tf32 = int(self.target.dtype == "tf32")  # on unless it is turned off
+        return [(self.name, {"device_id": self.device_id, "use_tf32": tf32})]
+
+
+class WebGpu(Provider):
+    name = "WebGpuExecutionProvider"
+    device_type = "webgpu"
+    opsets = (20,)
+    caveat = "WebGPU says nothing about ONNX Runtime's speed with CUDA"
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        if target.dtype not in ("float32", "float16"):
+            raise Unsupported(
+                f"WebGPU has no {target.dtype}; use float16 or float32, or install onnxruntime-gpu "
+                "in place of onnxruntime"
+            )
+        if self.device_id:
+            raise Unsupported("the WebGPU plug-in picks its own GPU, so it cannot be given one")
+        self._devices = webgpu_devices()
+        if not self._devices:
+            raise Unsupported("the WebGPU plug-in found no GPU; it needs Vulkan (libvulkan1)")
+
+    def open(self, file: Path, options: ort.SessionOptions) -> ort.InferenceSession:
+        try:
+            session = super().open(file, options)
+        except Exception as error:
+            if "WebGPU adapter" not in str(error):
+                raise
+            why = first_line(str(error).partition("Failed to get")[2])
+            raise Unsupported(f"could not get {why}; install libvulkan1") from error
+        if not _vulkan_reached_nvidia():
+            raise Unsupported("WebGPU did not open the NVIDIA GPU; install its Vulkan driver")
+        marker = numpy.zeros(4, numpy.float32)
+        self._fence = [ort.OrtValue.ortvalue_from_numpy(marker, "webgpu")]
+        self._fence_copy = [ort.OrtValue.ortvalue_from_numpy(marker)]
+        return session
+
+    def download(self, binding: ort.IOBinding) -> list[torch.Tensor]:
+        return [torch.from_numpy(array) for array in binding.copy_outputs_to_cpu()]
+
+    def wait(self, binding: ort.IOBinding) -> None:
+        # `synchronize_outputs` returns at once here; a copy to the host waits for the queue.
+        ort.copy_tensors(self._fence, self._fence_copy)
+
+    def _request(self, options: ort.SessionOptions) -> list[Any] | None:
+        options.add_provider_for_devices(self._devices[:1], {})
+        return None
+
+
+def choose_provider(target: Target) -> Provider:
+    if target.device.type == "cpu":
+        return Provider(target)
+    if Cuda.name in ort.get_available_providers():
+        return Cuda(target)
+    if importlib.util.find_spec("onnxruntime_ep_webgpu"):
+        return WebGpu(target)
+    raise Unsupported(
+        "this ONNX Runtime has no GPU provider: install onnxruntime-gpu in place of onnxruntime, "
+        "or onnxruntime-ep-webgpu beside it"
+    )
+
+
+@functools.cache
+def webgpu_devices() -> list[Any]:
+    import onnxruntime_ep_webgpu as plugin
+
+    ort.register_execution_provider_library("webgpu", plugin.get_library_path())
+    return [device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name()]
+
+
+def _vulkan_reached_nvidia() -> bool:
+    """The plug-in does not say which adapter it took, and Vulkan can be emulated on the CPU."""
+    return any("libnvidia-gl" in region.path for region in psutil.Process().memory_maps())

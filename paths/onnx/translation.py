@@ -1,0 +1,45 @@
+"""From an exported program to an ONNX file."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+from torch.export import ExportedProgram
+
+from crosspath.errors import first_line
+from crosspath.paths.contract import Unsupported
+from crosspath.paths.exported import list_ops, source_of
+from crosspath.workers.messages import Explained
+
+
+def input_name(position: int) -> str:
+    return f"input_{position}"
+
+
+def write_onnx(program: ExportedProgram, opset: int, file: Path) -> None:
+    names = [input_name(i) for i in range(len(program.graph_signature.user_inputs))]
+    try:
+        translated = torch.onnx.export(
+            program, dynamo=True, opset_version=opset, input_names=names, verbose=False
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise _explain(error, program) from error
+    assert translated is not None
+    translated.save(file, external_data=True)  # one protobuf cannot pass 2 GB
+
+
+def _explain(error: BaseException, program: ExportedProgram) -> Exception:
+    while error.__cause__:
+        error = error.__cause__
+    untranslated = re.search(r"No ONNX function found for <\w+\(op='([\w.]+)'", str(error))
+    if not untranslated:
+        return Explained(f"the ONNX exporter raised {type(error).__name__}: {first_line(error)}")
+    # The exporter stops at the first; no op from outside PyTorch has a translation either.
+    sites: dict[str, list[str | None]] = defaultdict(list, {untranslated[1].replace(".", "::"): []})
+    for node in program.graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload):
+            name = node.target.name().partition(".")[0]
+            if name in sites or not name.startswith(("aten", "prims", "torchvision", "quantized")):
+                sites[name].append(source_of(node))
+    return Unsupported(f"ONNX has no translation for {list_ops(sites)}")

@@ -1,0 +1,166 @@
+"""Turns an exported program into a JAX function, by interpreting its graph over the rule table."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from crosspath.errors import first_line
+from crosspath.paths.contract import Unsupported
+from crosspath.paths.exported import list_ops, source_of
+from crosspath.paths.xla import rules
+from crosspath.paths.xla.arrays import jax_dtype
+from crosspath.paths.xla.table import Array, CannotLower, Op, Rule, compute_dtype, find_rule
+from crosspath.workers.messages import Explained
+
+_COND = torch.ops.higher_order.cond
+
+
+class Lowering:
+    """`lowering(weights, inputs, key)` is the model, as a function that JAX can trace."""
+
+    def __init__(self, program: ExportedProgram, on_gpu: bool) -> None:
+        table = torch.export.default_decompositions()
+        for op in rules.KEPT_WHOLE:
+            if op in table:
+                table.pop(op)
+        self._program = program = program.run_decompositions(table)
+        self._on_gpu = on_gpu
+        self.remarks: dict[str, None] = {}
+        nodes = [
+            node
+            for module in program.graph_module.modules()
+            if isinstance(module, fx.GraphModule)
+            for node in module.graph.nodes
+            if node.op == "call_function"
+        ]
+        _refuse_what_has_no_rule(nodes)
+        self.draws_random = any(map(_draws_random, nodes))
+        held = {**program.state_dict, **program.constants}
+        specs = program.graph_signature.input_specs
+        self.weights = [
+            held[s.target] for s in specs if s.kind != InputKind.USER_INPUT and s.target
+        ]
+
+    def __call__(
+        self, weights: Sequence[Array], inputs: Sequence[Array], key: Array | None
+    ) -> list[Array]:
+        self._key, self._draws = key, 0
+        signature = self._program.graph_signature
+        sources = {True: iter(inputs), False: iter(weights)}
+        arguments = [next(sources[s.kind == InputKind.USER_INPUT]) for s in signature.input_specs]
+        results = self._evaluate(self._program.graph_module, arguments)
+        kinds = [spec.kind for spec in signature.output_specs]
+        return [r for r, kind in zip(results, kinds, strict=True) if kind == OutputKind.USER_OUTPUT]
+
+    def _evaluate(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
+        values: dict[fx.Node, Any] = {}
+        remaining = iter(arguments)
+        for node in module.graph.nodes:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            if node.op == "placeholder":
+                values[node] = next(remaining)
+            elif node.op == "get_attr":
+                values[node] = module.get_submodule(str(node.target))
+            elif node.op == "output":
+                values[node] = args[0]
+            else:
+                with jax.named_scope(node.name):
+                    values[node] = self._call(node, args, kwargs)
+        return values[module.graph.output_node()]
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        if node.target is operator.getitem:
+            return args[0][args[1]]
+        if node.target is _COND:
+            condition, if_true, if_false, operands = args
+            return jax.lax.cond(
+                jax.numpy.reshape(condition, ()),
+                self._branch(if_true),
+                self._branch(if_false),
+                *operands,
+            )
+        rule, example = find_rule(node.target), node.meta.get("val")
+        assert rule
+        op = Op(node, self._on_gpu, self._next_key, self.remarks.setdefault)
+        try:
+            args = _cast_operands(rule, op, args)
+            result = rule.function(*([op] if rule.takes_op else []), *args, **kwargs)
+            return _conform(result, example)
+        except CannotLower as error:
+            raise Unsupported(f"our JAX rule for {_named(node)} does not cover {error}") from error
+        except Exception as error:
+            raise Explained(
+                f"our JAX rule for {_named(node)} raised: {first_line(error)}"
+            ) from error
+
+    def _branch(self, module: fx.GraphModule) -> Callable[..., Any]:
+        return lambda *operands: tuple(self._evaluate(module, operands))
+
+    def _next_key(self) -> Array:
+        assert self._key is not None
+        self._draws += 1
+        return jax.random.fold_in(self._key, self._draws)
+
+
+def _refuse_what_has_no_rule(nodes: list[fx.Node]) -> None:
+    unshaped: dict[str, list[str | None]] = defaultdict(list)
+    missing: dict[str, list[str | None]] = defaultdict(list)
+    for node in nodes:
+        is_op = isinstance(node.target, torch._ops.OperatorBase) and node.target is not _COND
+        if node.meta.get("unbacked_bindings") and node.target is not _COND:
+            unshaped[str(node.target)].append(source_of(node))
+        elif is_op and not find_rule(node.target) and not _only_follows_data(node):
+            missing[str(node.target)].append(source_of(node))
+    problems = []
+    if missing:
+        problems.append(f"no JAX rule for {list_ops(missing)}")
+    if unshaped:
+        problems.append(f"XLA needs sizes that do not depend on data: {list_ops(unshaped)}")
+    if problems:
+        raise Unsupported("; ".join(problems))
+
+
+def _named(node: fx.Node) -> str:
+    return list_ops({str(node.target): [source_of(node)]})
+
+
+def _draws_random(node: fx.Node) -> bool:
+    # Attention is tagged as random for its dropout, which its rule refuses.
+    is_attention = "scaled_dot_product" in str(node.target)
+    return (
+        torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and not is_attention
+    )
+
+
+def _only_follows_data(node: fx.Node) -> bool:
+    """Bookkeeping around a data-dependent size, which is reported where it arises."""
+    return str(node.target).startswith(("aten.sym_", "aten._assert_scalar"))
+
+
+def _cast_operands(rule: Rule, op: Op, args: Any) -> Any:
+    if rule.casting == "as_is":
+        return args
+    if rule.casting == "common":
+        dtype = jax_dtype(torch.result_type(*op.operands))
+        return [jax.numpy.asarray(operand).astype(dtype) for operand in args]
+    dtype = compute_dtype(op.dtype) if rule.casting == "compute" else op.dtype
+    return fx.node.map_aggregate(args, lambda x: x.astype(dtype) if isinstance(x, Array) else x)
+
+
+def _conform(result: Any, example: Any) -> Any:
+    """Gives a result torch's dtype, and checks that it has torch's shape."""
+    if isinstance(example, tuple | list):
+        return [r if r is None else _conform(r, e) for r, e in zip(result, example, strict=True)]
+    if not isinstance(example, torch.Tensor):
+        return result
+    array = jax.numpy.asarray(result).astype(jax_dtype(example.dtype))
+    if array.shape != tuple(example.shape):
+        raise ValueError(f"shape {array.shape} where torch has {tuple(example.shape)}")
+    return array

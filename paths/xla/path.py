@@ -1,0 +1,160 @@
+"""JAX and XLA."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import torch
+
+from crosspath.capture import launches
+from crosspath.errors import first_line
+from crosspath.paths import exported
+from crosspath.paths.contract import (
+    Compiled,
+    Facts,
+    Inputs,
+    KernelCount,
+    NotMeasured,
+    Outcome,
+    Target,
+    Unsupported,
+    Workload,
+)
+from crosspath.paths.xla import hlo
+from crosspath.paths.xla.arrays import to_jax, to_torch
+from crosspath.paths.xla.lowering import Lowering
+
+VARIANTS = {
+    "xla": {
+        "summary": "JAX and XLA, through crosspath's lowering of the exported graph",
+        "default_on": ("cpu", "cuda"),
+        "compile_effort": 2,
+        "weight_copies": 2.5,
+    }
+}
+
+
+@dataclass
+class Program:
+    """The model compiled for one set of shapes."""
+
+    executable: Any
+    weights: list[jax.Array]
+    signature: exported.Signature
+    draws_random: bool
+
+
+@dataclass
+class Bound:
+    program: Program
+    inputs: list[jax.Array]
+
+
+class Xla(Compiled):
+    def __init__(self, workload: Workload, target: Target) -> None:
+        self._workload, self._target = workload, target
+        self._device = find_device(target.device)
+        jax.config.update("jax_default_device", self._device)
+        # On a GPU, JAX multiplies float32 matrices in TF32 unless it is told not to.
+        precision = "tensorfloat32" if target.dtype == "tf32" else "highest"
+        jax.config.update("jax_default_matmul_precision", precision)
+        self._programs: dict[str, Program] = {}
+        self._weights: dict[int, tuple[torch.Tensor, jax.Array]] = {}
+        self._remarks: dict[str, None] = {}
+        self._first_state = [to_jax(t, self._device) for t in exported.state_of(workload)]
+        self._key: jax.Array | None = None
+        self.reset()
+
+    def bind(self, inputs: Inputs) -> Bound:
+        arrays = [to_jax(tensor, self._device) for tensor in inputs.tensors()]
+        constants = exported.baked_inputs(self._workload, inputs)
+        form = repr([[(array.shape, array.dtype) for array in arrays], constants])
+        if form not in self._programs:
+            self._programs[form] = self._compile(inputs, arrays)
+        return Bound(self._programs[form], jax.block_until_ready(arrays))
+
+    def call(self, bound: Bound) -> tuple[Program, list[jax.Array]]:
+        program = bound.program
+        key = self._key if program.draws_random else None
+        outputs, key = program.executable(program.weights, bound.inputs + self._state, key)
+        for output in outputs:
+            output.block_until_ready()
+        if key is not None:
+            self._key = key
+        program.signature.carry(outputs, bound.inputs, self._state)
+        return program, outputs
+
+    def read(self, raw: tuple[Program, list[jax.Array]]) -> Outcome:
+        program, outputs = raw
+        return program.signature.outcome([to_torch(output) for output in outputs])
+
+    def reset(self) -> None:
+        self._state = list(self._first_state)
+
+    def compiles(self) -> int:
+        return len(self._programs)
+
+    def facts(self) -> Facts:
+        facts = Facts(notes=list(self._remarks))
+        is_half = self._target.dtype in ("bfloat16", "float16")
+        texts = (program.executable.as_text() for program in self._programs.values())
+        if (
+            is_half
+            and self._device.platform == "cpu"
+            and any(map(hlo.multiplies_in_float32, texts))
+        ):
+            facts.notes.append(f"widens {self._target.dtype} to float32 for matrix products")
+        return facts
+
+    def count_kernels(self, bound: Bound) -> KernelCount:
+        if self._target.device.type == "cuda":
+            return launches.on_gpu(lambda: self.call(bound))
+        count = hlo.count_instructions(bound.program.executable.as_text())
+        if not count:
+            raise NotMeasured("no instruction was found in XLA's optimised program")
+        return KernelCount(count, "thunks")
+
+    def gpu_memory(self, bound: Bound) -> tuple[int, str]:
+        plan = bound.program.executable.memory_analysis()
+        needed = plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+        return needed, "estimate from XLA's buffer plan"
+
+    def _compile(self, inputs: Inputs, arrays: list[jax.Array]) -> Program:
+        program, signature = exported.export(self._workload, inputs, self._target)
+        self._target.enter("lowering")
+        lowering = Lowering(program, on_gpu=self._device.platform != "cpu")
+        # Weights are arguments: as constants, XLA would fold them and compile for minutes.
+        weights = [self._weight(tensor) for tensor in lowering.weights]
+        if lowering.draws_random and self._key is None:
+            self._key = jax.random.key(torch.initial_seed())
+
+        def model(weights: list[jax.Array], inputs: list[jax.Array], key: Any) -> Any:
+            return lowering(weights, inputs, key), None if key is None else jax.random.split(key)[0]
+
+        key = self._key if lowering.draws_random else None
+        lowered = jax.jit(model).lower(weights, arrays + self._state, key)
+        self._remarks |= lowering.remarks
+        self._target.enter("compile")
+        executable = lowered.compile()
+        self._target.enter("run")
+        return Program(executable, weights, signature, lowering.draws_random)
+
+    def _weight(self, tensor: torch.Tensor) -> jax.Array:
+        """Copied once, however many names and programs share it."""
+        if id(tensor) not in self._weights:
+            self._weights[id(tensor)] = tensor, to_jax(tensor, self._device)
+        return self._weights[id(tensor)][1]
+
+
+def find_device(device: torch.device) -> Any:
+    try:
+        return jax.devices(device.type)[device.index or 0]
+    except (RuntimeError, IndexError, AssertionError) as error:
+        raise Unsupported(
+            f"JAX cannot use {device} ({first_line(error)}); run `pip install 'jax[cuda13]'`, "
+            "or jax[cuda12] to match your torch"
+        ) from error
+
+
+def prepare(workload: Workload, target: Target) -> Compiled:
+    return Xla(workload, target)

@@ -1,0 +1,104 @@
+"""Ops that combine or order values along dimensions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from crosspath.paths.xla.table import Array, Casting, rule, widened
+
+Dims = int | Sequence[int] | None
+
+
+def _axes(x: Array, dim: Dims) -> tuple[int, ...] | None:
+    """To torch, no dimensions means all of them, and a scalar has a dimension 0."""
+    if dim is None or not x.ndim:
+        return None
+    return (dim,) if isinstance(dim, int) else tuple(dim) or None
+
+
+def _reduction(name: str, reduce: Callable[..., Array], casting: Casting) -> None:
+    @rule(name, casting=casting)
+    def lower(x: Array, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Array:
+        return reduce(x, axis=_axes(x, dim), keepdims=keepdim)
+
+
+for _name in ("sum", "mean", "prod"):
+    _reduction(_name, getattr(jnp, _name), "compute")
+for _name in ("amax", "amin", "any", "all", "max.default", "min.default"):
+    _reduction(_name, getattr(jnp, _name.removesuffix(".default")), "as_is")
+
+
+@rule("argmax")
+def argmax(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
+    return jnp.argmax(x, dim if x.ndim else None, keepdims=keepdim)
+
+
+@rule("argmin")
+def argmin(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
+    return jnp.argmin(x, dim if x.ndim else None, keepdims=keepdim)
+
+
+@rule("max.dim")
+def max_with_index(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
+    return x.max(_axes(x, dim), keepdims=keepdim), argmax(x, dim, keepdim)
+
+
+@rule("min.dim")
+def min_with_index(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
+    return x.min(_axes(x, dim), keepdims=keepdim), argmin(x, dim, keepdim)
+
+
+@rule("var.correction", casting="compute")
+def var(x: Array, dim: Dims = None, correction: Any = None, keepdim: bool = False) -> Array:
+    return jnp.var(x, _axes(x, dim), ddof=1 if correction is None else correction, keepdims=keepdim)
+
+
+@rule("linalg_vector_norm", casting="compute")
+def vector_norm(
+    x: Array, order: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None
+) -> Array:
+    return jnp.linalg.vector_norm(x, axis=_axes(x, dim), keepdims=keepdim, ord=order)
+
+
+@rule("cumsum", casting="compute")
+def cumsum(x: Array, dim: int, dtype: Any = None) -> Array:
+    return jnp.cumsum(x, dim) if x.ndim else x
+
+
+@rule("cumprod", casting="compute")
+def cumprod(x: Array, dim: int, dtype: Any = None) -> Array:
+    return jnp.cumprod(x, dim) if x.ndim else x
+
+
+@rule("_softmax")
+def softmax(x: Array, dim: int, half_to_float: bool) -> Array:
+    return jax.nn.softmax(widened(x), _axes(x, dim))
+
+
+@rule("_log_softmax")
+def log_softmax(x: Array, dim: int, half_to_float: bool) -> Array:
+    return jax.nn.log_softmax(widened(x), _axes(x, dim))
+
+
+@rule("sort")
+def sort(
+    x: Array, dim: int = -1, descending: bool = False, stable: bool | None = None
+) -> tuple[Array, Array]:
+    if not x.ndim:
+        return x, jnp.zeros((), int)
+    order = jnp.argsort(x, dim, descending=descending, stable=True)
+    return jnp.take_along_axis(x, order, dim), order
+
+
+@rule("topk")
+def topk(
+    x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Array, ...]:
+    if not x.ndim:
+        return sort(x)
+    if largest:
+        return tuple(jnp.moveaxis(part, -1, dim) for part in lax.top_k(jnp.moveaxis(x, dim, -1), k))
+    return tuple(lax.slice_in_dim(part, 0, k, axis=dim % x.ndim) for part in sort(x, dim))
