@@ -1,0 +1,60 @@
+"""`doctor`: tries each tool in a worker, where a broken one cannot take us down."""
+
+from dataclasses import dataclass
+
+from crosspath import machine
+from crosspath.settings import read_options
+from crosspath.workers.crew import Crew
+from crosspath.workers.messages import Failure
+
+_LIMIT_S = 120.0
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    works: bool
+    detail: str
+    fix: str = ""
+
+
+# Subject, the method of `Probes` that tries it, and what to do if it does not work.
+_ON_CPU = (
+    ("eager on cpu", "torch", "Run `pip install torch`."),
+    ("inductor on cpu", "cpp", "Install g++ or clang++, and Python's headers (python3-dev)."),
+    ("onnx on cpu", "onnx", "Run `pip install onnxruntime onnxscript`."),
+    ("xla on cpu", "jax", "Run `pip install jax`."),
+    ("hf: models", "transformers", "Run `pip install transformers`."),
+)
+_ON_GPU = (
+    ("eager on cuda", "torch", "It needs an NVIDIA GPU, its driver and a CUDA build of torch."),
+    ("inductor on cuda", "triton", "Run `pip install triton`."),
+    ("onnx on cuda", "onnx", ""),
+    ("xla on cuda", "jax", ""),
+)
+
+
+def doctor() -> list[Finding]:
+    """What works on this machine, and how to get the rest."""
+    with Crew(read_options({})) as crew:
+
+        def examine(device: str) -> list[Finding]:
+            findings: list[Finding] = []
+            worker = None
+            for subject, probe, fix in _ON_CPU if device == "cpu" else _ON_GPU:
+                if findings and not findings[0].works:
+                    findings.append(Finding(subject, False, f"It needs {findings[0].subject}."))
+                    continue
+                worker = worker or crew.spawn(
+                    "crosspath.probes:Probes", device, on_gpu=device != "cpu"
+                )
+                try:
+                    findings.append(Finding(subject, True, worker.ask(probe, timeout=_LIMIT_S)))
+                except Failure as failure:
+                    findings.append(Finding(subject, False, f"{failure.reason.rstrip('.')}.", fix))
+                    worker.close()
+                    worker = None
+            return findings
+
+        found = crew.each(examine, ("cpu", "cuda"), machine.usable_cores())
+    return [finding for findings in found for finding in findings]

@@ -1,0 +1,136 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from crosspath import machine
+
+PRELUDE = "import torch\nfrom torch import nn\nfrom torch.nn import functional as F\n"
+
+
+def pytest_collection_modifyitems(items):
+    if not machine.torch_has_gpu():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="there is no CUDA device here"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_compiler_cache(tmp_path_factory):
+    """Inductor's precompiled header takes 10 s to build, so the whole suite shares one."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiler-cache"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CROSSPATH_CACHE", str(folder))
+        patch.delenv("GITHUB_ACTIONS", raising=False)
+        yield
+
+
+class Project:
+    """A user's folder, and the command line run in it."""
+
+    def __init__(self, root: Path):
+        self.root = root
+
+    def write(self, name, source, prelude=PRELUDE):
+        file = self.root / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(prelude + textwrap.dedent(source))
+        return file
+
+    def model(self, name, forward, inputs="torch.randn(3, 4)", more=""):
+        """A file whose module has one Linear, `proj`, and the given forward method."""
+        body = textwrap.indent(textwrap.dedent(forward).strip("\n"), "    ")
+        source = (
+            "class Net(nn.Module):\n"
+            "    def __init__(self):\n"
+            "        super().__init__()\n"
+            "        self.proj = nn.Linear(4, 4)\n"
+            "        self.register_buffer('total', torch.zeros(4))\n"
+            "        self.count = 0\n"
+            f"{body}\n"
+            f"def build():\n    return Net().eval(), ({inputs},)\n"
+        )
+        return self.write(name, source + textwrap.dedent(more))
+
+    def line_of(self, name, text):
+        lines = (self.root / name).read_text().splitlines()
+        return next(number for number, line in enumerate(lines, 1) if text in line)
+
+    def popen(self, *arguments, env=None, **options):
+        command = [sys.executable, "-m", "crosspath", *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(
+            command, cwd=self.root, env=os.environ | (env or {}), **pipes | options
+        )
+
+    def cli(self, *arguments, env=None):
+        process = self.popen(*arguments, env=env)
+        stdout, stderr = process.communicate(timeout=900)
+        return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+    def rows(self, *arguments, env=None):
+        """The command's JSON results, by path."""
+        done = self.cli(*arguments, "--format", "json", env=env)
+        assert done.returncode == 0, done.stderr
+        return {row["path"]: row for row in json.loads(done.stdout)["results"]}
+
+    def plant_paths(self, **sources):
+        """Installs paths the way another package would. Returns the environment that sees them."""
+        for name, source in sources.items():
+            self.write(f"site/planted_{name}.py", source)
+        entries = "".join(f"{name} = planted_{name}\n" for name in sources)
+        self.write("site/planted-1.dist-info/entry_points.txt", f"[crosspath.paths]\n{entries}", "")
+        self.write("site/planted-1.dist-info/METADATA", "Name: planted\nVersion: 1\n", "")
+        search = [str(self.root / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        return {"PYTHONPATH": os.pathsep.join(search)}
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Project(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def module_project(tmp_path_factory):
+    return Project(tmp_path_factory.mktemp("project"))
+
+
+@pytest.fixture
+def in_process():
+    """Compiles a module on one path in this process, and judges two calls against eager."""
+    import copy
+    import importlib
+
+    import torch
+
+    from crosspath.measure.effects import find_effects
+    from crosspath.measure.judge import Expected, Tolerance, judge, overall
+    from crosspath.models.workload.workload import Inputs, Workload, to_outcome
+    from crosspath.paths.contract import Target
+    from crosspath.paths.registry import known_paths
+
+    @torch.no_grad()
+    def check(path, module, *args, dtype="float32", device="cpu", autocast=False, **kwargs):
+        info = known_paths()[path]
+        workload = Workload(module, Inputs(args, kwargs))
+        target = Target(torch.device(device), dtype, autocast, variant=info.variant)
+        probe = copy.deepcopy(workload)
+        run = lambda w, inputs: w.module(*inputs.args, **inputs.kwargs)  # noqa: E731
+        workload.effects = find_effects(probe, [probe.inputs] * 2, lambda i: run(probe, i))
+        eager = copy.deepcopy(workload)
+        compiled = importlib.import_module(info.module).prepare(workload, target)
+        bound, checks = compiled.bind(workload.inputs.fresh()), []
+        for call in (1, 2):
+            with target.mixed_precision():
+                expected = to_outcome(eager.observe(run(eager, eager.inputs), eager.inputs))
+            outcome = compiled.read(compiled.call(bound))
+            checks += judge(outcome, Expected(expected, expected), Tolerance(dtype), call)
+        return overall(checks), compiled
+
+    return check

@@ -1,0 +1,79 @@
+import pytest
+import torch
+
+from crosspath.measure.judge import Expected, Tolerance, judge, overall
+
+TRUTH = torch.randn(50_000, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+
+
+def verdict(got, eager, truth, dtype="float32", override=None, **more):
+    expected = Expected({"output": eager}, {"output": truth}, **more)
+    return overall(judge({"output": got}, expected, Tolerance(dtype, override), 1))
+
+
+def with_value(tensor, value, index=7):
+    changed = tensor.clone()
+    changed[index] = value
+    return changed
+
+
+def test_rounding_passes_and_a_small_bias_does_not():
+    eager = TRUTH.float()
+    assert verdict(eager * (1 + 3e-7), eager, TRUTH)[0] == "ok"
+    assert "RMS error 1.0e-04" in verdict(eager * 1.0001, eager, TRUTH)[1]
+    assert verdict(eager * 1.0001, eager, TRUTH, override=1e-3)[0] == "ok"
+
+
+def test_one_bad_value_among_many_is_caught_by_the_maximum():
+    eager = TRUTH.float()
+    assert "maximum error" in verdict(with_value(eager, eager[7] + 1e-3), eager, TRUTH)[1]
+
+
+def test_a_half_precision_path_is_held_to_the_truth_and_not_to_eager():
+    noisy_eager = (TRUTH * 1.03).bfloat16()
+    assert verdict(TRUTH.bfloat16(), noisy_eager, TRUTH, "bfloat16")[0] == "ok"
+    assert verdict(noisy_eager, TRUTH.bfloat16(), TRUTH, "bfloat16")[0] == "wrong"
+
+
+@pytest.mark.parametrize("special", [torch.nan, torch.inf, -torch.inf])
+def test_nan_and_infinity_must_be_where_eager_or_the_truth_has_them(special):
+    plain, marked = TRUTH.float(), with_value(TRUTH.float(), special)
+    assert verdict(marked, plain, TRUTH)[0] == "wrong"
+    assert verdict(plain, marked, marked.double())[0] == "wrong"
+    assert verdict(marked, marked, TRUTH)[0] == verdict(plain, marked, TRUTH)[0] == "ok"
+    assert verdict(marked * 1.01, marked, marked.double())[0] == "wrong"
+
+
+@pytest.mark.parametrize(
+    "fills", [(-1e9, -1e9), (torch.finfo().min, torch.finfo(torch.float64).min)]
+)
+def test_a_mask_fill_does_not_hide_errors_in_the_other_values(fills):
+    eager, truth = with_value(TRUTH.float(), fills[0]), with_value(TRUTH, fills[1])
+    assert verdict(eager, eager, truth)[0] == "ok"
+    assert verdict(with_value(eager, 5.0, index=0), eager, truth)[0] == "wrong"
+    assert verdict(with_value(eager, 0.0), eager, truth)[0] == "wrong"
+
+
+def test_integers_match_exactly_unless_a_near_tie_flipped():
+    big = torch.arange(10) + 2**53
+    flipped, ties = with_value(big, big[7] + 1), {"output": torch.arange(10) == 7}
+    assert verdict(flipped, big, big) == ("wrong", "output: 1 of 10 values differ")
+    assert verdict(flipped, big, flipped)[0] == "ok"
+    assert verdict(flipped, big, big, near_ties=ties)[0] == "unverified"
+    assert verdict(with_value(big, 0, index=2), big, big, near_ties=ties)[0] == "wrong"
+
+
+def test_an_eager_that_is_far_from_the_truth_excuses_nothing():
+    eager = -TRUTH.float()
+    assert verdict(eager, eager, TRUTH)[0] == "ok"
+    assert verdict(torch.zeros_like(eager), eager, TRUTH)[0] == "unverified"
+
+
+@pytest.mark.parametrize("got", [TRUTH, TRUTH.float()[None], None])
+def test_another_dtype_or_shape_is_wrong(got):
+    assert "where eager gives float32[50000]" in verdict(got, TRUTH.float(), TRUTH)[1]
+
+
+def test_nothing_to_compare_is_not_ok():
+    assert overall(judge({}, Expected({}, {}), Tolerance("float32"), 1))[0] == "unverified"
+    assert verdict(None, None, None)[0] == "unverified"

@@ -1,0 +1,63 @@
+import torch
+from torch import nn
+
+from crosspath.measure.reference import Oracle
+from crosspath.models.workload.snapshot import save_snapshot
+from crosspath.models.workload.workload import Effects, Inputs, Workload
+from crosspath.paths.contract import Target
+
+
+class Net(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.register_buffer("ring", torch.arange(4.0))
+        self.norm = nn.BatchNorm1d(4)
+        self.table, self.steps, self.body = None, 0, forward
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def reference_of(tmp_path, forward, x=None, dtype="float32"):
+    torch.manual_seed(0)
+    workload = Workload(Net(forward), Inputs((torch.randn(3, 4) if x is None else x,)))
+    save_snapshot(workload, tmp_path / "snapshot.pt")
+    with torch.no_grad():
+        return Oracle(
+            workload, tmp_path / "snapshot.pt", Target(torch.device("cpu"), dtype), False
+        ).reference()
+
+
+def test_the_truth_is_float64_from_the_values_as_rounded(tmp_path):
+    x = torch.randn(3, 4).bfloat16()
+    reference = reference_of(tmp_path, lambda _, x: x.exp(), x, "bfloat16")
+    assert reference.name == "float64" and reference.effects == Effects()
+    assert reference.expected(2).truth["output"].equal(x.double().exp())
+
+
+def test_a_reference_other_than_float64_is_named(tmp_path):
+    reference = reference_of(tmp_path, lambda _, x: x @ torch.ones(4, 4, dtype=torch.float32))
+    assert reference.name.startswith("eager in float32 (float64 could not run: RuntimeError")
+
+
+def test_state_is_found_however_it_is_written(tmp_path):
+    def forward(self, x):
+        self.ring = self.ring.roll(1)
+        self.steps += 1
+        if self.table is None:
+            self.table = torch.ones(4)
+        return self.norm(x.add_(1))
+
+    state = ("norm.num_batches_tracked", "norm.running_mean", "norm.running_var", "ring")
+    assert reference_of(tmp_path, forward).effects == Effects((0,), state, ("steps",), True)
+
+
+def test_only_the_random_output_is_excused(tmp_path):
+    reference = reference_of(tmp_path, lambda _, x: (x.sin(), torch.rand(()) < 0.5))
+    assert reference.expected(1).random == {"output[1]"}
+
+
+def test_only_a_near_tie_is_marked_as_one(tmp_path):
+    x = torch.tensor([[1.0, 1.0 + 2e-7, 0, 0], [1.0, 1.1, 0, 0]])
+    reference = reference_of(tmp_path, lambda _, x: x.argmax(-1), x)
+    assert reference.expected(1).near_ties["output"].tolist() == [True, False]

@@ -1,0 +1,66 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from crosspath import CrosspathError, load
+from crosspath.store import RunFolder, to_json
+
+DATA = Path(__file__).parent.parent / "data"
+STORED = DATA / "run-format-1.json"
+
+
+@pytest.mark.parametrize("file", sorted(DATA.glob("*-format-*.json")), ids=lambda file: file.name)
+def test_a_run_from_a_release_opens_whole(file):
+    stored, reopened = json.loads(file.read_text()), json.loads(to_json(load(file)))
+    assert stored["environment"] == reopened["environment"]
+    for before, after in zip(stored["results"], reopened["results"], strict=True):
+        assert before.items() <= after.items()
+
+
+def test_json_is_strict():
+    run = load(STORED)
+    run.results[0].error = float("nan")
+    assert json.loads(to_json(run), parse_constant=pytest.fail)["results"][0]["error"] is None
+
+
+def test_a_second_run_into_a_folder_keeps_the_first(tmp_path):
+    run = load(STORED)
+    for seed in (1, 2):
+        run.environment["seed"] = seed
+        with RunFolder(tmp_path) as folder:
+            folder.save(run)
+            folder.save(run)
+    assert load(tmp_path).environment["seed"] == 2
+    assert [load(file).environment["seed"] for file in (tmp_path / "earlier").iterdir()] == [1]
+
+
+def test_a_file_that_we_did_not_write_is_left_alone(tmp_path):
+    (tmp_path / "run.json").write_text('{"mine": true}')
+    with pytest.raises(CrosspathError, match="left alone"), RunFolder(tmp_path):
+        pass
+    assert (tmp_path / "run.json").read_text() == '{"mine": true}'
+
+
+def test_two_runs_cannot_write_to_one_folder_at_once(tmp_path):
+    with (
+        RunFolder(tmp_path),
+        pytest.raises(CrosspathError, match="another run"),
+        RunFolder(tmp_path),
+    ):
+        pass
+
+
+@pytest.mark.parametrize(
+    "damage, message",
+    [
+        (lambda text: text[:500], "not a whole crosspath run"),
+        (lambda text: "[1]", "not a whole crosspath run"),
+        (lambda text: text.replace('"status": "ok"', '"status": 3'), "status"),
+        (lambda text: text.replace('"format": 1', '"format": 2'), "Upgrade crosspath"),
+    ],
+)
+def test_a_damaged_or_newer_run_gets_a_message(tmp_path, damage, message):
+    (tmp_path / "run.json").write_text(damage(STORED.read_text()))
+    with pytest.raises(CrosspathError, match=message):
+        load(tmp_path)

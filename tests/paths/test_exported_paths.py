@@ -1,0 +1,126 @@
+"""What plain export loses, on both paths that start from an exported graph."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from crosspath.paths.contract import Unsupported
+from crosspath.workers.messages import Explained
+
+on_both = pytest.mark.parametrize("path", ["onnx", "xla"])
+
+
+@torch.library.custom_op("crosspath_tests::halve", mutates_args=())
+def halve(x: torch.Tensor) -> torch.Tensor:
+    return x / 2
+
+
+halve.register_fake(torch.empty_like)
+
+
+@dataclass
+class Box:
+    value: object
+
+
+class Net(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        torch.manual_seed(0)
+        self.proj, self.body = nn.Linear(4, 4), body
+        self.register_buffer("total", torch.zeros(4), persistent=False)
+        self.last = torch.zeros(3, 4)
+
+    def forward(self, *args, **kwargs):
+        return self.body(self, *args, **kwargs)
+
+
+@on_both
+def test_nested_inputs_and_outputs_of_any_class_pass_through(in_process, path):
+    def body(self, box, *, unused, flag, ids):
+        h = self.proj(box.value)
+        return Box(
+            {
+                "h": h,
+                "again": h,
+                "same": box.value,
+                "none": None,
+                "n": 4,
+                "flag": flag,
+                "big": ids % 97,
+                "mask": h > 0,
+            }
+        )
+
+    ids = torch.tensor([2**40 + 3, 2**53 + 1])
+    given = {"ids": ids, "flag": True, "unused": torch.ones(2)}
+    verdict, compiled = in_process(
+        path, Net(body), Box(torch.randn(3, 4).T.contiguous().T), **given
+    )
+    assert verdict == ("ok", None)
+    assert path == "xla" or "no input for flag=True" in compiled.facts().notes[-1]
+
+
+@on_both
+def test_state_and_mutated_inputs_carry_over_and_state_resets(in_process, path):
+    def body(self, x):
+        self.total.add_(x.sum(0))
+        previous, self.last = self.last, x * 3
+        return x.mul_(2) + self.total + previous
+
+    x = torch.ones(3, 4)
+    verdict, compiled = in_process(path, Net(body), x)
+    assert verdict == ("ok", None)
+    compiled.reset()
+    outcome = compiled.read(compiled.call(compiled.bind(compiled._workload.inputs.fresh())))
+    assert list(outcome) == ["output", "input args[0]", "self.last", "self.total"]
+    assert outcome["self.total"].tolist() == [3.0] * 4
+
+
+@on_both
+def test_an_op_without_a_translation_is_named_with_its_line(in_process, path):
+    def body(self, x):
+        return halve(x)
+
+    line = body.__code__.co_firstlineno + 1
+    with pytest.raises(
+        Unsupported, match=rf"crosspath_tests\W+halve.*test_exported_paths.py:{line}"
+    ):
+        in_process(path, Net(body), torch.ones(4))
+
+
+@on_both
+def test_a_data_dependent_branch_fails_in_export_with_its_line(in_process, path):
+    with pytest.raises(Explained, match=r"data-dependent condition at .*test_exported_paths.py"):
+        in_process(path, Net(lambda _, x: x if x.sum() > 0 else -x), torch.ones(4))
+
+
+@on_both
+def test_autocast_is_traced_into_the_graph(in_process, path):
+    net = Net(lambda self, x: self.proj(x).softmax(-1))
+    verdict, compiled = in_process(path, net, torch.randn(3, 4), dtype="float16", autocast=True)
+    assert verdict == ("ok", None)
+    assert any("widens float16" in note for note in compiled.facts().notes)
+
+
+def test_onnx_says_when_it_has_no_kernel_for_the_dtype(in_process):
+    net = Net(lambda self, x: self.proj(x).erf()).bfloat16()
+    with pytest.raises(Unsupported, match="lacks a kernel in bfloat16"):
+        in_process("onnx", net, torch.ones(3, 4).bfloat16(), dtype="bfloat16")
+
+
+def test_xla_names_every_missing_op_and_each_size_that_depends_on_data(in_process):
+    net = Net(lambda _, x: (halve(x), torch.special.bessel_j0(x), x.nonzero()))
+    with pytest.raises(Unsupported, match=r"halve.*bessel_j0.*do not depend on data: aten.nonzero"):
+        in_process("xla", net, torch.ones(4))
+
+
+def test_xla_draws_new_random_numbers_on_each_call(in_process):
+    _, compiled = in_process("xla", Net(lambda _, x: F.dropout(x, 0.25)), torch.ones(4000))
+    bound = compiled.bind(compiled._workload.inputs)
+    first, second = (compiled.read(compiled.call(bound))["output"] for _ in range(2))
+    assert not first.equal(second)
+    assert first.mean() == pytest.approx(1, abs=0.05) and first.max() == pytest.approx(4 / 3)

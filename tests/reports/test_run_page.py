@@ -1,0 +1,67 @@
+import csv
+import io
+import json
+from pathlib import Path
+
+import pytest
+
+from crosspath import load, report
+from crosspath.measure.timing import compare_with_eager
+from crosspath.records import Interval, RunResult
+from crosspath.reports.advice import advise
+
+STORED = Path(__file__).parent.parent / "data" / "run-format-1.json"
+HOSTILE = "=1+1 </script> | [red] `x` \x1b[2J\n# end"
+
+
+def timed(path, milliseconds, status="ok", **more):
+    rounds = [[milliseconds * (1 + step / 1000)] for step in range(10)]
+    latency = Interval(milliseconds, milliseconds, milliseconds)
+    key = {"model": "m", "path": path, "device": "cpu", "dtype": "float32", "interleaved": True}
+    return RunResult(
+        **key, status=status, samples_ms=rounds, latency_ms=latency, compile_s=2.0, **more
+    )
+
+
+@pytest.mark.parametrize(
+    "others, advice",
+    [
+        ([timed("xla", 5)], "Use xla: 2.00× eager's speed, which repays its compile in 400 calls."),
+        ([timed("xla", 9.8)], "Use eager: no verified path is clearly faster."),
+        ([timed("xla", 5), timed("onnx", 5.1)], "Use xla (onnx ties with it)"),
+        ([timed("xla", 1, "wrong")], "clearly faster. Note that xla gave a wrong answer"),
+        ([timed("xla", 1, "unverified")], "clearly faster. Note that xla could not be verified"),
+        ([timed("xla", 1, took_effect=False)], "clearly faster. Note that xla did not fully take"),
+    ],
+)
+def test_only_a_verified_path_that_clearly_wins_is_recommended(others, advice):
+    rows = [timed("eager", 10), timed("eager #2", 10), *others]
+    compare_with_eager(rows)
+    assert advice in advise(rows)
+
+
+def test_the_widest_table_fits_100_columns():
+    run = load(STORED)
+    for row in run.results:
+        row.path, row.status = "inductor:max-autotune", "unsupported"
+        row.kernel_count, row.payback_calls, row.compile_s = 12345, 87_654_321, 1234.5
+        row.latency_ms, row.reason = Interval(123456.7, 10, 300000), "why" * 99
+    assert max(map(len, report(run).splitlines())) <= 100
+
+
+def test_a_figure_that_was_not_measured_is_shown_as_missing_with_its_reason():
+    assert "onnx: no memory: WebGpuExecutionProvider does not report" in report(STORED)
+
+
+def test_users_text_stays_text_in_every_format():
+    run = load(STORED)
+    for row in run.results:
+        row.model = row.path = row.reason = HOSTILE
+        row.status = "failed"
+    table, markdown = report(run), report(run, format="markdown")
+    assert "[red]" in table and "\x1b" not in table and "\n# end" not in table + markdown
+    assert r"\</script\> \| \[red\] \`x\`" in markdown and "</script>" not in markdown
+    rows = list(csv.DictReader(io.StringIO(report(run, format="csv"))))
+    assert len(rows) == len(run.results) and rows[0]["model"].startswith("'=1+1")
+    assert float(rows[0]["latency_ms_median"]) == run.results[0].latency_ms.median
+    assert json.loads(report(run, format="json"))["results"][0]["model"] == HOSTILE

@@ -1,0 +1,98 @@
+"""What only a real GPU can show. The rest of the suite covers the same code on the CPU."""
+
+import importlib.util
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+pytestmark = pytest.mark.gpu
+
+needs_webgpu = pytest.mark.skipif(
+    importlib.util.find_spec("onnxruntime_ep_webgpu") is None,
+    reason="onnxruntime-ep-webgpu is not installed",
+)
+
+
+@needs_webgpu
+def test_llama_in_float16_is_ok_on_every_default_path(project):
+    rows = project.rows("run", "llama", "--dtype", "float16")
+    statuses = {path: (row["device"], row["status"], row["reason"]) for path, row in rows.items()}
+    paths = ("eager", "inductor", "inductor:cudagraphs", "onnx", "xla")
+    assert statuses == dict.fromkeys(paths, ("cuda", "ok", None))
+    assert rows["onnx"]["details"]["provider"] != "CPUExecutionProvider"
+    assert rows["onnx"]["details"]["cpu_nodes"] == []
+    assert rows["inductor:cudagraphs"]["took_effect"]
+    assert "attention runs in cuDNN's fused kernel" in rows["xla"]["notes"]
+    assert 0 < rows["inductor"]["kernel_count"] < rows["eager"]["kernel_count"]
+    assert all(rows[path]["peak_memory_bytes"] > 0 for path in paths if path != "onnx")
+
+
+@pytest.mark.parametrize("dtype, low, high", [("float32", 0, 3e-6), ("tf32", 1e-5, 3e-3)])
+def test_one_setting_drives_the_precision_of_every_path(project, dtype, low, high):
+    rows = project.rows("run", "vit", "--dtype", dtype, "--paths", "eager,xla")
+    assert all(low < row["error"] < high and row["status"] == "ok" for row in rows.values())
+    assert rows["xla"]["error"] < 10 * rows["eager"]["error"]
+
+
+@needs_webgpu
+def test_cuda_graphs_say_when_a_mutated_input_kept_them_from_working(project):
+    forward = (
+        "def forward(self, x):\n    self.total.add_(x.sum(0))\n    return self.proj(x.mul_(2))"
+    )
+    project.model("net.py", forward)
+    rows = project.rows("run", "net.py", "--paths", "inductor:cudagraphs,onnx,xla")
+    assert [row["status"] for row in rows.values()] == ["ok"] * 3
+    assert not rows["inductor:cudagraphs"]["took_effect"]
+    assert "mutated inputs" in rows["inductor:cudagraphs"]["warnings"][0]
+
+
+def test_freezing_and_autotuning_prove_that_they_took_effect(project):
+    paths = "inductor:freezing,inductor:max-autotune"
+    sizes = ("--set", "dim=64", "--set", "hidden=64", "--set", "seq=16")
+    rows = project.rows(
+        "run", "mlp", "--paths", paths, "--autocast", *sizes, env={"CROSSPATH_CACHE": ""}
+    )
+    assert [(row["status"], row["took_effect"]) for row in rows.values()] == [("ok", True)] * 2
+    assert rows["inductor:max-autotune"]["details"]["autotuned_ops"] > 0
+
+
+def test_one_run_covers_both_devices_with_the_same_weights(project):
+    import crosspath
+
+    run = crosspath.run("mlp", device="cpu,cuda", paths="eager")
+    assert [(row.device, row.status) for row in run.results] == [("cpu", "ok"), ("cuda", "ok")]
+    assert len({row.fingerprint for row in run.results}) == 1
+    live = crosspath.compare(nn.Linear(4, 4).cuda().eval(), torch.ones(2, 4).cuda(), paths="eager")
+    assert [(row.device, row.status) for row in live.results] == [("cuda:0", "ok")]
+
+
+def test_doctor_finds_the_gpu_paths(project):
+    import crosspath
+
+    works = {finding.subject: finding.works for finding in crosspath.doctor()}
+    assert works["eager on cuda"] and works["inductor on cuda"] and works["xla on cuda"]
+
+
+class Attend(nn.Module):
+    def forward(self, q, k, mask):
+        return F.scaled_dot_product_attention(q, k, k, attn_mask=mask, enable_gqa=True)
+
+
+@pytest.mark.parametrize("mask_kind", ["padding", "bias"])
+def test_cudnn_attention_takes_masks_and_gives_zeros_for_a_fully_masked_row(
+    in_process, mask_kind, monkeypatch
+):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    torch.manual_seed(0)
+    q, k = torch.randn(2, 4, 32, 64).half(), torch.randn(2, 2, 48, 64).half()
+    if mask_kind == "padding":
+        mask = (torch.arange(48) < torch.tensor([30, 0])[:, None])[:, None, None]
+    else:
+        mask = torch.randn(4, 32, 48).half()
+        mask[:, 3] = -torch.inf
+    # The tensors stay on the CPU, so that the expected values come from torch's plain attention.
+    verdict, compiled = in_process("xla", Attend(), q, k, mask, dtype="float16", device="cuda")
+    assert verdict == ("ok", None)
+    assert compiled.facts().notes == ["attention runs in cuDNN's fused kernel"]
