@@ -47,15 +47,13 @@ class Attempt:
 
 
 class DynamoHooks(contextlib.ExitStack):
-    """While open, lists each frame that Dynamo tries. `around_graph` is entered for each run."""
+    """While open, lists each frame that Dynamo tries. Graphs are run through `run_graph`."""
 
-    def __init__(
-        self, around_graph: Callable[[], contextlib.AbstractContextManager[Any]] | None = None
-    ) -> None:
+    def __init__(self, run_graph: Callable[..., Any] | None = None) -> None:
         super().__init__()
         self.attempts: list[Attempt] = []
         self._open: list[Attempt] = []
-        self._around_graph = around_graph
+        self._run_graph = run_graph
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as hooks:
@@ -107,16 +105,7 @@ class DynamoHooks(contextlib.ExitStack):
         compiled = original(*args, **kwargs)
         if self._open:
             self._open[-1].made_graph = True
-        around_graph = self._around_graph
-        if around_graph is None:
-            return compiled
-
-        @functools.wraps(compiled, assigned=())
-        def run_graph(*inputs: Any) -> Any:
-            with around_graph():
-                return compiled(*inputs)
-
-        return run_graph
+        return functools.partial(self._run_graph, compiled) if self._run_graph else compiled
 
 
 def _is_break(error: BaseException) -> bool:

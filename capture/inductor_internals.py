@@ -55,7 +55,7 @@ def counting_cpp_calls() -> Iterator[list[str]]:
     """Lists each call that Inductor's wrappers make to a C++ kernel that it generated."""
     called: list[str] = []
     wrappers = [module for module in codecache.PyCodeCache.modules if hasattr(module, "call")]
-    if not wrappers:
+    if counters["inductor"] and not wrappers:
         raise Moved("Inductor's list of generated modules")
 
     def counted(name: str) -> Callable[..., Any]:

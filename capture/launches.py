@@ -20,9 +20,10 @@ class OpCounter(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, on_op: Callable[[], None] = lambda: None) -> None:
         super().__init__()
         self.count = 0
+        self._on_op = on_op
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -35,6 +36,7 @@ class OpCounter(TorchDispatchMode):
         is_query = getattr(func, "namespace", "") in ("prim", "profiler")
         if not (is_view or is_query or func.__name__.startswith(_ALLOCATE_ONLY)):
             self.count += 1
+            self._on_op()
         return func(*args, **(kwargs or {}))
 
 

@@ -3,18 +3,25 @@
 import contextlib
 import re
 import traceback
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from pathlib import Path
-from typing import Self, get_args
+from typing import Any, NamedTuple, Self, get_args
 
 from crosspath.capture.break_kinds import classify
 from crosspath.capture.dynamo_internals import DynamoHooks, Stop
 from crosspath.capture.launches import OpCounter
 from crosspath.capture.sites import site_at
-from crosspath.errors import first_line, is_model_code, short_path
-from crosspath.records import BreakCost, GraphBreak
+from crosspath.errors import calling_site, first_line, is_model_code, short_path
+from crosspath.records import BreakCost, GraphBreak, Uncompiled
 
 _COSTS = get_args(BreakCost)
+
+
+class Tally(NamedTuple):
+    recompiles: int
+    limit_hits: int
+    graph_runs: int
 
 
 class Tracing(contextlib.ExitStack):
@@ -23,12 +30,15 @@ class Tracing(contextlib.ExitStack):
     Files are named from `root`. Counting ops slows each call, so it is never on while timing.
     """
 
-    def __init__(self, root: Path | None = None, count_ops: bool = False) -> None:
+    def __init__(
+        self, root: Path | None = None, count_runs: bool = False, count_ops: bool = False
+    ) -> None:
         super().__init__()
         self._root = root
-        self._ops = OpCounter() if count_ops else None
-        self._ops_in_graphs = 0
-        self._hooks = DynamoHooks(self._inside_graph if count_ops else None)
+        self._ops = OpCounter(self._on_op) if count_ops else None
+        self._outside = Counter[tuple[str, int] | None]()
+        self._graph_runs = self._graphs_running = 0
+        self._hooks = DynamoHooks(self._run_graph if count_runs or count_ops else None)
         # The file that each shortened name stands for.
         self.files: dict[str, str] = {}
 
@@ -48,11 +58,20 @@ class Tracing(contextlib.ExitStack):
         attempts = self._hooks.attempts
         return [_plain_guard(a.failed_guard) for a in attempts if a.made_graph and a.failed_guard]
 
-    @property
+    def tally(self) -> Tally:
+        limit_hits = sum(attempt.hit_limit for attempt in self._hooks.attempts)
+        return Tally(len(self.recompiles), limit_hits, self._graph_runs)
+
     def op_counts(self) -> tuple[int, int]:
         """Ops that ran outside any graph, and ops in all."""
-        total = self._ops.count if self._ops else 0
-        return total - self._ops_in_graphs, total
+        return self._outside.total(), self._ops.count if self._ops else 0
+
+    def uncompiled(self) -> list[Uncompiled]:
+        lines: dict[tuple[str, str], set[int]] = defaultdict(set)
+        for file, line in filter(None, self._outside):
+            site = site_at(file, line, "?")
+            lines[short_path(file, self._root), site.function].add(site.statement_line)
+        return [Uncompiled(*function, sorted(lines[function])) for function in sorted(lines)]
 
     def limited_functions(self) -> list[str]:
         """The functions that reached the recompile limit."""
@@ -113,14 +132,17 @@ class Tracing(contextlib.ExitStack):
             fix=fix,
         )
 
-    @contextlib.contextmanager
-    def _inside_graph(self) -> Iterator[None]:
-        assert self._ops
-        before, inside = self._ops.count, self._ops_in_graphs
+    def _run_graph(self, graph: Callable[..., Any], *inputs: Any) -> Any:
+        self._graph_runs += 1
+        self._graphs_running += 1
         try:
-            yield
+            return graph(*inputs)
         finally:
-            self._ops_in_graphs = inside + self._ops.count - before
+            self._graphs_running -= 1
+
+    def _on_op(self) -> None:
+        if not self._graphs_running:
+            self._outside[calling_site()] += 1
 
 
 def _blamed_frame(stop: Stop) -> traceback.FrameSummary:

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from crosspath.api import compare, run
+    from crosspath.api import breaks, check, compare, run, shapes
     from crosspath.doctor_checks import doctor
     from crosspath.errors import CrosspathError
     from crosspath.models.workload.catalog import list_models
@@ -12,7 +12,19 @@ if TYPE_CHECKING:
     from crosspath.reports import report
     from crosspath.store import load
 
-__all__ = ["CrosspathError", "Run", "compare", "doctor", "list_models", "load", "report", "run"]
+__all__ = [
+    "CrosspathError",
+    "Run",
+    "breaks",
+    "check",
+    "compare",
+    "doctor",
+    "list_models",
+    "load",
+    "report",
+    "run",
+    "shapes",
+]
 
 # Imported on first use: every worker and every pytest run imports this package.
 _HOMES = {

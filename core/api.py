@@ -4,10 +4,13 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
+from crosspath.gate.checking import check_models
+from crosspath.gate.tracing_runs import find_breaks
 from crosspath.measure.runner import run_recipes
 from crosspath.models.workload.recipe import parse_recipes
 from crosspath.records import Run
 from crosspath.settings import Options, read_options
+from crosspath.sweep.runner import sweep_recipes
 
 if TYPE_CHECKING:
     from torch import nn
@@ -39,3 +42,34 @@ def compare(
     settings = read_options(options)
     with shipped(workload, settings.params) as recipe:
         return run_recipes([recipe], settings)
+
+
+def breaks(models: ModelNames, **options: Unpack[Options]) -> Run:
+    """Traces one call of each model with Dynamo, compiling no kernel, and lists its breaks."""
+    settings = read_options(options)
+    return find_breaks(parse_recipes(models, settings.params), settings)
+
+
+def shapes(
+    models: ModelNames,
+    sweep: Mapping[str, Sequence[Any]] | None = None,
+    **options: Unpack[Options],
+) -> Run:
+    """Sends one sequence of calls through each path's ways of meeting new shapes."""
+    settings = read_options(options)
+    return sweep_recipes(parse_recipes(models, settings.params), sweep or {}, settings)
+
+
+def check(
+    models: ModelNames | None = None,
+    *,
+    update: bool = False,
+    baseline: str | os.PathLike[str] | None = None,
+    gates: str | Sequence[str] | None = None,
+    **options: Unpack[Options],
+) -> Run:
+    """Compares with the baseline, or writes it. `Run.passed` is the verdict.
+
+    What is not given here comes from `[tool.crosspath]` in the nearest pyproject.toml.
+    """
+    return check_models(models, update, baseline, gates, options)

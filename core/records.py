@@ -107,6 +107,87 @@ class RunResult(Result):
     samples_ms: list[list[float]] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Uncompiled:
+    """A function in which ops ran outside any graph."""
+
+    file: str
+    function: str
+    # The first line of each statement that ran such ops.
+    lines: list[int]
+
+
+@dataclass(kw_only=True)
+class BreaksResult(Result):
+    graphs: int | None = None
+    # None when tracing did not finish: unknown, which is not the same as none.
+    breaks: list[GraphBreak] | None = None
+    ops: int | None = None
+    ops_outside_graphs: int | None = None
+    uncompiled_share: float | None = None
+    uncompiled: list[Uncompiled] = field(default_factory=list)
+    # The functions that reached Dynamo's recompile limit.
+    at_recompile_limit: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Change:
+    """One difference from the baseline."""
+
+    kind: str
+    regression: bool
+    message: str
+    file: str | None = None
+    line: int | None = None
+
+    def located(self) -> str:
+        place = f"{self.file}:{self.line}" if self.line else self.file
+        return f"{place}: {self.message}" if place else self.message
+
+
+@dataclass(kw_only=True)
+class CheckResult(BreaksResult):
+    # Over the model's calls(); None if it has none.
+    compiles: int | None = None
+    # The guard that failed before each recompile.
+    guards: list[str] = field(default_factory=list)
+    exports: bool | None = None
+    export_failure: str | None = None
+    kernel_count: int | None = None
+    passed: bool = False
+    changes: list[Change] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Step:
+    """One call of a sequence, on one path."""
+
+    label: str
+    status: Status = "not_run"
+    reason: str | None = None
+    compiled: bool = False
+    # What made it compile.
+    guard: str | None = None
+    # It ran in eager, wholly or in part, past the recompile limit.
+    fell_back: bool = False
+    stall_s: float | None = None
+    error: float | None = None
+    latency_ms: Interval | None = None
+    samples_ms: list[list[float]] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class ShapesResult(Result):
+    strategy: str
+    dynamic_axes: dict[str, list[int]] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
+    compiles: int | None = None
+    stall_s: float | None = None
+    compile_overlapped: bool | None = None
+    # Steady latency over that of the same compiler's static kernels, as a geometric mean.
+    price: float | None = None
+
+
 @dataclass(kw_only=True)
 class Run:
     """The answer to one command."""
@@ -116,6 +197,11 @@ class Run:
     complete: bool = False
     environment: dict[str, Any]
     results: list[Any]
+
+    @property
+    def passed(self) -> bool:
+        """For `check`, whether nothing regressed; for the others, whether every row is ok."""
+        return all(getattr(row, "passed", row.status == "ok") for row in self.results)
 
     def __str__(self) -> str:
         from crosspath.reports import render
@@ -128,4 +214,9 @@ class Run:
         return render([self], "markdown")
 
 
-RESULT_TYPES: dict[str, type[Result]] = {"run": RunResult}
+RESULT_TYPES: dict[str, type[Result]] = {
+    "run": RunResult,
+    "breaks": BreaksResult,
+    "check": CheckResult,
+    "shapes": ShapesResult,
+}

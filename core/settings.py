@@ -68,8 +68,8 @@ def read_options(options: Options) -> Settings:
     if not isinstance(seed, int) or not 0 <= seed < 2**32:
         raise CrosspathError(f"--seed is {seed}.", "Give a whole number from 0 to 4294967295.")
     return Settings(
-        paths=_names(options.get("paths"), "--paths"),
-        devices=_devices(_names(options.get("device"), "--device")),
+        paths=split_names(options.get("paths"), "--paths"),
+        devices=_devices(split_names(options.get("device"), "--device")),
         dtype=_dtype(options.get("dtype"), autocast),
         autocast=autocast,
         params=dict(options.get("params") or {}),
@@ -87,7 +87,7 @@ def read_options(options: Options) -> Settings:
     )
 
 
-def _names(given: Any, flag: str) -> tuple[str, ...]:
+def split_names(given: Any, flag: str) -> tuple[str, ...]:
     if given is None:
         return ()
     listed = given if isinstance(given, list | tuple) else [given]

@@ -15,6 +15,7 @@ from crosspath.records import GraphBreak
 from crosspath.workers.messages import StageListener, Unsupported
 
 __all__ = [
+    "CallFacts",
     "Compiled",
     "Facts",
     "Inputs",
@@ -73,6 +74,18 @@ class Facts:
     breaks: list[GraphBreak] | None = None
 
 
+@dataclass(frozen=True)
+class CallFacts:
+    """What a path says about its latest call, when shapes change from call to call."""
+
+    # What made it compile, if it did.
+    guard: str | None = None
+    fell_back: bool = False
+    # Where the call was not the one asked for: inputs were padded, or an argument was baked in.
+    padding: str | None = None
+    baked: str | None = None
+
+
 class Compiled(ABC):
     """A workload, ready to be called on one path."""
 
@@ -98,6 +111,10 @@ class Compiled(ABC):
 
     def facts(self) -> Facts:
         return Facts()
+
+    def latest_call(self) -> CallFacts:
+        """Asked once after each step of `shapes`."""
+        return CallFacts()
 
     def count_kernels(self, bound: Any) -> KernelCount:
         raise NotMeasured("this path does not count its kernels")

@@ -14,6 +14,7 @@ VARIANTS = {
     "eager": {
         "summary": "PyTorch as written, one op at a time",
         "default_on": ("cpu", "cuda"),
+        "strategy": "none",
         "compile_effort": 0,
         "weight_copies": 1,
     }

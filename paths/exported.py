@@ -67,7 +67,7 @@ def baked_inputs(workload: Workload, inputs: Inputs) -> dict[str, Any]:
 
 
 def export(
-    workload: Workload, inputs: Inputs, target: Target, dynamic_axes: Sequence[Any] | None = None
+    workload: Workload, inputs: Inputs, target: Target, dynamic_axes: list[list[int]] | None = None
 ) -> tuple[ExportedProgram, Signature]:
     """The graph takes `inputs.tensors()`, then `state_of(workload)`."""
     target.enter("export")
@@ -76,7 +76,10 @@ def export(
     example = tuple(tensor.detach().clone() for tensor in [*inputs.tensors(), *state])
     count = len(example) - len(state)
     signature.fed_back = [*workload.effects.inputs, *range(count, len(example))]
-    shapes = None if dynamic_axes is None else ((*dynamic_axes, *[None] * len(state)),)
+    shapes = None
+    if dynamic_axes:
+        open_axes = [dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in dynamic_axes]
+        shapes = ((*open_axes, *[None] * len(state)),)
     python_state = Checkpoint(workload.module, workload.effects.python_state)
     try:
         flat = _Flat(workload, inputs, target, signature)

@@ -1,5 +1,6 @@
 """`torch.compile` with TorchInductor: Triton on a GPU, C++ on the CPU."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,13 +9,26 @@ from crosspath.capture import inductor_internals, launches
 from crosspath.capture.compile_options import CompileOptions
 from crosspath.capture.tracing import Tracing
 from crosspath.models.workload.workload import Inputs, Workload
-from crosspath.paths.contract import Compiled, Facts, KernelCount, Target, Unsupported
+from crosspath.paths.contract import CallFacts, Compiled, Facts, KernelCount, Target, Unsupported
 from crosspath.paths.eager import TorchCallable
 
 VARIANTS = {
+    "inductor:static": {
+        "summary": "compiles for each shape (dynamic=False)",
+        "strategy": "static",
+        "shapes_only": True,
+        "compile_effort": 5,
+    },
     "inductor": {
         "summary": "torch.compile as it comes",
         "default_on": ("cpu", "cuda"),
+        "strategy": "automatic",
+        "compile_effort": 4,
+    },
+    "inductor:dynamic": {
+        "summary": "compiles for any shape from the start (dynamic=True)",
+        "strategy": "dynamic",
+        "shapes_only": True,
         "compile_effort": 4,
     },
     "inductor:cudagraphs": {
@@ -29,6 +43,8 @@ VARIANTS = {
     },
 }
 _VARIANT_OPTIONS: dict[str, dict[str, Any]] = {
+    "static": {"dynamic": False},
+    "dynamic": {"dynamic": True},
     "cudagraphs": {"mode": "reduce-overhead"},
     "freezing": {"freezing": True},
     "max-autotune": {"mode": "max-autotune"},
@@ -37,10 +53,11 @@ _VARIANT_OPTIONS: dict[str, dict[str, Any]] = {
 
 class Inductor(TorchCallable):
     def __init__(self, workload: Workload, target: Target) -> None:
-        options = CompileOptions(_VARIANT_OPTIONS.get(target.variant, {}), target.compile_options)
+        options = CompileOptions(target.compile_options, _VARIANT_OPTIONS.get(target.variant, {}))
         # The worker serves this one path, so both stay in force until it ends.
         options.apply_to_process()
-        self.tracing = Tracing().__enter__()
+        self.tracing = Tracing(count_runs=bool(workload.calls)).__enter__()
+        self._seen = self.tracing.tally()
         self._effects = inductor_internals.Effects().__enter__()
         self._wants_cudagraphs = options.uses_cudagraphs and target.device.type == "cuda"
         self._wants_freezing = bool(options.inductor.get("freezing"))
@@ -58,6 +75,13 @@ class Inductor(TorchCallable):
     def compiles(self) -> int:
         return self.tracing.graphs
 
+    def latest_call(self) -> CallFacts:
+        before, now = self._seen, self.tracing.tally()
+        self._seen = now
+        guards = self.tracing.recompiles[before.recompiles :]
+        fell_back = now.graph_runs == before.graph_runs or now.limit_hits > before.limit_hits
+        return CallFacts(guards[0] if guards else None, fell_back)
+
     def facts(self) -> Facts:
         tracing = self.tracing
         breaks = tracing.breaks()
@@ -67,7 +91,7 @@ class Inductor(TorchCallable):
         if limit := tracing.limit_warning():
             facts.warnings.append(limit)
             facts.took_effect = False
-        elif tracing.recompiles:
+        elif tracing.recompiles and not self.workload.calls:
             guards = "; ".join(dict.fromkeys(tracing.recompiles[:2]))
             facts.notes.append(f"compiled again when a guard failed: {guards}")
         if self._wants_freezing and self._effects.froze:
@@ -95,11 +119,15 @@ class Inductor(TorchCallable):
         return found
 
     def count_kernels(self, bound: Inputs) -> KernelCount:
-        if self.target.device.type == "cuda":
-            return super().count_kernels(bound)
-        with launches.OpCounter() as library, inductor_internals.counting_cpp_calls() as generated:
-            self.call(bound)
-        return KernelCount(library.count + len(generated), "calls")
+        return count_kernels(lambda: self.call(bound), self.target)
+
+
+def count_kernels(call: Callable[[], object], target: Target) -> KernelCount:
+    if target.device.type == "cuda":
+        return launches.on_gpu(call)
+    with launches.OpCounter() as library, inductor_internals.counting_cpp_calls() as generated:
+        call()
+    return KernelCount(library.count + len(generated), "calls")
 
 
 def prepare(workload: Workload, target: Target) -> Compiled:

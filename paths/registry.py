@@ -24,6 +24,9 @@ class PathInfo:
     default_on: tuple[str, ...] = ()
     # It times its own candidates while compiling, and so needs the device to itself.
     autotunes: bool = False
+    # For `shapes`: how it meets new shapes, and whether it exists for that command alone.
+    strategy: str = "default"
+    shapes_only: bool = False
     # Rough needs, used only to plan: start the slowest first, and see what fits in memory.
     compile_effort: int = 1
     weight_copies: float = 2
@@ -49,7 +52,7 @@ def known_paths() -> dict[str, PathInfo]:
 
 def choose_paths(names: Sequence[str], device: str) -> dict[str, PathInfo]:
     """The paths by row label. A path named twice gets a second row, "eager #2"."""
-    known = known_paths()
+    known = {name: path for name, path in known_paths().items() if not path.shapes_only}
     if not names:
         return {n: path for n, path in known.items() if device.partition(":")[0] in path.default_on}
     chosen, seen = {}, Counter[str]()
@@ -58,6 +61,19 @@ def choose_paths(names: Sequence[str], device: str) -> dict[str, PathInfo]:
             raise unknown_path(name, list(known))
         seen[name] += 1
         chosen[name if seen[name] == 1 else f"{name} #{seen[name]}"] = known[name]
+    return chosen
+
+
+def choose_strategies(names: Sequence[str]) -> dict[str, PathInfo]:
+    """For `shapes`. A compiler's name stands for all its strategies."""
+    known = known_paths()
+    chosen: dict[str, PathInfo] = {}
+    for name in names or list(choose_paths((), "cpu")):
+        if name not in known:
+            raise unknown_path(name, list(known))
+        for other, path in known.items():
+            if other == name or (path.shapes_only and other.startswith(f"{name}:")):
+                chosen[other] = path
     return chosen
 
 

@@ -19,7 +19,7 @@ def check_format(name: str) -> str:
 
 
 def render(runs: Sequence[Run], format: str) -> str:
-    from crosspath.reports import document, flat, run_page
+    from crosspath.reports import breaks_page, check_page, document, flat, run_page, shapes_page
     from crosspath.store import to_json
 
     if check_format(format) == "csv":
@@ -27,7 +27,12 @@ def render(runs: Sequence[Run], format: str) -> str:
     if format == "json":
         texts = [to_json(run) for run in runs]
         return texts[0] if len(texts) == 1 else f"[{','.join(texts)}]\n"
-    pages = {"run": run_page.page}
+    pages = {
+        "run": run_page.page,
+        "breaks": breaks_page.page,
+        "check": check_page.page,
+        "shapes": shapes_page.page,
+    }
     blocks = [block for run in runs for block in pages[run.command](run)]
     return document.to_text(blocks) if format == "table" else document.to_markdown(blocks)
 

@@ -3,15 +3,28 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from crosspath.records import Result, Run
+from crosspath.records import Interval, Result, Run
 from crosspath.reports.document import Block, Bullets, Paragraph
 
 MISSING = "–"
+OVERLAPPED = "* Compiled beside other paths; --jobs 1 gives clean times."
+COSTS = {
+    "resumed": "tracing resumes after it, in a new graph",
+    "rest_skipped": "the rest of the function is skipped, and runs in eager",
+    "nothing_compiled": "nothing in this function is compiled",
+}
 Row = TypeVar("Row", bound=Result)
 
 
 def significant(value: float) -> str:
     return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def latency(interval: Interval | None) -> str:
+    if interval is None:
+        return MISSING
+    reach = max(interval.high - interval.median, interval.median - interval.low) / interval.median
+    return f"{significant(interval.median)} ±{max(reach, 0.01):.0%}"
 
 
 def seconds(value: float) -> str:

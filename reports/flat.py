@@ -1,4 +1,4 @@
-"""Records as CSV: one line a row, with its numbers unrounded."""
+"""Records as CSV: one line a row, or a step of `shapes`, with its numbers unrounded."""
 
 import csv
 import io
@@ -17,7 +17,14 @@ _TOO_DEEP = ("outputs", "samples_ms", "traceback")
 
 def to_csv(runs: Sequence[Run]) -> str:
     rows = [row for run in runs for row in run.results]
-    return table_to_csv([flatten(msgspec.to_builtins(row, enc_hook=repr)) for row in rows])
+    return table_to_csv(
+        [line for row in rows for line in _lines(msgspec.to_builtins(row, enc_hook=repr))]
+    )
+
+
+def _lines(row: dict[str, Any]) -> list[dict[str, Any]]:
+    steps = [{f"step_{k}": v for k, v in flatten(step).items()} for step in row.pop("steps", ())]
+    return [flatten(row) | step for step in steps or [{}]]
 
 
 def table_to_csv(rows: Sequence[dict[str, Any]]) -> str:

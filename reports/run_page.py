@@ -38,7 +38,7 @@ def page(run: Run) -> list[Block]:
             figures.remarks(rows, {row.path: _remarks(row) for row in rows}),
         ]
     if any(row.compile_s and row.compile_overlapped for row in run.results):
-        blocks.append(Paragraph("* Compiled beside other paths; --jobs 1 gives clean times."))
+        blocks.append(Paragraph(figures.OVERLAPPED))
     return blocks + figures.footer(run, ("torch", "onnxruntime", "jax"))
 
 
@@ -49,7 +49,7 @@ def _cells(row: RunResult) -> list[str]:
         row.path,
         verdict,
         _error(row.error),
-        _latency(row),
+        figures.latency(row.latency_ms),
         _speed(row),
         figures.seconds(row.compile_s) + overlapped if row.compile_s else MISSING,
         _payback(row),
@@ -71,13 +71,6 @@ def _error(error: float | None) -> str:
     if not error:
         return MISSING if error is None else "0"
     return f"{error:.1e}".replace("e-0", "e-").replace("e+0", "e")
-
-
-def _latency(row: RunResult) -> str:
-    if (interval := row.latency_ms) is None:
-        return MISSING
-    reach = max(interval.high - interval.median, interval.median - interval.low) / interval.median
-    return f"{figures.significant(interval.median)} ±{max(reach, 0.01):.0%}"
 
 
 def _speed(row: RunResult) -> str:

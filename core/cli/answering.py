@@ -42,7 +42,7 @@ def answer(command: Callable[..., Run], flags: dict[str, Any], store: bool = Tru
     return run
 
 
-def exit_by_status(run: Run, strict: bool) -> None:
+def exit_by_status(run: Run, strict: bool = False) -> None:
     if not any(row.status in RAN or row.status == "unsupported" for row in run.results):
         print("error: no row has an answer; the reasons are above.", file=sys.stderr)
         raise typer.Exit(NO_ANSWER)

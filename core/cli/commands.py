@@ -1,5 +1,7 @@
 """The commands and their flags. Each hands over to the Python function of the same name."""
 
+import os
+import sys
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -9,8 +11,8 @@ import typer
 
 import crosspath
 from crosspath.cli import flags
-from crosspath.cli.answering import answer, exit_by_status
-from crosspath.reports import check_format, listings
+from crosspath.cli.answering import NOT_OK, answer, exit_by_status
+from crosspath.reports import check_format, github, listings
 from crosspath.store import latest_run
 
 app = typer.Typer(
@@ -65,6 +67,101 @@ def run(
 ) -> None:
     """Which path is right, and which is fastest?"""
     exit_by_status(answer(partial(crosspath.run, models), locals()), strict)
+
+
+@app.command()
+def breaks(
+    models: flags.Models,
+    device: flags.Device = None,
+    dtype: flags.Dtype = None,
+    autocast: flags.Autocast = False,
+    params: flags.Params = None,
+    compile_options: flags.CompileOptions = None,
+    threads: flags.Threads = None,
+    jobs: flags.Jobs = None,
+    timeout: flags.Timeout = None,
+    seed: flags.Seed = 0,
+    out: flags.Out = None,
+    format: flags.Format = "table",
+    strict: flags.Strict = False,
+    quiet: flags.Quiet = False,
+    traceback: flags.Traceback = False,
+) -> None:
+    """Where does torch.compile break the graph, and what do I do about it?"""
+    exit_by_status(answer(partial(crosspath.breaks, models), locals(), store=False), strict)
+
+
+@app.command()
+def shapes(
+    models: flags.Models,
+    sweep: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=A,B,C",
+            help="The sizes to call with. Keys with equally many values move together.",
+        ),
+    ] = None,
+    paths: flags.Paths = None,
+    device: flags.Device = None,
+    dtype: flags.Dtype = None,
+    autocast: flags.Autocast = False,
+    params: flags.Params = None,
+    compile_options: flags.CompileOptions = None,
+    threads: flags.Threads = None,
+    jobs: flags.Jobs = None,
+    timeout: flags.Timeout = None,
+    tolerance: flags.Tolerance = None,
+    memory: flags.Memory = None,
+    seed: flags.Seed = 0,
+    cache: flags.Cache = None,
+    out: flags.Out = None,
+    format: flags.Format = "table",
+    strict: flags.Strict = False,
+    quiet: flags.Quiet = False,
+    traceback: flags.Traceback = False,
+) -> None:
+    """What does each path do when shapes change?"""
+    command = partial(crosspath.shapes, models, sweep=flags.parse_sweep(sweep))
+    exit_by_status(answer(command, locals()), strict)
+
+
+@app.command()
+def check(
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[MODEL]...", help="Default: those in [tool.crosspath]."),
+    ] = None,
+    update: Annotated[bool, typer.Option("--update", help="Write the baseline.")] = False,
+    baseline: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Default: crosspath-baseline.json.")
+    ] = None,
+    gates: Annotated[
+        list[str] | None,
+        typer.Option("--gate", metavar="A,B", help="Gate these too: export, kernels."),
+    ] = None,
+    device: Annotated[str | None, typer.Option(metavar="A,B", help="Default: cpu.")] = None,
+    dtype: flags.Dtype = None,
+    autocast: flags.Autocast = False,
+    params: flags.Params = None,
+    compile_options: flags.CompileOptions = None,
+    threads: flags.Threads = None,
+    jobs: flags.Jobs = None,
+    timeout: flags.Timeout = None,
+    seed: flags.Seed = 0,
+    cache: flags.Cache = None,
+    out: flags.Out = None,
+    format: flags.Format = "table",
+    quiet: flags.Quiet = False,
+    traceback: flags.Traceback = False,
+) -> None:
+    """Did this commit add a graph break or a recompile?"""
+    command = partial(crosspath.check, models, update=update, baseline=baseline, gates=gates)
+    run = answer(command, locals(), store=False)
+    if os.environ.get("GITHUB_ACTIONS") == "true":
+        # The runner reads both streams, and a format for programs has to stay parseable.
+        stream = sys.stdout if format == "table" else sys.stderr
+        print(github.annotations(run), end="", file=stream)
+    raise typer.Exit(0 if run.passed else NOT_OK)
 
 
 @app.command()

@@ -70,7 +70,10 @@ Cache = Annotated[
 ]
 Out = Annotated[
     Path | None,
-    typer.Option(metavar="DIR", help="Where to save the run. Default: under .crosspath/runs."),
+    typer.Option(
+        metavar="DIR",
+        help="Where to save the run. `run` and `shapes` use .crosspath/runs if not told.",
+    ),
 ]
 Format = Annotated[str, typer.Option(metavar="NAME", help="table, markdown, csv or json.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Exit with 1 if any row is not ok.")]
@@ -90,6 +93,13 @@ def parse_value(text: str) -> Any:
 
 def parse_assignments(given: list[str] | None, flag: str) -> dict[str, Any]:
     return {key: parse_value(value) for key, value in split_assignments(given, flag).items()}
+
+
+def parse_sweep(given: list[str] | None) -> dict[str, list[Any]]:
+    return {
+        key: [parse_value(value.strip()) for value in values.split(",") if value.strip()]
+        for key, values in split_assignments(given, "--sweep").items()
+    }
 
 
 def split_assignments(given: list[str] | None, flag: str) -> dict[str, str]:

@@ -65,8 +65,10 @@ class Bench:
     def check(self, outcome: Outcome, call: int) -> list[OutputCheck]:
         return judge(outcome, self.reference().expected(call), self.tolerance, call)
 
-    def verdict(self, checks: list[OutputCheck]) -> tuple[Status, str | None]:
-        status, reason = overall(checks)
+    def verdict(
+        self, checks: list[OutputCheck], name_call: bool = True
+    ) -> tuple[Status, str | None]:
+        status, reason = overall(checks, name_call)
         frozen = self.workload.effects.python_state
         if status == "wrong" and frozen and all(c.status == "ok" for c in checks if c.call == 1):
             reason = f"{reason}; self.{frozen[0]} is Python state, which an exported graph freezes"

@@ -49,14 +49,13 @@ def describe_model(maker: Maker, workload: Workload, settings: Settings) -> Mode
 class Builder:
     def __init__(self, enter: StageListener, recipe: Recipe, settings: Settings) -> None:
         self._enter, self._recipe, self._settings = enter, recipe, settings
-        self._sequence = False
 
     def build(self, file: Path) -> Model:
         settings = self._settings
         check_settings(settings)
         self._file = file
         self._maker = Maker(self._recipe, settings.seed)
-        self._workload = workload = self._make()
+        self._workload = workload = self.make()
         if any(tensor.is_meta for tensor in tensors(read_slots(workload.module))):
             raise CrosspathError(
                 f"{self._recipe.name} has weights on the meta device, which hold no values.",
@@ -92,7 +91,7 @@ class Builder:
                 plan.warnings.append(f"disturbed: the GPU was {load}% busy before this run began")
         plan.data_bytes = snapshot.data_bytes(workload)
         before = memory.resident_bytes()
-        reference = Oracle(workload, self._file, target, self._sequence).reference()
+        reference = Oracle(workload, self._file, target).reference()
         peak = torch.cuda.max_memory_allocated() if plan.on_gpu else memory.peak_bytes() - before
         # The peak is the float64 run's, where everything is two to four times as large.
         plan.working_bytes = max(0, peak - snapshot.data_bytes(workload)) // 2
@@ -100,7 +99,7 @@ class Builder:
         plan.notes += _remarks(reference)
         return plan
 
-    def _make(self) -> Workload:
+    def make(self) -> Workload:
         return self._maker.make()
 
 

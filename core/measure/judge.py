@@ -72,11 +72,11 @@ def judge(got: Outcome, expected: Expected, tolerance: Tolerance, call: int) -> 
     return checks
 
 
-def overall(checks: list[OutputCheck]) -> tuple[Status, str | None]:
+def overall(checks: list[OutputCheck], name_call: bool = True) -> tuple[Status, str | None]:
     for status in ("wrong", "unverified"):
         if found := [check for check in checks if check.status == status]:
             first = found[0]
-            when = "" if first.call == 1 else f" on call {first.call}"
+            when = f" on call {first.call}" if name_call and first.call > 1 else ""
             others = len({check.name for check in found}) - 1
             more = f" (and {others} more)" if others else ""
             return first.status, f"{first.name}{when}: {first.reason}{more}"

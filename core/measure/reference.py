@@ -44,9 +44,9 @@ class Reference:
 class Oracle:
     """Runs eager from a snapshot: the first call twice, or the model's sequence of calls."""
 
-    def __init__(self, workload: Workload, file: Path, target: Target, sequence: bool) -> None:
+    def __init__(self, workload: Workload, file: Path, target: Target) -> None:
         self._workload, self._file, self._target = workload, file, target
-        self._sequence = sequence
+        self._sequence = bool(workload.calls)
         self._repeats = 2
 
     def reference(self) -> Reference:

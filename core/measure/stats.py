@@ -17,6 +17,11 @@ def latency(rounds: Rounds) -> Interval:
     return _bootstrap([median(calls) for calls in rounds if calls])
 
 
+def latency_if_steady(rounds: Rounds) -> Interval | None:
+    """None if too few rounds are left: one in which the path compiled is empty."""
+    return latency(rounds) if sum(map(bool, rounds)) >= 3 else None
+
+
 def speedup(rounds: Rounds, baseline: Rounds, paired: bool) -> Interval:
     """How many times faster than `baseline`. Pairing the rounds cancels the machine's drift."""
     pairs = [(a, b) for a, b in zip(rounds, baseline, strict=False) if a and b]

@@ -6,19 +6,22 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
 from torch import nn
 
-from crosspath.errors import CrosspathError, describe
+from crosspath.errors import CrosspathError, describe, is_model_code
 from crosspath.models.workload.recipe import Recipe, refuse_unknown_params
 from crosspath.models.workload.tree import map_tensors
-from crosspath.models.workload.user_code import as_inputs
+from crosspath.models.workload.user_code import as_inputs, unpack_calls
 from crosspath.models.workload.workload import Workload
 
 
-def live_workload(module: Any, args: Any, kwargs: Mapping[str, Any] | None) -> Workload:
+def live_workload(
+    module: Any, args: Any, kwargs: Mapping[str, Any] | None, calls: Any = None
+) -> Workload:
     if not isinstance(module, nn.Module):
         raise CrosspathError(
             f"the model is a {type(module).__name__}, not an nn.Module.",
@@ -30,7 +33,12 @@ def live_workload(module: Any, args: Any, kwargs: Mapping[str, Any] | None) -> W
             f"args is a {type(args).__name__} and kwargs a {type(kwargs).__name__}.",
             "Give args as a tuple such as (x,), and kwargs as a dict.",
         )
-    return Workload(module, inputs)
+    if calls is None:
+        return Workload(module, inputs)
+    listed = unpack_calls(calls, type(module).__name__)
+    if not listed:
+        raise CrosspathError("calls is empty.", "Give a list of args, or of (args, kwargs).")
+    return Workload(module, listed[0], listed)
 
 
 def device_of(workload: Workload) -> str:
@@ -43,13 +51,16 @@ def shipped(workload: Workload, params: Mapping[str, Any]) -> Iterator[Recipe]:
     name = type(workload.module).__name__
     refuse_unknown_params(params, [], [name])
     detached = copy.copy(workload)
-    detached.inputs = map_tensors(workload.inputs, lambda t: t.detach() if t.grad_fn else t)
+    detached.inputs, detached.calls = map_tensors(
+        (workload.inputs, workload.calls), lambda t: t.detach() if t.grad_fn else t
+    )
     # Where /proc lets workers open it, the file has no name, and so cannot outlive a kill.
     nameless = sys.platform == "linux"
     opener: Any = tempfile.TemporaryFile if nameless else tempfile.NamedTemporaryFile
     with opener(prefix="crosspath-") as file:
         try:
-            cloudpickle.dump(detached, file)
+            with _by_value_if_not_importable():
+                cloudpickle.dump((detached, _dynamo_settings()), file)
             file.flush()
         except Exception as error:
             raise CrosspathError(
@@ -59,3 +70,39 @@ def shipped(workload: Workload, params: Mapping[str, Any]) -> Iterator[Recipe]:
             ) from error
         source = f"/proc/{os.getpid()}/fd/{file.fileno()}" if nameless else file.name
         yield Recipe(name, "live", source, import_path=tuple(sys.path))
+
+
+def _dynamo_settings() -> dict[str, Any]:
+    """Dynamo's switches and limits as the caller has set them, for the workers to follow."""
+    config = sys.modules.get("torch._dynamo.config")
+    settings = config.get_config_copy() if config else {}
+    silent_fallbacks = ("disable", "suppress_errors")
+    return {k: v for k, v in settings.items() if isinstance(v, int) and k not in silent_fallbacks}
+
+
+@contextlib.contextmanager
+def _by_value_if_not_importable() -> Iterator[None]:
+    """A file that was loaded by its path, as pytest can load tests, has no name to import."""
+    already = cloudpickle.list_registry_pickle_by_value()
+    strays = [
+        module
+        for name, module in list(sys.modules.items())
+        if name not in already and _is_stray(name, module)
+    ]
+    for module in strays:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in strays:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _is_stray(name: str, module: Any) -> bool:
+    file = vars(module).get("__file__") if type(module) is ModuleType else None
+    if not isinstance(file, str) or name != module.__name__ or name == "__main__":
+        return False
+    if "-packages/" in file or not is_model_code(file):
+        return False
+    package = name.partition(".")[0]
+    return not any(finder.find_spec(package, None) for finder in sys.meta_path)

@@ -5,6 +5,7 @@ import importlib
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,12 @@ class Maker:
             function = user_code.find_function(self._source, recipe)
             self.params = user_code.accepted_params(function, recipe)
 
-    def make(self, device: str = "cpu", with_weights: bool = True) -> Workload:
+    def make(
+        self,
+        device: str = "cpu",
+        with_weights: bool = True,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> Workload:
         """Without weights, recipes of our own build on the meta device, for a snapshot to fill."""
         recipe = self.recipe
         seed_everything(self.seed)
@@ -54,11 +60,13 @@ class Maker:
             if recipe.kind == "hf":
                 module = _huggingface().load_model(recipe.source, with_weights)
                 self._hf_config = module.config
-                return Workload(module, self.inputs_for({}))
-            return Workload(*self.build({}))
+                return Workload(module, self.inputs_for(overrides or {}))
+            return Workload(*self.build(overrides or {}))
 
     def build(self, overrides: Mapping[str, Any]) -> tuple[nn.Module, Inputs]:
         function: Callable[..., Any] = getattr(self._source, self.recipe.function)
+        params = {**self.params, **overrides}
+        user_code.require_params(function, replace(self.recipe, params=params))
         with self._blamed_on(f"{self.recipe.function}()"):
             built = function(**self._sizes(overrides))
         return user_code.unpack_built(built, self.recipe)
@@ -82,12 +90,16 @@ class Maker:
     def _unpickle(self) -> Workload:
         try:
             with Path(self.recipe.source).open("rb") as file:
-                return cloudpickle.load(file)
+                workload, dynamo_settings = cloudpickle.load(file)
         except Exception as error:
             raise CrosspathError(
                 f"{self.recipe.name} could not be rebuilt in a worker process: {describe(error)}",
                 "Put a build() function in a file, and pass that file to crosspath.run.",
             ) from error
+        if dynamo_settings and "torch._dynamo" in sys.modules:
+            for name, value in dynamo_settings.items():
+                setattr(sys.modules["torch._dynamo.config"], name, value)
+        return workload
 
     @contextlib.contextmanager
     def _blamed_on(self, action: str) -> Iterator[None]:

@@ -29,8 +29,8 @@ class Recipe:
     # The keys that `params` may hold, where they are known without importing the user's code.
     sizes: Mapping[str, Any] | None = None
     import_path: tuple[str, ...] = ()
-    # Among several models, a `--set` key need only suit one of them.
-    skip_unknown_params: bool = False
+    # Keys that it may lack: among several models, a `--set` key need only suit one.
+    optional: frozenset[str] = frozenset()
 
 
 def model_names(models: Any) -> list[str]:
@@ -44,15 +44,19 @@ def model_names(models: Any) -> list[str]:
     return [os.fspath(model) for model in listed]
 
 
-def parse_recipes(models: Any, params: Mapping[str, Any]) -> list[Recipe]:
+def parse_recipes(
+    models: Any, params: Mapping[str, Any], root: Path | None = None, optional: Iterable[str] = ()
+) -> list[Recipe]:
+    """`optional` lists keys of `params` that no model has to take."""
     names = model_names(models)
     if not names:
         raise CrosspathError("no model was named.", "Try `llama`; `crosspath models` lists more.")
-    recipes = [parse_recipe(name) for name in dict.fromkeys(names)]
+    recipes = [parse_recipe(name, root) for name in dict.fromkeys(names)]
     if all(recipe.sizes is not None for recipe in recipes):
         known = [key for recipe in recipes for key in recipe.sizes or ()]
-        refuse_unknown_params(params, known, names)
-    return [with_params(replace(r, skip_unknown_params=len(recipes) > 1), params) for r in recipes]
+        refuse_unknown_params(params.keys() - set(optional), known, names)
+    may_lack = frozenset(params if len(recipes) > 1 else optional)
+    return [with_params(replace(recipe, optional=may_lack), params) for recipe in recipes]
 
 
 def with_params(recipe: Recipe, params: Mapping[str, Any]) -> Recipe:

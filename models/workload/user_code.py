@@ -53,20 +53,26 @@ def find_function(source: ModuleType, recipe: Recipe) -> Callable[..., Any]:
 
 
 def accepted_params(function: Callable[..., Any], recipe: Recipe) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters.values()
-    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    keys = [p.name for p in named]
-    if any(p.kind == p.VAR_KEYWORD for p in parameters):
-        keys += recipe.params
-    if not recipe.skip_unknown_params:
-        refuse_unknown_params(recipe.params, keys, [recipe.name])
-    for parameter in named:
-        if parameter.default is parameter.empty and parameter.name not in recipe.params:
+    """The recipe's params, less those that are optional and that the function does not take."""
+    keys = _keys(function, recipe)
+    return {k: v for k, v in recipe.params.items() if k in keys or k not in recipe.optional}
+
+
+def require_params(function: Callable[..., Any], recipe: Recipe) -> None:
+    refuse_unknown_params(recipe.params, _keys(function, recipe), [recipe.name])
+    for name, parameter in inspect.signature(function).parameters.items():
+        is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if is_named and parameter.default is parameter.empty and name not in recipe.params:
             raise CrosspathError(
-                f"{recipe.name}: {recipe.function}() needs a value for {parameter.name!r}.",
-                f"Pass --set {parameter.name}=VALUE.",
+                f"{recipe.name}: {recipe.function}() needs a value for {name!r}.",
+                f"Pass --set {name}=VALUE.",
             )
-    return {key: value for key, value in recipe.params.items() if key in keys}
+
+
+def _keys(function: Callable[..., Any], recipe: Recipe) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    keys = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    return [*keys, *recipe.params] if any(p.kind == p.VAR_KEYWORD for p in parameters) else keys
 
 
 def unpack_built(built: Any, recipe: Recipe) -> tuple[nn.Module, Inputs]:

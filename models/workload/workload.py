@@ -65,6 +65,16 @@ class Workload:
         """A name for each of `inputs.tensors()`."""
         return [name for name, leaf in self.named_inputs(inputs) if isinstance(leaf, Tensor)]
 
+    def dynamic_axes(self) -> list[list[int]] | None:
+        """For each input tensor, the axes that change over the calls. None if their ranks do."""
+        calls = [[tensor.shape for tensor in call.tensors()] for call in self.calls]
+        if len({tuple(map(len, shapes)) for shapes in calls}) != 1:
+            return None
+        return [
+            [axis for axis, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1]
+            for shapes in zip(*calls, strict=True)
+        ]
+
     def observe(self, output: Any, inputs: Inputs) -> Iterator[tuple[str, Any]]:
         """The leaves of the output, then the tensors that the call changed."""
         yield from leaves(output, "output")

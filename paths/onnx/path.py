@@ -12,8 +12,9 @@ import onnxscript.optimizer  # noqa: F401  (loaded now, so that it is not counte
 import torch
 
 from crosspath.errors import first_line
-from crosspath.paths import exported
+from crosspath.paths import exported, varying
 from crosspath.paths.contract import (
+    CallFacts,
     Compiled,
     Facts,
     Inputs,
@@ -31,9 +32,17 @@ VARIANTS = {
     "onnx": {
         "summary": "ONNX Runtime, on the exported graph",
         "default_on": ("cpu", "cuda"),
+        "strategy": "static",
         "compile_effort": 3,
         "weight_copies": 3,
-    }
+    },
+    "onnx:dynamic": {
+        "summary": "one graph, with the axes that change left open",
+        "strategy": "dynamic",
+        "shapes_only": True,
+        "compile_effort": 3,
+        "weight_copies": 3,
+    },
 }
 
 
@@ -57,8 +66,11 @@ class Onnx(Compiled):
         self._workload, self._target = workload, target
         self._provider = choose_provider(target)
         self._notes: list[str] = []
-        self._example = workload.inputs
-        program, self._signature = exported.export(workload, self._example, target)
+        axes = varying.require_dynamic_axes(workload) if target.variant == "dynamic" else None
+        self._example = varying.best_example(workload, axes) if axes else workload.inputs
+        self._latest = self._example
+        program, self._signature = exported.export(workload, self._example, target, axes)
+        self._shapes = varying.AcceptedShapes(workload, self._example, program, axes)
         *others, last = self._provider.opsets
         for opset in others:
             try:
@@ -69,7 +81,8 @@ class Onnx(Compiled):
         self._start(program, last)
 
     def bind(self, inputs: Inputs) -> Bound:
-        given = inputs.tensors()
+        self._shapes.check(inputs)
+        self._latest, given = inputs, inputs.tensors()
         bound = Bound(
             self._session.io_binding(), [self._upload(*pair) for pair in enumerate(given)]
         )
@@ -117,6 +130,13 @@ class Onnx(Compiled):
             values = ", ".join(f"{name}={value!r}" for name, value in baked.items())
             facts.notes.append(f"the graph has no input for {values}: export baked that in")
         return facts
+
+    def latest_call(self) -> CallFacts:
+        baked, given = (
+            exported.baked_inputs(self._workload, i) for i in (self._example, self._latest)
+        )
+        stale = [f"{name}={value!r}" for name, value in baked.items() if given.get(name) != value]
+        return CallFacts(baked=", ".join(stale) or None)
 
     def count_kernels(self, bound: Bound) -> KernelCount:
         if not self._nodes:

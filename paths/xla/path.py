@@ -8,8 +8,10 @@ import torch
 
 from crosspath.capture import launches
 from crosspath.errors import first_line
-from crosspath.paths import exported
+from crosspath.paths import exported, varying
+from crosspath.paths.buckets import Padded
 from crosspath.paths.contract import (
+    CallFacts,
     Compiled,
     Facts,
     Inputs,
@@ -28,9 +30,17 @@ VARIANTS = {
     "xla": {
         "summary": "JAX and XLA, through crosspath's lowering of the exported graph",
         "default_on": ("cpu", "cuda"),
+        "strategy": "static",
         "compile_effort": 2,
         "weight_copies": 2.5,
-    }
+    },
+    "xla:buckets": {
+        "summary": "pads the axes that change to a power of two, so that fewer shapes compile",
+        "strategy": "buckets",
+        "shapes_only": True,
+        "compile_effort": 2,
+        "weight_copies": 2.5,
+    },
 }
 
 
@@ -63,15 +73,19 @@ class Xla(Compiled):
         self._remarks: dict[str, None] = {}
         self._first_state = [to_jax(t, self._device) for t in exported.state_of(workload)]
         self._key: jax.Array | None = None
+        self._form: dict[str, str] = {}
+        self._guard: str | None = None
         self.reset()
 
     def bind(self, inputs: Inputs) -> Bound:
         arrays = [to_jax(tensor, self._device) for tensor in inputs.tensors()]
-        constants = exported.baked_inputs(self._workload, inputs)
-        form = repr([[(array.shape, array.dtype) for array in arrays], constants])
-        if form not in self._programs:
-            self._programs[form] = self._compile(inputs, arrays)
-        return Bound(self._programs[form], jax.block_until_ready(arrays))
+        form = varying.form_of(self._workload, inputs)
+        key = repr(form)
+        if key not in self._programs:
+            self._guard = varying.first_difference(self._form, form)
+            self._programs[key] = self._compile(inputs, arrays)
+        self._form = form
+        return Bound(self._programs[key], jax.block_until_ready(arrays))
 
     def call(self, bound: Bound) -> tuple[Program, list[jax.Array]]:
         program = bound.program
@@ -105,6 +119,9 @@ class Xla(Compiled):
         ):
             facts.notes.append(f"widens {self._target.dtype} to float32 for matrix products")
         return facts
+
+    def latest_call(self) -> CallFacts:
+        return CallFacts(self._guard)
 
     def count_kernels(self, bound: Bound) -> KernelCount:
         if self._target.device.type == "cuda":
@@ -157,4 +174,5 @@ def find_device(device: torch.device) -> Any:
 
 
 def prepare(workload: Workload, target: Target) -> Compiled:
-    return Xla(workload, target)
+    compiled = Xla(workload, target)
+    return Padded(compiled, workload, target) if target.variant == "buckets" else compiled

@@ -24,7 +24,7 @@ def reference_of(tmp_path, forward, x=None, dtype="float32"):
     save_snapshot(workload, tmp_path / "snapshot.pt")
     with torch.no_grad():
         return Oracle(
-            workload, tmp_path / "snapshot.pt", Target(torch.device("cpu"), dtype), False
+            workload, tmp_path / "snapshot.pt", Target(torch.device("cpu"), dtype)
         ).reference()
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from crosspath import load, report
-from crosspath.measure.timing import compare_with_eager
+from crosspath.measure.runner import compare_with_eager
 from crosspath.records import Interval, RunResult
 from crosspath.reports.advice import advise
 

@@ -1,0 +1,1 @@
+"""`breaks` and `check`: tracing models, and holding them to a baseline."""

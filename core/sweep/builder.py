@@ -1,0 +1,87 @@
+"""The worker that builds a model with its sequence of calls."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from crosspath.errors import CrosspathError
+from crosspath.measure.builder import Builder
+from crosspath.measure.plans import Model
+from crosspath.models.workload.recipe import Recipe
+from crosspath.models.workload.workload import Inputs, Workload
+from crosspath.paths.varying import form_of
+from crosspath.reports.figures import assignments
+from crosspath.settings import Settings
+from crosspath.workers.messages import StageListener
+
+# A first size, a second, one that is not round, the special case 1, and a large one.
+_DEFAULT_SWEEPS = {"seq": (16, 32, 33, 1, 128), "batch": (2, 4, 5, 1, 8)}
+
+
+class SweepBuilder(Builder):
+    def __init__(
+        self,
+        enter: StageListener,
+        recipe: Recipe,
+        settings: Settings,
+        steps: Sequence[Mapping[str, Any]],
+    ) -> None:
+        super().__init__(enter, recipe, settings)
+        self._steps = steps
+
+    def build(self, file: Path) -> Model:
+        model, workload = super().build(file), self._workload
+        model.step_labels = [assignments(step) for step in self._steps] or _labels(workload)
+        named = zip(
+            workload.input_names(workload.inputs), workload.dynamic_axes() or (), strict=False
+        )
+        model.dynamic_axes = {name: axes for name, axes in named if axes}
+        return model
+
+    def make(self) -> Workload:
+        recipe, maker = self._recipe, self._maker
+        listed = [] if self._steps else maker.listed_calls()
+        if not (self._steps or listed):
+            key = next((key for key in _DEFAULT_SWEEPS if key in (recipe.sizes or ())), None)
+            if key is None:
+                raise CrosspathError(
+                    f"{recipe.name} has no calls to send.",
+                    "Pass --sweep KEY=A,B,C for an argument of its function, or define calls() "
+                    "beside it.",
+                )
+            self._steps = [{key: size} for size in _DEFAULT_SWEEPS[key]]
+        first = self._steps[0] if self._steps else {}
+        workload = maker.make(overrides=first)
+        # The workers rebuild the module as it is here.
+        maker.recipe = replace(recipe, params={**maker.params, **first})
+        workload.calls = listed or [self._inputs_at(step, workload) for step in self._steps]
+        workload.inputs = workload.calls[0]
+        return workload
+
+    def _inputs_at(self, step: Mapping[str, Any], workload: Workload) -> Inputs:
+        if self._recipe.kind == "hf":
+            return self._maker.inputs_for(step)
+        module, inputs = self._maker.build(step)
+        first, rebuilt = ([p.shape for p in m.parameters()] for m in (workload.module, module))
+        if first != rebuilt:
+            raise CrosspathError(
+                f"{self._recipe.name} has other weights at {assignments(step)}, so that is another "
+                "model rather than another call.",
+                "Sweep only what changes the inputs, such as seq or batch.",
+            )
+        return inputs
+
+
+def _labels(workload: Workload) -> list[str]:
+    """Names each call by the first two of its inputs that change."""
+    forms = [form_of(workload, call) for call in workload.calls]
+    changing = [name for name in forms[0] if len({form.get(name) for form in forms}) > 1][:2]
+    return [
+        " ".join(f"{name}={_brief(form.get(name, ''))}" for name in changing) or f"call {number}"
+        for number, form in enumerate(forms, 1)
+    ]
+
+
+def _brief(form: str) -> str:
+    return form[form.index("[") :].replace(" ", "") if form.endswith("]") else form

@@ -1,0 +1,93 @@
+"""Pads inputs with zeros to a few sizes, for a path that compiles for each shape.
+
+Whether padding changes the result is for the judge to find, as with any other result.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from crosspath.models.workload.tree import map_tensors
+from crosspath.models.workload.workload import Effects
+from crosspath.paths.contract import (
+    CallFacts,
+    Compiled,
+    Facts,
+    Inputs,
+    Outcome,
+    Target,
+    Unsupported,
+    Workload,
+)
+from crosspath.paths.varying import require_dynamic_axes
+
+
+def buckets(sizes: list[int]) -> dict[int, int]:
+    """Each size's bucket: a power of two, and no less than a quarter of the largest bucket."""
+    rounded = {size: 1 << max(size - 1, 0).bit_length() for size in sizes}
+    smallest = max(rounded.values()) // 4
+    return {size: max(bucket, smallest) for size, bucket in rounded.items()}
+
+
+class Padded(Compiled):
+    def __init__(self, inner: Compiled, workload: Workload, target: Target) -> None:
+        if workload.effects != Effects():
+            raise Unsupported("padding would be written into the state that the model keeps")
+        self._inner, self._workload, self._target = inner, workload, target
+        calls = [call.tensors() for call in workload.calls]
+        self._buckets = [
+            {axis: buckets([call[position].shape[axis] for call in calls]) for axis in axes}
+            for position, axes in enumerate(require_dynamic_axes(workload))
+        ]
+
+    def bind(self, inputs: Inputs) -> Any:
+        self._unpadded = inputs
+        self._padding: str | None = None
+        names, plans = iter(self._workload.input_names(inputs)), iter(self._buckets)
+        return self._inner.bind(
+            map_tensors(inputs, lambda t: self._pad(t, next(names), next(plans)))
+        )
+
+    def call(self, bound: Any) -> Any:
+        return self._inner.call(bound)
+
+    def read(self, raw: Any) -> Outcome:
+        outcome, inputs = self._inner.read(raw), self._unpadded
+        # Eager is asked only for the shapes that the outputs should be trimmed to.
+        with self._target.mixed_precision():
+            output = self._workload.module(*inputs.args, **inputs.kwargs)
+        for name, leaf in self._workload.observe(output, inputs):
+            padded = outcome.get(name)
+            if isinstance(leaf, Tensor) and isinstance(padded, Tensor) and leaf.ndim == padded.ndim:
+                outcome[name] = padded[_corner(leaf)]
+        return outcome
+
+    def reset(self) -> None:
+        self._inner.reset()
+
+    def compiles(self) -> int:
+        return self._inner.compiles()
+
+    def facts(self) -> Facts:
+        facts = self._inner.facts()
+        facts.notes.append("inputs are padded and outputs trimmed off the clock")
+        return facts
+
+    def latest_call(self) -> CallFacts:
+        return replace(self._inner.latest_call(), padding=self._padding)
+
+    def _pad(self, tensor: Tensor, name: str, plan: dict[int, dict[int, int]]) -> Tensor:
+        shape = [
+            plan[axis][size] if axis in plan else size for axis, size in enumerate(tensor.shape)
+        ]
+        if shape == list(tensor.shape):
+            return tensor
+        self._padding = self._padding or f"{name} to {shape}"
+        padded = tensor.new_zeros(shape)
+        padded[_corner(tensor)] = tensor
+        return padded
+
+
+def _corner(tensor: Tensor) -> tuple[slice, ...]:
+    return tuple(slice(size) for size in tensor.shape)

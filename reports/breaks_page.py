@@ -1,0 +1,37 @@
+"""The report of `breaks`."""
+
+from crosspath.records import BreaksResult, GraphBreak, Run
+from crosspath.reports import figures
+from crosspath.reports.document import Block, Heading, Paragraph, Table
+from crosspath.reports.figures import COSTS, plural
+
+
+def page(run: Run) -> list[Block]:
+    blocks: list[Block] = []
+    for title, (row, *_) in figures.by_workload(run.results).items():
+        blocks += [Heading(title), Paragraph(_summary(row))]
+        blocks += [_site(found) for found in row.breaks or ()]
+        blocks.append(figures.remarks([row], {row.path: row.warnings}))
+    return blocks + figures.footer(run, ["torch"])
+
+
+def _summary(row: BreaksResult) -> str:
+    if row.breaks is None or row.graphs is None:
+        return f"Its breaks are unknown, because tracing {figures.problem(row)}."
+    return (
+        f"{plural(len(row.breaks), 'break')} and {plural(row.graphs, 'graph')}, in {row.mode} mode "
+        f"under no_grad. {row.ops_outside_graphs} of {plural(row.ops or 0, 'op')} "
+        f"({row.uncompiled_share or 0:.0%}) ran outside any graph."
+    )
+
+
+def _site(found: GraphBreak) -> Table:
+    times = "once" if found.hits == 1 else f"{found.hits} times"
+    reached = f", reached {times} in a call" if found.hits else ""
+    rows = [
+        ["source", found.source or "(not available)"],
+        ["kind", f"{found.kind}{reached} (Dynamo: {found.message})"],
+        ["cost", COSTS[found.cost]],
+        ["fix", found.fix],
+    ]
+    return Table(["where", f"{found.file}:{found.line} in {found.function}"], rows, "lw")

@@ -1,0 +1,49 @@
+"""The report of `check`."""
+
+from crosspath.records import CheckResult, Run
+from crosspath.reports.document import Block, Bullets, Paragraph, Table
+from crosspath.reports.figures import MISSING, plural
+
+_HEADER = ("model", "result", "breaks", "graphs", "compiles", "exports", "kernels")
+
+
+def page(run: Run) -> list[Block]:
+    about = run.environment.get("check", {})
+    several_devices = len({row.device for row in run.results}) > 1
+    named = [(f"{r.model} on {r.device}" if several_devices else r.model, r) for r in run.results]
+    cells = [[name, *_cells(row)] for name, row in named]
+    shown = [i for i in range(len(_HEADER)) if i < 4 or any(row[i] != MISSING for row in cells)]
+    header, *rows = ([row[i] for i in shown] for row in (_HEADER, *cells))
+    changes = [f"{name}: {change.located()}" for name, row in named for change in row.changes]
+    changes += [f"{key}: in the baseline, but not checked" for key in about.get("stale", ())]
+    return [
+        Table(header, rows, "wlrrrrr"[: len(shown)]),
+        Bullets(changes),
+        Paragraph(
+            _verdict(run, about.get("baseline", "the baseline"), about.get("updated", False))
+        ),
+    ]
+
+
+def _cells(row: CheckResult) -> list[str]:
+    breaks = None if row.breaks is None else len(row.breaks)
+    exports = None if row.exports is None else "yes" if row.exports else "no"
+    counts = (breaks, row.graphs, row.compiles, exports, row.kernel_count)
+    return ["pass" if row.passed else "FAIL", *(MISSING if c is None else str(c) for c in counts)]
+
+
+def _verdict(run: Run, baseline: str, updated: bool) -> str:
+    failed = sum(not row.passed for row in run.results)
+    if not run.complete:
+        return "This check was stopped before it finished."
+    if updated:
+        return f"Updated {baseline}" + (f", but for {plural(failed, 'model')}." if failed else ".")
+    if failed:
+        return (
+            f"{failed} of {plural(len(run.results), 'model')} failed against {baseline}. "
+            "If a change is intended, accept it with `crosspath check --update`."
+        )
+    improved = any(row.changes for row in run.results)
+    return f"No regression against {baseline}." + (
+        " Run `crosspath check --update` to lock the improvement in." if improved else ""
+    )

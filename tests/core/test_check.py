@@ -1,0 +1,186 @@
+"""`breaks` and `check`, on a project whose model is edited between runs."""
+
+import codecs
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import crosspath
+from crosspath import CrosspathError
+from crosspath.gate.baseline import read_baseline
+from crosspath.gate.config import find_config
+
+FORWARD = """
+def forward(self, x):
+    h = self.proj(x)
+    scale = h.sum().item()
+    h = h * scale
+    return h.tanh()
+"""
+BASELINE = "crosspath-baseline.json"
+REPOSITORY = Path(__file__).parent.parent.parent
+
+
+@pytest.fixture(scope="module")
+def recorded(module_project):
+    module_project.model("nets/net.py", FORWARD)
+    module_project.write("pyproject.toml", '[tool.crosspath]\nmodels = ["nets/net.py"]', "")
+    missing = module_project.cli("check")
+    assert missing.returncode == 1 and "it has no baseline" in missing.stdout
+    assert module_project.cli("check", "--update").returncode == 0
+    return module_project.root
+
+
+@pytest.fixture
+def edited(project, recorded):
+    """Another checkout of the project, in which a test rewrites forward."""
+    shutil.copytree(recorded, project.root, dirs_exist_ok=True)
+
+    def check(forward, *arguments, env=None):
+        project.model("nets/net.py", forward)
+        return project.cli("check", *arguments, env=env)
+
+    return check
+
+
+def test_adding_a_break_of_the_same_kind_fails_and_annotates_its_line(project, edited):
+    forward = FORWARD.replace("    return", "    h = h + h.max().item()\n    return")
+    done = edited(forward, env={"GITHUB_ACTIONS": "true", "GITHUB_WORKSPACE": str(project.root)})
+    line = project.line_of("nets/net.py", "h.max()")
+    assert done.returncode == 1 and f"nets/net.py:{line}: new graph break" in done.stdout
+    assert done.stdout.count("::error ") == 1
+    assert f"\n::error file=nets/net.py,line={line},title=" in done.stdout
+
+
+def test_swapping_one_break_for_another_fails(edited):
+    done = edited(FORWARD.replace("h.sum().item()", "2").replace("h.tanh()", "h + h.max().item()"))
+    assert done.returncode == 1 and "new graph break" in done.stdout and "fixed: " in done.stdout
+
+
+def test_moving_and_reformatting_a_break_is_no_regression(edited):
+    forward = FORWARD.replace(
+        "    scale = h.sum().item()",
+        "    h = h + 1\n\n    scale = (\n        h.sum()\n        .item()  # moved\n    )",
+    )
+    done = edited(forward, "./nets/../nets/net.py")
+    assert done.returncode == 0 and "No regression" in done.stdout and "fixed" not in done.stdout
+
+
+def test_removing_a_break_passes_and_says_so(edited):
+    done = edited(FORWARD.replace(".item()", ""))
+    assert done.returncode == 0 and "fixed: the graph break in Net.forward" in done.stdout
+
+
+def test_a_known_break_that_now_leaves_code_uncompiled_fails(edited):
+    done = edited(
+        FORWARD.replace("    scale =", "    for _ in range(2):\n        scale ="),
+        "--format",
+        "json",
+    )
+    (change,) = json.loads(done.stdout)["results"][0]["changes"]
+    assert (done.returncode, change["kind"]) == (1, "uncompiled")
+
+
+def test_a_model_that_cannot_be_traced_fails_and_is_not_written(project, edited):
+    before = (project.root / BASELINE).read_bytes()
+    done = edited(
+        "def forward(self, x):\n    import os\n    os.abort()", "--update", "--format", "json"
+    )
+    (row,) = json.loads(done.stdout)["results"]
+    assert (done.returncode, row["status"], row["breaks"]) == (1, "crashed", None)
+    assert (project.root / BASELINE).read_bytes() == before
+
+
+def test_compiles_kernels_and_export_are_gated(project):
+    # Inductor specialises on a float that sets up an op; Dynamo alone compiles this only twice.
+    calls = "def calls(): return [(torch.ones(3, 4), low) for low in {}]"
+    forward = "def forward(self, x, low):\n    return x.clamp(min=low)"
+    project.model("net.py", forward, "torch.ones(3, 4), 0.5", calls.format([0.5, 0.25]))
+    (before,) = crosspath.check("net.py", update=True, gates="export,kernels").results
+    assert (before.compiles, before.exports, before.kernel_count) == (2, True, 1)
+    forward += " @ x.T if not torch.compiler.is_exporting() else 1 / 0"
+    project.model("net.py", forward, "torch.ones(3, 4), 0.5", calls.format([0.5, 0.25, 0.75]))
+    run = crosspath.check("net.py", gates=["export", "kernels"])
+    assert not run.passed and run.results[0].compiles == 3
+    assert {c.kind for c in run.results[0].changes if c.regression} == {
+        "compiles",
+        "exports",
+        "kernels",
+    }
+
+
+def test_breaks_counts_hits_and_ops_and_compiles_no_kernel(project):
+    forward = """
+    def step(self, x):
+        if x.sum() > 1e9:
+            x = x - 1
+        return x.sin()
+
+    def forward(self, x):
+        return self.step(self.step(self.step(self.proj(x))))
+    """
+    project.model("net.py", forward)
+    (row,) = project.rows(
+        "breaks", "net.py", "--device", "cpu", env={"CXX": "/no/such/compiler"}
+    ).values()
+    (found,) = row["breaks"]
+    assert (found["file"], found["line"]) == ("net.py", project.line_of("net.py", "1e9"))
+    assert (found["function"], found["hits"], found["source"]) == (
+        "Net.step",
+        3,
+        "if x.sum() > 1e9:",
+    )
+    assert (row["ops_outside_graphs"], row["ops"]) == (3, 13)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda t: codecs.BOM_UTF8 + t.encode(),
+        lambda t: t.replace("\n", "\r\n").encode(),
+        lambda t: t.encode("utf-16"),
+    ],
+    ids=["bom", "crlf", "utf-16"],
+)
+def test_the_baseline_and_the_config_read_however_an_editor_saved_them(tmp_path, recorded, save):
+    for name in (BASELINE, "pyproject.toml"):
+        (tmp_path / name).write_bytes(save((recorded / name).read_text()))
+    assert read_baseline(tmp_path / BASELINE) == read_baseline(recorded / BASELINE)
+    assert find_config(tmp_path / "below").table.models == ["nets/net.py"]
+
+
+@pytest.mark.parametrize(
+    "name, text, message",
+    [
+        (
+            BASELINE,
+            "{\r\n<<<<<<< HEAD\r\n=======\r\n>>>>>>> theirs\r\n}",
+            "merge conflict, at line 2",
+        ),
+        (BASELINE, '{"mine": 1}', "not a crosspath baseline"),
+        (BASELINE, '{"format": 2}', "Upgrade crosspath"),
+        ("pyproject.toml", "[tool.crosspath]\nmodel = []", "Did you mean 'models'?"),
+        ("pyproject.toml", "[tool.crosspath]\nmodels = 3", "Expected `array`"),
+    ],
+)
+def test_a_damaged_baseline_or_config_is_named_and_left_alone(project, name, text, message):
+    (project.root / name).write_bytes(text.encode())
+    with pytest.raises(CrosspathError, match=message):
+        crosspath.check("llama", update=True)
+    assert (project.root / name).read_bytes() == text.encode()
+
+
+def test_a_baseline_from_a_release_opens_whole():
+    import msgspec
+
+    file = REPOSITORY / "tests/data/baseline-1.json"
+    assert json.loads(msgspec.json.encode(read_baseline(file))) == json.loads(file.read_text())
+
+
+def test_our_own_gate_covers_every_block_and_tolerates_no_break():
+    blocks = [block.name for block in crosspath.list_models() if not block.preset_of]
+    known = read_baseline(REPOSITORY / BASELINE).models
+    assert find_config(REPOSITORY).table.models == blocks == list(known)
+    assert not any(entry.breaks or entry.uncompiled for entry in known.values())
