@@ -98,6 +98,9 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=1, help="figures are medians over these")
     parser.add_argument("--out", help="keep crosspath's run here")
     flags = parser.parse_args()
+    # Whichever side ran first would otherwise pay for a cold disk and for Python's bytecode.
+    imports = "import crosspath.paths.inductor, crosspath.paths.onnx.path, crosspath.paths.xla.path"
+    subprocess.run([sys.executable, "-c", imports], check=True)
     ours, theirs = [], []
     for _ in range(flags.repeats):
         with tempfile.TemporaryDirectory() as folder:

@@ -92,13 +92,17 @@ class Tracing(contextlib.ExitStack):
 
     def breaks(self) -> list[GraphBreak]:
         """Each line once, with the worst that it cost."""
-        found: dict[tuple[str, int], GraphBreak] = {}
-        for stop in (stop for attempt in self._hooks.attempts for stop in attempt.stops):
-            record = self._describe(stop)
-            earlier = found.get((record.file, record.line))
-            if earlier is None or _COSTS.index(record.cost) > _COSTS.index(earlier.cost):
-                found[record.file, record.line] = record
-        return [found[key] for key in sorted(found)]
+        stops = [stop for attempt in self._hooks.attempts for stop in attempt.stops]
+        # What a break costs inside a library counts only if the model's own frame is unaffected.
+        stops.sort(key=lambda stop: (_blamed_frame(stop) in stop.stack, _COSTS.index(stop.cost)))
+        worst = {
+            (frame.filename, frame.lineno): stop
+            for stop in stops
+            for frame in [_blamed_frame(stop)]
+        }
+        return sorted(
+            map(self._describe, worst.values()), key=lambda found: (found.file, found.line)
+        )
 
     def why_nothing_compiled(self) -> str:
         breaks = self.breaks()
@@ -107,12 +111,13 @@ class Tracing(contextlib.ExitStack):
         first = breaks[0]
         return (
             f"nothing was compiled, so this would only time eager: the graph break at "
-            f"{first.file}:{first.line} ({first.kind}) made Dynamo skip {first.function}"
+            f"{first.file}:{first.line} ({first.kind}) made Dynamo skip {first.costs_function}"
         )
 
     def _describe(self, stop: Stop) -> GraphBreak:
         frame = _blamed_frame(stop)
         line = frame.lineno or 0
+        top = next((f for f in stop.stack if is_model_code(f.filename)), frame)
         site = site_at(frame.filename, line, _unresumed(frame.name))
         kind, fix = classify(stop.text)
         if stop.cost != "resumed":
@@ -130,6 +135,7 @@ class Tracing(contextlib.ExitStack):
             cost=stop.cost,
             message=first_line(stop.text),
             fix=fix,
+            costs_function=site_at(top.filename, top.lineno or 0, _unresumed(top.name)).function,
         )
 
     def _run_graph(self, graph: Callable[..., Any], *inputs: Any) -> Any:

@@ -52,6 +52,8 @@ class GraphBreak:
     cost: BreakCost
     message: str
     fix: str
+    # The function that the cost falls on. A break in a helper can cost its caller.
+    costs_function: str
     hits: int | None = None
 
 

@@ -31,7 +31,7 @@ def _site(found: GraphBreak) -> Table:
     rows = [
         ["source", found.source or "(not available)"],
         ["kind", f"{found.kind}{reached} (Dynamo: {found.message})"],
-        ["cost", COSTS[found.cost]],
+        ["cost", COSTS[found.cost].format(found.costs_function)],
         ["fix", found.fix],
     ]
     return Table(["where", f"{found.file}:{found.line} in {found.function}"], rows, "lw")

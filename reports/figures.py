@@ -10,8 +10,8 @@ MISSING = "–"
 OVERLAPPED = "* Compiled beside other paths; --jobs 1 gives clean times."
 COSTS = {
     "resumed": "tracing resumes after it, in a new graph",
-    "rest_skipped": "the rest of the function is skipped, and runs in eager",
-    "nothing_compiled": "nothing in this function is compiled",
+    "rest_skipped": "the rest of {} is skipped, and runs in eager",
+    "nothing_compiled": "nothing in {} is compiled",
 }
 Row = TypeVar("Row", bound=Result)
 

@@ -48,6 +48,15 @@ def test_cuda_graphs_say_when_a_mutated_input_kept_them_from_working(project):
     assert "mutated inputs" in rows["inductor:cudagraphs"]["warnings"][0]
 
 
+@needs_webgpu
+def test_autocast_reaches_the_exported_paths(project):
+    rows = project.rows(
+        "run", "gpt2", "--autocast", "--dtype", "float16", "--paths", "eager,onnx,xla"
+    )
+    assert [(row["status"], row["reason"]) for row in rows.values()] == [("ok", None)] * 3
+    assert all(row["error"] > 1e-5 for row in rows.values())
+
+
 def test_freezing_and_autotuning_prove_that_they_took_effect(project):
     paths = "inductor:freezing,inductor:max-autotune"
     sizes = ("--set", "dim=64", "--set", "hidden=64", "--set", "seq=16")

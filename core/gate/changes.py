@@ -38,7 +38,8 @@ def _break_changes(row: CheckResult, known: Entry) -> Iterator[Change]:
             continue
         unmatched.remove(match)
         if _COST_ORDER.index(found.cost) > _COST_ORDER.index(match.cost):
-            message = f"a known break costs more, as {COSTS[found.cost]}, {where}"
+            cost = COSTS[found.cost].format(found.costs_function)
+            message = f"{cost}, because of the known break {where}"
             yield Change("uncompiled", True, message, found.file, found.line)
     for gone in unmatched:
         message = f"fixed: the graph break in {gone.function} ({gone.kind}): {gone.statement}"

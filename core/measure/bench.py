@@ -25,6 +25,7 @@ from crosspath.settings import Settings
 from crosspath.workers.messages import StageListener
 
 _MOST_CALLS_A_ROUND = 100
+_WAKING_S = 0.01
 
 
 class Bench:
@@ -99,7 +100,10 @@ class Bench:
         times: list[float] = []
         gc.disable()
         try:
-            call(self.ready(inputs, bound))  # pays for waking up, and is dropped
+            # The first calls pay for waking the cores and the device up, and are dropped.
+            awake = time.perf_counter() + _WAKING_S
+            while time.perf_counter() < awake:
+                call(self.ready(inputs, bound))
             end = time.perf_counter() + seconds
             while not times or (time.perf_counter() < end and len(times) < _MOST_CALLS_A_ROUND):
                 bound = self.ready(inputs, bound)

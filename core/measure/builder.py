@@ -1,6 +1,7 @@
 """The worker that builds a model once, and writes its snapshot and its references."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -54,6 +55,11 @@ class Builder:
         settings = self._settings
         check_settings(settings)
         self._file = file
+        # A GPU takes seconds to start, and so does hashing large weights. Neither holds the GIL.
+        aside = ThreadPoolExecutor(2)
+        # Not beside the user's code, which may change process-wide settings as it runs.
+        ours = self._recipe.kind == "block"
+        started = aside.map(_start_device, settings.devices if ours else ())
         self._maker = Maker(self._recipe, settings.seed)
         self._workload = workload = self.make()
         if any(tensor.is_meta for tensor in tensors(read_slots(workload.module))):
@@ -62,6 +68,7 @@ class Builder:
                 "Build it on the CPU.",
             )
         snapshot.cast(workload, precision.storage_dtype(settings.dtype, settings.autocast), "cpu")
+        fingerprint = aside.submit(snapshot.fingerprint, workload)
         try:
             snapshot.save_snapshot(workload, file)
         except Exception as error:
@@ -71,7 +78,8 @@ class Builder:
                 "Inputs have to be picklable, and TMPDIR needs room for the weights.",
             ) from error
         self._model = model = describe_model(self._maker, workload, settings)
-        model.fingerprint = snapshot.fingerprint(workload)
+        model.fingerprint = fingerprint.result()
+        list(started)
         model.weight_bytes = sum(p.numel() * p.element_size() for p in workload.module.parameters())
         return model
 
@@ -101,6 +109,10 @@ class Builder:
 
     def make(self) -> Workload:
         return self._maker.make()
+
+
+def _start_device(device: str) -> None:
+    torch.ones(8, device=device).sum()
 
 
 def _check_gpu(device: str) -> None:

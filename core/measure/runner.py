@@ -17,7 +17,7 @@ from crosspath.settings import Settings
 from crosspath.workers.messages import Failure
 
 _FIGURES = ("error", "latency_ms", "compile_s", "peak_memory_bytes", "kernel_count")
-_SECONDS_A_PATH = 2.0
+_SECONDS_A_PATH = 1.5
 
 
 def run_recipes(recipes: Sequence[Recipe], settings: Settings) -> Run:

@@ -2,11 +2,12 @@
 
 import contextlib
 import copy
+import marshal
 import os
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -60,7 +61,7 @@ def shipped(workload: Workload, params: Mapping[str, Any]) -> Iterator[Recipe]:
     with opener(prefix="crosspath-") as file:
         try:
             with _by_value_if_not_importable():
-                cloudpickle.dump((detached, _dynamo_settings()), file)
+                _Pickler(file).dump((detached, _dynamo_settings()))
             file.flush()
         except Exception as error:
             raise CrosspathError(
@@ -70,6 +71,14 @@ def shipped(workload: Workload, params: Mapping[str, Any]) -> Iterator[Recipe]:
             ) from error
         source = f"/proc/{os.getpid()}/fd/{file.fileno()}" if nameless else file.name
         yield Recipe(name, "live", source, import_path=tuple(sys.path))
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # cloudpickle would drop the file's name, which reports need to point at a line.
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
 
 
 def _dynamo_settings() -> dict[str, Any]:

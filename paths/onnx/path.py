@@ -26,7 +26,7 @@ from crosspath.paths.contract import (
     Workload,
 )
 from crosspath.paths.onnx.providers import CPU_PROVIDER, choose_provider
-from crosspath.paths.onnx.translation import input_name, write_onnx
+from crosspath.paths.onnx.translation import input_name, on_cpu, write_onnx
 
 VARIANTS = {
     "onnx": {
@@ -71,6 +71,8 @@ class Onnx(Compiled):
         self._latest = self._example
         program, self._signature = exported.export(workload, self._example, target, axes)
         self._shapes = varying.AcceptedShapes(workload, self._example, program, axes)
+        if target.device.type != "cpu":
+            program = on_cpu(program, target.autocast)
         *others, last = self._provider.opsets
         for opset in others:
             try:
@@ -113,14 +115,16 @@ class Onnx(Compiled):
 
     def facts(self) -> Facts:
         provider = self._provider
-        on_cpu = [node for node in self._nodes if node.provider == CPU_PROVIDER]
+        left_on_cpu = [node for node in self._nodes if node.provider == CPU_PROVIDER]
         where = f"{provider.name}, opset {self._opset}"
         facts = Facts(details={"provider": provider.name, "opset": self._opset})
         if provider.name != CPU_PROVIDER:
-            ops = ", ".join(f"{n} {op}" for op, n in Counter(node.op for node in on_cpu).items())
-            where += f", {len(on_cpu)} of {len(self._nodes)} nodes on the CPU"
+            ops = ", ".join(
+                f"{n} {op}" for op, n in Counter(node.op for node in left_on_cpu).items()
+            )
+            where += f", {len(left_on_cpu)} of {len(self._nodes)} nodes on the CPU"
             where += f" ({ops})" if ops else ""
-            facts.details["cpu_nodes"] = [f"{node.op} {node.name}" for node in on_cpu]
+            facts.details["cpu_nodes"] = [f"{node.op} {node.name}" for node in left_on_cpu]
         facts.notes = [f"{where}; weights are constants", *self._notes]
         if provider.caveat:
             facts.notes.append(provider.caveat)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.passes import move_to_device_pass
 
 from crosspath.errors import first_line
 from crosspath.paths.contract import Unsupported
@@ -15,6 +16,13 @@ from crosspath.workers.messages import Explained
 
 def input_name(position: int) -> str:
     return f"input_{position}"
+
+
+def on_cpu(program: ExportedProgram, autocast: bool) -> ExportedProgram:
+    """On a GPU, torch turns some ops into CUDA's own, for which ONNX has no translation."""
+    if autocast:  # writes its casts into the graph, while they still follow the GPU's rules
+        program = program.run_decompositions({})
+    return move_to_device_pass(program, "cpu")
 
 
 def write_onnx(program: ExportedProgram, opset: int, file: Path) -> None:
