@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import os
 import re
 import sys
 import traceback
@@ -79,7 +80,7 @@ def short_path(file: str, root: Path | None = None) -> str:
     _, marker, inside = file.rpartition("-packages/")
     if marker:
         return inside
-    root = root or Path.cwd()
+    file, root = os.path.normpath(file), root or Path.cwd()
     ours = Path(__file__).parent.parent
     for base in (ours,) if file.startswith(f"{ours}/crosspath/") else (root, root.resolve()):
         if Path(file).is_relative_to(base):

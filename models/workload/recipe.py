@@ -121,4 +121,4 @@ def _existing(name: str, root: Path) -> Path:
         raise CrosspathError(
             f"there is no file {name}.{suggest(name, nearby)}", f"A relative path starts at {root}."
         )
-    return file.absolute()
+    return Path(os.path.normpath(file.absolute()))

@@ -13,6 +13,9 @@ from crosspath.capture.tracing import Tracing
 from crosspath.errors import CrosspathError
 
 
+LOGGER = logging.getLogger("model")
+
+
 def trace(function, *calls, **options):
     torch.compiler.reset()
     options, calls = CompileOptions(options), calls or [(torch.ones(3, 4),)]
@@ -48,7 +51,7 @@ def printing(x):
 
 
 def logs(x):
-    logging.getLogger("model").warning("%s", x.sin())  # here
+    LOGGER.warning("%s", x.sin())  # here
     return x.cos()
 
 
