@@ -42,7 +42,8 @@ class Bench:
 
     def load(self, plan: Plan) -> None:
         settings, model = self.settings, plan.model
-        self.workload = Maker(model.recipe, settings.seed).make(plan.device, with_weights=False)
+        maker = Maker(model.recipe, settings.seed)
+        self.workload = maker.make(plan.device, from_snapshot_of=plan.data_bytes)
         device = precision.configure_torch(plan.device, model.dtype)
         torch.set_num_threads(settings.threads)
         load_snapshot(self.workload, plan.snapshot, str(device))

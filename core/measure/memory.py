@@ -14,11 +14,15 @@ import psutil
 from crosspath.paths.contract import NotMeasured
 
 
-def resident_bytes() -> int:
-    """After handing back what is free, which the allocator settings would otherwise keep."""
+def release_free_memory() -> None:
+    """Hands back what is free, which the allocator settings would otherwise keep."""
     gc.collect()
     with contextlib.suppress(AttributeError):  # glibc only
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def resident_bytes() -> int:
+    release_free_memory()
     return psutil.Process().memory_info().rss
 
 
@@ -32,7 +36,7 @@ def peak_bytes() -> int:
 
 
 def peak_during(action: Callable[[], object]) -> int:
-    resident_bytes()
+    release_free_memory()
     try:
         Path("/proc/self/clear_refs").write_text("5")
     except OSError as error:

@@ -19,6 +19,9 @@ from crosspath.models.workload import user_code
 from crosspath.models.workload.recipe import Recipe
 from crosspath.models.workload.workload import Inputs, Workload
 
+# Ops on the meta device import much of the compiler stack, which takes about this much memory.
+_WORTH_META_BYTES = 150 * 10**6
+
 
 def seed_everything(seed: int) -> None:
     random.seed(seed)
@@ -45,20 +48,20 @@ class Maker:
     def make(
         self,
         device: str = "cpu",
-        with_weights: bool = True,
+        from_snapshot_of: int | None = None,
         overrides: Mapping[str, Any] | None = None,
     ) -> Workload:
-        """Without weights, recipes of our own build on the meta device, for a snapshot to fill."""
+        """If a snapshot of that many bytes is to fill it, a large one of ours is built empty."""
         recipe = self.recipe
         seed_everything(self.seed)
-        on_meta = not with_weights and recipe.kind in ("block", "hf")
+        on_meta = (from_snapshot_of or 0) > _WORTH_META_BYTES and recipe.kind in ("block", "hf")
         with torch.device("meta") if on_meta else contextlib.nullcontext():
             if recipe.kind == "live":
                 return self._unpickle()
             if recipe.kind == "pt2":
                 return _load_exported(recipe, device)
             if recipe.kind == "hf":
-                module = _huggingface().load_model(recipe.source, with_weights)
+                module = _huggingface().load_model(recipe.source, from_snapshot_of is None)
                 self._hf_config = module.config
                 return Workload(module, self.inputs_for(overrides or {}))
             return Workload(*self.build(overrides or {}))

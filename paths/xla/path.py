@@ -8,6 +8,7 @@ import torch
 
 from crosspath.capture import launches
 from crosspath.errors import first_line
+from crosspath.measure.memory import release_free_memory
 from crosspath.paths import exported, varying
 from crosspath.paths.buckets import Padded
 from crosspath.paths.contract import (
@@ -152,6 +153,7 @@ class Xla(Compiled):
         lowered = jax.jit(model).lower(weights, arrays + self._state, key)
         self._remarks |= lowering.remarks
         self._target.enter("compile")
+        release_free_memory()  # what export left, before the compile that is this worker's peak
         executable = lowered.compile()
         self._target.enter("run")
         return Program(executable, weights, signature, lowering.draws_random)

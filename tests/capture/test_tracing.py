@@ -12,7 +12,6 @@ from crosspath.capture.sites import site_at
 from crosspath.capture.tracing import Tracing
 from crosspath.errors import CrosspathError
 
-
 LOGGER = logging.getLogger("model")
 
 

@@ -100,7 +100,7 @@ def test_what_the_model_prints_stays_out_and_randomness_blames_no_path(project):
     assert list(rows) == ["eager", "eager #2"]
     for row in rows.values():
         assert row["status"] == "unverified" and "eager disagrees with itself" in row["reason"]
-        assert row["interleaved"] is False and "ran in turn" in row["warnings"][0]
+        assert row["interleaved"] is False and "ran in turn" in " ".join(row["warnings"])
 
 
 def test_every_form_of_model_runs_with_its_own_settings(project):
