@@ -37,7 +37,7 @@ class Tracing(contextlib.ExitStack):
         self._root = root
         self._ops = OpCounter(self._on_op) if count_ops else None
         self._outside = Counter[tuple[str, int] | None]()
-        self._graph_runs = self._graphs_running = 0
+        self._graph_runs = self._graphs_running = self._ops_in_graphs = 0
         self._hooks = DynamoHooks(self._run_graph if count_runs or count_ops else None)
         # The file that each shortened name stands for.
         self.files: dict[str, str] = {}
@@ -64,7 +64,7 @@ class Tracing(contextlib.ExitStack):
 
     def op_counts(self) -> tuple[int, int]:
         """Ops that ran outside any graph, and ops in all."""
-        return self._outside.total(), self._ops.count if self._ops else 0
+        return self._outside.total(), self._outside.total() + self._ops_in_graphs
 
     def uncompiled(self) -> list[Uncompiled]:
         lines: dict[tuple[str, str], set[int]] = defaultdict(set)
@@ -147,8 +147,11 @@ class Tracing(contextlib.ExitStack):
             self._graphs_running -= 1
 
     def _on_op(self) -> None:
-        if not self._graphs_running:
-            self._outside[calling_site()] += 1
+        if self._graphs_running:
+            self._ops_in_graphs += 1
+        # Dynamo's guards run from a string, and some of them call ops.
+        elif not (site := calling_site()) or site[0] != "<string>":
+            self._outside[site] += 1
 
 
 def _blamed_frame(stop: Stop) -> traceback.FrameSummary:

@@ -50,7 +50,9 @@ def _steps(row: ShapesResult) -> Iterator[list[str]]:
 
 def _why(step: Step) -> str:
     compiled = (step.guard or "compiled") if step.compiled else None
-    return "; ".join(filter(None, [compiled, step.fell_back and "ran uncompiled", step.reason]))
+    return "; ".join(
+        filter(None, [compiled, "ran uncompiled" if step.fell_back else None, step.reason])
+    )
 
 
 def _remarks(row: ShapesResult) -> Iterator[str]:

@@ -77,7 +77,7 @@ def _keys(function: Callable[..., Any], recipe: Recipe) -> list[str]:
 
 def unpack_built(built: Any, recipe: Recipe) -> tuple[nn.Module, Inputs]:
     if isinstance(built, tuple | list) and len(built) in (2, 3):
-        module, args, kwargs = (*built, {})[:3]
+        module, args, kwargs = built[0], built[1], built[2] if len(built) == 3 else {}
         if isinstance(module, nn.Module) and (inputs := as_inputs(args, kwargs)):
             return module, inputs
     raise CrosspathError(
@@ -95,7 +95,8 @@ def as_inputs(args: Any, kwargs: Any) -> Inputs | None:
 
 def unpack_calls(calls: Any, name: str) -> list[Inputs]:
     unpacked = []
-    for call in calls if hasattr(calls, "__iter__") and not isinstance(calls, Tensor) else [None]:
+    listed: Any = calls if hasattr(calls, "__iter__") and not isinstance(calls, Tensor) else [None]
+    for call in listed:
         is_pair = isinstance(call, tuple | list) and len(call) == 2
         has_kwargs = is_pair and isinstance(call[0], tuple | list) and hasattr(call[1], "keys")
         inputs = as_inputs(*call) if has_kwargs else as_inputs(call, {})

@@ -48,7 +48,9 @@ def _fused(q: Array, k: Array, v: Array, mask: Array | None, causal: bool, scale
         leading = (1, 1, *mask.shape)[-4:-2] if mask.ndim > 1 else (1, 1)
         bias = jnp.broadcast_to(bias.astype(q.dtype), (*leading, q.shape[-2], k.shape[-2]))
     result = jax.nn.dot_product_attention(
-        *(x.swapaxes(1, 2) for x in (q, k, v)),
+        q.swapaxes(1, 2),
+        k.swapaxes(1, 2),
+        v.swapaxes(1, 2),
         bias=bias,
         scale=scale,
         is_causal=causal,

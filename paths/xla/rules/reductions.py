@@ -58,7 +58,7 @@ def var(x: Array, dim: Dims = None, correction: Any = None, keepdim: bool = Fals
 
 @rule("linalg_vector_norm", casting="compute")
 def vector_norm(
-    x: Array, order: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None
+    x: Array, order: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None
 ) -> Array:
     return jnp.linalg.vector_norm(x, axis=_axes(x, dim), keepdims=keepdim, ord=order)
 
