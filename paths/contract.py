@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from crosspath.models.workload.workload import Inputs, Outcome, Workload
+from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
 from crosspath.records import GraphBreak
 from crosspath.workers.messages import StageListener, Unsupported
 
@@ -25,6 +25,7 @@ __all__ = [
     "Target",
     "Unsupported",
     "Workload",
+    "to_outcome",
 ]
 
 
