@@ -45,6 +45,8 @@ class RunContest(Contest[RunResult]):
     def measure(self, entrants: list[Entrant[RunResult]], plan: Plan, interleaved: bool) -> None:
         session = self.session
         session.progress.show(self.title, "timing")
+        for entrant in entrants:
+            del entrant.row.missing["latency_ms"]
         runners = [Runner(e.worker, e.row.samples_ms, partial(self.drop, e)) for e in entrants]
         disturbance = time_in_rounds(runners, self.settings, plan, _SECONDS_A_PATH)
         entrants = [entrant for entrant in entrants if entrant.alive]

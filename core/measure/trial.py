@@ -48,6 +48,7 @@ class Trial(Bench):
         row.error, row.reference = worst_error(row.outputs), self.reference().name
         if row.error is None:
             row.missing["error"] = "the outputs could not be compared as numbers"
+        row.missing["latency_ms"] = "the run was stopped before this row was timed"
         row.compiles = compiled.compiles()
         row.compile_s = seconds if row.compiles else 0.0
         row.notes += facts.notes

@@ -124,7 +124,8 @@ class Crew:
         (caches / "tmp").mkdir(exist_ok=True)
         inherited = {k: v for k, v in os.environ.items() if k not in _DROPPED_VARIABLES}
         # Workers import crosspath, and any path plug-in, from wherever this process does.
-        search = os.pathsep.join(entry for entry in sys.path[1:] if entry)
+        # The first entry is left out: it is the script's folder, or the working one.
+        search = os.pathsep.join(filter(None, sys.path[0 if sys.flags.safe_path else 1 :]))
         return {
             **inherited,
             **ALLOCATOR_SETTINGS,
