@@ -17,7 +17,7 @@ def page(run: Run) -> list[Block]:
 
 def _summary(row: BreaksResult) -> str:
     if row.breaks is None or row.graphs is None:
-        return f"Its breaks are unknown, because tracing {figures.problem(row)}."
+        return f"Its breaks are unknown: {figures.problem(row)}."
     return (
         f"{plural(len(row.breaks), 'break')} and {plural(row.graphs, 'graph')}, in {row.mode} mode "
         f"under no_grad. {row.ops_outside_graphs} of {plural(row.ops or 0, 'op')} "

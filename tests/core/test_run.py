@@ -1,14 +1,16 @@
 """`run` from end to end, on the real compilers."""
 
 import json
+import subprocess
+import sys
 import threading
-import time
 
 import pytest
 import torch
 from torch import nn
 
 import crosspath
+from crosspath import machine
 
 FAULTY = """
 from crosspath.paths.eager import Eager
@@ -33,15 +35,15 @@ def forward(self, x):
 @pytest.fixture(scope="module")
 def llama(module_project):
     module_project.write("models/__init__.py", "raise SystemExit('the wrong models package')")
-    done = module_project.cli("run", "llama", "--set", "dim=128", "--out", "kept", "--strict")
+    done = module_project.cli(
+        "run", "llama", "--set", "dim=128", "--device", "cpu", "--out", "kept", "--strict"
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done, json.loads((module_project.root / "kept/run.json").read_text())
 
 
 def test_llama_is_ok_on_four_paths_with_every_figure(llama):
-    rows = {
-        row["path"]: row for row in llama[1]["results"] if row["device"] == "cpu"
-    } or pytest.skip("ran on a GPU")
+    rows = {row["path"]: row for row in llama[1]["results"]}
     assert {path: row["status"] for path, row in rows.items()} == dict.fromkeys(
         ("eager", "inductor", "onnx", "xla"), "ok"
     )
@@ -157,7 +159,7 @@ def test_a_live_module_is_compared_without_being_changed(project):
         crosspath.compare(module, (torch.ones(3),), {"scale": 2})
 
 
-def test_freezing_and_autotuning_show_that_they_took_effect(project, tmp_path):
+def test_freezing_and_autotuning_show_that_they_took_effect(project):
     project.model("net.py", "def forward(self, x):\n    return self.proj(x).relu()")
     paths = "inductor:freezing,inductor:max-autotune,inductor:cudagraphs"
     freezing, autotune, graphs = project.rows(
@@ -193,17 +195,11 @@ def test_inductor_never_passes_eager_off_as_compiled(project):
 
 
 def test_other_load_on_the_machine_is_flagged(project):
-    from crosspath import machine
-
     if machine.usable_cores() < len(machine.allowed_cpus()):
         pytest.skip("under a CPU quota, the other CPUs are spare")
-    import subprocess
-    import sys
-
     spin = [sys.executable, "-c", "while True: pass"]
     hogs = [subprocess.Popen(spin) for _ in machine.allowed_cpus()]
     try:
-        time.sleep(0.1)
         run = crosspath.run("rmsnorm", paths="eager", device="cpu")
     finally:
         for hog in hogs:
