@@ -45,7 +45,7 @@ KINDS = (
     ),
     Kind(
         "recurrent-module",
-        r"\A.*(RNN|GRU|LSTM)",
+        r"\A.*(RNN|GRU|LSTM)|allow_rnn",
         "Dynamo leaves nn.RNN, nn.GRU and nn.LSTM alone. Set --compile-option allow_rnn=true, or "
         "write the loop with their cell modules.",
     ),
