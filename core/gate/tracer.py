@@ -54,7 +54,7 @@ class Tracer:
         if row.breaks:
             sites = {(tracing.files[found.file], found.line): found for found in row.breaks}
             hits = self._count_hits(set(sites))
-            row.breaks = [replace(found, hits=max(1, hits[site])) for site, found in sites.items()]
+            row.breaks = [replace(found, hits=hits[site] or None) for site, found in sites.items()]
         return row
 
     def check(self, row: CheckResult, root: Path, gates: tuple[str, ...]) -> CheckResult:

@@ -184,3 +184,16 @@ def test_our_own_gate_covers_every_block_and_tolerates_no_break():
     known = read_baseline(REPOSITORY / BASELINE).models
     assert find_config(REPOSITORY).table.models == blocks == list(known)
     assert not any(entry.breaks or entry.uncompiled for entry in known.values())
+
+
+def test_hits_that_could_not_be_counted_are_missing(project):
+    forward = """
+    def forward(self, x):
+        self.count += 1
+        if self.count == 1:
+            print(x.cos())
+        return x.sin()
+    """
+    project.model("net.py", forward)
+    (row,) = crosspath.breaks("net.py", device="cpu").results
+    assert [found.hits for found in row.breaks] == [None]
