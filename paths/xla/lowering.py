@@ -30,7 +30,7 @@ class Lowering:
         for op in rules.KEPT_WHOLE:
             if op in table:
                 table.pop(op)
-        self._program = program = program.run_decompositions(table)
+        self.program = program = program.run_decompositions(table)
         self._on_gpu = on_gpu
         self.remarks: dict[str, None] = {}
         nodes = [
@@ -52,10 +52,10 @@ class Lowering:
         self, weights: Sequence[Array], inputs: Sequence[Array], key: Array | None
     ) -> list[Array]:
         self._key, self._draws = key, 0
-        signature = self._program.graph_signature
+        signature = self.program.graph_signature
         sources = {True: iter(inputs), False: iter(weights)}
         arguments = [next(sources[s.kind == InputKind.USER_INPUT]) for s in signature.input_specs]
-        results = self._evaluate(self._program.graph_module, arguments)
+        results = self._evaluate(self.program.graph_module, arguments)
         kinds = [spec.kind for spec in signature.output_specs]
         return [r for r, kind in zip(results, kinds, strict=True) if kind == OutputKind.USER_OUTPUT]
 
