@@ -1,12 +1,14 @@
-"""Every private part of Inductor that crosspath reads."""
+"""The private parts of Inductor that show what it did, and what it generated."""
 
 import contextlib
 import re
 from collections.abc import Callable, Iterator
+from types import ModuleType, SimpleNamespace
 from typing import Any, Self
 
 from torch._dynamo.utils import counters
 from torch._inductor import codecache, compile_fx, cudagraph_trees, cudagraph_utils, exc
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
 from crosspath.capture.patching import Moved, listening, wrapped
@@ -50,26 +52,40 @@ class Effects(contextlib.ExitStack):
             self.cudagraph_skips.append(found[1].partition(". Found from")[0].strip())
 
 
-@contextlib.contextmanager
-def counting_cpp_calls() -> Iterator[list[str]]:
-    """Lists each call that Inductor's wrappers make to a C++ kernel that it generated."""
-    called: list[str] = []
+def wrapper_modules() -> list[ModuleType]:
     wrappers = [module for module in codecache.PyCodeCache.modules if hasattr(module, "call")]
     if counters["inductor"] and not wrappers:
         raise Moved("Inductor's list of generated modules")
+    return list(dict.fromkeys(wrappers))
 
-    def counted(name: str) -> Callable[..., Any]:
-        def call(original: Callable[..., Any], *args: Any) -> Any:
-            called.append(name)
-            return original(*args)
 
-        return call
+@contextlib.contextmanager
+def routing_kernel_calls(route: Callable[[str, Callable[[], Any]], Any]) -> Iterator[None]:
+    """Each call that a wrapper makes to a generated kernel becomes `route(name, run)`."""
+
+    def routed(name: str, kernel: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return route(name, lambda: getattr(kernel, "run", kernel)(*args, **kwargs))
+
+        return SimpleNamespace(run=call) if hasattr(kernel, "run") else call
 
     with contextlib.ExitStack() as stack:
-        for module in set(wrappers):
-            for name in [name for name in vars(module) if re.match(r"cpp_(fused|\d)", name)]:
-                stack.enter_context(wrapped(module, name, counted(name)))
-        yield called
+        for module in wrapper_modules():
+            for name, kernel in list(vars(module).items()):
+                if re.match(r"cpp_(fused|\d)", name) or isinstance(kernel, CachingAutotuner):
+                    stack.callback(setattr, module, name, kernel)
+                    setattr(module, name, routed(name, kernel))
+        yield
+
+
+def chosen_binary(kernel: Any) -> tuple[str, dict[str, int]]:
+    """For a Triton kernel that has run: its key in Triton's cache, and its block sizes."""
+    (launcher,) = kernel.launchers
+    return launcher.cache_hash, block_sizes(launcher.config)
+
+
+def block_sizes(config: Any) -> dict[str, int]:
+    return {name: size for name, size in config.kwargs.items() if "BLOCK" in name}
 
 
 def raise_if_toolchain_is_missing(error: BaseException) -> None:

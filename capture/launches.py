@@ -1,22 +1,27 @@
-"""Counts what one call runs: launches on a GPU, ops on the CPU."""
+"""What one call runs: launches on a GPU, ops on the CPU."""
 
 from collections.abc import Callable
 from statistics import median, median_high
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from crosspath.capture.kernels.aten_work import does_work
 from crosspath.paths.contract import KernelCount, NotMeasured
 
 PROFILED_CALLS = 20
-_ALLOCATE_ONLY = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "_reinterpret", "sym_")
+_RANGE = "crosspath#"
+
+
+class Launch(NamedTuple):
+    name: str
+    milliseconds: float
 
 
 class OpCounter(TorchDispatchMode):
-    """Counts the ATen ops that do work. Views and bare allocations do none."""
+    """Counts the ATen ops that do work."""
 
     supports_higher_order_operators = True
 
@@ -30,33 +35,72 @@ class OpCounter(TorchDispatchMode):
         return True  # or Dynamo would run everything in eager while this mode is on
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_view = getattr(func, "is_view", False) or torch.Tag.inplace_view in getattr(
-            func, "tags", ()
-        )
-        is_query = getattr(func, "namespace", "") in ("prim", "profiler")
-        if not (is_view or is_query or func.__name__.startswith(_ALLOCATE_ONLY)):
-            self.count += 1
-            self._on_op()
+        if does_work(func):
+            return self.run_op(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
+
+    def run_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        self.count += 1
+        self._on_op()
+        return op(*args, **kwargs)
 
 
 def on_gpu(call: Callable[[], object]) -> KernelCount:
     """Kernels, copies and fills that the GPU ran for one call, whichever library launched them."""
-    times = _launch_times(call, PROFILED_CALLS)
-    if not times:
+    calls = _profiled_calls(call)
+    totals = [sum(launch.milliseconds for launch in launches) for launches in calls]
+    return KernelCount(median_high(map(len, calls)), "launches", median(totals))
+
+
+def typical_call(call: Callable[[], object]) -> list[Launch]:
+    """The commonest sequence of launches, each with its median time."""
+    alike: dict[tuple[str, ...], list[list[Launch]]] = {}
+    for launches in _profiled_calls(call):
+        alike.setdefault(tuple(launch.name for launch in launches), []).append(launches)
+    return [
+        Launch(same[0].name, median(launch.milliseconds for launch in same))
+        for same in zip(*max(alike.values(), key=len), strict=True)
+    ]
+
+
+def range_name(index: int) -> str:
+    return f"{_RANGE}{index}"
+
+
+def launches_by_range(call: Callable[[], object]) -> list[tuple[str, int | None]]:
+    """Each launch of one call, with the index of the named range in which the CPU asked for it."""
+    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
+        call()
+    on_cpu = [e for e in profiler.events() or () if e.device_type == DeviceType.CPU]
+    ranges = [e for e in on_cpu if e.name.startswith(_RANGE)]
+    asked_at = {e.id: e.time_range.start for e in on_cpu if e.name.startswith(("cu", "hip"))}
+
+    def range_of(launch: Any) -> int | None:
+        moment = asked_at.get(launch.id, -1)
+        inside = (e for e in ranges if e.time_range.start <= moment <= e.time_range.end)
+        return next((int(e.name.removeprefix(_RANGE)) for e in inside), None)
+
+    return [(launch.name, range_of(launch)) for launch in _gpu_events(profiler)]
+
+
+def _profiled_calls(call: Callable[[], object]) -> list[list[Launch]]:
+    launches = _launches(call, PROFILED_CALLS)
+    if not launches:
         raise NotMeasured("the profiler saw no work on the GPU")
-    each, uneven = divmod(len(times), PROFILED_CALLS)
+    each, uneven = divmod(len(launches), PROFILED_CALLS)
     if uneven:  # the calls differ, so each needs a profile of its own
-        calls = [_launch_times(call, 1) for _ in range(PROFILED_CALLS)]
-    else:
-        calls = [times[start : start + each] for start in range(0, len(times), each)]
-    return KernelCount(median_high(map(len, calls)), "launches", median(map(sum, calls)))
+        return [_launches(call, 1) for _ in range(PROFILED_CALLS)]
+    return [launches[start : start + each] for start in range(0, len(launches), each)]
 
 
-def _launch_times(call: Callable[[], object], calls: int) -> list[float]:
+def _launches(call: Callable[[], object], calls: int) -> list[Launch]:
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for _ in range(calls):
             call()
+    return [Launch(event.name, event.device_time / 1000) for event in _gpu_events(profiler)]
+
+
+def _gpu_events(profiler: profile) -> list[Any]:
     events = [e for e in profiler.events() or () if e.device_type == DeviceType.CUDA]
     events.sort(key=lambda event: event.time_range.start)
-    return [event.device_time / 1000 for event in events if not event.is_user_annotation]
+    return [event for event in events if not event.is_user_annotation]

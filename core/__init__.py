@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from crosspath.api import breaks, check, compare, run, shapes
+    from crosspath.api import breaks, check, compare, fusion, kernels, run, shapes
     from crosspath.doctor_checks import doctor
     from crosspath.errors import CrosspathError
     from crosspath.models.workload.catalog import list_models
@@ -19,6 +19,8 @@ __all__ = [
     "check",
     "compare",
     "doctor",
+    "fusion",
+    "kernels",
     "list_models",
     "load",
     "report",

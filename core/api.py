@@ -4,8 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
+from crosspath.errors import CrosspathError
 from crosspath.gate.checking import check_models
 from crosspath.gate.tracing_runs import find_breaks
+from crosspath.listing import runner as listing
 from crosspath.measure.runner import run_recipes
 from crosspath.models.workload.recipe import parse_recipes
 from crosspath.records import Run
@@ -58,6 +60,35 @@ def shapes(
     """Sends one sequence of calls through each path's ways of meeting new shapes."""
     settings = read_options(options)
     return sweep_recipes(parse_recipes(models, settings.params), sweep or {}, settings)
+
+
+def kernels(
+    models: ModelNames, *, target: str | Sequence[str] | None = None, **options: Unpack[Options]
+) -> Run:
+    """Lists each path's kernels with their code: Inductor's, unless `paths` says otherwise.
+
+    With a `target` such as "sm_90", they are generated for that chip and not run. A stored run
+    can stand in for the models.
+    """
+    settings = read_options(options)
+    stored = listing.stored_run(models)
+    if target is not None and (stored or options.get("device")):
+        other = "a stored run" if stored else "--device"
+        raise CrosspathError(f"--target does not go with {other}.", "Leave one of them out.")
+    if stored:
+        return listing.from_stored("kernels", stored, settings)
+    recipes = parse_recipes(models, settings.params)
+    if target is not None:
+        return listing.generate_kernels(recipes, target, settings)
+    return listing.list_kernels(recipes, settings)
+
+
+def fusion(models: ModelNames, **options: Unpack[Options]) -> Run:
+    """Every compiler's kernels, to be shown as a map of the model's lines."""
+    settings = read_options(options)
+    if stored := listing.stored_run(models):
+        return listing.from_stored("fusion", stored, settings)
+    return listing.map_fusion(parse_recipes(models, settings.params), settings)
 
 
 def check(

@@ -35,6 +35,21 @@ def write_atomically(file: Path, text: str) -> None:
             partial.unlink()
 
 
+def write_new(file: Path, text: str) -> None:
+    """Never over a file that says something else."""
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        is_taken = file.is_symlink() or (file.exists() and file.read_bytes() != text.encode())
+    except OSError as error:
+        raise CrosspathError(f"{file} could not be written: {error.strerror}.") from error
+    if is_taken:
+        raise CrosspathError(
+            f"{file} exists, and crosspath did not write it.",
+            "It was left alone, and run.json is saved. Give --out another folder.",
+        )
+    write_atomically(file, text)
+
+
 def read_text(file: Path) -> str:
     """The text however an editor saved it: with a BOM, as UTF-16, or with CRLF."""
     try:

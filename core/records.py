@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from crosspath.kernel_records import KernelListing, Limit, Roofline
+
 FORMAT = 1
 
 Status = Literal[
@@ -81,7 +83,9 @@ class Result:
 
 
 @dataclass(kw_only=True)
-class RunResult(Result):
+class RunResult(KernelListing, Result):
+    """A row of `run`, `kernels` or `fusion`."""
+
     error: float | None = None
     reference: str | None = None
     outputs: list[OutputCheck] = field(default_factory=list)
@@ -100,6 +104,12 @@ class RunResult(Result):
     kernel_count: int | None = None
     kernel_unit: str | None = None
     kernel_ms: float | None = None
+    roofline: Roofline | None = None
+    # The share of a call's time that goes to each limit, and the largest of them.
+    time_by_limit: dict[Limit, float] = field(default_factory=dict)
+    bound_by: Limit | None = None
+    # True if `device` is a chip for which the kernels were generated, and nothing ran.
+    generated_only: bool = False
     graphs: int | None = None
     compiles: int | None = None
     breaks: list[GraphBreak] | None = None
@@ -218,6 +228,8 @@ class Run:
 
 RESULT_TYPES: dict[str, type[Result]] = {
     "run": RunResult,
+    "kernels": RunResult,
+    "fusion": RunResult,
     "breaks": BreaksResult,
     "check": CheckResult,
     "shapes": ShapesResult,

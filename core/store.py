@@ -8,13 +8,14 @@ import re
 import secrets
 import threading
 from datetime import UTC, datetime
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Self
 
 import msgspec
 
 from crosspath.errors import CrosspathError
-from crosspath.files import read_text, write_atomically
+from crosspath.files import read_text, write_atomically, write_new
+from crosspath.kernel_files import kernel_files
 from crosspath.records import FORMAT, RESULT_TYPES, Run
 
 RUN_FILE = "run.json"
@@ -72,6 +73,7 @@ class RunFolder:
         self.folder = folder
         self._saving = threading.Lock()
         self._created: list[Path] = []
+        self._earlier_files: list[PurePosixPath] = []
         self._saved = False
         self._descriptor: int | None = None
 
@@ -96,9 +98,11 @@ class RunFolder:
             return
         with self._saving:
             if not self._saved:
-                self._set_aside_earlier(self.folder / RUN_FILE)
+                self._set_aside_earlier(self.folder)
             write_atomically(self.folder / RUN_FILE, to_json(run))
             self._saved = True
+            for name, text in kernel_files(run).items() if run.complete else ():
+                write_new(self.folder / name, text)
 
     def _claim(self, folder: Path) -> None:
         try:
@@ -123,17 +127,21 @@ class RunFolder:
             pass  # some network file systems cannot lock; each save is atomic all the same
         if (folder / RUN_FILE).exists():
             try:
-                load(folder / RUN_FILE)
+                self._earlier_files = list(kernel_files(load(folder / RUN_FILE)))
             except CrosspathError as error:
                 raise CrosspathError(
                     f"{folder / RUN_FILE} exists, and is not a run that this crosspath can read.",
                     "It was left alone. Give --out another folder.",
                 ) from error
 
-    @staticmethod
-    def _set_aside_earlier(file: Path) -> None:
-        if file.exists():
-            written = datetime.fromtimestamp(file.stat().st_mtime, UTC)
-            earlier = file.parent / "earlier"
-            earlier.mkdir(exist_ok=True)
-            file.rename(earlier / f"{written:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}.json")
+    def _set_aside_earlier(self, folder: Path) -> None:
+        file = folder / RUN_FILE
+        if not file.exists():
+            return
+        written = datetime.fromtimestamp(file.stat().st_mtime, UTC)
+        earlier = folder / "earlier" / f"{written:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+        earlier.parent.mkdir(exist_ok=True)
+        for name in self._earlier_files:
+            if (folder / name).is_file():
+                os.renames(folder / name, earlier / name)
+        file.rename(earlier.with_suffix(".json"))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from crosspath.kernel_records import Kernel, KernelListing
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
 from crosspath.records import GraphBreak
 from crosspath.workers.messages import StageListener, Unsupported
@@ -19,7 +20,9 @@ __all__ = [
     "Compiled",
     "Facts",
     "Inputs",
+    "Kernel",
     "KernelCount",
+    "KernelListing",
     "NotMeasured",
     "Outcome",
     "Target",
@@ -119,6 +122,10 @@ class Compiled(ABC):
 
     def count_kernels(self, bound: Any) -> KernelCount:
         raise NotMeasured("this path does not count its kernels")
+
+    def kernels(self, bound: Any, stages: bool) -> KernelListing:
+        """Asked last of all. With `stages`, also what lies beneath each kernel's source."""
+        raise NotMeasured("this path does not list its kernels")
 
     def gpu_memory(self, bound: Any) -> tuple[int, str]:
         """The most GPU memory that a call needs beyond the weights, and how that was found."""

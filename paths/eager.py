@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from crosspath.capture import launches
+from crosspath.capture.kernels.watching import Watcher, count_own_ops
 from crosspath.models.workload.slots import Checkpoint
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
-from crosspath.paths.contract import Compiled, KernelCount, Target
+from crosspath.paths.contract import Compiled, KernelCount, KernelListing, Target
 
 VARIANTS = {
     "eager": {
@@ -53,6 +54,11 @@ class TorchCallable(Compiled):
         with launches.OpCounter() as counter:
             self.call(bound)
         return KernelCount(counter.count, "ops")
+
+    def kernels(self, bound: Inputs, stages: bool) -> KernelListing:
+        findings = Watcher(self.workload.module).findings(lambda: self.call(bound), self._on_gpu)
+        count_own_ops(findings, findings.drafts)
+        return findings.listing()
 
     def gpu_memory(self, bound: Inputs) -> tuple[int, str]:
         torch.cuda.reset_peak_memory_stats()

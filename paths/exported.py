@@ -5,7 +5,6 @@ registered pytrees. So the module is wrapped: its state goes in and comes out as
 """
 
 import copy
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,14 +17,14 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.traceback import annotate, preserve_node_meta
 from torch.overrides import TorchFunctionMode
 
-from crosspath.errors import calling_site, is_model_code, raised_at, short_path
+from crosspath.capture.kernels.fx_ops import SITE, origin_of
+from crosspath.errors import calling_site, raised_at
 from crosspath.models.workload.slots import Checkpoint, read_slot, write_slot
 from crosspath.models.workload.tree import map_tensors, tensors
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
 from crosspath.paths.contract import Target
 from crosspath.workers.messages import Explained
 
-_SITE = "crosspath_site"
 _SYMBOLIC_DTYPES = {
     torch.SymInt: torch.int64,
     torch.SymFloat: torch.float64,
@@ -97,11 +96,7 @@ def export(
 
 def source_of(node: torch.fx.Node) -> str | None:
     """The model's innermost line behind a node, as FILE:LINE."""
-    if site := node.meta.get("custom", {}).get(_SITE):
-        return site
-    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    sites = (f"{short_path(file)}:{line}" for file, line in reversed(frames) if is_model_code(file))
-    return next(sites, None)
+    return origin_of(node).line
 
 
 def list_ops(sites_by_op: dict[str, list[str | None]]) -> str:
@@ -119,7 +114,7 @@ class _MarkingSites(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():  # inside a branch of `torch.cond`
             return func(*args, **(kwargs or {}))
         site = calling_site()
-        with annotate({_SITE: site and f"{short_path(site[0])}:{site[1]}"}):
+        with annotate({SITE: site and f"{site[0]}:{site[1]}"}):
             return func(*args, **(kwargs or {}))
 
 

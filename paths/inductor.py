@@ -7,9 +7,21 @@ import torch
 
 from crosspath.capture import inductor_internals, launches
 from crosspath.capture.compile_options import CompileOptions
+from crosspath.capture.kernels.inductor_kernels import InductorKernels
+from crosspath.capture.kernels.inductor_notes import Noting
+from crosspath.capture.patching import Moved
 from crosspath.capture.tracing import Tracing
 from crosspath.models.workload.workload import Inputs, Workload
-from crosspath.paths.contract import CallFacts, Compiled, Facts, KernelCount, Target, Unsupported
+from crosspath.paths.contract import (
+    CallFacts,
+    Compiled,
+    Facts,
+    KernelCount,
+    KernelListing,
+    NotMeasured,
+    Target,
+    Unsupported,
+)
 from crosspath.paths.eager import TorchCallable
 
 VARIANTS = {
@@ -59,6 +71,11 @@ class Inductor(TorchCallable):
         self.tracing = Tracing(count_runs=bool(workload.calls)).__enter__()
         self._seen = self.tracing.tally()
         self._effects = inductor_internals.Effects().__enter__()
+        self._cannot_list: str | None = None
+        try:
+            self._noting = Noting().__enter__()
+        except Moved as error:
+            self._cannot_list = str(error)
         self._wants_cudagraphs = options.uses_cudagraphs and target.device.type == "cuda"
         self._wants_freezing = bool(options.inductor.get("freezing"))
         super().__init__(workload, target, options.compile(workload.module))
@@ -121,13 +138,25 @@ class Inductor(TorchCallable):
     def count_kernels(self, bound: Inputs) -> KernelCount:
         return count_kernels(lambda: self.call(bound), self.target)
 
+    def kernels(self, bound: Inputs, stages: bool) -> KernelListing:
+        if self._cannot_list:
+            raise NotMeasured(self._cannot_list)
+        reader, call = InductorKernels(self.workload.module), lambda: self.call(bound)
+        if self._wants_cudagraphs and self._effects.has_cudagraphs():
+            return reader.replayed(call, stages).listing()
+        return reader.watched(call, self._on_gpu, stages).listing()
+
 
 def count_kernels(call: Callable[[], object], target: Target) -> KernelCount:
     if target.device.type == "cuda":
         return launches.on_gpu(call)
-    with launches.OpCounter() as library, inductor_internals.counting_cpp_calls() as generated:
+    counter = launches.OpCounter()
+    with (
+        counter,
+        inductor_internals.routing_kernel_calls(lambda _, run: counter.run_op(run, (), {})),
+    ):
         call()
-    return KernelCount(library.count + len(generated), "calls")
+    return KernelCount(counter.count, "calls")
 
 
 def prepare(workload: Workload, target: Target) -> Compiled:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from crosspath.measure import stats
 from crosspath.records import RunResult
 from crosspath.reports.figures import listing
+from crosspath.reports.kernel_words import bound
 
 _TROUBLE = {
     "wrong": "gave a wrong answer",
@@ -18,7 +19,15 @@ _TROUBLE = {
 
 
 def advise(rows: Sequence[RunResult]) -> str:
-    return " ".join(filter(None, [_what_to_use(rows), _what_went_wrong(rows)]))
+    return " ".join(filter(None, [_what_to_use(rows), _what_bounds(rows), _what_went_wrong(rows)]))
+
+
+def _what_bounds(rows: Sequence[RunResult]) -> str:
+    rated = [row for row in rows if row.status == "ok" and row.bound_by and row.latency_ms]
+    if not rated:
+        return ""
+    fastest = min(rated, key=lambda row: row.latency_ms.median if row.latency_ms else 0)
+    return f"On {fastest.path} the model is {bound(fastest)}."
 
 
 def _what_to_use(rows: Sequence[RunResult]) -> str:

@@ -35,7 +35,18 @@ class Table:
     layout: str
 
 
-Block = Heading | Paragraph | Bullets | Table
+@dataclass(frozen=True)
+class Code:
+    text: str
+    # A name that Pygments knows.
+    language: str
+
+    @property
+    def printable(self) -> str:
+        return "\n".join(map(printable, self.text.expandtabs(4).rstrip().split("\n")))
+
+
+Block = Heading | Paragraph | Bullets | Table | Code
 
 
 def printable(text: str) -> str:
@@ -43,13 +54,15 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def to_text(blocks: Sequence[Block]) -> str:
+def to_text(blocks: Sequence[Block], colour: bool = False) -> str:
     parts = []
     for block in blocks:
         if isinstance(block, Table):
             parts.append(_text_table(block))
         elif isinstance(block, Bullets):
             parts.append("\n".join(_wrap(item, "- ", "  ") for item in block.items))
+        elif isinstance(block, Code):
+            parts.append(_highlighted(block) if colour else block.printable)
         else:
             parts.append(_wrap(block.text))
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -64,9 +77,20 @@ def to_markdown(blocks: Sequence[Block]) -> str:
             parts.append("\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows)))
         elif isinstance(block, Bullets):
             parts.append("\n".join(f"- {_escape(item)}" for item in block.items))
+        elif isinstance(block, Code):
+            fence = "``" + max(re.findall("`+", block.text), key=len, default="`")
+            parts.append(f"{fence}{block.language}\n{block.printable}\n{fence}")
         else:
             parts.append(("### " if isinstance(block, Heading) else "") + _escape(block.text))
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _highlighted(code: Code) -> str:
+    from pygments import highlight
+    from pygments.formatters import TerminalFormatter
+    from pygments.lexers import get_lexer_by_name
+
+    return highlight(code.printable, get_lexer_by_name(code.language), TerminalFormatter()).rstrip()
 
 
 def _escape(text: str) -> str:

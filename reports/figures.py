@@ -56,7 +56,8 @@ def by_workload(rows: Iterable[Row]) -> dict[str, list[Row]]:
     for row in rows:
         model = f"{row.model} ({assignments(row.params)})" if row.params else row.model
         dtype = f"autocast to {row.dtype}" if row.autocast else row.dtype
-        groups.setdefault(f"{model} on {row.device}, {dtype}", []).append(row)
+        relation = "generated for" if getattr(row, "generated_only", False) else "on"
+        groups.setdefault(f"{model} {relation} {row.device}, {dtype}", []).append(row)
     return groups
 
 
@@ -81,7 +82,7 @@ def footer(run: Run, packages: Sequence[str]) -> list[Block]:
     hardware, versions = run.environment.get("hardware", {}), run.environment.get("versions", {})
     threads = run.environment.get("settings", {}).get("threads", "?")
     used = [f"{hardware.get('cpu', 'unknown CPU')}, threads: {threads}"]
-    if any(row.device != "cpu" for row in run.results):
+    if any(row.device.startswith("cuda") for row in run.results):
         used[:0] = dict.fromkeys(gpu["name"] for gpu in hardware.get("gpus", []))
     software = ", ".join(f"{name} {versions[name]}" for name in packages if name in versions)
     blocks: list[Block] = [Paragraph("; ".join([*used, software]))]

@@ -1,4 +1,4 @@
-"""Records as CSV: one line a row, or a step of `shapes`, with its numbers unrounded."""
+"""Records as CSV: one line a row, a step of `shapes` or a kernel, with its numbers unrounded."""
 
 import csv
 import io
@@ -7,24 +7,31 @@ from typing import Any
 
 import msgspec
 
-from crosspath.records import Run
+from crosspath.records import Result, Run
 from crosspath.reports.document import printable
 from crosspath.reports.figures import assignments
 
 _INTERVALS = ("latency_ms", "speedup")
-_TOO_DEEP = ("outputs", "samples_ms", "traceback")
+_TOO_DEEP = ("outputs", "samples_ms", "traceback", "steps", "kernels", "files", "source_lines")
+_LINE_FOR_EACH = {
+    "shapes": ("steps", "step_"),
+    "kernels": ("kernels", "kernel."),
+    "fusion": ("kernels", "kernel."),
+}
 
 
 def to_csv(runs: Sequence[Run]) -> str:
-    rows = [row for run in runs for row in run.results]
     return table_to_csv(
-        [line for row in rows for line in _lines(msgspec.to_builtins(row, enc_hook=repr))]
+        [line for run in runs for row in run.results for line in _lines(row, run.command)]
     )
 
 
-def _lines(row: dict[str, Any]) -> list[dict[str, Any]]:
-    steps = [{f"step_{k}": v for k, v in flatten(step).items()} for step in row.pop("steps", ())]
-    return [flatten(row) | step for step in steps or [{}]]
+def _lines(result: Result, command: str) -> list[dict[str, Any]]:
+    row = msgspec.to_builtins(result, enc_hook=repr)
+    key, prefix = _LINE_FOR_EACH.get(command, ("", ""))
+    parts = [{prefix + k: v for k, v in flatten(part).items()} for part in row.get(key) or ()]
+    own = flatten(row)
+    return [own | part for part in parts or [{}]]
 
 
 def table_to_csv(rows: Sequence[dict[str, Any]]) -> str:

@@ -1,5 +1,6 @@
 """From a command's parsed flags to its printed answer and exit status."""
 
+import os
 import shlex
 import sys
 from collections.abc import Callable
@@ -8,8 +9,9 @@ from typing import Any
 import typer
 
 from crosspath.cli.flags import parse_assignments
+from crosspath.errors import CrosspathError
 from crosspath.records import RAN, Run
-from crosspath.reports import check_format, render
+from crosspath.reports import View, check_format, render
 from crosspath.reports.document import printable
 from crosspath.settings import Options
 from crosspath.store import RUN_FILE, new_run_folder
@@ -20,19 +22,26 @@ NOT_OK, NO_ANSWER, INTERRUPTED = 1, 2, 130
 def answer(command: Callable[..., Run], flags: dict[str, Any], store: bool = True) -> Run:
     """Calls `command` with the shared options among `flags`, and prints what it returns."""
     check_format(flags["format"])
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    view = View(flags.get("show"), flags.get("stage"), flags.get("by", "line"), colour)
     options = {key: value for key, value in flags.items() if key in Options.__annotations__}
     options["params"] = parse_assignments(flags["params"], "--set")
     options["compile_options"] = parse_assignments(flags["compile_options"], "--compile-option")
     options["progress"] = not flags["quiet"]
     folder = options["out"] = flags["out"] or (new_run_folder() if store else None)
-    again = f"crosspath report {printable(shlex.quote(str(folder)))}"
+    reader = "kernels" if "show" in flags else "report"
+    again = f"crosspath {reader} {printable(shlex.quote(str(folder)))}"
     try:
         run = command(**options)
     except KeyboardInterrupt:
         kept = folder and (folder / RUN_FILE).exists()
         print("\nstopped" + (f"; finished rows are kept: {again}" if kept else ""), file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None
-    print(render([run], flags["format"]), end="", flush=True)
+    try:
+        print(render([run], flags["format"], view), end="", flush=True)
+    except CrosspathError as error:  # what was asked for is not there, but the work is not lost
+        kept = f" The run is kept: {again}" if folder else ""
+        raise CrosspathError(error.cause, error.fix + kept) from error
     for row in run.results if flags["traceback"] else ():
         if row.traceback:
             lines = [f"{row.model} on {row.device}, {row.path}:", *row.traceback.splitlines()]

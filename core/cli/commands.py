@@ -12,6 +12,7 @@ import typer
 import crosspath
 from crosspath.cli import flags
 from crosspath.cli.answering import NOT_OK, answer, exit_by_status
+from crosspath.listing.runner import stored_run
 from crosspath.reports import check_format, github, listings
 from crosspath.store import latest_run
 
@@ -162,6 +163,79 @@ def check(
         stream = sys.stdout if format == "table" else sys.stderr
         print(github.annotations(run), end="", file=stream)
     raise typer.Exit(0 if run.passed else NOT_OK)
+
+
+@app.command()
+def kernels(
+    models: flags.ModelsOrRun,
+    show: Annotated[
+        str | None,
+        typer.Option(
+            metavar="WHICH", help="A kernel's number or name, FILE:LINE, wrapper, graph or all."
+        ),
+    ] = None,
+    stage: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="For Triton: source, ttir, ttgir, llir, ptx, sass or amdgcn."
+        ),
+    ] = None,
+    target: Annotated[
+        str | None,
+        typer.Option(
+            metavar="A,B", help="Generate for sm_80, sm_90, sm_100 or gfx942, with no GPU."
+        ),
+    ] = None,
+    paths: flags.Paths = None,
+    device: flags.Device = None,
+    dtype: flags.Dtype = None,
+    autocast: flags.Autocast = False,
+    params: flags.Params = None,
+    compile_options: flags.CompileOptions = None,
+    threads: flags.Threads = None,
+    jobs: flags.Jobs = None,
+    timeout: flags.Timeout = None,
+    tolerance: flags.Tolerance = None,
+    memory: flags.Memory = None,
+    seed: flags.Seed = 0,
+    cache: flags.Cache = None,
+    out: flags.Out = None,
+    format: flags.Format = "table",
+    strict: flags.Strict = False,
+    quiet: flags.Quiet = False,
+    traceback: flags.Traceback = False,
+) -> None:
+    """What code did each compiler generate? Inductor's, unless --paths says otherwise."""
+    command = partial(crosspath.kernels, models, target=target)
+    exit_by_status(answer(command, locals(), store=not stored_run(models)), strict)
+
+
+@app.command()
+def fusion(
+    models: flags.ModelsOrRun,
+    by: Annotated[str, typer.Option(metavar="SIDE", help="line or module.")] = "line",
+    paths: flags.Paths = None,
+    device: flags.Device = None,
+    dtype: flags.Dtype = None,
+    autocast: flags.Autocast = False,
+    params: flags.Params = None,
+    compile_options: flags.CompileOptions = None,
+    threads: flags.Threads = None,
+    jobs: flags.Jobs = None,
+    timeout: flags.Timeout = None,
+    tolerance: flags.Tolerance = None,
+    memory: flags.Memory = None,
+    seed: flags.Seed = 0,
+    cache: flags.Cache = None,
+    out: flags.Out = None,
+    format: flags.Format = "table",
+    strict: flags.Strict = False,
+    quiet: flags.Quiet = False,
+    traceback: flags.Traceback = False,
+) -> None:
+    """Which of my lines did each compiler put in which kernel?"""
+    command = partial(crosspath.fusion, models)
+    exit_by_status(answer(command, locals(), store=not stored_run(models)), strict)
 
 
 @app.command()

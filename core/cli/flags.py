@@ -15,6 +15,9 @@ Models = Annotated[
         help="A reference block, FILE.py[:FUNCTION], package.module:FUNCTION, hf:ID or FILE.pt2.",
     ),
 ]
+ModelsOrRun = Annotated[
+    list[str], typer.Argument(metavar="MODEL...", help="Models as for `run`, or one stored run.")
+]
 Paths = Annotated[
     str | None,
     typer.Option(
@@ -72,7 +75,7 @@ Out = Annotated[
     Path | None,
     typer.Option(
         metavar="DIR",
-        help="Where to save the run. `run` and `shapes` use .crosspath/runs if not told.",
+        help="Where to save the run. Default: .crosspath/runs, except for `breaks` and `check`.",
     ),
 ]
 Format = Annotated[str, typer.Option(metavar="NAME", help="table, markdown, csv or json.")]

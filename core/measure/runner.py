@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from crosspath.errors import CrosspathError
-from crosspath.measure import stats
+from crosspath.measure import limits, stats
 from crosspath.measure.contest import Contest, Entrant, hold_contests
 from crosspath.measure.plans import Plan
 from crosspath.measure.timing import Runner, time_in_rounds
@@ -16,20 +16,15 @@ from crosspath.records import Run, RunResult
 from crosspath.settings import Settings
 from crosspath.workers.messages import Failure
 
-_FIGURES = ("error", "latency_ms", "compile_s", "peak_memory_bytes", "kernel_count")
-_SECONDS_A_PATH = 1.5
-
-
-def run_recipes(recipes: Sequence[Recipe], settings: Settings) -> Run:
-    for device in settings.devices:
-        choose_paths(settings.paths, device)
-    return hold_contests(
-        "run", RunContest, recipes, settings, ("crosspath.measure.builder:Builder",)
-    )
+_FIGURES = ("error", "latency_ms", "compile_s", "peak_memory_bytes", "kernel_count", "kernels")
 
 
 class RunContest(Contest[RunResult]):
     job = "crosspath.measure.trial:Trial"
+    command = "run"
+    seconds_a_path = 1.5
+    # Whether to keep each Triton kernel's IR and assembly.
+    stages = False
 
     def choose(self, device: str) -> dict[str, PathInfo]:
         return choose_paths(self.settings.paths, device)
@@ -48,7 +43,7 @@ class RunContest(Contest[RunResult]):
         for entrant in entrants:
             del entrant.row.missing["latency_ms"]
         runners = [Runner(e.worker, e.row.samples_ms, partial(self.drop, e)) for e in entrants]
-        disturbance = time_in_rounds(runners, self.settings, plan, _SECONDS_A_PATH)
+        disturbance = time_in_rounds(runners, self.settings, plan, self.seconds_a_path)
         entrants = [entrant for entrant in entrants if entrant.alive]
         for row in (entrant.row for entrant in entrants):
             row.interleaved, row.latency_ms = interleaved, stats.latency_if_steady(row.samples_ms)
@@ -59,6 +54,10 @@ class RunContest(Contest[RunResult]):
         session.progress.show(self.title, "counting kernels and memory")
         # On a GPU this times kernels, and so is done alone.
         session.crew.each(self._inspect, entrants, 1 if plan.on_gpu else self.settings.jobs)
+        session.progress.show(self.title, "reading and timing kernels")
+        for entrant in entrants:
+            self._fill(entrant, "capture", ("kernels",), self.stages)
+        self._set_against_roofline(entrants, keep=not (disturbance or plan.warnings))
         for entrant in entrants if self.settings.warm_cache else ():
             self._compile_warm(entrant, plan)
 
@@ -70,14 +69,27 @@ class RunContest(Contest[RunResult]):
                     row.missing.setdefault(figure, f"the row is {row.status}")
 
     def _inspect(self, entrant: Entrant[RunResult]) -> None:
-        row = entrant.row
+        self._fill(entrant, "inspect", ("peak_memory_bytes", "kernel_count"))
+
+    def _fill(
+        self, entrant: Entrant[RunResult], request: str, figures: Sequence[str], *arguments: Any
+    ) -> None:
+        row, limit = entrant.row, self.settings.timeout
         try:
-            vars(row).update(
-                vars(entrant.worker.ask("inspect", row, timeout=self.settings.timeout))
-            )
+            vars(row).update(vars(entrant.worker.ask(request, row, *arguments, timeout=limit)))
         except Failure as failure:
-            for figure in ("peak_memory_bytes", "kernel_count"):
-                row.missing[figure] = f"measuring it failed: {failure.reason}"
+            row.missing |= dict.fromkeys(figures, f"measuring it failed: {failure.reason}")
+
+    def _set_against_roofline(self, entrants: list[Entrant[RunResult]], keep: bool) -> None:
+        listed = [entrant for entrant in entrants if entrant.row.kernels]
+        try:
+            for entrant in listed[:1]:
+                roofline = entrant.worker.ask("roofline", keep, timeout=self.settings.timeout)
+            for entrant in listed:
+                limits.set_against(entrant.row, roofline)
+        except Failure as failure:
+            for entrant in listed:
+                entrant.row.missing["bound_by"] = f"the device was not measured: {failure.reason}"
 
     def _compile_warm(self, cold: Entrant[RunResult], plan: Plan) -> None:
         row = cold.row
@@ -92,6 +104,15 @@ class RunContest(Contest[RunResult]):
             row.missing["warm_compile_s"] = str(error)
         worker.close()
         self.show(row, row.status, done=True)
+
+
+def run_recipes(
+    recipes: Sequence[Recipe], settings: Settings, kind: type[RunContest] = RunContest
+) -> Run:
+    for device in settings.devices:
+        choose_paths(settings.paths, device)
+    builder = ("crosspath.measure.builder:Builder",)
+    return hold_contests(kind.command, kind, recipes, settings, builder)
 
 
 def compare_with_eager(rows: Sequence[RunResult]) -> None:

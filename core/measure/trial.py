@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from statistics import median
 
 from crosspath.errors import describe
+from crosspath.kernel_records import Roofline
 from crosspath.measure import memory
 from crosspath.measure.bench import Bench
 from crosspath.measure.judge import worst_error
 from crosspath.measure.plans import Plan
+from crosspath.measure.roofline import roofline_of
 from crosspath.paths.contract import NotMeasured
 from crosspath.records import RunResult
 
@@ -85,6 +87,15 @@ class Trial(Bench):
             row.kernel_count, row.kernel_unit = kernels.count, kernels.unit
             row.kernel_ms = kernels.milliseconds
         return row
+
+    def capture(self, row: RunResult, stages: bool) -> RunResult:
+        with _or_missing(row, "kernels"):
+            bound = self.ready(self.workload.inputs, self._bound)
+            vars(row).update(vars(self.compiled.kernels(bound, stages)))
+        return row
+
+    def roofline(self, keep: bool) -> Roofline:
+        return roofline_of(self.target, self.settings.cache, keep)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -88,13 +88,19 @@ class Crew:
         return folder
 
     def spawn(
-        self, job: str, *arguments: Any, on_gpu: bool = False, folder: Path | None = None
+        self,
+        job: str,
+        *arguments: Any,
+        on_gpu: bool = False,
+        folder: Path | None = None,
+        variables: Mapping[str, str] | None = None,
     ) -> Worker:
         """`job` is "module:Class". A worker given an earlier one's folder finds its caches."""
         with self._lock:
             self.raise_if_stopped()
             folder = folder or self.new_folder()
-            worker = Worker(folder / "log", self._environment(folder, on_gpu), self._forget)
+            environment = {**self._environment(folder, on_gpu), **(variables or {})}
+            worker = Worker(folder / "log", environment, self._forget)
             self._workers[worker.pid] = worker
             self._tell_janitor(f"+{worker.pid}")
         worker.start(job, *arguments)

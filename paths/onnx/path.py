@@ -1,16 +1,19 @@
 """ONNX Runtime."""
 
-import json
 import tempfile
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnxruntime as ort
 import onnxscript.optimizer  # noqa: F401  (loaded now, so that it is not counted as compiling)
 import torch
 
+from crosspath.capture.kernels.onnx_kernels import OnnxKernels, mark_nodes
+from crosspath.capture.kernels.onnx_work import read_profile
+from crosspath.capture.kernels.watching import repeated
 from crosspath.errors import first_line
 from crosspath.paths import exported, varying
 from crosspath.paths.contract import (
@@ -19,6 +22,7 @@ from crosspath.paths.contract import (
     Facts,
     Inputs,
     KernelCount,
+    KernelListing,
     NotMeasured,
     Outcome,
     Target,
@@ -44,6 +48,7 @@ VARIANTS = {
         "weight_copies": 3,
     },
 }
+_WEIGHTS_FILE = "session.optimized_model_external_initializers_file_name"
 
 
 @dataclass
@@ -52,13 +57,6 @@ class Bound:
     inputs: list[Any]
     # Each fed-back output is written here, and then trades places with the value it replaces.
     spares: list[Any] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Node:
-    name: str
-    op: str
-    provider: str
 
 
 class Onnx(Compiled):
@@ -73,6 +71,8 @@ class Onnx(Compiled):
         self._shapes = varying.AcceptedShapes(workload, self._example, program, axes)
         if target.device.type != "cpu":
             program = on_cpu(program, target.autocast)
+        mark_nodes(program)
+        self._program, self._folder = program, tempfile.TemporaryDirectory()
         *others, last = self._provider.opsets
         for opset in others:
             try:
@@ -147,28 +147,45 @@ class Onnx(Compiled):
             raise NotMeasured("ONNX Runtime's profile listed no node")
         return KernelCount(len(self._nodes), "nodes")
 
+    def kernels(self, bound: Bound, stages: bool) -> KernelListing:
+        """Saving the optimised graph and profiling both slow a session, so this opens another."""
+        options, saved = ort.SessionOptions(), self._file.with_name("optimised.onnx")
+        options.optimized_model_filepath = str(saved)
+        options.add_session_config_entry(_WEIGHTS_FILE, "optimised.data")
+        self._open(self._file, options)
+        self.reset()
+        bound = self.bind(self._latest.fresh())
+        calls = len(repeated(lambda: self.call(bound)))
+        ran = read_profile(Path(self._session.end_profiling()), calls)
+        graphs = (onnx.load(file, load_external_data=False).graph for file in (self._file, saved))
+        findings = OnnxKernels(self._program, *graphs).findings(ran)
+        if self._provider.name != CPU_PROVIDER:
+            findings.notes.append(
+                "nodes are not timed: on a GPU the profile has only their dispatch"
+            )
+        return findings.listing()
+
     def gpu_memory(self, bound: Bound) -> tuple[int, str]:
         raise NotMeasured(f"{self._provider.name} does not report its GPU memory")
 
     def _start(self, program: torch.export.ExportedProgram, opset: int) -> None:
         """Loading is not proof that a graph works, so it is run once, and that run is profiled."""
         self._opset = opset
-        with tempfile.TemporaryDirectory() as folder:
-            self._target.enter("export")
-            write_onnx(program, opset, file := Path(folder, "model.onnx"))
-            self._target.enter("compile")
-            self._open(file)
-            self._target.enter("run")
-            self.reset()
-            self.call(self.bind(self._example))
-            self._nodes = _profiled_nodes(Path(self._session.end_profiling()))
+        self._target.enter("export")
+        self._file = Path(self._folder.name, f"model-{opset}.onnx")
+        write_onnx(program, opset, self._file)
+        self._target.enter("compile")
+        self._open(self._file, ort.SessionOptions())
+        self._target.enter("run")
+        self.reset()
+        self.call(self.bind(self._example))
+        self._nodes = read_profile(Path(self._session.end_profiling()), calls=1)
         self.reset()
         provider = self._provider.name
         if self._nodes and all(node.provider != provider for node in self._nodes):
             raise Unsupported(f"{provider} took no node, so this would only time the CPU")
 
-    def _open(self, file: Path) -> None:
-        options = ort.SessionOptions()
+    def _open(self, file: Path, options: ort.SessionOptions) -> None:
         options.intra_op_num_threads = self._target.threads
         # Otherwise its pool spins for 44 ms after each call, into the next path's round.
         options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -200,14 +217,6 @@ class Onnx(Compiled):
             self._bind_input(bound, position, current[position])
             bound.binding.bind_ortvalue_output(name, spare)
         return [current[position] for position in self._signature.fed_back]
-
-
-def _profiled_nodes(profile: Path) -> list[Node]:
-    return [
-        Node(event["name"].removesuffix("_kernel_time"), args["op_name"], args["provider"])
-        for event in json.loads(profile.read_text())
-        if event["cat"] == "Node" and "provider" in (args := event["args"])
-    ]
 
 
 def _plain(error: Exception) -> str:

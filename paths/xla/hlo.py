@@ -2,14 +2,12 @@
 
 import re
 
-_NO_WORK = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all"}
-_OPCODE = re.compile(r" = (?:\(.*?\)|\S+) ([a-z][a-z\-]*)\(")
+from crosspath.capture.kernels.hlo_text import NO_WORK, parse
 
 
 def count_instructions(text: str) -> int:
     """Fusions, library calls and copies in the entry computation."""
-    entry = text.partition("\nENTRY ")[2].partition("\n}")[0]
-    return sum(opcode not in _NO_WORK for opcode in _OPCODE.findall(entry))
+    return sum(instruction.opcode not in NO_WORK for instruction in parse(text).instructions)
 
 
 def multiplies_in_float32(text: str) -> bool:

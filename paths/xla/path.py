@@ -7,6 +7,7 @@ import jax
 import torch
 
 from crosspath.capture import launches
+from crosspath.capture.kernels.hlo_kernels import HloKernels
 from crosspath.errors import first_line
 from crosspath.measure.memory import release_free_memory
 from crosspath.paths import exported, varying
@@ -17,6 +18,7 @@ from crosspath.paths.contract import (
     Facts,
     Inputs,
     KernelCount,
+    KernelListing,
     NotMeasured,
     Outcome,
     Target,
@@ -26,6 +28,7 @@ from crosspath.paths.contract import (
 from crosspath.paths.xla import hlo
 from crosspath.paths.xla.arrays import to_jax, to_torch
 from crosspath.paths.xla.lowering import Lowering
+from crosspath.paths.xla.thunks import thunk_times
 
 VARIANTS = {
     "xla": {
@@ -53,6 +56,7 @@ class Program:
     weights: list[jax.Array]
     signature: exported.Signature
     draws_random: bool
+    graph: torch.fx.GraphModule
 
 
 @dataclass
@@ -132,6 +136,12 @@ class Xla(Compiled):
             raise NotMeasured("no instruction was found in XLA's optimised program")
         return KernelCount(count, "thunks")
 
+    def kernels(self, bound: Bound, stages: bool) -> KernelListing:
+        reader = HloKernels(bound.program.executable.as_text(), bound.program.graph)
+        if self._target.device.type == "cuda":
+            return reader.on_gpu(launches.typical_call(lambda: self.call(bound))).listing()
+        return reader.on_cpu(thunk_times(lambda: self.call(bound))).listing()
+
     def gpu_memory(self, bound: Bound) -> tuple[int, str]:
         plan = bound.program.executable.memory_analysis()
         needed = plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
@@ -156,7 +166,8 @@ class Xla(Compiled):
         release_free_memory()  # what export left, before the compile that is this worker's peak
         executable = lowered.compile()
         self._target.enter("run")
-        return Program(executable, weights, signature, lowering.draws_random)
+        graph = lowering.program.graph_module
+        return Program(executable, weights, signature, lowering.draws_random, graph)
 
     def _weight(self, tensor: torch.Tensor) -> jax.Array:
         """Copied once, however many names and programs share it."""

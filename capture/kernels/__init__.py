@@ -1,0 +1,1 @@
+"""Readers that turn what each compiler made into the one kernel record."""

@@ -1,0 +1,161 @@
+"""XLA's kernels: the instructions of its optimised program, tied to the ops that were lowered."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from torch import fx
+
+from crosspath.capture.kernels import aten_work, fx_ops, hlo_text, hlo_work, matching
+from crosspath.capture.kernels.drafts import Draft, Findings
+from crosspath.capture.kernels.hlo_text import NO_WORK, Instruction
+from crosspath.capture.launches import Launch
+from crosspath.kernel_records import Kernel
+
+_LIBRARIES = {"cublas": "cuBLAS", "cudnn": "cuDNN", "onednn": "oneDNN", "ynn": "YNNPACK"}
+_LIBRARIES |= {"xnn": "XNNPACK", "cub": "CUB", "lapack": "LAPACK"}
+_EPILOGUE = re.compile(r'"epilogue":"(?!DEFAULT)|"beta":[1-9]|convBiasActivation')
+
+
+class HloKernels:
+    """The lowering ran each of the graph's nodes in a scope of its name, which XLA keeps."""
+
+    def __init__(self, text: str, graph: fx.GraphModule) -> None:
+        self._text, self._nodes = text, fx_ops.all_nodes(graph)
+        self._by_name = {node.name: node for node in reversed(self._nodes)}
+        self._home: dict[fx.Node, Draft] = {}
+        entry = hlo_text.parse(text)
+        self._drafts = {i: self._draft(i) for i in entry.instructions if i.opcode not in NO_WORK}
+        self._place_merged_products()
+        self._place_epilogues()
+        for instruction, draft in reversed(self._drafts.items()):
+            draft.serves = draft.serves or next(self._users_ops(instruction), [])
+
+    def on_gpu(self, launches: Sequence[Launch]) -> Findings:
+        symbols = [re.sub(r"\W", "_", instruction.name) for instruction in self._drafts]
+        return self._completed(matching.by_names(list(self._drafts.values()), symbols, launches))
+
+    def on_cpu(self, milliseconds: dict[str, float]) -> Findings:
+        for instruction, draft in self._drafts.items():
+            draft.kernel.time_ms = milliseconds.get(instruction.name)
+        return self._completed(Findings(list(self._drafts.values())))
+
+    def _completed(self, findings: Findings) -> Findings:
+        listed = set(findings.drafts)
+        placed = {node for node, draft in self._home.items() if draft in listed}
+        inputs = {node for node in self._nodes if node.op == "placeholder"}
+        fx_ops.account_for(findings, self._nodes, placed, inputs)
+        findings.files["module.hlo"] = hlo_text.stable(self._text)
+        return findings
+
+    def _draft(self, instruction: Instruction) -> Draft:
+        read, written = hlo_work.traffic(instruction)
+        kernel = Kernel(name=instruction.name, kind="generated", language="hlo")
+        kernel.bytes_read, kernel.bytes_written = read, written
+        kernel.flops, kernel.library = hlo_work.flops(instruction), _library(instruction)
+        if kernel.library:
+            kernel.kind = "library"
+        elif instruction.opcode in ("copy", "copy-start", "copy-done"):
+            kernel.kind = "copy"
+        draft = Draft(kernel, code={"source": _source(instruction)})
+        members = list(_members(instruction))
+        kernel.backward = any("transpose(jvp(" in _scope(member) for member in members)
+        held: dict[tuple[fx.Node, str], None] = {}
+        for member in members:
+            node = self._node_of(member)
+            if node and member.opcode not in NO_WORK:
+                draft.serves.append(fx_ops.origin_of(node))
+                if op := self._op_computed(member, node, draft):
+                    held[node, op] = None
+        draft.computes = [replace(fx_ops.origin_of(node), op=op) for node, op in held]
+        return draft
+
+    def _op_computed(self, member: Instruction, node: fx.Node, draft: Draft) -> str | None:
+        """The node's op, or XLA's own name for a step around a product, such as adding a bias."""
+        name = aten_work.op_name(node.target)
+        if not fx_ops.does_work(node):
+            return None
+        if aten_work.is_product(name):
+            # XLA writes a product with a vector as a multiply and a sum.
+            by_hand = member.opcode == "multiply" and _scope(member).endswith("dot_general")
+            if not (by_hand or hlo_work.is_product(member)):
+                return None if member.opcode in hlo_work.MOVES else member.opcode
+        elif member.opcode in ("broadcast", "convert") and fx_ops.computes(node):
+            return None
+        self._home.setdefault(node, draft)
+        return name
+
+    def _node_of(self, member: Instruction) -> fx.Node | None:
+        scopes = (re.sub(r"^(transpose\(|jvp\()+|\)+$", "", s) for s in _scope(member).split("/"))
+        return next(
+            (self._by_name[s] for s in reversed(list(scopes)[:-1]) if s in self._by_name), None
+        )
+
+    def _place_merged_products(self) -> None:
+        """XLA joins products that share an operand, and keeps only one's name."""
+        products = [n for n in self._nodes if aten_work.is_product(aten_work.op_name(n.target))]
+        for node in (node for node in products if node not in self._home):
+            for sibling in products:
+                draft = self._home.get(sibling)
+                if draft and _shares_an_operand(node, sibling):
+                    held = [node, *(n for n in products if self._home.get(n) is draft)]
+                    if sum(fx_ops.flops_of(n) or 0 for n in held) <= (draft.kernel.flops or 0):
+                        self._place(node, draft)
+                        break
+
+    def _place_epilogues(self) -> None:
+        """A library call says that it adds or activates, but not which op that was."""
+        finishing = {d for i, d in self._drafts.items() if _EPILOGUE.search(i.attributes)}
+        for node in self._nodes:
+            if fx_ops.computes(node) and node not in self._home:
+                homes = (self._home.get(fx_ops.behind_moves(n)) for n in node.all_input_nodes)
+                draft = next((home for home in homes if home in finishing), None)
+                if draft and aten_work.op_name(node.target) in ("add", "relu", "gelu", "silu"):
+                    self._place(node, draft)
+
+    def _place(self, node: fx.Node, draft: Draft) -> None:
+        self._home[node] = draft
+        draft.computes.append(fx_ops.origin_of(node))
+
+    def _users_ops(self, instruction: Instruction) -> Iterator[list]:
+        for user in instruction.users:
+            if draft := self._drafts.get(user):
+                yield draft.computes or draft.serves
+            else:
+                yield from self._users_ops(user)
+
+
+def _shares_an_operand(node: fx.Node, other: fx.Node) -> bool:
+    ours, theirs = ({fx_ops.behind_moves(n) for n in x.all_input_nodes} for x in (node, other))
+    return bool(ours & theirs)
+
+
+def _scope(instruction: Instruction) -> str:
+    return instruction.attribute(r'op_name="([^"]*)"')
+
+
+def _members(instruction: Instruction) -> Iterator[Instruction]:
+    """A loop or a branch counts as one kernel, with all that it holds."""
+    for member in instruction.within():
+        if member.opcode in hlo_work.CONTROL:
+            inner = (i for body in member.bodies for i in body.instructions)
+            yield from (nested for each in inner for nested in _members(each))
+        else:
+            yield member
+
+
+def _library(instruction: Instruction) -> str | None:
+    if instruction.opcode in ("dot", "convolution"):
+        return "Eigen"  # on a GPU, neither is left outside a fusion or a call
+    target = hlo_work.target_of(instruction)
+    marks = (target or instruction.attribute(r'"kind":"(__[^"]*)"')).lower()
+    return next((name for mark, name in _LIBRARIES.items() if mark in marks), target or None)
+
+
+def _source(instruction: Instruction) -> str:
+    def bodies(of: Instruction) -> Iterator[str]:
+        for body in of.bodies:
+            yield from (text for member in body.instructions for text in bodies(member))
+            yield body.text()
+
+    return "\n".join([*dict.fromkeys(bodies(instruction)), instruction.text.strip() + "\n"])

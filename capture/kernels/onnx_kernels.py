@@ -1,0 +1,141 @@
+"""ONNX Runtime's kernels: its optimised nodes, tied back to the ops that were exported.
+
+The runtime drops a node's metadata, but keeps most names. So what a fused node absorbed is found
+by walking the exported graph back from its outputs, as far as values that still exist.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import onnx
+from torch import fx
+from torch.export import ExportedProgram
+
+from crosspath.capture.kernels import aten_work, fx_ops
+from crosspath.capture.kernels.drafts import Draft, Findings
+from crosspath.capture.kernels.onnx_work import MOVES, PRODUCT, Ran, kernel_for
+
+_MARK = '  File "<crosspath>", line {}, in op\n'
+_PATTERNS = re.compile(r"\w*(Normalization|Gelu|RotaryEmbedding|HardSwish) ")
+
+
+def mark_nodes(program: ExportedProgram) -> None:
+    """Names do not survive translation, but a made-up frame in the stack trace does."""
+    for index, node in enumerate(fx_ops.all_nodes(program.graph_module)):
+        trace = node.meta.get("stack_trace") or ""
+        if node.op == "call_function" and "<crosspath>" not in trace:
+            node.meta["stack_trace"] = f"{trace}\n{_MARK.format(index)}"
+
+
+class OnnxKernels:
+    def __init__(
+        self, program: ExportedProgram, exported: onnx.GraphProto, optimised: onnx.GraphProto
+    ) -> None:
+        self._program, self._nodes = program, fx_ops.all_nodes(program.graph_module)
+        self._exported, self._optimised = exported.node, optimised.node
+        self._maker = {value: i for i, node in enumerate(exported.node) for value in node.output}
+        self._weights = {weight.name: weight for weight in optimised.initializer}
+        self._by_name = {node.name: node for node in exported.node}
+        # For each optimised node, by position, the exported nodes that it computes.
+        self._absorbed: dict[int, list[int]] = defaultdict(list)
+        self._absorb()
+
+    def findings(self, ran: Sequence[Ran]) -> Findings:
+        positions = {node.name: i for i, node in enumerate(self._optimised)}
+        findings, placed = Findings(), dict[fx.Node, Draft]()
+        for step in (step for step in ran if step.name in positions):
+            position = positions[step.name]
+            draft = Draft(kernel_for(step, self._optimised[position], self._weights))
+            draft.code["source"] = onnx.printer.to_text(self._optimised[position]).strip() + "\n"
+            held: dict[tuple[fx.Node, str], None] = {}
+            for source in (self._exported[i] for i in sorted(self._absorbed[position])):
+                for node in self._marked(source):
+                    draft.serves.append(fx_ops.origin_of(node))
+                    name = aten_work.op_name(node.target)
+                    if aten_work.is_product(name) and not PRODUCT.search(source.op_type):
+                        if source.op_type not in MOVES:  # a step around it, such as a bias
+                            held[node, source.op_type.lower()] = None
+                    elif fx_ops.does_work(node):
+                        held[node, name] = None
+                        placed.setdefault(node, draft)
+            draft.computes = [replace(fx_ops.origin_of(node), op=op) for node, op in held]
+            findings.drafts.append(draft)
+        self._place_rewritten(placed)
+        inputs = set(self._program.graph_signature.user_inputs)
+        varying = {n for n in self._nodes if n.op == "placeholder" and n.name in inputs}
+        fx_ops.account_for(findings, self._nodes, placed, varying)
+        findings.files["optimised.txt"] = "".join(
+            onnx.printer.to_text(node).strip() + "\n" for node in self._optimised
+        )
+        return findings
+
+    def _place_rewritten(self, placed: dict[fx.Node, Draft]) -> None:
+        """The exporter itself merges some patterns, and keeps the mark of only one op in each."""
+
+        def readers(node: fx.Node) -> set[Draft | None]:
+            if node in placed:
+                return {placed[node]}
+            hidden = node.op == "call_function" and not fx_ops.computes(node)
+            return set().union(*map(readers, node.users)) if hidden else {None}
+
+        for node in reversed(self._nodes):
+            if node in placed or not fx_ops.computes(node):
+                continue
+            found = set().union(*map(readers, node.users))
+            draft = found.pop() if len(found) == 1 else None
+            if "batch_norm" in aten_work.op_name(node.target):  # into the weights before it
+                draft = placed.get(fx_ops.behind_moves(node.all_input_nodes[0]))
+                draft = draft if draft and PRODUCT.search(draft.kernel.name) else None
+            elif draft and not _PATTERNS.match(draft.kernel.name):
+                draft = None
+            if draft:
+                placed[node] = draft
+                draft.computes.insert(0, fx_ops.origin_of(node))
+
+    def _marked(self, source: onnx.NodeProto) -> list[fx.Node]:
+        traces = "".join(p.value for p in source.metadata_props if p.key.endswith("stack_trace"))
+        return [self._nodes[int(i)] for i in re.findall(r'"<crosspath>", line (\d+)', traces)]
+
+    def _anchors(self, node: onnx.NodeProto) -> list[str]:
+        """The exported values that an optimised node gives, perhaps under another name."""
+        if kept := [value for value in node.output if value in self._maker]:
+            return kept
+        stem = re.sub(r"/.*|_(bn_)?nchwc$| with .*", "", node.name)
+        if stem in self._by_name:
+            return list(self._by_name[stem].output)
+        return [stem] if stem in self._maker else []
+
+    def _absorb(self) -> None:
+        anchors = [self._anchors(node) for node in self._optimised]
+        kept = {value for node in self._optimised for value in node.input}
+        boundary = kept.union(*anchors)
+        home: dict[int, int] = {}
+        for position, values in enumerate(anchors):
+            behind = self._behind([v for v in values if self._maker[v] not in home], boundary)
+            node = self._optimised[position]
+            first_product = next((i for i in behind if self._is_product(i)), -1)
+            for index in behind:
+                source = self._exported[index]
+                before = index < first_product and source.op_type not in ("Mul", "Div")
+                if source.op_type not in MOVES and (before or node.op_type in MOVES):
+                    # This node cannot have done that, so it was the epilogue of an earlier one.
+                    earlier = [home.get(self._maker.get(v, -1), -1) for v in source.input]
+                    if max(earlier, default=-1) >= 0:
+                        home[index] = max(earlier)
+                        self._absorbed[max(earlier)].append(index)
+                else:
+                    home.setdefault(index, position)
+                    self._absorbed[position].append(index)
+
+    def _behind(self, values: list[str], boundary: set[str]) -> list[int]:
+        found, pending = set[int](), [self._maker[value] for value in values]
+        while pending:
+            found.add(index := pending.pop())
+            inputs = (v for v in self._exported[index].input if v and v not in boundary)
+            pending += {self._maker[v] for v in inputs if v in self._maker} - found
+        return sorted(found)
+
+    def _is_product(self, index: int) -> bool:
+        return bool(PRODUCT.search(self._exported[index].op_type))

@@ -1,0 +1,105 @@
+"""Watches calls of a torch callable, and times each thing that they run."""
+
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from statistics import median
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from crosspath.capture import launches
+from crosspath.capture.kernels import aten_work, matching
+from crosspath.capture.kernels.drafts import Draft, Findings, Origin
+from crosspath.errors import calling_site
+
+_TIMING_S = 0.3
+_FEWEST_CALLS, _MOST_CALLS = 3, 20
+# Given a frame of a compiler's wrapper and the running module, the kernel that its line calls.
+Explainer = Callable[[FrameType, str], Draft | None]
+
+
+class Watcher(launches.OpCounter):
+    def __init__(self, root: nn.Module, explain: Explainer | None = None) -> None:
+        super().__init__()
+        self._names = {id(module): name for name, module in root.named_modules()}
+        self._explain = explain
+        self._drafts: list[Draft] | None = None
+        self._seconds: list[float] = []
+        self._marks_ranges = False
+
+    def findings(self, call: Callable[[], object], on_gpu: bool) -> Findings:
+        drafts: list[Draft] = []
+        self._drafts, self._marks_ranges = drafts, on_gpu
+        if on_gpu:
+            marked = launches.launches_by_range(lambda: self._watch(call))
+            found = matching.by_ranges(drafts, marked, launches.typical_call(call))
+        else:
+            self._watch(call)
+            self._drafts = None
+            found = Findings(drafts, notes=self._time(drafts, call))
+        return found
+
+    def run_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        def describe(result: Any, module: str) -> Draft:
+            origin = Origin(aten_work.op_name(op), calling_site(), module)
+            return Draft(aten_work.kernel_for(op, args, kwargs, result), [origin])
+
+        return self.run_kernel(lambda: op(*args, **kwargs), describe)
+
+    def run_kernel(self, run: Callable[[], Any], describe: Callable[[Any, str], Draft]) -> Any:
+        """`describe` is for what no wrapper's line explains."""
+        if self._marks_ranges:
+            with torch.profiler.record_function(launches.range_name(len(self._seconds))):
+                result = run()
+            self._seconds.append(0.0)
+        else:
+            start = time.perf_counter()
+            result = run()
+            self._seconds.append(time.perf_counter() - start)
+        if self._drafts is not None:
+            self._drafts.append(self._draft(result, describe))
+        return result
+
+    def _draft(self, result: Any, describe: Callable[[Any, str], Draft]) -> Draft:
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        running = (f.f_locals.get("self") for f in frames if f.f_code.co_name == "_call_impl")
+        module = next((self._names[id(m)] for m in running if id(m) in self._names), "")
+        for frame in frames if self._explain else ():
+            if self._explain and (draft := self._explain(frame, module)):
+                return draft
+        draft = describe(result, module)
+        draft.kernel.outside_graphs = self._explain is not None
+        return draft
+
+    def _watch(self, call: Callable[[], object]) -> list[float]:
+        self._seconds = []
+        with self:
+            call()
+        return self._seconds
+
+    def _time(self, drafts: list[Draft], call: Callable[[], object]) -> list[str]:
+        calls = repeated(lambda: self._watch(call))
+        if any(len(seconds) != len(drafts) for seconds in calls):
+            return ["kernels were not timed, because they differ from call to call"]
+        for draft, *seconds in zip(drafts, *calls, strict=True):
+            draft.kernel.time_ms = 1000 * median(seconds)
+        return []
+
+
+def repeated(call: Callable[[], Any]) -> list[Any]:
+    """The results of enough calls to take a median of."""
+    end, results = time.perf_counter() + _TIMING_S, list[Any]()
+    while len(results) < _FEWEST_CALLS or (
+        len(results) < _MOST_CALLS and time.perf_counter() < end
+    ):
+        results.append(call())
+    return results
+
+
+def count_own_ops(findings: Findings, drafts: list[Draft]) -> None:
+    """An op that runs by itself is its own kernel."""
+    findings.placed += sum(d.kernel.kind != "copy" and d.part_of is None for d in drafts)

@@ -1,0 +1,165 @@
+"""The map of `fusion`: which kernel each compiler put each line in."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from crosspath.errors import CrosspathError
+from crosspath.kernel_records import Kernel
+from crosspath.records import Run, RunResult
+from crosspath.reports import figures
+from crosspath.reports import kernel_words as words
+from crosspath.reports.document import Block, Bullets, Heading, Paragraph, Table
+from crosspath.reports.figures import MISSING, plural
+
+SIDES = ("line", "module")
+_TOTALS = ("path", "kernels", "kernel µs", "moved", "saved", "ops placed", "bound by")
+_MOST_LISTED = 6
+_CELL_WIDTH = 9
+_NOWHERE = "(no line)"
+# For each place in the model, each path's kernels.
+Map = dict[str, dict[str, list[Kernel]]]
+
+
+def check_side(side: str) -> None:
+    if side not in SIDES:
+        raise CrosspathError(f"--by is {side!r}.", f"Give {' or '.join(SIDES)}.")
+
+
+def page(run: Run, side: str = "line") -> list[Block]:
+    blocks: list[Block] = []
+    for title, rows in figures.by_workload(run.results).items():
+        listed = [row for row in rows if row.kernels is not None]
+        blocks.append(Heading(title))
+        if listed:
+            cells = fusion_map(listed, side)
+            blocks += [
+                _map_table(cells, listed, side),
+                Paragraph(
+                    "A cell has the kernels' numbers and their µs. A * means that a kernel also "
+                    f"holds another {side}, and all its time is shown. A ? is an op in no known kernel."
+                ),
+                Table(_TOTALS, [_totals(row, listed) for row in listed], "lrrrrrl"),
+                *_disagreements(cells, listed, side),
+                *_reasons(listed),
+            ]
+        blocks.append(figures.remarks(rows, {row.path: words.remarks(row) for row in rows}))
+        blocks.append(Paragraph(words.roofline(rows)))
+    return blocks + figures.footer(run, ("torch", "onnxruntime", "jax"))
+
+
+def fusion_map(rows: Sequence[RunResult], side: str) -> Map:
+    """Places come in the order in which the first path, eager as a rule, reaches them."""
+    cells: Map = {}
+    for row in rows:
+        for kernel in row.kernels or ():
+            for place in _places(kernel, side):
+                cells.setdefault(place, {}).setdefault(row.path, []).append(kernel)
+        for place in _unplaced(row, side):
+            cells.setdefault(place, {})
+    return dict(sorted(cells.items(), key=lambda item: item[0] == _NOWHERE))
+
+
+def _places(kernel: Kernel, side: str) -> list[str]:
+    return (kernel.lines if side == "line" else kernel.modules) or [_NOWHERE]
+
+
+def _unplaced(row: RunResult, side: str) -> set[str]:
+    found = (op.line if side == "line" else op.module for op in row.loose_ops if not op.folded)
+    return {_NOWHERE if place is None else place for place in found}
+
+
+def _label(place: str, rows: Sequence[RunResult], side: str) -> str:
+    if side == "module" or place == _NOWHERE:
+        return place or "(the model itself)"
+    function = next(
+        (row.source_lines[place].function for row in rows if place in row.source_lines), ""
+    )
+    return f"{words.places([place])} {function.removesuffix('.forward')}".strip()
+
+
+def _map_table(cells: Map, rows: Sequence[RunResult], side: str) -> Table:
+    unplaced = {row.path: _unplaced(row, side) for row in rows}
+    lines = [
+        [_label(place, rows, side)]
+        + [_cell(held.get(row.path, []), side, place in unplaced[row.path]) for row in rows]
+        for place, held in cells.items()
+    ]
+    return Table([side, *(row.path for row in rows)], lines, "w" + "r" * len(rows))
+
+
+def _cell(kernels: Sequence[Kernel], side: str, has_unplaced: bool) -> str:
+    if not kernels:
+        return "?" if has_unplaced else MISSING
+    runs = [
+        [number for _, number in run]
+        for _, run in groupby(enumerate(k.number for k in kernels), lambda pair: pair[1] - pair[0])
+    ]
+    numbers = "#" + ",".join(f"{r[0]}-{r[-1]}" if r[1:] else str(r[0]) for r in runs)
+    if len(numbers) > _CELL_WIDTH:
+        numbers = f"{len(kernels)} kernels"
+    shared = "*" if any(len(_places(kernel, side)) > 1 for kernel in kernels) else ""
+    return f"{numbers}{'?' * has_unplaced}: {words.microseconds(_time(kernels))}{shared}"
+
+
+def _time(kernels: Sequence[Kernel], split_by: str | None = None) -> float | None:
+    if any(kernel.time_ms is None for kernel in kernels):
+        return None
+    return sum((k.time_ms or 0) / (len(_places(k, split_by)) if split_by else 1) for k in kernels)
+
+
+def _totals(row: RunResult, rows: Sequence[RunResult]) -> list[str]:
+    kernels, placed = row.kernels or [], row.placed_ops or 0
+    eager = next((other for other in rows if other.path == "eager" and other is not row), None)
+    moved, before = words.bytes_moved(kernels), eager and words.bytes_moved(eager.kernels or [])
+    saved = MISSING
+    if moved is not None and before:
+        saved = f"{'-' * (moved > before)}{figures.size(abs(before - moved))}"
+    return [
+        row.path,
+        str(len(kernels)),
+        words.microseconds(_time(kernels)),
+        words.size(moved),
+        saved,
+        f"{placed} of {placed + sum(not op.folded for op in row.loose_ops)}",
+        row.bound_by or MISSING,
+    ]
+
+
+def _disagreements(cells: Map, rows: Sequence[RunResult], side: str) -> list[Block]:
+    found = []
+    for place, held in cells.items():
+        if place == _NOWHERE or len({len(kernels) for kernels in held.values()}) < 2:
+            continue
+        times = {path: _time(kernels, side) for path, kernels in held.items()}
+        known = [time for time in times.values() if time is not None] or [0.0]
+        parts = [
+            f"{path} {len(kernels) if index else plural(len(kernels), 'kernel')}"
+            + ("" if times[path] is None else f" ({words.microseconds(times[path])} µs)")
+            for index, (path, kernels) in enumerate(held.items())
+        ]
+        found.append((max(known) - min(known), f"{_label(place, rows, side)}: {', '.join(parts)}"))
+    found.sort(key=lambda item: -item[0])
+    heading = (
+        "Where the compilers disagree, largest difference first. Times are estimates where a "
+        f"kernel holds several {side}s, since it is split evenly among them:"
+    )
+    return [Paragraph(heading), _first_of([text for _, text in found])] if found else []
+
+
+def _reasons(rows: Sequence[RunResult]) -> list[Block]:
+    said: dict[str, None] = {}
+    for row in rows:
+        for apart in row.not_fused:
+            pair = [k for k in row.kernels or () if k.number in (apart.first, apart.second)]
+            named = " and ".join(f"#{k.number} ({words.places(k.lines)})" for k in pair)
+            said[f"{row.path}, {named}: {apart.reason}"] = None
+    return (
+        [Paragraph("Why Inductor did not fuse, in its words:"), _first_of(list(said))]
+        if said
+        else []
+    )
+
+
+def _first_of(items: Sequence[str]) -> Bullets:
+    more = len(items) - _MOST_LISTED
+    return Bullets([*items[:_MOST_LISTED], *([f"and {more} more"] if more > 0 else [])])

@@ -1,0 +1,90 @@
+"""What the pages on kernels say alike."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import PurePosixPath
+
+from crosspath.kernel_records import Kernel, LooseOp
+from crosspath.records import RunResult
+from crosspath.reports import figures
+from crosspath.reports.figures import MISSING, plural
+
+_MOST_OPS_NAMED = 8
+
+
+def microseconds(milliseconds: float | None) -> str:
+    if milliseconds is None:
+        return MISSING
+    return f"{1000 * milliseconds:.{1 if milliseconds < 0.00995 else 0}f}"
+
+
+def bytes_moved(kernels: Sequence[Kernel]) -> int | None:
+    """None if a kernel's are unknown. A further launch of a call is counted with that call."""
+    counts = [kernel.bytes_moved for kernel in kernels if not kernel.part_of]
+    return None if None in counts else sum(filter(None, counts))
+
+
+def size(count: int | None) -> str:
+    return MISSING if count is None else figures.size(count)
+
+
+def flops(count: float | None) -> str:
+    return size(None if count is None else int(count)).replace(" ", "").removesuffix("B")
+
+
+def places(lines: Iterable[str]) -> str:
+    """llama.py:42,43, for two lines of one file."""
+    by_file: dict[str, list[int]] = {}
+    for line in lines:
+        file, _, number = line.rpartition(":")
+        by_file.setdefault(PurePosixPath(file).name, []).append(int(number))
+    return " ".join(f"{file}:{','.join(map(str, sorted(n)))}" for file, n in by_file.items())
+
+
+def ops(names: Sequence[str]) -> str:
+    counts = Counter(name.strip("_").replace("scaled_dot_product_", "") for name in names)
+    return " ".join(name if count == 1 else f"{name}×{count}" for name, count in counts.items())
+
+
+def bound(row: RunResult) -> str | None:
+    if row.bound_by is None:
+        return None
+    where = {
+        "compute": "in kernels that the matmul rate limits",
+        "memory": "in kernels that bandwidth limits",
+        "launches": "between kernels, or in ones too small to fill the device",
+    }[row.bound_by]
+    return f"bound by {row.bound_by}: {row.time_by_limit[row.bound_by]:.0%} of a call is {where}"
+
+
+def remarks(row: RunResult) -> Iterator[str]:
+    if row.status != "ok":
+        yield figures.problem(row)
+    yield from row.warnings
+    yield from row.notes
+    yield from row.kernel_notes
+    if row.kernels is None and row.status == "ok":
+        yield f"no kernels: {row.missing.get('kernels', 'they were not captured')}"
+    if outside := sum(kernel.outside_graphs for kernel in row.kernels or ()):
+        yield f"{plural(outside, 'kernel')} ran in eager, outside its {plural(row.graphs or 0, 'graph')}"
+    if unplaced := [op for op in row.loose_ops if not op.folded]:
+        yield f"could not be placed in a kernel: {_loose(unplaced)}"
+    if folded := [op for op in row.loose_ops if op.folded]:
+        yield f"in no kernel and depending on no input, so folded or rewritten: {_loose(folded)}"
+
+
+def roofline(rows: Sequence[RunResult]) -> str:
+    found = next((row.roofline for row in rows if row.roofline), None)
+    if found is None:
+        return ""
+    return (
+        f"This device was measured at {figures.size(int(found.bytes_per_s))}/s and "
+        f"{flops(found.flops_per_s)} FLOP/s. Bytes and FLOPs are counted from shapes, so a kernel "
+        "whose data stays in a cache can pass 100% of its limit."
+    )
+
+
+def _loose(listed: Sequence[LooseOp]) -> str:
+    named = list(dict.fromkeys(f"{o.op} ({places([o.line])})" if o.line else o.op for o in listed))
+    more = len(named) - _MOST_OPS_NAMED
+    return ", ".join(named[:_MOST_OPS_NAMED]) + (f" and {more} more" if more > 0 else "")

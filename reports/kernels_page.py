@@ -1,0 +1,92 @@
+"""The list of `kernels`."""
+
+from crosspath.kernel_records import Kernel
+from crosspath.records import Run, RunResult
+from crosspath.reports import code_page, figures
+from crosspath.reports import kernel_words as words
+from crosspath.reports.document import Block, Bullets, Heading, Paragraph, Table
+from crosspath.reports.figures import MISSING
+
+_HEADER = ("#", "kernel", "by", "ops", "lines", "moved", "FLOPs", "µs", "of limit")
+_RESOURCES = ("#", "Triton kernel", "blocks", "warps", "registers", "spills", "shared", "occupancy")
+_LANGUAGES = {"triton": "Triton", "cpp": "C++", "hlo": "XLA"}
+_LIMITS = {"compute": "FLOP", "memory": "mem", "launches": "launch"}
+_NAME_WIDTH, _LINES_WIDTH = 20, 16
+
+
+def page(run: Run) -> list[Block]:
+    blocks: list[Block] = []
+    for title, rows in figures.by_workload(run.results).items():
+        for row in rows:
+            blocks += [Heading(f"{title}: {row.path}"), *_listing(row)]
+            if row.generated_only:
+                blocks += code_page.first_kernel(row)
+        blocks.append(Paragraph(words.roofline(rows)))
+    if any(row.kernels for row in run.results):
+        blocks.append(Paragraph(_what_next(run)))
+    return blocks + figures.footer(run, ("torch", "triton", "onnxruntime", "jax"))
+
+
+def _listing(row: RunResult) -> list[Block]:
+    remarks = Bullets([text[0].upper() + text[1:] for text in words.remarks(row)])
+    if row.kernels is None:
+        return [remarks]
+    shown = len(_HEADER) - (2 if row.generated_only else 0)
+    cells = [_cells(kernel)[:shown] for kernel in row.kernels]
+    blocks: list[Block] = [Table(_HEADER[:shown], cells, "rllwlrrrr"[:shown])]
+    triton = {kernel.name: kernel for kernel in reversed(row.kernels) if kernel.resources}
+    if triton:
+        kernels = sorted(triton.values(), key=lambda kernel: kernel.number)
+        blocks.append(Table(_RESOURCES, [_resources(kernel) for kernel in kernels], "rlwrrrrr"))
+    moved = words.bytes_moved(row.kernels)
+    total = figures.plural(len(row.kernels), "kernel")
+    total += "." if moved is None else f", moving {figures.size(moved)}."
+    bound = words.bound(row)
+    return [*blocks, Paragraph(f"{total} It is {bound}." if bound else total), remarks]
+
+
+def _cells(kernel: Kernel) -> list[str]:
+    maker = kernel.library or _LANGUAGES.get(kernel.language or "", "?")
+    share = kernel.share_of_limit
+    ops = f"(part of {kernel.part_of})" if kernel.part_of else words.ops(kernel.ops) or MISSING
+    return [
+        str(kernel.number),
+        _shortened(kernel.name, _NAME_WIDTH),
+        "copy" if kernel.kind == "copy" else maker.replace("ONNX Runtime", "ORT"),
+        ops + (" (backward)" if kernel.backward else ""),
+        _shortened(words.places(kernel.lines), _LINES_WIDTH) or MISSING,
+        words.size(kernel.bytes_moved),
+        words.flops(kernel.flops),
+        words.microseconds(kernel.time_ms),
+        f"{share:.0%} {_LIMITS[kernel.limit]}" if share and kernel.limit else MISSING,
+    ]
+
+
+def _resources(kernel: Kernel) -> list[str]:
+    used = kernel.resources
+    assert used
+    return [
+        str(kernel.number),
+        _shortened(kernel.name, _NAME_WIDTH + 4),
+        figures.assignments(used.block_sizes),
+        str(used.warps),
+        str(used.registers),
+        figures.size(used.spill_bytes),
+        figures.size(used.shared_bytes),
+        MISSING if used.occupancy is None else f"{used.occupancy:.0%}",
+    ]
+
+
+def _shortened(text: str, width: int) -> str:
+    """The start says what kind it is, and the end which one."""
+    return text if len(text) <= width else f"{text[: width // 2]}…{text[1 - width // 2 :]}"
+
+
+def _what_next(run: Run) -> str:
+    text = "--show takes a kernel's number, its name or FILE:LINE; --stage goes down to assembly."
+    if all(row.device == "cpu" for row in run.results):
+        text = (
+            "--show takes a kernel's number, its name or FILE:LINE. These are CPU kernels: "
+            "--target sm_90 gives the Triton that Inductor makes for a GPU, and needs none."
+        )
+    return text
