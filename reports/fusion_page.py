@@ -36,7 +36,7 @@ def page(run: Run, side: str = "line") -> list[Block]:
                 _map_table(cells, listed, side),
                 Paragraph(
                     "A cell has the kernels' numbers and their µs. A * means that a kernel also "
-                    f"holds another {side}, and all its time is shown. A ? is an op in no known kernel."
+                    f"holds another {side}, and all its time is shown. A ? is an unplaced op."
                 ),
                 Table(_TOTALS, [_totals(row, listed) for row in listed], "lrrrrrl"),
                 *_disagreements(cells, listed, side),

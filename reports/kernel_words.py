@@ -66,7 +66,7 @@ def remarks(row: RunResult) -> Iterator[str]:
     if row.kernels is None and row.status == "ok":
         yield f"no kernels: {row.missing.get('kernels', 'they were not captured')}"
     if outside := sum(kernel.outside_graphs for kernel in row.kernels or ()):
-        yield f"{plural(outside, 'kernel')} ran in eager, outside its {plural(row.graphs or 0, 'graph')}"
+        yield f"{plural(outside, 'kernel')} ran in eager, outside any graph"
     if unplaced := [op for op in row.loose_ops if not op.folded]:
         yield f"could not be placed in a kernel: {_loose(unplaced)}"
     if folded := [op for op in row.loose_ops if op.folded]:

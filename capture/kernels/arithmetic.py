@@ -26,12 +26,15 @@ def flops_an_element(op: str) -> int | None:
     return next((n for pattern, n in _FLOPS_AN_ELEMENT.items() if re.match(pattern, name)), None)
 
 
-def attention(query: Sequence[int], key: Sequence[int], value: Sequence[int], causal: bool) -> int:
-    """Both products, for shapes that end in [seq, head size]. Causal kernels skip masked pairs."""
+def attention(shapes: Sequence[Sequence[int]], causal: bool, backward: bool = False) -> int:
+    """For query, key and value shapes that end in [seq, head size]. Masked pairs are skipped."""
+    query, key, value = shapes
     queries, keys = query[-2], key[-2]
     square = min(queries, keys)
     pairs = square * (square + 1) // 2 + (queries - square) * keys if causal else queries * keys
-    return 2 * math.prod(query[:-2]) * pairs * (query[-1] + value[-1])
+    forward = 2 * math.prod(query[:-2]) * pairs * (query[-1] + value[-1])
+    # The backward pass has five products, the scores again among them, to the forward's two.
+    return forward * 5 // 2 if backward else forward
 
 
 def total(parts: Sequence[int | None]) -> int | None:

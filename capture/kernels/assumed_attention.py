@@ -49,9 +49,11 @@ class AssumedAttention:
         self.chosen[kernel] = None
         if mask is not None and mask.dtype == torch.bool:
             # cuDNN is given a finite number, since it turns a row of -inf into NaN.
-            fills = (0.0, -65504.0 if kernel == "cuDNN" else -torch.inf)
-            like = {"dtype": query.dtype, "device": query.device}
-            mask = torch.where(mask, *(torch.scalar_tensor(fill, **like) for fill in fills))
+            seen, hidden = (
+                torch.scalar_tensor(fill, dtype=query.dtype, device=query.device)
+                for fill in (0.0, -65504.0 if kernel == "cuDNN" else -torch.inf)
+            )
+            mask = torch.where(mask, seen, hidden)
         settings = (dropout_p, is_causal)
         trains = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
         if kernel == "cuDNN":

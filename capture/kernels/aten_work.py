@@ -115,9 +115,7 @@ def _product_flops(
         if not {"query", "key", "value"} <= named.keys():
             return None
         shapes = [_sizes(named[part].shape) for part in ("query", "key", "value")]
-        forward = arithmetic.attention(*shapes, causal=bool(named.get("is_causal")))
-        # The backward pass has five products, the scores again among them, to the forward's two.
-        return forward * 5 // 2 if "backward" in name else forward
+        return arithmetic.attention(shapes, bool(named.get("is_causal")), "backward" in name)
     if name == "convolution_backward":
         each = 2 * _count(operands[0].shape) * _count(operands[2].shape[1:])
         return each * sum(named["output_mask"][:2])

@@ -58,7 +58,7 @@ def flops_of(node: fx.Node) -> int | None:
     return aten_work.flops(node.target, *operands_of(node), node.meta.get("val"))
 
 
-def operands_of(node: fx.Node) -> Any:
+def operands_of(node: fx.Node) -> tuple[Any, Any]:
     """Its arguments and keyword arguments, as fake tensors."""
     return fx.node.map_arg((node.args, node.kwargs), lambda operand: operand.meta.get("val"))
 

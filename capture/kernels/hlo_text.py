@@ -17,7 +17,7 @@ class Array:
     shape: tuple[int, ...]
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def count(self) -> int:
         return math.prod(self.shape)
 
     @property

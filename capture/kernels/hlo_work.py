@@ -99,6 +99,5 @@ def _own_flops(member: Instruction) -> int | None:
 def _attention_flops(member: Instruction, backward: bool) -> int:
     """JAX hands cuDNN [batch, seq, heads, head size]."""
     shapes = [operand.results[0].shape for operand in member.operands[:3]]
-    query, key, value = ((batch, heads, seq, size) for batch, seq, heads, size in shapes)
-    forward = arithmetic.attention(query, key, value, causal='CAUSAL"' in member.attributes)
-    return forward * 5 // 2 if backward else forward
+    by_head = [(batch, heads, seq, size) for batch, seq, heads, size in shapes]
+    return arithmetic.attention(by_head, 'CAUSAL"' in member.attributes, backward)

@@ -57,7 +57,7 @@ def generated_kernel(name: str, steps: Sequence[Any], language: str) -> Schedule
         kernel.bytes_read = kernel.bytes_written = None
     served = [owner for step in steps if (owner := _owner(step.node))]
     named = [node for node in nodes if "convert_element_type" not in str(node.target)] or nodes
-    draft = Draft(kernel, *([fx_ops.origin_of(n) for n in group] for group in (named, served)))
+    draft = Draft(kernel, list(map(fx_ops.origin_of, named)), list(map(fx_ops.origin_of, served)))
     return Scheduled(draft, nodes, _reads(steps), _writes(steps))
 
 

@@ -55,12 +55,13 @@ def read_profile(file: Path, calls: int) -> list[Ran]:
     return [
         Ran(
             name,
-            (args := each[0]["args"])["op_name"],
+            args["op_name"],
             args["provider"],
             median(event["dur"] for event in each) / 1000 * len(each) / calls,
             *(_forms(args.get(f"{side}_type_shape", [])) for side in ("input", "output")),
         )
         for name, each in events.items()
+        for args in [each[0]["args"]]
     ]
 
 
@@ -118,7 +119,7 @@ def _flops(op: str, node: onnx.NodeProto, inputs: list[Form], outputs: list[Form
     if "Attention" in op:
         # It works out the scores of masked pairs too.
         is_plain = op == "Attention" and not node.domain and len(shapes[0]) == 4
-        return arithmetic.attention(*shapes[:3], causal=False) if is_plain else None  # type: ignore[misc]
+        return arithmetic.attention(shapes[:3], causal=False) if is_plain else None
     if "Conv" in op:
         spread = math.prod(shapes[0]) if "Transpose" in op else count
         return 2 * spread * math.prod(shapes[2 if op == "QLinearConv" else 1][1:])

@@ -84,8 +84,12 @@ def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
     """Timed as kernels are: by the profiler on a GPU, and by the clock on the CPU."""
     work()
     if device.type != "cpu":
-        waited = launches.on_gpu(lambda: (work(), torch.cuda.synchronize()))
-        return (waited.milliseconds or 0.0) / 1000
+
+        def waited() -> None:
+            work()
+            torch.cuda.synchronize()
+
+        return (launches.on_gpu(waited).milliseconds or 0.0) / 1000
     times = []
     for _ in range(_TRIES):
         start = time.perf_counter()
