@@ -32,7 +32,7 @@ def seconds(value: float) -> str:
 
 
 def size(count: int) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= 0.9995 * scale:
             return f"{count / scale:.{1 if count < 9.95 * scale else 0}f} {unit}"
     return f"{count} B"

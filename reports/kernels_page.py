@@ -54,12 +54,20 @@ def _cells(kernel: Kernel) -> list[str]:
         _shortened(kernel.name, _NAME_WIDTH),
         "copy" if kernel.kind == "copy" else maker.replace("ONNX Runtime", "ORT"),
         ops + (" (backward)" if kernel.backward else ""),
-        _shortened(words.places(kernel.lines), _LINES_WIDTH) or MISSING,
+        _first_lines(kernel.lines),
         words.size(kernel.bytes_moved),
         words.flops(kernel.flops),
         words.microseconds(kernel.time_ms),
         f"{share:.0%} {_LIMITS[kernel.limit]}" if share and kernel.limit else MISSING,
     ]
+
+
+def _first_lines(lines: list[str]) -> str:
+    shown = max(len(lines), 1)
+    while shown > 1 and len(words.places(lines[:shown])) > _LINES_WIDTH:
+        shown -= 1
+    more = f" +{len(lines) - shown}" if lines[shown:] else ""
+    return (words.places(lines[:shown]) or MISSING) + more
 
 
 def _resources(kernel: Kernel) -> list[str]:

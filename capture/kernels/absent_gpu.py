@@ -16,6 +16,7 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.fx_passes import joint_graph
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime import triton_helpers
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -95,6 +96,9 @@ def pretending(chip: Chip, on_wrapper: Callable[[str], None]) -> Iterator[None]:
         stack.enter_context(
             wrapped(joint_graph.UniformValueConstantFolder, "_deduce_value", _fold_on_cpu)
         )
+        stack.enter_context(
+            mock.patch.object(torch._C, "_conv_determine_backend_memory_format", _cudnn_layout)
+        )
         yield
 
 
@@ -127,6 +131,12 @@ def assembler(name: str, source: str, chip: Chip) -> Callable[[], Binary]:
         return Binary(Path(next(iter(files.values()))).parent, block_sizes(choice))
 
     return assemble
+
+
+def _cudnn_layout(input: torch.Tensor, weight: torch.Tensor, backend: Any) -> torch.memory_format:
+    """cuDNN keeps channels last. Without a GPU, torch would answer for its slow convolution."""
+    layouts = {suggest_memory_format(operand) for operand in (input, weight)}
+    return next(iter(layouts - {torch.contiguous_format}), torch.contiguous_format)
 
 
 class _OnCpu(torch.overrides.TorchFunctionMode):

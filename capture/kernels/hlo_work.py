@@ -59,7 +59,8 @@ def _shares_needed(body: Computation) -> dict[Instruction, float]:
         if user.operands[0] is value and user.opcode in _TAKES_PART:
             return shares[user] * user.size / max(value.size, 1)
         one_for_one = [a.count for a in user.results] == [a.count for a in value.results]
-        return shares[user] if one_for_one and not is_product(user) else 1.0
+        in_step = user.opcode == "reduce" or (one_for_one and not is_product(user))
+        return shares[user] if in_step else 1.0
 
     for value in reversed(body.instructions):
         shares[value] = min(1.0, sum(taken(value, user) for user in value.users) + value.is_root)

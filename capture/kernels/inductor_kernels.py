@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -22,7 +23,6 @@ class InductorKernels:
         # Those that ran, in the order in which they first did.
         self._wrappers: dict[str, Wrapper] = {}
         self._watcher = Watcher(root, self._explain)
-        self._launchers: dict[str, Any] = {}
 
     def watched(self, call: Callable[[], object], on_gpu: bool, stages: bool) -> Findings:
         with inductor_internals.routing_kernel_calls(self._run_generated):
@@ -40,9 +40,7 @@ class InductorKernels:
 
     def _wrapper(self, file: str) -> Wrapper:
         if file not in self._wrappers:
-            wrapper = self._wrappers[file] = Wrapper(Path(file).read_text(encoding="utf-8"))
-            held = vars(self._modules[file])
-            self._launchers |= {text: held.get(name) for name, text in wrapper.sources.items()}
+            self._wrappers[file] = Wrapper(Path(file).read_text(encoding="utf-8"))
         return self._wrappers[file]
 
     def _explain(self, frame: FrameType, module: str) -> Draft | None:
@@ -57,9 +55,13 @@ class InductorKernels:
     def _completed(self, findings: Findings, stages: bool) -> Findings:
         for number, wrapper in enumerate(self._wrappers.values(), 1):
             wrapper.add_to(findings, number)
+        loaded = {
+            source: getattr(self._modules[file], name)
+            for file, wrapper in self._wrappers.items()
+            for name, source in wrapper.sources.items()
+        }
         triton = [d for d in findings.drafts if d.kernel.language == "triton" and d.code]
         with contextlib.closing(triton_binaries.Assemblies(findings, stages)) as assemblies:
             for draft in triton:
-                launcher = self._launchers[draft.code["source"]]
-                assemblies.add(draft, lambda launcher=launcher: triton_binaries.as_run(launcher))
+                assemblies.add(draft, partial(triton_binaries.as_run, loaded[draft.code["source"]]))
         return findings

@@ -16,9 +16,9 @@ _LIBRARIES = {
     "ATen": r"at::native|at_cuda_detail|pytorch_flash|fmha_cutlass|at::cuda|softmax_warp",
     "cuBLAS": r"cublas|nvjet|gemm|gemv|splitK|^void dot_kernel|^void reduce_1Block",
 }
-_COPY = re.compile(r"Mem(cpy|set)|memcpy|memset")
+_COPY = re.compile(r"[Mm]em(cpy|set)|void at::native.*multi_tensor_apply.*Copy")
 # Launches that prepare for a library's main kernel, and those that finish after it.
-_PREPARES = re.compile(rf"{_COPY.pattern}|nchwToNhwc|[pP]adding|convertTensor|transpose")
+_PREPARES = re.compile(r"^[Mm]emset|nchwToNhwc|[pP]adding|convertTensor|transpose")
 _FINISHES = re.compile(r"splitK|nhwcToNchw|reduce_1Block|epilogue")
 
 
@@ -67,8 +67,7 @@ def _library_calls(indexes: list[int], plain: Sequence[Launch]) -> list[list[int
     calls: list[list[int]] = []
     for index in indexes:
         follows = bool(calls) and calls[-1][-1] == index - 1
-        before = plain[index - 1].name
-        prepared = _PREPARES.search(before) and not before.lower().startswith("memcpy")
+        prepared = _PREPARES.search(plain[index - 1].name)
         if follows and (prepared or _FINISHES.search(plain[index].name)):
             calls[-1].append(index)
         else:
@@ -89,12 +88,13 @@ def _one_for_each(plain: Sequence[Launch], owners: Sequence[Draft | None]) -> Fi
             draft.kernel.library = library_of(launch.name) or draft.kernel.library
         findings.drafts.append(draft)
     if unknown := owners.count(None):
-        findings.notes.append(f"{unknown} of {len(plain)} launches could not be tied to an op")
+        findings.notes.append(f"no op is known for {unknown} of {len(plain)} launches")
     return findings
 
 
 def _prominence(launch: Launch) -> tuple[bool, float]:
-    return not (_PREPARES.search(launch.name) or _FINISHES.search(launch.name)), launch.milliseconds
+    is_helper = any(mark.search(launch.name) for mark in (_COPY, _PREPARES, _FINISHES))
+    return not is_helper, launch.milliseconds
 
 
 def _further_launch(launch: Launch, owner: Draft | None) -> Draft:

@@ -48,7 +48,7 @@ class Assemblies:
         self._by_source: dict[str, Future[tuple[Resources, dict[str, str]]]] = {}
         self._drafts: list[Draft] = []
 
-    def add(self, draft: Draft, binary: Callable[..., Binary]) -> None:
+    def add(self, draft: Draft, binary: Callable[[], Binary]) -> None:
         self._drafts.append(draft)
         if (source := draft.code["source"]) not in self._by_source:
             self._by_source[source] = self._pool.submit(lambda: _read(binary(), self._stages))
@@ -60,7 +60,7 @@ class Assemblies:
                 draft.code = draft.code | texts
             except Exception as error:
                 self._findings.notes.append(
-                    f"{draft.kernel.name} has no assembly: {describe(error)}"
+                    f"no assembly for {draft.kernel.name}: {describe(error)}"
                 )
         self._pool.shutdown()
 

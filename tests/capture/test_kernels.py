@@ -1,0 +1,167 @@
+"""Small models whose fusion, bytes and FLOPs are known by construction."""
+
+import importlib
+import inspect
+
+import pytest
+import torch
+from torch import nn
+
+from crosspath.capture.kernels import aten_work
+from crosspath.models import attention, attention_naive, bert, llama, rmsnorm, vit
+from crosspath.models.workload.workload import Inputs, Workload
+from crosspath.paths.contract import Target
+from crosspath.paths.registry import known_paths
+
+PATHS = ["eager", "inductor", "onnx", "xla"]
+M, K, N = 64, 96, 80
+
+
+@torch.no_grad()
+def listing(path, module, args):
+    torch._dynamo.reset()
+    workload = Workload(module.eval(), Inputs(tuple(args)))
+    source = importlib.import_module(known_paths()[path].module)
+    compiled = source.prepare(workload, Target(torch.device("cpu"), "float32"))
+    try:
+        bound = compiled.bind(workload.inputs)
+        compiled.call(bound)
+        count = compiled.count_kernels(bound).count
+        found = compiled.kernels(bound, False)
+    finally:
+        for stack in ("_noting", "_effects", "tracing"):
+            if hasattr(compiled, stack):
+                getattr(compiled, stack).close()
+    assert len(found.kernels) == count
+    return found
+
+
+def line_of(owner, text):
+    lines, first = inspect.getsourcelines(owner)
+    return str(first + next(i for i, line in enumerate(lines) if text in line))
+
+
+def holding(found, line):
+    return [k for k in found.kernels if any(at.endswith(f":{line}") for at in k.lines) and k.ops]
+
+
+class ProductThenChain(nn.Module):
+    def forward(self, a, b, c):
+        product = a @ b
+        scaled = product * c
+        return scaled.sin() + c
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_product_and_a_chain_match_arithmetic(path):
+    found = listing(
+        path, ProductThenChain(), (torch.randn(M, K), torch.randn(K, N), torch.randn(M, N))
+    )
+    (product,) = [k for k in found.kernels if any(map(aten_work.is_product, k.ops))]
+    assert holding(found, line_of(ProductThenChain, "a @ b")) == [product]
+    assert (product.kind, product.flops) == ("library", 2 * M * K * N)
+    assert (product.bytes_read, product.bytes_written) == (4 * (M * K + K * N), 4 * M * N)
+    chain = [k for k in found.kernels if k is not product]
+    assert sorted(op for k in chain for op in k.ops) == ["add", "mul", "sin"]
+    assert sum(k.flops for k in chain) == 3 * M * N
+    # Fused, the chain reads two tensors and writes one. Unfused, it reads five and writes three.
+    kernels, tensors = (1, 3) if path in ("inductor", "xla") else (3, 8)
+    assert (len(chain), sum(k.bytes_moved for k in chain)) == (kernels, tensors * 4 * M * N)
+    assert all(k.time_ms > 0 for k in found.kernels)
+    assert (found.placed_ops, found.loose_ops) == (4, [])
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_attention_matches_arithmetic(path):
+    heads, seq, size = 2, 32, 16
+    found = listing(path, *attention.build(dim=heads * size, seq=seq, heads=heads))
+    products = [k for k in found.kernels if any(map(aten_work.is_product, k.ops))]
+    # Torch's fused kernel skips the masked half; the others work all of it out.
+    pairs = seq * (seq + 1) // 2 if path in ("eager", "inductor") else seq * seq
+    assert sum(k.flops for k in products) == 4 * heads * pairs * size
+    if path != "xla":
+        (fused,) = products
+        each = 4 * heads * seq * size
+        assert (fused.bytes_read, fused.bytes_written) == (3 * each, each)
+
+
+def test_the_score_matrix_makes_traffic_grow_with_the_square():
+    def moved(block, seq):
+        return sum(k.bytes_moved for k in listing("eager", *block.build(dim=16, seq=seq)).kernels)
+
+    assert moved(attention, 2048) == 2 * moved(attention, 1024)
+    assert moved(attention_naive, 2048) / moved(attention_naive, 1024) == pytest.approx(4, rel=0.02)
+
+
+@pytest.mark.parametrize("path", PATHS[1:])
+@pytest.mark.parametrize(
+    ("block", "sizes", "products"),
+    [(llama, {"seq": 8}, 8), (bert, {"seq": 8}, 7), (vit, {"image": 32}, 8), (rmsnorm, {}, 0)],
+    ids=lambda value: getattr(value, "__name__", "").rpartition(".")[2],
+)
+def test_every_op_is_placed_and_only_products_are_credited_with_them(path, block, sizes, products):
+    found = listing(path, *block.build(dim=64, **sizes))
+    assert found.placed_ops and not found.loose_ops
+    credited = [k for k in found.kernels if any(map(aten_work.is_product, k.ops))]
+    # XLA has no fused attention on the CPU, so there it is two products.
+    assert len(credited) == products + (path == "xla" and products > 0)
+    assert all(k.kind == "library" for k in credited)
+
+
+class Gathers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(1000, 16)
+
+    def forward(self, tokens):
+        return self.table(tokens)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_lookup_reads_only_the_rows_that_it_takes(path):
+    found = listing(path, Gathers(), (torch.tensor([3, 5]),))
+    (lookup,) = [k for k in found.kernels if "embedding" in k.ops and k.bytes_written == 128]
+    assert 128 <= lookup.bytes_read < 256
+    assert lookup.modules == ["table"]
+
+
+class Inner(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.proj = nn.Linear(8, 8, bias=False)
+
+    def forward(self, x):
+        x = x.cos() + 1
+        torch._dynamo.graph_break()
+        return self.proj(skipped(x)).sin()
+
+
+@torch.compiler.disable
+def skipped(x):
+    return x.tanh()
+
+
+def test_kernels_on_both_sides_of_a_break_come_in_order():
+    found = listing("inductor", nn.Sequential(nn.Identity(), Inner()), (torch.randn(4, 8),))
+    assert [(k.ops, k.outside_graphs, k.modules) for k in found.kernels] == [
+        (["cos", "add"], False, ["1"]),
+        (["tanh"], True, ["1"]),
+        (["mm"], False, ["1.proj"]),
+        (["sin"], False, ["1"]),
+    ]
+    assert {"wrapper-1.py", "wrapper-2.py", "graph-1.fx", "graph-2.fx"} <= found.files.keys()
+
+
+def test_noting_changes_nothing_in_the_wrapper_but_comments():
+    from torch._inductor.utils import run_and_get_code
+
+    def code(text):
+        lines = (line.strip() for line in text.splitlines())
+        return [line for line in lines if line and not line.startswith("#")]
+
+    module, args = llama.build(dim=64, seq=8)
+    noted = listing("inductor", module, args).files["wrapper-1.py"]
+    torch._dynamo.reset()
+    with torch.no_grad():
+        _, (plain,) = run_and_get_code(torch.compile(module), *args)
+    assert code(noted) == code(plain)
