@@ -105,3 +105,18 @@ def test_cudnn_attention_takes_masks_and_gives_zeros_for_a_fully_masked_row(
     verdict, compiled = in_process("xla", Attend(), q, k, mask, dtype="float16", device="cuda")
     assert verdict == ("ok", None)
     assert compiled.facts().notes == ["attention runs in cuDNN's fused kernel"]
+
+
+def test_every_launch_is_listed_and_tied_to_its_ops(project):
+    paths = "eager,inductor,inductor:cudagraphs,xla"
+    rows = project.rows("kernels", "llama", "--dtype", "bfloat16", "--paths", paths)
+    for row in rows.values():
+        assert len(row["kernels"]) == row["kernel_count"] and not row["loose_ops"]
+        assert {"cuDNN"} <= {k["library"] for k in row["kernels"] if k["ops"]}
+        assert all(k["lines"] or k["kind"] == "copy" for k in row["kernels"])
+    real = rows["inductor"]
+    triton = [k for k in real["kernels"] if k["language"] == "triton"]
+    assert all("EXIT" in real["files"][k["files"]["sass"]] and k["resources"] for k in triton)
+    offline = project.rows("kernels", "llama", "--dtype", "bfloat16", "--target", "sm_90")
+    generated = [k for k in offline["inductor"]["kernels"] if k["kind"] == "generated"]
+    assert [k["ops"] for k in generated] == [k["ops"] for k in triton]

@@ -96,15 +96,16 @@ def test_the_score_matrix_makes_traffic_grow_with_the_square():
 @pytest.mark.parametrize("path", PATHS[1:])
 @pytest.mark.parametrize(
     ("block", "sizes", "products"),
-    [(llama, {"seq": 8}, 8), (bert, {"seq": 8}, 7), (vit, {"image": 32}, 8), (rmsnorm, {}, 0)],
+    [(llama, {"seq": 8}, 7), (bert, {"seq": 8}, 6), (vit, {"image": 32}, 7), (rmsnorm, {}, 0)],
     ids=lambda value: getattr(value, "__name__", "").rpartition(".")[2],
 )
 def test_every_op_is_placed_and_only_products_are_credited_with_them(path, block, sizes, products):
     found = listing(path, *block.build(dim=64, **sizes))
     assert found.placed_ops and not found.loose_ops
     credited = [k for k in found.kernels if any(map(aten_work.is_product, k.ops))]
-    # XLA has no fused attention on the CPU, so there it is two products.
-    assert len(credited) == products + (path == "xla" and products > 0)
+    attends = [k for k in credited if "attention" in " ".join(k.ops)]
+    assert len(credited) - len(attends) == products
+    assert len(attends) in ((1, 2) if products else (0,))  # fused, or as its two products
     assert all(k.kind == "library" for k in credited)
 
 
@@ -133,7 +134,8 @@ class Inner(nn.Module):
     def forward(self, x):
         x = x.cos() + 1
         torch._dynamo.graph_break()
-        return self.proj(skipped(x)).sin()
+        x = skipped(x)
+        return self.proj(x).sin()
 
 
 @torch.compiler.disable
