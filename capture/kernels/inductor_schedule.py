@@ -1,6 +1,7 @@
 """What one of Inductor's kernels computes and moves, read from its private scheduler nodes."""
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -69,19 +70,22 @@ def _computed_by(step: Any) -> set[fx.Node]:
     reads, origins = _reads([step]), set(step.node.origins)
     loaded = {_owner(V.graph.try_get_buffer(name)) for name in reads}
 
+    def is_inlined(node: fx.Node) -> bool:
+        return node not in loaded and (node in origins or not fx_ops.does_work(node))
+
     @functools.cache
     def has_all_operands(node: fx.Node) -> bool:
         if node.op == "placeholder":
             return node.name in reads or not isinstance(node.meta.get("val"), torch.Tensor)
-        is_inlined = node in origins or not fx_ops.does_work(node)
-        return node in loaded or (is_inlined and all(map(has_all_operands, node.all_input_nodes)))
+        operands = map(has_all_operands, node.all_input_nodes)
+        return node in loaded or (is_inlined(node) and all(operands))
 
     # An op may have a buffer made for each operand, and each then lists the others' origins.
     is_pointwise = torch.Tag.pointwise in getattr(owner.target, "tags", ())
     pending = [n for n in owner.all_input_nodes if is_pointwise or has_all_operands(n)]
     seen = {owner}
     while pending and owner not in loaded:
-        if (node := pending.pop()) in origins and node not in loaded and node not in seen:
+        if is_inlined(node := pending.pop()) and node not in seen:
             seen.add(node)
             pending += node.all_input_nodes
     return {
@@ -118,7 +122,7 @@ def _bytes_read(steps: list[Any]) -> int:
     own = _writes(steps)
     changed = {name for step in steps for out in step.get_outputs() for name in out.get_mutations()}
     return _bytes_touched(
-        access
+        (step, access)
         for step in steps
         for access in _accesses(step.read_writes.reads)
         if access.name not in own
@@ -136,21 +140,21 @@ def _bytes_written(steps: list[Any]) -> int:
         if out.get_mutations()
         or any(u.get_name() not in names and not u.is_weak for u in out.users)
     }
-    return _bytes_touched(a for s in steps for a in s.read_writes.writes if a.name in kept)
+    return _bytes_touched((s, a) for s in steps for a in s.read_writes.writes if a.name in kept)
 
 
-def _bytes_touched(accesses: Iterable[Any]) -> int:
+def _bytes_touched(accesses: Iterable[tuple[Any, Any]]) -> int:
     """Each buffer at most once, and a slice or a gather of it for no more than it takes."""
     touched: dict[str, int] = {}
-    for access in set(accesses):
-        if isinstance(access, dependencies.MemoryDep):
-            count = 1
-            for variable, size in zip(access.var_names, access.size, strict=True):
-                if variable in access.index.free_symbols or access.is_indirect():
-                    count *= _hint(size)
+    for access, step in {access: step for step, access in accesses}.items():
+        if not isinstance(access, dependencies.MemoryDep):
+            sizes = [V.graph.get_numel(access.name)]
+        elif access.is_indirect():
+            sizes = [size for loop in step.get_ranges() for size in loop]
         else:
-            count = _hint(V.graph.get_numel(access.name))
-        touched[access.name] = touched.get(access.name, 0) + count
+            used = access.index.free_symbols
+            sizes = [size for variable, size in access.ranges.items() if variable in used]
+        touched[access.name] = touched.get(access.name, 0) + math.prod(map(_hint, sizes))
     return sum(
         min(count, _elements(name)) * V.graph.get_dtype(name).itemsize
         for name, count in touched.items()
