@@ -43,6 +43,30 @@ class LlamaLayer(nn.Module):
         return x + self.mlp(self.mlp_norm(x))
 
 
+def layer_sizes(
+    dim: int, heads: int | None, kv_heads: int | None, hidden: int | None
+) -> tuple[int, int, int]:
+    """`heads`, `kv_heads` and `hidden`, in Llama 3's proportions where they are not given."""
+    heads = head_count(dim, heads)
+    kv_heads = kv_head_count(heads, kv_heads)
+    if dim // heads % 2:
+        raise ValueError(f"RoPE needs an even head size, and dim / heads is {dim // heads}")
+    return heads, kv_heads, hidden or dim * 7 // 2
+
+
+def kv_head_count(heads: int, kv_heads: int | None) -> int:
+    kv_heads = kv_heads or (heads // 4 if heads % 4 == 0 else 1)
+    if heads % kv_heads:
+        raise ValueError(f"heads={heads} is not a multiple of kv_heads={kv_heads}")
+    return kv_heads
+
+
+def rope_tables(length: int, head_dim: int) -> tuple[Tensor, Tensor]:
+    frequencies = ROPE_BASE ** -(torch.arange(0, head_dim, 2) / head_dim)
+    angles = torch.outer(torch.arange(length), frequencies).repeat(1, 2)
+    return angles.cos(), angles.sin()
+
+
 def build(
     dim: int = 512,
     seq: int = 128,
@@ -51,14 +75,6 @@ def build(
     kv_heads: int | None = None,
     hidden: int | None = None,
 ) -> Built:
-    heads = head_count(dim, heads)
-    kv_heads = kv_heads or (heads // 4 if heads % 4 == 0 else 1)
-    head_dim = dim // heads
-    if heads % kv_heads:
-        raise ValueError(f"heads={heads} is not a multiple of kv_heads={kv_heads}")
-    if head_dim % 2:
-        raise ValueError(f"RoPE needs an even head size, and dim / heads is {head_dim}")
-    layer = as_if_trained(LlamaLayer(dim, heads, kv_heads, hidden or dim * 7 // 2))
-    frequencies = ROPE_BASE ** -(torch.arange(0, head_dim, 2) / head_dim)
-    angles = torch.outer(torch.arange(seq), frequencies).repeat(1, 2)
-    return layer, (torch.randn(batch, seq, dim), angles.cos(), angles.sin())
+    heads, kv_heads, hidden = layer_sizes(dim, heads, kv_heads, hidden)
+    layer = as_if_trained(LlamaLayer(dim, heads, kv_heads, hidden))
+    return layer, (torch.randn(batch, seq, dim), *rope_tables(seq, dim // heads))

@@ -151,6 +151,6 @@ def test_t5_matches_a_one_layer_decoder_beyond_the_exact_buckets():
 def test_every_listed_block_builds_at_its_listed_sizes(block):
     with torch.device("meta"):
         module, args = importlib.import_module(block.module).build(**block.sizes)
-        assert module(*args).shape[0] == block.sizes["batch"]
+        assert first(module(*args)).shape[0] == block.sizes["batch"]
     if block.name == "llama-8b":
         assert sum(p.numel() for p in module.parameters()) == 218_112_000
