@@ -40,6 +40,7 @@ def describe_model(maker: Maker, workload: Workload, settings: Settings) -> Mode
     training = any(module.training for module in workload.module.modules())
     dtype = settings.dtype or precision.dtype_as_built(workload)
     model = Model(maker.recipe, maker.params, dtype, "train" if training else "eval")
+    model.tokens, model.notes = workload.tokens, list(maker.notes)
     if training:
         model.warnings.append(
             "the module is in training mode; call .eval() on it if you mean inference"

@@ -20,6 +20,9 @@ class Model:
     warnings: list[str] = field(default_factory=list)
     fingerprint: str | None = None
     weight_bytes: int | None = None
+    # How many tokens one call processes, where that applies. For `shapes`, the first call.
+    tokens: int | None = None
+    notes: list[str] = field(default_factory=list)
     # For `shapes`: a name for each call, and the axes of each input that change over them.
     step_labels: list[str] = field(default_factory=list)
     dynamic_axes: dict[str, list[int]] = field(default_factory=dict)
@@ -28,6 +31,7 @@ class Model:
         """Fills in the part of a row's key that the model decides."""
         row.params, row.dtype, row.mode = self.params, self.dtype, self.mode
         row.fingerprint, row.autocast = self.fingerprint, settings.autocast
+        row.notes += self.notes
         row.warnings += self.warnings
         if row.path.startswith(("inductor", "dynamo")):
             row.options = settings.compile_options

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import Size, nn
+
 from crosspath.errors import CrosspathError
 from crosspath.measure.builder import Builder
 from crosspath.measure.plans import Model
@@ -13,10 +15,8 @@ from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.varying import form_of
 from crosspath.reports.figures import assignments
 from crosspath.settings import Settings
+from crosspath.sweep.traces import default_steps, room_for_largest
 from crosspath.workers.messages import StageListener
-
-# A first size, a second, one that is not round, the special case 1, and a large one.
-_DEFAULT_SWEEPS = {"seq": (16, 32, 33, 1, 128), "batch": (2, 4, 5, 1, 8)}
 
 
 class SweepBuilder(Builder):
@@ -40,37 +40,39 @@ class SweepBuilder(Builder):
         return model
 
     def make(self) -> Workload:
-        recipe, maker = self._recipe, self._maker
+        maker = self._maker
+        maker.open_config()
         listed = [] if self._steps else maker.listed_calls()
         if not (self._steps or listed):
-            key = next((key for key in _DEFAULT_SWEEPS if key in (recipe.sizes or ())), None)
-            if key is None:
-                raise CrosspathError(
-                    f"{recipe.name} has no calls to send.",
-                    "Pass --sweep KEY=A,B,C for an argument of its function, or define calls() "
-                    "beside it.",
-                )
-            self._steps = [{key: size} for size in _DEFAULT_SWEEPS[key]]
-        first = self._steps[0] if self._steps else {}
+            self._steps = default_steps(maker.recipe, maker.is_serving_block)
+        self._room = room_for_largest(maker.recipe, self._steps)
+        first = {**self._room, **(self._steps[0] if self._steps else {})}
         workload = maker.make(overrides=first)
         # The workers rebuild the module as it is here.
-        maker.recipe = replace(recipe, params={**maker.params, **first})
+        maker.recipe = replace(maker.recipe, params={**maker.params, **first})
         workload.calls = listed or [self._inputs_at(step, workload) for step in self._steps]
         workload.inputs = workload.calls[0]
         return workload
 
     def _inputs_at(self, step: Mapping[str, Any], workload: Workload) -> Inputs:
         if self._recipe.kind == "hf":
-            return self._maker.inputs_for(step)
-        module, inputs = self._maker.build(step)
-        first, rebuilt = ([p.shape for p in m.parameters()] for m in (workload.module, module))
-        if first != rebuilt:
+            inputs = self._maker.inputs_for(step)
+            same_model = step.get("layers") == self._steps[0].get("layers")
+        else:
+            module, inputs = self._maker.build({**self._room, **step})
+            same_model = self._weight_shapes(module) == self._weight_shapes(workload.module)
+        if not same_model:
             raise CrosspathError(
                 f"{self._recipe.name} has other weights at {assignments(step)}, so that is another "
                 "model rather than another call.",
                 "Sweep only what changes the inputs, such as seq or batch.",
             )
         return inputs
+
+    def _weight_shapes(self, module: nn.Module) -> list[Size]:
+        # A user's buffer may be a table made for the longest call, which serves the others too.
+        buffers = module.buffers() if self._recipe.kind == "block" else ()
+        return [tensor.shape for tensor in (*module.parameters(), *buffers)]
 
 
 def _labels(workload: Workload) -> list[str]:

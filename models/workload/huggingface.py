@@ -1,61 +1,168 @@
-"""`hf:ID`: a transformers text model, with inputs made for it."""
+"""`hf:ID`: a transformers model, from the hub or from a folder."""
 
+import contextlib
+import copy
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from crosspath import machine
 from crosspath.errors import CrosspathError, first_line
+from crosspath.models.workload import hf_layers
+from crosspath.models.workload.hf_inputs import InputMaker
+from crosspath.models.workload.own_inputs import refuse_unknown_names
+from crosspath.models.workload.recipe import HF_SIZES, Recipe
 from crosspath.models.workload.workload import Inputs
 
+_DECODER_INPUTS = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
 
-def load_model(source: str, with_weights: bool) -> nn.Module:
-    # Only the worker that fetches the weights asks the hub; the others find its download.
-    where = {"local_files_only": not with_weights, "trust_remote_code": False}
-    try:
-        config = transformers.AutoConfig.from_pretrained(source, **where)
-        model_class = _model_class(config)
-        if model_class.main_input_name != "input_ids":
+
+class HuggingFaceModel:
+    """What a model's config tells. Only `load` touches the weights."""
+
+    def __init__(self, recipe: Recipe, prefer_cached: bool) -> None:
+        self._recipe = recipe
+        self._config, self._class = _open(recipe, prefer_cached)
+        self._inputs = InputMaker(recipe.name, self._config, self._class)
+        # For each `--set` key that this model cannot take, why.
+        self.refused_keys: dict[str, str] = {}
+        if not self._inputs.takes_seq:
+            self.refused_keys["seq"] = f"it takes {self._inputs.main} of a fixed size"
+        if recipe.inputs_file:
+            self.refused_keys |= dict.fromkeys(("batch", "seq"), "--inputs decides the shapes")
+        if not hf_layers.stack_depths(self._config):
+            self.refused_keys["layers"] = "its config gives no number of layers"
+
+    def require_keys(self, keys: Iterable[str]) -> None:
+        for key in sorted(set(keys) & self.refused_keys.keys()):
+            others = ", ".join(other for other in HF_SIZES if other not in self.refused_keys)
             raise CrosspathError(
-                f"hf:{source} takes {model_class.main_input_name}, and inputs are made only for "
-                "text models.",
-                "Load it in a FILE.py whose build() returns (module, args, kwargs).",
+                f"{self._recipe.name} has no {key} to set: {self.refused_keys[key]}.",
+                f"The keys are: {others}." if others else "It takes no settings.",
             )
-        if with_weights:
-            return model_class.from_pretrained(source, dtype=torch.float32, **where)
-        return model_class(config).eval()
+
+    def inputs(self, params: Mapping[str, Any]) -> Inputs:
+        made = self._inputs.tensors(params.get("batch", HF_SIZES["batch"]), params.get("seq"))
+        return Inputs((), made | self._inputs.switches())
+
+    def inputs_beside(self, given: Mapping[str, Tensor]) -> Inputs:
+        """What goes with the user's own tensors. No random tensor would suit them."""
+        # Its **kwargs would swallow a misspelt name.
+        refuse_unknown_names(given, self._inputs.parameters, self._recipe)
+        if self._inputs.has_decoder and not any(name in given for name in _DECODER_INPUTS):
+            raise CrosspathError(
+                f"{self._recipe.name} has a decoder, and --inputs holds nothing for it.",
+                "Add decoder_input_ids to the file.",
+            )
+        return Inputs((), self._inputs.switches())
+
+    def count_tokens(self, inputs: Inputs) -> int | None:
+        given = inputs.kwargs
+        if "input_ids" not in given or "pixel_values" in given:
+            return None
+        return sum(given[key].numel() for key in ("input_ids", "decoder_input_ids") if key in given)
+
+    def load(self, layers: int | None, with_weights: bool) -> tuple[nn.Module, list[str]]:
+        """The model in float32, and notes on its weights."""
+        recipe, config = self._recipe, copy.deepcopy(self._config)
+        if layers:
+            hf_layers.set_layers(config, layers)
+        if with_weights and not recipe.random_weights:
+            return self._load_checkpoint(config, layers)
+        if with_weights and torch.get_default_device().type != "meta":
+            self._require_memory(config)
+        notes = ["the weights are random, made from the config"] if recipe.random_weights else []
+        return self._from_config(config), notes
+
+    def _from_config(self, config: Any) -> nn.Module:
+        return self._class._from_config(config, dtype=torch.float32).eval()
+
+    def _require_memory(self, config: Any) -> None:
+        if self._recipe.remote_code:  # a repository's own code need not work on the meta device
+            return
+        with torch.device("meta"):
+            needed = sum(p.nbytes for p in self._from_config(copy.deepcopy(config)).parameters())
+        if needed > (free := machine.available_memory()):
+            raise CrosspathError(
+                f"{self._recipe.name} is built in float32, which takes {needed / 1e9:.0f} GB, and "
+                f"{free / 1e9:.0f} GB of memory is free.",
+                "Take fewer layers, as with --set layers=2.",
+            )
+
+    def _load_checkpoint(self, config: Any, layers: int | None) -> tuple[nn.Module, list[str]]:
+        recipe = self._recipe
+        if layers and layers > (stored := min(hf_layers.stack_depths(self._config))):
+            raise CrosspathError(
+                f"{recipe.name} has weights for a stack of {stored}, not for layers={layers}.",
+                "Set fewer layers, or pass --random-weights.",
+            )
+        try:
+            model, report = self._class.from_pretrained(
+                recipe.source,
+                config=config,
+                dtype=torch.float32,
+                trust_remote_code=recipe.remote_code,
+                output_loading_info=True,
+            )
+        except OSError as error:
+            raise CrosspathError(
+                f"the weights of {recipe.name} could not be loaded: {first_line(error)}",
+                "Pass --random-weights to build it from its config alone.",
+            ) from error
+        if missing := sorted(report["missing_keys"]):
+            more = f" and {len(missing) - 1} more" if missing[1:] else ""
+            return model, [f"weights that the checkpoint lacks are random: {missing[0]}{more}"]
+        return model, []
+
+
+def _open(recipe: Recipe, prefer_cached: bool) -> tuple[Any, Any]:
+    if prefer_cached:
+        with contextlib.suppress(OSError, ValueError):  # the hub is asked next, and says why
+            return _config_and_class(recipe, local_files_only=True)
+    try:
+        return _config_and_class(recipe, local_files_only=False)
     except (OSError, ValueError) as error:
         raise CrosspathError(
-            f"hf:{source} could not be loaded: {first_line(error)}",
-            "Check the ID, and that this machine can reach the hub or has the model cached.",
+            f"{recipe.name} could not be loaded: {first_line(error)}",
+            "Check the ID, and that this machine can reach the hub or has the model cached."
+            if isinstance(error, OSError)
+            else "Check its config.json, or upgrade transformers.",
         ) from error
 
 
-def make_inputs(config: Any, batch: int, seq: int) -> Inputs:
-    text = config.get_text_config()
-    longest = getattr(text, "max_position_embeddings", None) or seq
-    if seq > longest > 0:
+def _config_and_class(recipe: Recipe, local_files_only: bool) -> tuple[Any, Any]:
+    """The class is the one that the checkpoint was saved from, so that its head is included."""
+    where = {"local_files_only": local_files_only}
+    stored, _ = transformers.PreTrainedConfig.get_config_dict(recipe.source, **where)
+    names = stored.get("architectures") or []
+    built_in = next((name for name in names if hasattr(transformers, name)), None)
+    own_code = _own_model_code(stored.get("auto_map") or {}, names)
+    known_type = stored.get("model_type") in transformers.CONFIG_MAPPING
+    needs_own_code = (own_code and not built_in) or (stored.get("auto_map") and not known_type)
+    if needs_own_code and not recipe.remote_code:
         raise CrosspathError(
-            f"seq={seq} is more than this model's {longest} positions.", "Set a shorter seq."
+            f"{recipe.name} needs Python code from its own repository, which is not run unasked.",
+            "Read that code, and pass --trust-remote-code if you trust it.",
         )
-    kwargs: dict[str, Any] = {
-        "input_ids": torch.randint(text.vocab_size, (batch, seq)),
-        "attention_mask": torch.ones(batch, seq, dtype=torch.int64),
-    }
-    if getattr(config, "is_encoder_decoder", False):
-        kwargs["decoder_input_ids"] = torch.randint(text.vocab_size, (batch, seq))
-    if getattr(text, "use_cache", False):
-        kwargs["use_cache"] = False
-    return Inputs((), kwargs)
-
-
-def _model_class(config: Any) -> Any:
-    """The class that the checkpoint was saved from, so that its head is part of the model."""
-    for name in config.architectures or ():
-        if hasattr(transformers, name):
-            return getattr(transformers, name)
+    config = transformers.AutoConfig.from_pretrained(
+        recipe.source, trust_remote_code=recipe.remote_code, **where
+    )
+    if own_code and recipe.remote_code:
+        return config, get_class_from_dynamic_module(own_code, recipe.source, **where)
+    if built_in:
+        return config, getattr(transformers, built_in)
     if type(config) not in transformers.MODEL_MAPPING:
         raise ValueError(f"transformers has no model class for {config.model_type!r}")
     found = transformers.MODEL_MAPPING[type(config)]
-    return found[0] if isinstance(found, tuple) else found
+    return config, found[0] if isinstance(found, tuple) else found
+
+
+def _own_model_code(auto_map: Mapping[str, Any], architectures: list[str]) -> str | None:
+    """The repository's own model class, as MODULE.CLASS."""
+    classes = [target for auto, target in auto_map.items() if auto.startswith("AutoModel")]
+    saved_from = (target for target in classes if target.rpartition(".")[2] in architectures)
+    return next(saved_from, classes[0] if classes else None)

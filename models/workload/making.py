@@ -1,23 +1,26 @@
 """Runs a recipe."""
 
 import contextlib
-import importlib
+import math
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import numpy
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from crosspath.errors import CrosspathError, describe, first_line
-from crosspath.models.workload import user_code
+from crosspath.models.workload import own_inputs, user_code
 from crosspath.models.workload.recipe import Recipe
 from crosspath.models.workload.workload import Inputs, Workload
+
+if TYPE_CHECKING:
+    from crosspath.models.workload.huggingface import HuggingFaceModel
 
 # Ops on the meta device import much of the compiler stack, which takes about this much memory.
 _WORTH_META_BYTES = 150 * 10**6
@@ -36,7 +39,9 @@ class Maker:
         self.recipe, self.seed = recipe, seed
         self.params = recipe.params
         self._source: Any = None
-        self._hf_config: Any = None
+        self._hf: HuggingFaceModel | None = None
+        # What a row should say about where the last workload's weights and inputs came from.
+        self.notes: list[str] = []
         sys.path[:] = dict.fromkeys([*recipe.import_path, *sys.path])
         seed_everything(seed)
         if recipe.kind in ("block", "file", "module"):
@@ -55,16 +60,41 @@ class Maker:
         recipe = self.recipe
         seed_everything(self.seed)
         on_meta = (from_snapshot_of or 0) > _WORTH_META_BYTES and recipe.kind in ("block", "hf")
+        given = own_inputs.read(recipe.inputs_file) if recipe.inputs_file else {}
+        if on_meta:
+            given = {name: tensor.to("meta") for name, tensor in given.items()}
+        self.notes = []
         with torch.device("meta") if on_meta else contextlib.nullcontext():
             if recipe.kind == "live":
-                return self._unpickle()
-            if recipe.kind == "pt2":
-                return _load_exported(recipe, device)
-            if recipe.kind == "hf":
-                module = _huggingface().load_model(recipe.source, from_snapshot_of is None)
-                self._hf_config = module.config
-                return Workload(module, self.inputs_for(overrides or {}))
-            return Workload(*self.build(overrides or {}))
+                workload = self._unpickle()
+            elif recipe.kind == "pt2":
+                workload = _load_exported(recipe, device)
+            elif recipe.kind == "hf":
+                workload = self._load_hf(overrides or {}, from_snapshot_of is None, given)
+            else:
+                workload = Workload(*self.build(overrides or {}))
+        if given:
+            self.notes.append(own_inputs.install(workload, given, recipe))
+        workload.tokens = self._count_tokens(workload.inputs)
+        return workload
+
+    @property
+    def is_serving_block(self) -> bool:
+        return self.recipe.kind == "block" and hasattr(self._source, "TOKEN_AXES")
+
+    def open_config(self, prefer_cached: bool = False) -> None:
+        """Reads an `hf:` model's config, and narrows the recipe to the keys that it can take."""
+        if self.recipe.kind != "hf" or self._hf is not None:
+            return
+        from crosspath.models.workload.huggingface import HuggingFaceModel
+
+        with self._blamed_on("reading its config"):
+            self._hf = HuggingFaceModel(self.recipe, prefer_cached)
+        refused, recipe = self._hf.refused_keys, self.recipe
+        self._hf.require_keys(self.params.keys() - recipe.optional)
+        self.params = {key: value for key, value in self.params.items() if key not in refused}
+        sizes = {key: value for key, value in (recipe.sizes or {}).items() if key not in refused}
+        self.recipe = replace(recipe, params=self.params, sizes=sizes)
 
     def build(self, overrides: Mapping[str, Any]) -> tuple[nn.Module, Inputs]:
         function: Callable[..., Any] = getattr(self._source, self.recipe.function)
@@ -77,7 +107,9 @@ class Maker:
     def inputs_for(self, overrides: Mapping[str, Any]) -> Inputs:
         """Inputs for an `hf:` model that has been made."""
         seed_everything(self.seed)
-        return _huggingface().make_inputs(self._hf_config, **self._sizes(overrides))
+        assert self._hf
+        self._hf.require_keys(overrides)
+        return self._hf.inputs({**self.params, **overrides})
 
     def listed_calls(self) -> list[Inputs]:
         """What the `calls()` beside the user's function returns, if there is one."""
@@ -89,6 +121,24 @@ class Maker:
 
     def _sizes(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
         return {**(self.recipe.sizes or {}), **self.params, **overrides}
+
+    def _load_hf(
+        self, overrides: Mapping[str, Any], with_weights: bool, given: Mapping[str, Tensor]
+    ) -> Workload:
+        # Only the worker that fetches the weights asks the hub; the others find its download.
+        self.open_config(prefer_cached=not with_weights)
+        assert self._hf
+        # Inputs come first, so that bad ones are refused before a download.
+        inputs = self._hf.inputs_beside(given) if given else self.inputs_for(overrides)
+        with self._blamed_on("loading it"):
+            module, self.notes = self._hf.load(self._sizes(overrides).get("layers"), with_weights)
+        return Workload(module, inputs)
+
+    def _count_tokens(self, inputs: Inputs) -> int | None:
+        if self.is_serving_block:
+            shape = inputs.args[0].shape
+            return math.prod(n for axis, n in enumerate(shape) if axis in self._source.TOKEN_AXES)
+        return self._hf.count_tokens(inputs) if self._hf else None
 
     def _unpickle(self) -> Workload:
         try:
@@ -117,10 +167,6 @@ class Maker:
                 f"{self.recipe.name}: {action} raised {describe(error)}",
                 "Mend that and run again; --traceback shows the whole stack.",
             ) from error
-
-
-def _huggingface() -> Any:
-    return importlib.import_module("crosspath.models.workload.huggingface")
 
 
 def _load_exported(recipe: Recipe, device: str) -> Workload:

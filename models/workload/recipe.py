@@ -12,7 +12,8 @@ from typing import Any, Literal
 from crosspath.errors import CrosspathError, suggest
 from crosspath.models.workload.catalog import blocks
 
-HF_SIZES = {"batch": 1, "seq": 64}
+HF_SIZES = {"batch": 1, "seq": 64, "layers": None}
+INPUT_SUFFIXES = (".safetensors", ".npz")
 FORMS = (
     "A model is a reference block, FILE.py[:FUNCTION], package.module:FUNCTION, hf:ID or FILE.pt2."
 )
@@ -31,6 +32,11 @@ class Recipe:
     import_path: tuple[str, ...] = ()
     # Keys that it may lack: among several models, a `--set` key need only suit one.
     optional: frozenset[str] = frozenset()
+    # For `hf:` models: build from the config alone; let the repository's own Python run.
+    random_weights: bool = False
+    remote_code: bool = False
+    # A file of tensors, named after the parameters of `forward`.
+    inputs_file: str | None = None
 
 
 def model_names(models: Any) -> list[str]:
@@ -71,6 +77,30 @@ def with_params(recipe: Recipe, params: Mapping[str, Any]) -> Recipe:
     return replace(recipe, params={**recipe.params, **params})
 
 
+def with_loading_options(
+    recipes: Sequence[Recipe],
+    random_weights: bool = False,
+    remote_code: bool = False,
+    inputs_file: str | os.PathLike[str] | None = None,
+) -> list[Recipe]:
+    """Applies `--random-weights` and `--trust-remote-code` to `hf:` models, `--inputs` to all."""
+    for flag, given in (("--random-weights", random_weights), ("--trust-remote-code", remote_code)):
+        if given and not any(recipe.kind == "hf" for recipe in recipes):
+            raise CrosspathError(
+                f"{flag} is for hf: models, and none was named.", f"Leave {flag} out."
+            )
+    file = None if inputs_file is None else _inputs_file(os.fspath(inputs_file))
+    return [
+        replace(
+            recipe,
+            random_weights=random_weights and recipe.kind == "hf",
+            remote_code=remote_code and recipe.kind == "hf",
+            inputs_file=file,
+        )
+        for recipe in recipes
+    ]
+
+
 def refuse_unknown_params(given: Iterable[str], known: Iterable[str], names: Sequence[str]) -> None:
     keys = list(dict.fromkeys(known))
     for key in given:
@@ -87,7 +117,7 @@ def parse_recipe(name: str, root: Path | None = None) -> Recipe:
     if block := blocks().get(name):
         return Recipe(name, "block", block.module, sizes=block.sizes)
     if name.startswith("hf:"):
-        return _hugging_face(name)
+        return _hugging_face(name, root)
     if name.endswith(".pt2"):
         return Recipe(name, "pt2", str(_existing(name, root)), sizes={})
     source, colon, function = (name, "", "") if name.endswith(".py") else name.rpartition(":")
@@ -104,14 +134,33 @@ def parse_recipe(name: str, root: Path | None = None) -> Recipe:
     )
 
 
-def _hugging_face(name: str) -> Recipe:
+def _hugging_face(name: str, root: Path) -> Recipe:
     if name == "hf:":
         raise CrosspathError("hf: needs a model ID.", "Try hf:distilbert/distilgpt2.")
     if importlib.util.find_spec("transformers") is None:
         raise CrosspathError(
             f"{name} needs transformers, which is not installed.", "Run: pip install transformers"
         )
-    return Recipe(name, "hf", name.removeprefix("hf:"), sizes=HF_SIZES)
+    source = name.removeprefix("hf:")
+    folder = root / Path(source).expanduser()
+    if (folder / "config.json").is_file():
+        return Recipe(name, "hf", os.path.normpath(folder.absolute()), sizes=HF_SIZES)
+    if folder.is_dir():
+        raise CrosspathError(
+            f"the folder {source} has no config.json.", "Name one that save_pretrained() wrote."
+        )
+    if source.startswith((".", "/", "~")):
+        raise CrosspathError(f"there is no folder {source}.", f"A relative path starts at {root}.")
+    return Recipe(name, "hf", source, sizes=HF_SIZES)
+
+
+def _inputs_file(name: str) -> str:
+    if not name.endswith(INPUT_SUFFIXES):
+        raise CrosspathError(
+            f"--inputs takes a .safetensors or .npz file, which {name!r} is not.",
+            "Write one with safetensors.torch.save_file or numpy.savez; a pickle can run code.",
+        )
+    return str(_existing(name, Path.cwd()))
 
 
 def _existing(name: str, root: Path) -> Path:

@@ -51,10 +51,12 @@ class Workload:
     # The sequence that `shapes` and `check` send through, if the model has one.
     calls: list[Inputs] = field(default_factory=list)
     effects: Effects = Effects()
+    # How many tokens a call with `inputs` processes, for serving blocks and text `hf:` models.
+    tokens: int | None = None
 
     def named_inputs(self, inputs: Inputs) -> list[tuple[str, Any]]:
         """The leaves of `inputs`, named after the parameters of `forward`."""
-        names = _positional_names(self.module)
+        names = positional_names(self.module)
         named = {
             names[index] if index < len(names) else f"args[{index}]": value
             for index, value in enumerate(inputs.args)
@@ -100,7 +102,7 @@ def to_outcome(observed: Iterator[tuple[str, Any]] | list[tuple[str, Any]]) -> O
     return outcome
 
 
-def _positional_names(module: nn.Module) -> list[str]:
+def positional_names(module: nn.Module) -> list[str]:
     try:
         parameters = inspect.signature(module.forward).parameters.values()
     except (TypeError, ValueError):
