@@ -14,8 +14,8 @@ def grouped_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tenso
     batch, heads, queries, head_dim = q.shape
     group = heads // k.shape[1]
     rows = q.reshape(batch, k.shape[1], group * queries, head_dim)
-    mask = visible if queries == 1 else visible.repeat(1, group, 1)
-    return F.scaled_dot_product_attention(rows, k, v, attn_mask=mask[:, None]).reshape(q.shape)
+    mask = visible[:, None].expand(-1, group, -1, -1).reshape(batch, 1, group * queries, -1)
+    return F.scaled_dot_product_attention(rows, k, v, attn_mask=mask).reshape(q.shape)
 
 
 def uneven_lengths(batch: int, longest: int) -> Tensor:
