@@ -1,7 +1,9 @@
 import pytest
 
 import crosspath
+from crosspath.models.workload.recipe import parse_recipes
 from crosspath.sweep.runner import sweep_steps
+from crosspath.sweep.traces import default_steps, room_for_largest
 
 ROWWISE = """
 class Net(nn.Module):
@@ -88,6 +90,24 @@ def test_a_block_has_a_default_sweep():
     assert row.dynamic_axes == {"x": [1], "is_token": [1]}
 
 
+def test_a_serving_block_gets_a_trace_on_one_cache_that_fits_every_call():
+    (row,) = crosspath.shapes(
+        "decode", paths="onnx:dynamic", params={"dim": 64}, device="cpu"
+    ).results
+    assert (row.status, row.reason) == ("ok", None)
+    assert row.dynamic_axes == {"x": [0], "positions": [0]}
+    assert [step.label for step in row.steps[2:4]] == ["batch=4 context=65", "batch=1 context=200"]
+
+
+def test_the_serving_trace_and_its_room_leave_alone_what_was_set():
+    (recipe,) = parse_recipes("decode", {"context": 4096, "max_batch": 32})
+    steps = default_steps(recipe, serving=True)
+    assert steps == [{"batch": batch} for batch in (2, 4, 4, 1, 8, 4)]
+    assert room_for_largest(recipe, [{"batch": 1, "context": n} for n in (3, 9, 5)]) == {
+        "max_context": 9
+    }
+
+
 def test_keys_move_together_when_they_can_and_combine_when_they_cannot():
     assert sweep_steps({"a": [1, 2], "b": [3, 4]}) == [{"a": 1, "b": 3}, {"a": 2, "b": 4}]
     assert len(sweep_steps({"a": [1, 2], "b": [3, 4, 5]})) == 6
@@ -99,6 +119,7 @@ def test_keys_move_together_when_they_can_and_combine_when_they_cannot():
         ("mlp", {"sq": [1]}, "Did you mean 'seq'"),
         ("mlp", {"seq": []}, "has no values"),
         ("mlp", {"dim": [8, 16]}, "has other weights"),
+        ("decode", {"max_context": [300, 400]}, "has other weights"),
         ("net.py", {}, "has no calls to send"),
     ],
 )

@@ -1,6 +1,7 @@
 """Each serving block against transformers or a plain loop, with the same weights."""
 
 import copy
+import inspect
 import math
 
 import pytest
@@ -15,6 +16,9 @@ from crosspath.models.workload.making import Maker
 from crosspath.models.workload.recipe import parse_recipes
 
 SMALL = {"dim": 64, "heads": 4, "kv_heads": 2, "hidden": 96}
+# transformers is renaming this parameter.
+THEIR_PARAMETERS = inspect.signature(transformers.LlamaModel.forward).parameters
+CACHE = "cache" if "cache" in THEIR_PARAMETERS else "past_key_values"
 TOKENS = {
     "decode": 3,
     "llama-model": 3 * 64,
@@ -77,7 +81,7 @@ def test_decode_matches_llama_on_a_growing_cache_and_writes_only_its_positions()
     for step in range(3):
         x = torch.randn_like(x)
         expected = [
-            theirs(inputs_embeds=x[None, row], past_key_values=past).last_hidden_state
+            theirs(inputs_embeds=x[None, row], **{CACHE: past}).last_hidden_state
             for row, past in enumerate(pasts)
         ]
         torch.testing.assert_close(ours(x, positions + step), torch.cat(expected))
@@ -121,7 +125,7 @@ def test_speculative_matches_verifying_one_token_at_a_time():
     accepted, logits = ours(*inputs)
     for row in range(12):
         past = their_cache(before, row, int(positions[row, 0]))
-        steps = [theirs(t.view(1, 1), past_key_values=past).logits[0, 0] for t in tokens[row]]
+        steps = [theirs(t.view(1, 1), **{CACHE: past}).logits[0, 0] for t in tokens[row]]
         torch.testing.assert_close(logits[row], torch.stack(steps))
         count = 0
         while count < 3:
