@@ -17,6 +17,7 @@ from crosspath.paths.exported import list_ops, source_of
 from crosspath.paths.xla import rules
 from crosspath.paths.xla.arrays import jax_dtype
 from crosspath.paths.xla.table import Array, CannotLower, Op, Rule, compute_dtype, find_rule
+from crosspath.paths.xla.user_rules import ops_with_user_rules
 from crosspath.workers.messages import Explained
 
 _COND = torch.ops.higher_order.cond
@@ -27,7 +28,7 @@ class Lowering:
 
     def __init__(self, program: ExportedProgram, on_gpu: bool) -> None:
         table = torch.export.default_decompositions()
-        for op in rules.KEPT_WHOLE:
+        for op in (*rules.KEPT_WHOLE, *ops_with_user_rules()):
             if op in table:
                 table.pop(op)
         self.program = program = program.run_decompositions(table)
@@ -89,6 +90,9 @@ class Lowering:
         rule, example = find_rule(node.target), node.meta.get("val")
         assert rule
         op = Op(node, self._on_gpu, self._next_key, self.remarks.setdefault)
+        whose = "your" if rule.from_user else "our"
+        if rule.from_user:
+            op.remark(f"uses your JAX rule for {node.target}")
         try:
             args = _cast_operands(rule, op, args)
             result = rule.function(*([op] if rule.takes_op else []), *args, **kwargs)
@@ -97,7 +101,7 @@ class Lowering:
             raise Unsupported(f"our JAX rule for {_named(node)} does not cover {error}") from error
         except Exception as error:
             raise Explained(
-                f"our JAX rule for {_named(node)} raised: {first_line(error)}"
+                f"{whose} JAX rule for {_named(node)} raised: {first_line(error)}"
             ) from error
 
     def _branch(self, module: fx.GraphModule) -> Callable[..., Any]:
@@ -112,19 +116,38 @@ class Lowering:
 def _refuse_what_has_no_rule(nodes: list[fx.Node]) -> None:
     unshaped: dict[str, list[str | None]] = defaultdict(list)
     missing: dict[str, list[str | None]] = defaultdict(list)
+    writing: dict[str, list[str | None]] = defaultdict(list)
     for node in nodes:
         is_op = isinstance(node.target, torch._ops.OperatorBase) and node.target is not _COND
         if node.meta.get("unbacked_bindings") and node.target is not _COND:
             unshaped[str(node.target)].append(source_of(node))
+        elif is_op and str(node.target).startswith("auto_functionalized"):
+            writing[str(node.args[0])].append(source_of(node))
         elif is_op and not find_rule(node.target) and not _only_follows_data(node):
             missing[str(node.target)].append(source_of(node))
     problems = []
     if missing:
         problems.append(f"no JAX rule for {list_ops(missing)}")
+    if custom := next((op for op in missing if _is_custom(op)), None):
+        problems.append(
+            f'to add one, put @crosspath.paths.xla.jax_rule("{_qualified(custom)}") on a function '
+            "in the model's file"
+        )
+    if writing:
+        problems.append(f"JAX cannot run a custom op that writes to an input: {list_ops(writing)}")
     if unshaped:
         problems.append(f"XLA needs sizes that do not depend on data: {list_ops(unshaped)}")
     if problems:
         raise Unsupported("; ".join(problems))
+
+
+def _is_custom(op: str) -> bool:
+    # Control flow, such as `while_loop`, has no library in its name.
+    return "." in op and not op.startswith(("aten.", "prims."))
+
+
+def _qualified(op: str) -> str:
+    return op.removesuffix(".default").replace(".", "::", 1)
 
 
 def _named(node: fx.Node) -> str:
@@ -157,6 +180,8 @@ def _cast_operands(rule: Rule, op: Op, args: Any) -> Any:
 def _conform(result: Any, example: Any) -> Any:
     """Gives a result torch's dtype, and checks that it has torch's shape."""
     if isinstance(example, tuple | list):
+        if not isinstance(result, tuple | list) or len(result) != len(example):
+            raise ValueError(f"torch has a sequence of {len(example)} results here")
         return [r if r is None else _conform(r, e) for r, e in zip(result, example, strict=True)]
     if not isinstance(example, torch.Tensor):
         return result

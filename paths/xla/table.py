@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import torch
 
 from crosspath.paths.xla.arrays import jax_dtype
+from crosspath.paths.xla.user_rules import USER_RULES
 
 Array = jax.Array
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -26,6 +27,7 @@ class Rule:
     casting: Casting
     # Whether the rule's first parameter is the `Op`.
     takes_op: bool
+    from_user: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,11 @@ class Op:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self._first.shape)
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """For an op with several results, the shape of each."""
+        return [tuple(example.shape) for example in self.node.meta["val"]]
 
     @property
     def dtype(self) -> Any:
@@ -72,10 +79,14 @@ RULES: dict[str, Rule] = {}
 def rule(
     *names: str, casting: Casting = "as_is", takes_op: bool = False
 ) -> Callable[[Function], Function]:
-    """Registers a rule for `aten.NAME`: every overload of it, unless the name gives one."""
+    """Registers a rule for `aten.NAME`: every overload of it, unless the name gives one.
+
+    An op of another library is named `LIBRARY::NAME`.
+    """
+    keys = [name.replace("::", ".") if "::" in name else f"aten.{name}" for name in names]
 
     def register(function: Function) -> Function:
-        RULES.update({f"aten.{name}": Rule(function, casting, takes_op) for name in names})
+        RULES.update(dict.fromkeys(keys, Rule(function, casting, takes_op)))
         return function
 
     return register
@@ -84,7 +95,10 @@ def rule(
 def find_rule(target: Any) -> Rule | None:
     if not isinstance(target, torch._ops.OpOverload):
         return None
-    return RULES.get(str(target)) or RULES.get(str(target.overloadpacket))
+    names = str(target), str(target.overloadpacket)
+    if function := USER_RULES.get(names[0]) or USER_RULES.get(names[1]):
+        return Rule(function, "as_is", takes_op=False, from_user=True)
+    return RULES.get(names[0]) or RULES.get(names[1])
 
 
 def compute_dtype(dtype: Any) -> Any:

@@ -25,6 +25,8 @@ def empty(op: Op, *_: Any, **__: Any) -> Array:
 
 @rule("arange.start_step", takes_op=True)
 def arange(op: Op, start: Any, _end: Any, step: Any = 1, **_: Any) -> Array:
+    if op.dtype == jnp.int64:  # for this dtype alone, torch truncates before it steps
+        start, step = int(start), int(step)
     whole = isinstance(start, int) and isinstance(step, int)
     return start + step * jnp.arange(op.shape[0], dtype=jnp.int64 if whole else jnp.float64)
 

@@ -9,10 +9,7 @@ from jax import lax
 from crosspath.paths.xla.rules.shapes import along
 from crosspath.paths.xla.table import Array, CannotLower, rule
 
-
-@rule("embedding")
-def embedding(table: Array, ids: Array, *_: Any, **__: Any) -> Array:
-    return jnp.take(table, ids, axis=0)
+_MASKS = (bool, jnp.uint8)
 
 
 @rule("index_select")
@@ -30,21 +27,31 @@ def index_put(
     x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool = False
 ) -> Array:
     values = values.astype(x.dtype)
-    *leading, last = indices
-    if (
-        last is not None
-        and last.dtype == bool
-        and values.size == 1
-        and all(i is None for i in leading)
-    ):
-        mask = last.reshape(last.shape + (1,) * (x.ndim - len(leading) - last.ndim))
-        return jnp.where(mask, x + values.reshape(()) if accumulate else values.reshape(()), x)
-    place = x.at[_subscript(indices)]
-    return place.add(values) if accumulate else place.set(values)
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if len(given) == 1 and given[0][1].dtype in _MASKS:
+        return _put_under_mask(x, *given[0], values, accumulate)
+    return _update(x, _subscript(indices), values, "add" if accumulate else "set")
+
+
+def _put_under_mask(x: Array, dim: int, mask: Array, values: Array, accumulate: bool) -> Array:
+    """Each selected position takes the next of `values`, or the only one."""
+    mask, rank = mask.astype(bool), x.ndim - mask.ndim + 1
+    values = values.reshape(((1,) * rank + values.shape)[-rank:])
+    if not values.size:
+        return x
+    if values.shape[dim] == 1:
+        turn = jnp.zeros((1,) * mask.ndim, int)
+    else:
+        turn = jnp.cumsum(mask.reshape(-1)).reshape(mask.shape) - 1
+    spread = jnp.take(values, turn, dim, mode="clip")
+    mask = mask.reshape(mask.shape + (1,) * (rank - dim - 1))
+    return jnp.where(mask, x + spread if accumulate else spread, x)
 
 
 @rule("gather")
 def gather(x: Array, dim: int, index: Array, sparse_grad: bool = False) -> Array:
+    if not index.size:
+        return jnp.zeros(index.shape, x.dtype)
     x, positions = jnp.atleast_1d(x, index)
     sizes = [x.shape[d] if d == dim % x.ndim else positions.shape[d] for d in range(x.ndim)]
     covered = lax.slice(x, [0] * x.ndim, sizes)
@@ -78,7 +85,17 @@ def scatter_reduce(
 
 @rule("index_add")
 def index_add(x: Array, dim: int, index: Array, source: Array, alpha: Any = 1) -> Array:
-    return x.at[along(x, dim, index)].add(source * alpha)
+    target, source = jnp.atleast_1d(x, (source * alpha).astype(x.dtype))
+    return _update(target, along(target, dim, index.reshape(-1)), source, "add").reshape(x.shape)
+
+
+@rule("masked_scatter")
+def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
+    x, mask = jnp.broadcast_arrays(x, mask)
+    if not (x.size and source.size):
+        return x
+    taken = jnp.cumsum(mask.reshape(-1)).reshape(mask.shape)
+    return jnp.where(mask, source.reshape(-1)[(taken - 1).clip(0)], x)
 
 
 def _scatter(x: Array, dim: int, index: Array, source: Any, update: str) -> Array:
@@ -89,10 +106,16 @@ def _scatter(x: Array, dim: int, index: Array, source: Any, update: str) -> Arra
         source = lax.slice(jnp.atleast_1d(source), [0] * index.ndim, index.shape)
     grid = list(jnp.indices(index.shape, sparse=True))
     grid[dim] = index
-    return getattr(target.at[tuple(grid)], update)(jnp.asarray(source, x.dtype)).reshape(x.shape)
+    return _update(target, tuple(grid), jnp.asarray(source, x.dtype), update).reshape(x.shape)
+
+
+def _update(x: Array, subscript: Any, values: Array, how: str) -> Array:
+    if x.dtype == bool:
+        how = {"add": "max", "multiply": "min"}.get(how, how)
+    return getattr(x.at[subscript], how)(values)
 
 
 def _subscript(indices: Sequence[Array | None]) -> tuple[Any, ...]:
-    if any(index is not None and index.dtype in (bool, jnp.uint8) for index in indices):
+    if any(index is not None and index.dtype in _MASKS for index in indices):
         raise CannotLower("a boolean index, which selects a number of values that depends on data")
     return tuple(slice(None) if index is None else index for index in indices)

@@ -11,7 +11,7 @@ from crosspath.paths.xla.table import Array, Op, rule
 
 _SAME_NAME = (
     "acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh exp exp2 expm1 floor fmax fmin "
-    "fmod hypot log log10 log1p log2 maximum minimum reciprocal remainder sign sin sinh sqrt tan "
+    "fmod hypot log log10 log1p log2 maximum minimum reciprocal remainder sin sinh sqrt tan "
     "tanh trunc bitwise_and bitwise_or bitwise_xor bitwise_not"
 )
 _LOGICAL = ("and", "not", "or", "xor")
@@ -28,18 +28,25 @@ _ARITHMETIC: dict[str, Any] = {
     "lgamma": lax.lgamma,
     "mul": jnp.multiply,
     "neg": jnp.negative,
-    "relu": lambda x: jnp.maximum(x, 0),
+    "relu": jax.nn.relu,
     "round": lambda x, decimals=0: jnp.round(x, decimals),
     "rsqrt": lax.rsqrt,
     "sigmoid": jax.nn.sigmoid,
+    "sign": lambda x: x if x.dtype == bool else jnp.where(jnp.isnan(x), 0, jnp.sign(x)),
     "silu": jax.nn.silu,
 }
 for _name, _function in _ARITHMETIC.items():
     rule(_name, casting="compute")(_function)
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     rule(_name, casting="common")(getattr(operator, _name))
-for _name in ("abs", "isinf", "isnan", "signbit", *(f"logical_{op}" for op in _LOGICAL)):
+for _name in ("isinf", "isnan", "signbit", *(f"logical_{op}" for op in _LOGICAL)):
     rule(_name)(getattr(jnp, _name))
+
+
+@rule("abs")
+def absolute(x: Array) -> Array:
+    # At zero JAX's slope is one, and torch's is zero.
+    return jnp.where(x == 0, 0, jnp.abs(x))
 
 
 @rule("add", casting="compute")
@@ -64,8 +71,23 @@ def div(x: Array, y: Any, rounding_mode: str | None = None) -> Array:
 
 @rule("pow", casting="compute")
 def power(x: Any, exponent: Any) -> Array:
+    is_count = isinstance(exponent, int) and exponent >= 0
+    if not jnp.issubdtype(jnp.result_type(x, exponent), jnp.inexact) and not is_count:
+        return _integer_power(jnp.asarray(x, jnp.int64), jnp.asarray(exponent, jnp.int64))
     is_whole = isinstance(exponent, float) and exponent.is_integer() and abs(exponent) <= 8
     return jnp.power(x, int(exponent) if is_whole else exponent)
+
+
+def _integer_power(x: Array, exponent: Array) -> Array:
+    """By squaring. JAX's own reads only six bits of the exponent, and ignores its sign."""
+    x, exponent = jnp.broadcast_arrays(x, exponent)
+
+    def step(bit: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        result, square = state
+        return jnp.where((exponent >> bit) & 1, result * square, result), square * square
+
+    result, _ = lax.fori_loop(0, 63, step, (jnp.ones_like(x), x))
+    return jnp.where((exponent < 0) & (jnp.abs(x) != 1), 0, result)
 
 
 @rule("clamp", casting="compute")

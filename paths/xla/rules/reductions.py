@@ -12,7 +12,7 @@ from crosspath.paths.xla.table import Array, Casting, rule, widened
 Dims = int | Sequence[int] | None
 
 
-def _axes(x: Array, dim: Dims) -> tuple[int, ...] | None:
+def axes(x: Array, dim: Dims) -> tuple[int, ...] | None:
     """To torch, no dimensions means all of them, and a scalar has a dimension 0."""
     if dim is None or not x.ndim:
         return None
@@ -22,7 +22,7 @@ def _axes(x: Array, dim: Dims) -> tuple[int, ...] | None:
 def _reduction(name: str, reduce: Callable[..., Array], casting: Casting) -> None:
     @rule(name, casting=casting)
     def lower(x: Array, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Array:
-        return reduce(x, axis=_axes(x, dim), keepdims=keepdim)
+        return reduce(x, axis=axes(x, dim), keepdims=keepdim)
 
 
 for _name in ("sum", "mean", "prod"):
@@ -43,24 +43,17 @@ def argmin(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
 
 @rule("max.dim")
 def max_with_index(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
-    return x.max(_axes(x, dim), keepdims=keepdim), argmax(x, dim, keepdim)
+    return x.max(axes(x, dim), keepdims=keepdim), argmax(x, dim, keepdim)
 
 
 @rule("min.dim")
 def min_with_index(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
-    return x.min(_axes(x, dim), keepdims=keepdim), argmin(x, dim, keepdim)
+    return x.min(axes(x, dim), keepdims=keepdim), argmin(x, dim, keepdim)
 
 
 @rule("var.correction", casting="compute")
 def var(x: Array, dim: Dims = None, correction: Any = None, keepdim: bool = False) -> Array:
-    return jnp.var(x, _axes(x, dim), ddof=1 if correction is None else correction, keepdims=keepdim)
-
-
-@rule("linalg_vector_norm", casting="compute")
-def vector_norm(
-    x: Array, order: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None
-) -> Array:
-    return jnp.linalg.vector_norm(x, axis=_axes(x, dim), keepdims=keepdim, ord=order)
+    return jnp.var(x, axes(x, dim), ddof=1 if correction is None else correction, keepdims=keepdim)
 
 
 @rule("cumsum", casting="compute")
@@ -75,12 +68,12 @@ def cumprod(x: Array, dim: int, dtype: Any = None) -> Array:
 
 @rule("_softmax")
 def softmax(x: Array, dim: int, half_to_float: bool) -> Array:
-    return jax.nn.softmax(widened(x), _axes(x, dim))
+    return jax.nn.softmax(widened(x), axes(x, dim))
 
 
 @rule("_log_softmax")
 def log_softmax(x: Array, dim: int, half_to_float: bool) -> Array:
-    return jax.nn.log_softmax(widened(x), _axes(x, dim))
+    return jax.nn.log_softmax(widened(x), axes(x, dim))
 
 
 @rule("sort")

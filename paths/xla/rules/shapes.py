@@ -1,5 +1,6 @@
 """Ops that only rearrange values."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,14 @@ def along(x: Array, dim: int, index: Any) -> tuple[Any, ...]:
 @rule("view.default", "_unsafe_view", "squeeze", "unsqueeze", takes_op=True)
 def reshape(op: Op, x: Array, *_: Any) -> Array:
     return x.reshape(op.shape)
+
+
+@rule("resize", takes_op=True)
+def resize(op: Op, x: Array, *_: Any, **__: Any) -> Array:
+    if not op.operands[0].is_contiguous():
+        raise CannotLower("a tensor that is not contiguous")
+    count = math.prod(op.shape)
+    return jnp.pad(x.reshape(-1)[:count], (0, max(count - x.size, 0))).reshape(op.shape)
 
 
 @rule("expand", takes_op=True)
