@@ -105,7 +105,7 @@ def cases_of(op: OpOverload) -> list[Case]:
     ]
     own = [call for call in calls if call.function is op]
     cases = own or [adapted for call in calls if (adapted := _adapt(call, op))]
-    return [replace(case, subject=str(op), function=_observing(op)) for case in cases]
+    return [_detached(replace(case, subject=str(op), function=_observing(op))) for case in cases]
 
 
 def entry_names() -> list[str]:
@@ -169,7 +169,10 @@ def _dispatched(index: int, backward: bool) -> list[Case]:
 
 
 def _detached(case: Case) -> Case:
-    """With tensors of its own, which keep their strides and their place in storage."""
+    """With tensors of its own, which keep their strides and their place in storage.
+
+    Export would take a tensor that two calls share for one input.
+    """
 
     def own(tensor: Tensor) -> Tensor:
         if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_meta:

@@ -185,6 +185,8 @@ def _conform(result: Any, example: Any) -> Any:
         return [r if r is None else _conform(r, e) for r, e in zip(result, example, strict=True)]
     if not isinstance(example, torch.Tensor):
         return result
+    if example.dtype == torch.complex32:
+        raise CannotLower("complex32, which XLA lacks")
     array = jax.numpy.asarray(result).astype(jax_dtype(example.dtype))
     if array.shape != tuple(example.shape):
         raise ValueError(f"shape {array.shape} where torch has {tuple(example.shape)}")

@@ -108,3 +108,10 @@ def compute_dtype(dtype: Any) -> Any:
 
 def widened(x: Array) -> Array:
     return x.astype(compute_dtype(x.dtype))
+
+
+def extremes(dtype: Any) -> tuple[Any, Any]:
+    """The lowest and the highest value of a dtype."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+    return (-jnp.inf, jnp.inf) if jnp.issubdtype(dtype, jnp.floating) else (False, True)

@@ -77,7 +77,13 @@ def _plain(
         scores = jnp.where(jnp.tri(queries, keys, dtype=bool), scores, -jnp.inf)
     if mask is not None:
         scores = jnp.where(mask, scores, -jnp.inf) if mask.dtype == bool else scores + mask
-    weights = jax.nn.softmax(scores, axis=-1)
-    if mask is not None:  # torch gives zeros, not NaN, for a query that may see no key
-        weights = jnp.where(jnp.isneginf(scores.max(-1, keepdims=True)), 0, weights)
+    weights = jax.nn.softmax(scores, axis=-1) if mask is None else _softmax_or_zeros(scores)
     return by_query_head(jnp.matmul(by_key_head(weights.astype(v.dtype)), v))
+
+
+def _softmax_or_zeros(scores: Array) -> Array:
+    """torch gives zeros, not NaN, for a query that may see no key. So does its gradient."""
+    top = jax.lax.stop_gradient(scores).max(-1, keepdims=True)
+    sees_nothing = jnp.isneginf(top)
+    raised = jnp.exp(scores - jnp.where(sees_nothing, 0, top))
+    return raised / jnp.where(sees_nothing, 1, raised.sum(-1, keepdims=True))

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from crosspath.paths.xla.rules.shapes import along
-from crosspath.paths.xla.table import Array, CannotLower, rule
+from crosspath.paths.xla.table import Array, CannotLower, extremes, rule
 
 _MASKS = (bool, jnp.uint8)
 
@@ -74,8 +75,9 @@ def scatter_reduce(
 ) -> Array:
     update = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "amin": "min"}[reduce]
     if not include_self:
-        # Any of the scattered values is a neutral start for a maximum or a minimum.
-        x = _scatter(x, dim, index, {"add": 0, "multiply": 1}.get(update, source), "set")
+        lowest, highest = extremes(x.dtype)
+        neutral = {"add": 0, "multiply": 1, "max": lowest, "min": highest}[update]
+        x = _scatter(x, dim, index, neutral, "set")
     result = _scatter(x, dim, index, source, update)
     if reduce != "mean":
         return result
@@ -112,7 +114,27 @@ def _scatter(x: Array, dim: int, index: Array, source: Any, update: str) -> Arra
 def _update(x: Array, subscript: Any, values: Array, how: str) -> Array:
     if x.dtype == bool:
         how = {"add": "max", "multiply": "min"}.get(how, how)
+    if how == "multiply" and jnp.issubdtype(x.dtype, jnp.floating):
+        return _multiply_at(x, subscript, values)
     return getattr(x.at[subscript], how)(values)
+
+
+@jax.custom_jvp
+def _multiply_at(x: Array, subscript: Any, factors: Array) -> Array:
+    return x.at[subscript].multiply(factors)
+
+
+@_multiply_at.defjvp
+def _multiply_at_slope(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """JAX has none where positions repeat. A factor's slope is the product of the others."""
+    (x, subscript, factors), (of_x, _, of_factors) = primals, tangents
+    is_zero = factors == 0
+    nonzero = jnp.where(is_zero, 1, factors)
+    zeros_there = jnp.zeros(x.shape, int).at[subscript].add(is_zero.astype(int))[subscript]
+    others = _multiply_at(x, subscript, nonzero)[subscript] / nonzero
+    slopes = jnp.where(zeros_there > is_zero, 0, others)
+    tangent = of_x * _multiply_at(jnp.ones_like(x), subscript, factors)
+    return _multiply_at(*primals), tangent.at[subscript].add(of_factors * slopes)
 
 
 def _subscript(indices: Sequence[Array | None]) -> tuple[Any, ...]:

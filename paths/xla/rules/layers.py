@@ -19,7 +19,7 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     return product if bias is None else product + bias
 
 
-@rule("addmm.default", casting="result")
+@rule("addmm.default", "addmv.default", casting="result")
 def addmm(bias: Array, a: Array, b: Array, beta: Any = 1, alpha: Any = 1) -> Array:
     product = a @ b if alpha == 1 else alpha * (a @ b)
     return product if beta == 0 else product + (bias if beta == 1 else beta * bias)

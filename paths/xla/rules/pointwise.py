@@ -10,21 +10,25 @@ from jax import lax
 from crosspath.paths.xla.table import Array, Op, rule
 
 _SAME_NAME = (
-    "acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh exp exp2 expm1 floor fmax fmin "
+    "acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh exp exp2 floor fmax fmin "
     "fmod hypot log log10 log1p log2 maximum minimum reciprocal remainder sin sinh sqrt tan "
     "tanh trunc bitwise_and bitwise_or bitwise_xor bitwise_not"
 )
 _LOGICAL = ("and", "not", "or", "xor")
+# JAX derives this slope from the result, which loses it for negative inputs.
+_expm1 = jax.custom_jvp(jnp.expm1)
+_expm1.defjvps(lambda tangent, _result, x: tangent * jnp.exp(x))
 _ARITHMETIC: dict[str, Any] = {
     **{name: getattr(jnp, name) for name in _SAME_NAME.split()},
     "bitwise_left_shift": jnp.left_shift,
     "bitwise_right_shift": jnp.right_shift,
     "__lshift__": jnp.left_shift,
     "__rshift__": jnp.right_shift,
-    "digamma": lax.digamma,
+    "digamma": lambda x: jnp.where(x == 0, -1 / x, lax.digamma(x)),
     "erf": lax.erf,
     "erfc": lax.erfc,
     "erfinv": lax.erf_inv,
+    "expm1": _expm1,
     "lgamma": lax.lgamma,
     "mul": jnp.multiply,
     "neg": jnp.negative,
@@ -97,7 +101,7 @@ def clamp(x: Array, min: Any = None, max: Any = None) -> Array:
 
 @rule("hardtanh", casting="compute")
 def hardtanh(x: Array, low: float = -1, high: float = 1) -> Array:
-    return jnp.clip(x, low, high)
+    return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
 
 
 @rule("leaky_relu", casting="compute")
@@ -107,7 +111,9 @@ def leaky_relu(x: Array, slope: float = 0.01) -> Array:
 
 @rule("elu", casting="compute")
 def elu(x: Array, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Array:
-    return scale * jnp.where(x > 0, x, alpha * jnp.expm1(x * input_scale))
+    # An overflow in the branch that is not taken would still make the gradient NaN.
+    negative = jnp.where(x > 0, 0, x)
+    return scale * jnp.where(x > 0, x, alpha * _expm1(negative * input_scale))
 
 
 @rule("gelu", casting="compute")
@@ -122,10 +128,22 @@ def where(op: Op, condition: Array, x: Array, y: Array) -> Array:
     return jnp.where(condition, x.astype(op.dtype), y.astype(op.dtype))
 
 
-@rule("_to_copy", "clone", "alias", "detach", "lift_fresh_copy")
+@rule("polar")
+def polar(size: Array, angle: Array) -> Array:
+    return lax.complex(size * jnp.cos(angle), size * jnp.sin(angle))
+
+
+rule("complex")(lambda real, imaginary: lax.complex(*jnp.broadcast_arrays(real, imaginary)))
+rule("_conj", "_conj_physical")(jnp.conj)
+
+
+@rule("_to_copy", "clone", "alias", "lift_fresh_copy")
 def same_values(x: Array, **_: Any) -> Array:
     """The lowering casts every result to the dtype that torch gives it."""
     return x
+
+
+rule("detach")(lax.stop_gradient)
 
 
 @rule("copy")

@@ -9,7 +9,7 @@ from jax import lax
 
 from crosspath.paths.xla.rules.layers import Ints, each
 from crosspath.paths.xla.rules.pointwise import div
-from crosspath.paths.xla.table import Array, Op, rule
+from crosspath.paths.xla.table import Array, Op, extremes, rule
 
 
 def _max_pool(rank: int) -> None:
@@ -26,7 +26,7 @@ def _max_pool(rank: int) -> None:
         window = _Window(x.shape, op.shape[-rank:], kernel, stride, padding, dilation)
         # JAX cannot differentiate the maximum of a dilated window.
         if 1 not in op.used_results and set(dilation) == {1}:
-            return window.reduce(x, _lowest(x), lax.max), None
+            return window.reduce(x, extremes(x.dtype)[0], lax.max), None
         return window.largest(x)
 
 
@@ -64,10 +64,6 @@ def adaptive_average_pool(x: Array, sizes: Ints) -> Array:
         bounds = [(i * length // size, -(-(i + 1) * length // size)) for i in range(size)]
         x = jnp.stack([lax.slice_in_dim(x, a, b, axis=axis).mean(axis) for a, b in bounds], axis)
     return x
-
-
-def _lowest(x: Array) -> float:
-    return -math.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
 
 
 def _larger(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -110,7 +106,7 @@ class _Window:
         members = self._members()
         flat = x.reshape(*x.shape[: self._leading], self._before.prod())
         values = lax.stop_gradient(flat).at[..., members].get(mode="promise_in_bounds")
-        start = (numpy.array(_lowest(x), x.dtype), numpy.int32(flat.shape[-1] - 1))
+        start = (numpy.array(extremes(x.dtype)[0], x.dtype), numpy.int32(flat.shape[-1] - 1))
         places = jnp.broadcast_to(members, values.shape)
         _, index = lax.reduce((values, places), start, _larger, [values.ndim - 1])
         top = jnp.take_along_axis(flat, index, -1, mode="promise_in_bounds")

@@ -1,6 +1,7 @@
 """Ops that combine or order values along dimensions."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -43,12 +44,21 @@ def argmin(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
 
 @rule("max.dim")
 def max_with_index(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
-    return x.max(axes(x, dim), keepdims=keepdim), argmax(x, dim, keepdim)
+    return _extreme(x, dim, keepdim, jnp.max, jnp.argmax), argmax(x, dim, keepdim)
 
 
 @rule("min.dim")
 def min_with_index(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
-    return x.min(axes(x, dim), keepdims=keepdim), argmin(x, dim, keepdim)
+    return _extreme(x, dim, keepdim, jnp.min, jnp.argmin), argmin(x, dim, keepdim)
+
+
+def _extreme(x: Array, dim: int, keepdim: bool, reduce: Any, find: Any) -> Array:
+    """Among equal values, torch gives the whole gradient to the first, and JAX shares it out."""
+    if not x.ndim:
+        return x
+    extreme = jax.custom_jvp(lambda x: reduce(x, dim, keepdims=True))
+    extreme.defjvps(lambda of_x, _, x: jnp.take_along_axis(of_x, find(x, dim, keepdims=True), dim))
+    return extreme(x) if keepdim else extreme(x).squeeze(dim)
 
 
 @rule("var.correction", casting="compute")
@@ -95,3 +105,27 @@ def topk(
     if largest:
         return tuple(jnp.moveaxis(part, -1, dim) for part in lax.top_k(jnp.moveaxis(x, dim, -1), k))
     return tuple(lax.slice_in_dim(part, 0, k, axis=dim % x.ndim) for part in sort(x, dim))
+
+
+@rule("searchsorted.Tensor", "searchsorted.Scalar")
+def search_sorted(
+    ordered: Array,
+    values: Any,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Array | None = None,
+) -> Array:
+    if sorter is not None:
+        ordered = jnp.take_along_axis(ordered, sorter, -1)
+    if not jnp.size(values):
+        return jnp.zeros(jnp.shape(values), int)
+    search = partial(jnp.searchsorted, side="right" if right or side == "right" else "left")
+    for _ in range(ordered.ndim - 1):
+        search = jax.vmap(search)
+    return search(ordered, values)
+
+
+@rule("bucketize.Tensor", "bucketize.Scalar")
+def bucketize(values: Any, boundaries: Array, **options: Any) -> Array:
+    return search_sorted(boundaries, values, **options)

@@ -75,6 +75,16 @@ def slice_scatter(
     return x.at[along(x, dim, slice(first, last, step))].set(source)
 
 
+@rule("diagonal_scatter", casting="result")
+def diagonal_scatter(
+    x: Array, source: Array, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Array:
+    steps = numpy.arange(source.shape[-1])
+    planes = jnp.moveaxis(x, (dim1, dim2), (-2, -1))
+    written = planes.at[..., steps + max(-offset, 0), steps + max(offset, 0)].set(source)
+    return jnp.moveaxis(written, (-2, -1), (dim1, dim2))
+
+
 @rule("cat", casting="result")
 def cat(parts: Sequence[Array], dim: int = 0) -> Array:
     # torch lets an empty vector join tensors of any rank.
