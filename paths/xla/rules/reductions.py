@@ -1,6 +1,7 @@
 """Ops that combine or order values along dimensions."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from crosspath.paths.xla.table import Array, Casting, rule, widened
 Dims = int | Sequence[int] | None
 
 
-def _axes(x: Array, dim: Dims) -> tuple[int, ...] | None:
+def axes(x: Array, dim: Dims) -> tuple[int, ...] | None:
     """To torch, no dimensions means all of them, and a scalar has a dimension 0."""
     if dim is None or not x.ndim:
         return None
@@ -22,7 +23,7 @@ def _axes(x: Array, dim: Dims) -> tuple[int, ...] | None:
 def _reduction(name: str, reduce: Callable[..., Array], casting: Casting) -> None:
     @rule(name, casting=casting)
     def lower(x: Array, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Array:
-        return reduce(x, axis=_axes(x, dim), keepdims=keepdim)
+        return reduce(x, axis=axes(x, dim), keepdims=keepdim)
 
 
 for _name in ("sum", "mean", "prod"):
@@ -43,24 +44,26 @@ def argmin(x: Array, dim: int | None = None, keepdim: bool = False) -> Array:
 
 @rule("max.dim")
 def max_with_index(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
-    return x.max(_axes(x, dim), keepdims=keepdim), argmax(x, dim, keepdim)
+    return _extreme(x, dim, keepdim, jnp.max, jnp.argmax), argmax(x, dim, keepdim)
 
 
 @rule("min.dim")
 def min_with_index(x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
-    return x.min(_axes(x, dim), keepdims=keepdim), argmin(x, dim, keepdim)
+    return _extreme(x, dim, keepdim, jnp.min, jnp.argmin), argmin(x, dim, keepdim)
+
+
+def _extreme(x: Array, dim: int, keepdim: bool, reduce: Any, find: Any) -> Array:
+    """Among equal values, torch gives the whole gradient to the first, and JAX shares it out."""
+    if not x.ndim:
+        return x
+    extreme = jax.custom_jvp(lambda x: reduce(x, dim, keepdims=True))
+    extreme.defjvps(lambda of_x, _, x: jnp.take_along_axis(of_x, find(x, dim, keepdims=True), dim))
+    return extreme(x) if keepdim else extreme(x).squeeze(dim)
 
 
 @rule("var.correction", casting="compute")
 def var(x: Array, dim: Dims = None, correction: Any = None, keepdim: bool = False) -> Array:
-    return jnp.var(x, _axes(x, dim), ddof=1 if correction is None else correction, keepdims=keepdim)
-
-
-@rule("linalg_vector_norm", casting="compute")
-def vector_norm(
-    x: Array, order: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None
-) -> Array:
-    return jnp.linalg.vector_norm(x, axis=_axes(x, dim), keepdims=keepdim, ord=order)
+    return jnp.var(x, axes(x, dim), ddof=1 if correction is None else correction, keepdims=keepdim)
 
 
 @rule("cumsum", casting="compute")
@@ -75,12 +78,12 @@ def cumprod(x: Array, dim: int, dtype: Any = None) -> Array:
 
 @rule("_softmax")
 def softmax(x: Array, dim: int, half_to_float: bool) -> Array:
-    return jax.nn.softmax(widened(x), _axes(x, dim))
+    return jax.nn.softmax(widened(x), axes(x, dim))
 
 
 @rule("_log_softmax")
 def log_softmax(x: Array, dim: int, half_to_float: bool) -> Array:
-    return jax.nn.log_softmax(widened(x), _axes(x, dim))
+    return jax.nn.log_softmax(widened(x), axes(x, dim))
 
 
 @rule("sort")
@@ -102,3 +105,27 @@ def topk(
     if largest:
         return tuple(jnp.moveaxis(part, -1, dim) for part in lax.top_k(jnp.moveaxis(x, dim, -1), k))
     return tuple(lax.slice_in_dim(part, 0, k, axis=dim % x.ndim) for part in sort(x, dim))
+
+
+@rule("searchsorted.Tensor", "searchsorted.Scalar")
+def search_sorted(
+    ordered: Array,
+    values: Any,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Array | None = None,
+) -> Array:
+    if sorter is not None:
+        ordered = jnp.take_along_axis(ordered, sorter, -1)
+    if not jnp.size(values):
+        return jnp.zeros(jnp.shape(values), int)
+    search = partial(jnp.searchsorted, side="right" if right or side == "right" else "left")
+    for _ in range(ordered.ndim - 1):
+        search = jax.vmap(search)
+    return search(ordered, values)
+
+
+@rule("bucketize.Tensor", "bucketize.Scalar")
+def bucketize(values: Any, boundaries: Array, **options: Any) -> Array:
+    return search_sorted(boundaries, values, **options)

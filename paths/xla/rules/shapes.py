@@ -1,5 +1,6 @@
 """Ops that only rearrange values."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,14 @@ def along(x: Array, dim: int, index: Any) -> tuple[Any, ...]:
 @rule("view.default", "_unsafe_view", "squeeze", "unsqueeze", takes_op=True)
 def reshape(op: Op, x: Array, *_: Any) -> Array:
     return x.reshape(op.shape)
+
+
+@rule("resize", takes_op=True)
+def resize(op: Op, x: Array, *_: Any, **__: Any) -> Array:
+    if not op.operands[0].is_contiguous():
+        raise CannotLower("a tensor that is not contiguous")
+    count = math.prod(op.shape)
+    return jnp.pad(x.reshape(-1)[:count], (0, max(count - x.size, 0))).reshape(op.shape)
 
 
 @rule("expand", takes_op=True)
@@ -64,6 +73,16 @@ def slice_scatter(
     if step == 1:
         return lax.dynamic_update_slice_in_dim(x, source, first, dim % x.ndim)
     return x.at[along(x, dim, slice(first, last, step))].set(source)
+
+
+@rule("diagonal_scatter", casting="result")
+def diagonal_scatter(
+    x: Array, source: Array, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Array:
+    steps = numpy.arange(source.shape[-1])
+    planes = jnp.moveaxis(x, (dim1, dim2), (-2, -1))
+    written = planes.at[..., steps + max(-offset, 0), steps + max(offset, 0)].set(source)
+    return jnp.moveaxis(written, (-2, -1), (dim1, dim2))
 
 
 @rule("cat", casting="result")
