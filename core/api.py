@@ -9,7 +9,6 @@ from crosspath.gate.checking import check_models
 from crosspath.gate.tracing_runs import find_breaks
 from crosspath.listing import runner as listing
 from crosspath.measure.runner import run_recipes
-from crosspath.models.workload.recipe import parse_recipes
 from crosspath.records import Run
 from crosspath.settings import Options, read_options
 from crosspath.sweep.runner import sweep_recipes
@@ -27,7 +26,7 @@ def run(models: ModelNames, **options: Unpack[Options]) -> Run:
     Raises CrosspathError for bad input. A path that fails is a row, not an exception.
     """
     settings = read_options(options)
-    return run_recipes(parse_recipes(models, settings.params), settings)
+    return run_recipes(settings.recipes(models), settings)
 
 
 def compare(
@@ -43,13 +42,13 @@ def compare(
     options["device"] = options.get("device") or device_of(workload)
     settings = read_options(options)
     with shipped(workload, settings.params) as recipe:
-        return run_recipes([recipe], settings)
+        return run_recipes(settings.applied_to([recipe]), settings)
 
 
 def breaks(models: ModelNames, **options: Unpack[Options]) -> Run:
     """Traces one call of each model with Dynamo, compiling no kernel, and lists its breaks."""
     settings = read_options(options)
-    return find_breaks(parse_recipes(models, settings.params), settings)
+    return find_breaks(settings.recipes(models), settings)
 
 
 def shapes(
@@ -59,7 +58,10 @@ def shapes(
 ) -> Run:
     """Sends one sequence of calls through each path's ways of meeting new shapes."""
     settings = read_options(options)
-    return sweep_recipes(parse_recipes(models, settings.params), sweep or {}, settings)
+    for option in ("quantize", "inputs"):
+        if getattr(settings, option):
+            raise CrosspathError(f"shapes does not take {option}.", "Use it with `run`.")
+    return sweep_recipes(settings.recipes(models), sweep or {}, settings)
 
 
 def kernels(
@@ -77,7 +79,7 @@ def kernels(
         raise CrosspathError(f"--target does not go with {other}.", "Leave one of them out.")
     if stored:
         return listing.from_stored("kernels", stored, settings)
-    recipes = parse_recipes(models, settings.params)
+    recipes = settings.recipes(models)
     if target is not None:
         return listing.generate_kernels(recipes, target, settings)
     return listing.list_kernels(recipes, settings)
@@ -88,7 +90,7 @@ def fusion(models: ModelNames, **options: Unpack[Options]) -> Run:
     settings = read_options(options)
     if stored := listing.stored_run(models):
         return listing.from_stored("fusion", stored, settings)
-    return listing.map_fusion(parse_recipes(models, settings.params), settings)
+    return listing.map_fusion(settings.recipes(models), settings)
 
 
 def check(

@@ -37,6 +37,8 @@ class Kernel:
     bytes_read: int | None = None
     bytes_written: int | None = None
     flops: int | None = None
+    # For a matrix product, whether it reads an operand of 8 bits or fewer. None for the rest.
+    low_precision: bool | None = None
     time_ms: float | None = None
     limit: Limit | None = None
     share_of_limit: float | None = None

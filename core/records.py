@@ -59,6 +59,17 @@ class GraphBreak:
     hits: int | None = None
 
 
+@dataclass(frozen=True)
+class Location:
+    """Where a wrong path first leaves the reference. The model itself is the module ""."""
+
+    module: str
+    detail: str
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None
+
+
 @dataclass(kw_only=True)
 class Result:
     """What the rows of every command have: the key, and how it went."""
@@ -74,6 +85,9 @@ class Result:
     options: dict[str, Any] = field(default_factory=dict)
     autocast: bool = False
     mode: str | None = None
+    # Whether a call included the backward pass.
+    train: bool = False
+    quantize: str | None = None
     fingerprint: str | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -104,6 +118,14 @@ class RunResult(KernelListing, Result):
     kernel_count: int | None = None
     kernel_unit: str | None = None
     kernel_ms: float | None = None
+    tokens_per_s: float | None = None
+    location: Location | None = None
+    # For a quantised row: what quantising alone costs, in float64, and its speed against the
+    # same path's unquantised row.
+    quantization_error: float | None = None
+    speedup_by_quantizing: Interval | None = None
+    # The share of its matrix products' FLOPs that are in kernels on narrow operands.
+    low_precision_share: float | None = None
     roofline: Roofline | None = None
     # The share of a call's time that goes to each limit, and the largest of them.
     time_by_limit: dict[Limit, float] = field(default_factory=dict)

@@ -3,15 +3,17 @@
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypedDict
 
 from crosspath import machine
 from crosspath.errors import CrosspathError, suggest
+from crosspath.models.workload.recipe import Recipe, parse_recipes, with_loading_options
 
 DTYPES = ("float32", "tf32", "bfloat16", "float16")
+QUANTISATIONS = ("int8", "int4", "fp8")
 DEFAULT_TIMEOUT_S = 600.0
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
 
@@ -23,6 +25,12 @@ class Options(TypedDict, total=False):
     device: str | Sequence[str] | None
     dtype: str | None
     autocast: bool
+    quantize: str | None
+    train: bool
+    inputs: str | os.PathLike[str] | None
+    random_weights: bool
+    trust_remote_code: bool
+    locate: bool
     params: Mapping[str, Any] | None
     compile_options: Mapping[str, Any] | None
     threads: int | None
@@ -55,6 +63,21 @@ class Settings:
     warm_cache: bool = False
     out: Path | None = None
     progress: bool = True
+    quantize: str | None = None
+    train: bool = False
+    inputs: str | None = None
+    random_weights: bool = False
+    trust_remote_code: bool = False
+    locate: bool = False
+
+    def recipes(
+        self, models: Any, root: Path | None = None, optional: Iterable[str] = ()
+    ) -> list[Recipe]:
+        return self.applied_to(parse_recipes(models, self.params, root, optional))
+
+    def applied_to(self, recipes: Sequence[Recipe]) -> list[Recipe]:
+        loading = (self.random_weights, self.trust_remote_code, self.inputs)
+        return [replace(r, train=self.train) for r in with_loading_options(recipes, *loading)]
 
 
 def read_options(options: Options) -> Settings:
@@ -64,7 +87,7 @@ def read_options(options: Options) -> Settings:
             raise CrosspathError(f"there is no option {name!r}.{close}")
     autocast = options.get("autocast", False)
     cache, out = options.get("cache") or os.environ.get("CROSSPATH_CACHE"), options.get("out")
-    seed = options.get("seed", 0)
+    seed, inputs = options.get("seed", 0), options.get("inputs")
     if not isinstance(seed, int) or not 0 <= seed < 2**32:
         raise CrosspathError(f"--seed is {seed}.", "Give a whole number from 0 to 4294967295.")
     return Settings(
@@ -84,7 +107,28 @@ def read_options(options: Options) -> Settings:
         warm_cache=options.get("warm_cache", False),
         out=Path(out) if out else None,
         progress=options.get("progress", True),
+        quantize=_quantisation(options),
+        train=options.get("train", False),
+        inputs=None if inputs is None else os.fspath(inputs),
+        random_weights=options.get("random_weights", False),
+        trust_remote_code=options.get("trust_remote_code", False),
+        locate=options.get("locate", False),
     )
+
+
+def _quantisation(options: Options) -> str | None:
+    name = options.get("quantize")
+    if name is not None and name not in QUANTISATIONS:
+        raise CrosspathError(
+            f"there is no quantisation {name!r}.{suggest(str(name), QUANTISATIONS)}",
+            f"The choices are: {', '.join(QUANTISATIONS)}.",
+        )
+    for other in ("train", "autocast") if name else ():
+        if options.get(other):
+            raise CrosspathError(
+                f"--quantize does not go with --{other}.", "Leave one of them out."
+            )
+    return name
 
 
 def split_names(given: Any, flag: str) -> tuple[str, ...]:

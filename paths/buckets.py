@@ -34,6 +34,8 @@ class Padded(Compiled):
     def __init__(self, inner: Compiled, workload: Workload, target: Target) -> None:
         if workload.effects != Effects():
             raise Unsupported("padding would be written into the state that the model keeps")
+        if workload.train:
+            raise Unsupported("padding would be summed into the gradients")
         self._inner, self._workload, self._target = inner, workload, target
         calls = [call.tensors() for call in workload.calls]
         self._buckets = [

@@ -36,8 +36,7 @@ class TorchCallable(Compiled):
         return inputs
 
     def call(self, bound: Inputs) -> tuple[Any, Inputs]:
-        with self.target.mixed_precision():
-            output = self.function(*bound.args, **bound.kwargs)
+        output = self.workload.step(self.function, bound, self.target.mixed_precision())
         if self._on_gpu:
             torch.cuda.synchronize()
         return output, bound

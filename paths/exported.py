@@ -5,25 +5,28 @@ registered pytrees. So the module is wrapped: its state goes in and comes out as
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch._dynamo  # export needs it; loaded now, it counts as neither compile time nor memory
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.traceback import annotate, preserve_node_meta
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from crosspath.capture.kernels.fx_ops import SITE, origin_of
 from crosspath.errors import calling_site, raised_at
+from crosspath.models.workload import training
 from crosspath.models.workload.slots import Checkpoint, read_slot, write_slot
 from crosspath.models.workload.tree import map_tensors, tensors
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
 from crosspath.paths.contract import Target
-from crosspath.workers.messages import Explained
+from crosspath.workers.messages import Explained, Unsupported
 
 _SYMBOLIC_DTYPES = {
     torch.SymInt: torch.int64,
@@ -40,6 +43,8 @@ class Signature:
     constant_outputs: dict[str, Any] = field(default_factory=dict)
     # The positions of the inputs that the last outputs replace for the next call.
     fed_back: list[int] = field(default_factory=list)
+    # In training, the outputs from which the backward pass starts, each as its fake tensor.
+    seeded: dict[str, Tensor] = field(default_factory=dict)
 
     def outcome(self, outputs: Sequence[Tensor]) -> Outcome:
         named = zip(self.output_names, outputs, strict=True)
@@ -72,7 +77,10 @@ def export(
     target.enter("export")
     signature = Signature()
     state = state_of(workload)
-    example = tuple(tensor.detach().clone() for tensor in [*inputs.tensors(), *state])
+    example = tuple(
+        tensor.detach().clone().requires_grad_(workload.train and tensor.requires_grad)
+        for tensor in [*inputs.tensors(), *state]
+    )
     count = len(example) - len(state)
     signature.fed_back = [*workload.effects.inputs, *range(count, len(example))]
     shapes = None
@@ -82,7 +90,7 @@ def export(
     python_state = Checkpoint(workload.module, workload.effects.python_state)
     try:
         flat = _Flat(workload, inputs, target, signature)
-        with preserve_node_meta():
+        with preserve_node_meta(), torch.set_grad_enabled(workload.train):
             program = torch.export.export(flat, example, dynamic_shapes=shapes, strict=False)
         return program, signature
     except GuardOnDataDependentSymNode as error:
@@ -110,11 +118,16 @@ def list_ops(sites_by_op: dict[str, list[str | None]]) -> str:
 class _MarkingSites(TorchFunctionMode):
     """Export's own stack traces leave out every function that is not called `forward`."""
 
+    def __init__(self, trains: bool) -> None:
+        self._trains = trains
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # inside a branch of `torch.cond`
             return func(*args, **(kwargs or {}))
         site = calling_site()
         with annotate({SITE: site and f"{site[0]}:{site[1]}"}):
+            if self._trains and not torch.is_grad_enabled():  # a graph does not keep `no_grad`
+                args = tree_map_only(Tensor, _stopped, args) if _makes_values(func) else args
             return func(*args, **(kwargs or {}))
 
 
@@ -137,17 +150,41 @@ class _Flat(nn.Module):
         try:
             for slot, value in originals.items():
                 write_slot(self.model, slot, map_tensors(value, lambda _: next(given)))
-            with target.mixed_precision(), _MarkingSites():
+            with target.mixed_precision(), _MarkingSites(workload.train):
                 output = self.model(*inputs.args, **inputs.kwargs)
             observed = {name: _as_tensor(leaf) for name, leaf in workload.observe(output, inputs)}
         finally:
             for slot, value in originals.items():
                 write_slot(self.model, slot, value)
+        if workload.train:
+            signature.seeded = {name: observed[name] for name in training.seeded(observed)}
+            _refuse_own_backward(signature.seeded.values())
         signature.output_names = [k for k, leaf in observed.items() if isinstance(leaf, Tensor)]
         signature.constant_outputs = {
             k: v for k, v in observed.items() if not isinstance(v, Tensor)
         }
         return tuple(observed[name] for name in signature.output_names)
+
+
+def _makes_values(func: Any) -> bool:
+    """Not a property, and not an op that writes to its operand."""
+    return not getattr(func, "__name__", "").endswith(
+        ("__get__", "__set__", "__setitem__", "_grad_")
+    )
+
+
+def _stopped(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _refuse_own_backward(outputs: Iterable[Tensor]) -> None:
+    pending, seen = [output.grad_fn for output in outputs], set()
+    while pending:
+        if (step := pending.pop()) is not None and step not in seen:
+            if isinstance(step, BackwardCFunction) and not step.name().startswith("Generated"):
+                raise Unsupported(f"export drops the hand-written backward pass {step.name()}")
+            seen.add(step)
+            pending += [earlier for earlier, _ in step.next_functions]
 
 
 def _as_tensor(leaf: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -30,6 +30,8 @@ class PathInfo:
     # Rough needs, used only to plan: start the slowest first, and see what fits in memory.
     compile_effort: int = 1
     weight_copies: float = 2
+    # Set for the row that runs the quantised model.
+    quantize: str | None = None
 
     @property
     def variant(self) -> str:
@@ -61,6 +63,16 @@ def choose_paths(names: Sequence[str], device: str) -> dict[str, PathInfo]:
             raise unknown_path(name, list(known))
         seen[name] += 1
         chosen[name if seen[name] == 1 else f"{name} #{seen[name]}"] = known[name]
+    return chosen
+
+
+def with_quantised(paths: dict[str, PathInfo], scheme: str | None) -> dict[str, PathInfo]:
+    """Each path, followed by itself on the quantised model, as "eager+int8"."""
+    chosen = {}
+    for label, path in paths.items():
+        chosen[label] = path
+        if scheme:
+            chosen[f"{label}+{scheme}"] = replace(path, quantize=scheme)
     return chosen
 
 

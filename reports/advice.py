@@ -23,7 +23,7 @@ def advise(rows: Sequence[RunResult]) -> str:
 
 
 def _what_bounds(rows: Sequence[RunResult]) -> str:
-    rated = [row for row in rows if row.status == "ok" and row.bound_by and row.latency_ms]
+    rated = [row for row in rows if row.status == "ok" and row.bound_by and not row.quantize]
     if not rated:
         return ""
     fastest = min(rated, key=lambda row: row.latency_ms.median if row.latency_ms else 0)
@@ -31,6 +31,8 @@ def _what_bounds(rows: Sequence[RunResult]) -> str:
 
 
 def _what_to_use(rows: Sequence[RunResult]) -> str:
+    # A quantised row gives other answers, so choosing one is the reader's call.
+    rows = [row for row in rows if not row.quantize]
     eligible = [row for row in rows if row.status == "ok" and row.latency_ms and row.took_effect]
     if not eligible:
         return "No path can be recommended: none was both verified and timed."

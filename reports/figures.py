@@ -56,6 +56,8 @@ def by_workload(rows: Iterable[Row]) -> dict[str, list[Row]]:
     for row in rows:
         model = f"{row.model} ({assignments(row.params)})" if row.params else row.model
         dtype = f"autocast to {row.dtype}" if row.autocast else row.dtype
+        dtype += ", forward and backward" if row.train else ""
+        dtype += f", {row.quantize}" if row.quantize and "+" not in row.path else ""
         relation = "generated for" if getattr(row, "generated_only", False) else "on"
         groups.setdefault(f"{model} {relation} {row.device}, {dtype}", []).append(row)
     return groups
@@ -89,3 +91,9 @@ def footer(run: Run, packages: Sequence[str]) -> list[Block]:
     if not run.complete:
         blocks.insert(0, Paragraph("This run was stopped before it finished."))
     return blocks
+
+
+def error(value: float | None) -> str:
+    if not value:
+        return MISSING if value is None else "0"
+    return f"{value:.1e}".replace("e-0", "e-").replace("e+0", "e")

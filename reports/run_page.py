@@ -1,12 +1,13 @@
 """The table of `run`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from crosspath.records import RAN, Run, RunResult
-from crosspath.reports import figures
+from crosspath.reports import figures, quantised_page
 from crosspath.reports.advice import advise
 from crosspath.reports.document import Block, Heading, Paragraph, Table
 from crosspath.reports.figures import MISSING, plural
+from crosspath.reports.kernel_words import bytes_moved, size
 
 _HEADER = (
     "path",
@@ -34,6 +35,8 @@ def page(run: Run) -> list[Block]:
         blocks += [
             Heading(title),
             Table(_HEADER, [_cells(row) for row in rows], "wlrrrrrrr"),
+            *_throughput(rows),
+            *quantised_page.beside_unquantised(rows),
             Paragraph(advise(rows)),
             figures.remarks(rows, {row.path: _remarks(row) for row in rows}),
         ]
@@ -48,13 +51,35 @@ def _cells(row: RunResult) -> list[str]:
     return [
         row.path,
         verdict,
-        _error(row.error),
+        figures.error(row.error),
         figures.latency(row.latency_ms),
         _speed(row),
         figures.seconds(row.compile_s) + overlapped if row.compile_s else MISSING,
         _payback(row),
         MISSING if row.peak_memory_bytes is None else figures.size(row.peak_memory_bytes),
         _kernels(row),
+    ]
+
+
+def _throughput(rows: Sequence[RunResult]) -> list[Block]:
+    served = [row for row in rows if row.tokens_per_s and row.status != "wrong"]
+    lines = [[row.path, f"{row.tokens_per_s:,.0f}", *_bandwidth(row)] for row in served]
+    header = ("path", "tokens/s", "moved", "of bandwidth", "kernel ms", "while in kernels")
+    shown = len(header) if any(row.kernel_ms for row in served) else 4
+    table = Table(header[:shown], [line[:shown] for line in lines], "lrrrrr"[:shown])
+    return [table] if lines else []
+
+
+def _bandwidth(row: RunResult) -> list[str]:
+    moved = bytes_moved(row.kernels) if row.kernels else None
+    least_ms = moved and row.roofline and 1000 * moved / row.roofline.bytes_per_s
+    times = (row.latency_ms and row.latency_ms.median, row.kernel_ms)
+    whole, busy = (f"{least_ms / ms:.0%}" if least_ms and ms else MISSING for ms in times)
+    return [
+        size(moved),
+        whole,
+        figures.significant(row.kernel_ms) if row.kernel_ms else MISSING,
+        busy,
     ]
 
 
@@ -65,12 +90,6 @@ def _kernels(row: RunResult) -> str:
     if row.kernel_count == 1:
         unit = unit.replace("launches", "launch").removesuffix("s")
     return f"{row.kernel_count} {unit}"
-
-
-def _error(error: float | None) -> str:
-    if not error:
-        return MISSING if error is None else "0"
-    return f"{error:.1e}".replace("e-0", "e-").replace("e+0", "e")
 
 
 def _speed(row: RunResult) -> str:
@@ -91,6 +110,11 @@ def _payback(row: RunResult) -> str:
 def _remarks(row: RunResult) -> Iterator[str]:
     if row.status != "ok":
         yield figures.problem(row)
+    if found := row.location:
+        line = f", at {found.file}:{found.line} ({found.source})" if found.file else ""
+        yield f"first goes wrong in {found.module or 'the model itself'}{line}: {found.detail}"
+    elif row.status == "wrong":
+        yield row.missing.get("location", "--locate finds where it first goes wrong")
     yield from row.warnings
     if row.graphs is not None and row.breaks is not None:
         sites = [f"{b.file}:{b.line} ({b.kind})" for b in row.breaks[:_MOST_BREAKS_NAMED]]

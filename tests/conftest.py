@@ -104,6 +104,7 @@ def module_project(tmp_path_factory):
 @pytest.fixture
 def in_process():
     """Compiles a module on one path in this process, and judges two calls against eager."""
+    import contextlib
     import copy
     import importlib
 
@@ -116,12 +117,14 @@ def in_process():
     from crosspath.paths.registry import known_paths
 
     @torch.no_grad()
-    def check(path, module, *args, dtype="float32", device="cpu", autocast=False, **kwargs):
+    def check(
+        path, module, *args, dtype="float32", device="cpu", autocast=False, train=False, **kwargs
+    ):
         info = known_paths()[path]
-        workload = Workload(module, Inputs(args, kwargs))
+        workload = Workload(module, Inputs(args, kwargs), train=train)
         target = Target(torch.device(device), dtype, autocast, variant=info.variant)
         probe = copy.deepcopy(workload)
-        run = lambda w, inputs: w.module(*inputs.args, **inputs.kwargs)  # noqa: E731
+        run = lambda w, inputs: w.step(w.module, inputs, contextlib.nullcontext())  # noqa: E731
         workload.effects = find_effects(probe, [probe.inputs] * 2, lambda i: run(probe, i))
         eager = copy.deepcopy(workload)
         compiled = importlib.import_module(info.module).prepare(workload, target)

@@ -91,7 +91,11 @@ def pretending(chip: Chip, on_wrapper: Callable[[str], None]) -> Iterator[None]:
         for owner, name, value in answers:
             stack.enter_context(mock.patch.object(owner, name, mock.Mock(return_value=value)))
         stack.enter_context(config.patch(_SETTINGS))
-        stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
+        stack.enter_context(
+            torch._functorch.config.patch(
+                enable_autograd_cache=False, force_non_lazy_backward_lowering=True
+            )
+        )
         stack.enter_context(wrapped(GraphLowering, "compile_to_module", generate_only))
         stack.enter_context(
             wrapped(joint_graph.UniformValueConstantFolder, "_deduce_value", _fold_on_cpu)

@@ -28,7 +28,7 @@ _MAKES_NO_SUMS = _GATHERS | _SCATTERS | {"arange", "iota"}
 _MATRIX_PRODUCT = re.compile(
     r"_?(int_|scaled_|grouped_|sparse_)*(add|badd)?b?m[mv](_v2|_plus_mm)?$|v?dot$|matmul$"
     r"|_addmm_activation|_?(mkl_|q|dyn_quant_)?(linear|matmul)(_pointwise|_4bit|_dynamic)?$"
-    r"|_weight_int\dpack_mm"
+    r"|_weight_int\dpack_mm|crosspath::int4_linear"
 )
 _CONVOLUTION = re.compile(r"_?(\w*convolution\w*|q?conv(\dd|_transpose\dd|_pointwise))$")
 _ATTENTION = re.compile(r"scaled_dot_product|(flash|efficient|cudnn)_attention|flex_attention")
@@ -68,6 +68,7 @@ def kernel_for(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: 
         bytes_read=read,
         bytes_written=written,
         flops=flops(op, args, kwargs, result),
+        low_precision=_is_narrow(name, _tensors(args)) if is_product(name) else None,
     )
 
 
@@ -127,6 +128,12 @@ def _product_flops(
     if "grouped" in name and results[0].ndim == 3 and left.ndim == 2:
         return 2 * _count(results[0].shape[1:]) * int_hint(left.shape[-1])
     return 2 * _count(results[0].shape) * int_hint(left.shape[-1])
+
+
+def _is_narrow(name: str, operands: list[Tensor]) -> bool:
+    if name == "_scaled_mm" and operands[0].device.type == "cpu":
+        return False  # no CPU multiplies in fp8, so torch widens both sides first
+    return "int4" in name or any(x.element_size() == 1 for x in operands[:2])
 
 
 def _library(name: str, operands: list[Tensor]) -> str:

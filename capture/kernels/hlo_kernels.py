@@ -59,6 +59,8 @@ class HloKernels:
             kernel.kind = "copy"
         draft = Draft(kernel, code={"source": _source(instruction)})
         members = list(_members(instruction))
+        if any(map(_multiplies, members)):
+            kernel.low_precision = hlo_work.reads_narrow_operand(instruction)
         kernel.backward = any("transpose(jvp(" in _scope(member) for member in members)
         held: dict[tuple[fx.Node, str], None] = {}
         for member in members:
@@ -76,9 +78,7 @@ class HloKernels:
         if not fx_ops.does_work(node):
             return None
         if aten_work.is_product(name):
-            # XLA writes a product with a vector as a multiply and a sum.
-            by_hand = member.opcode == "multiply" and _scope(member).endswith("dot_general")
-            if not (by_hand or hlo_work.is_product(member)):
+            if not _multiplies(member):
                 return None if member.opcode in hlo_work.MOVES else member.opcode
         elif member.opcode in ("broadcast", "convert") and fx_ops.computes(node):
             return None
@@ -123,6 +123,12 @@ class HloKernels:
                 yield draft.computes or draft.serves
             else:
                 yield from self._users_ops(user)
+
+
+def _multiplies(member: Instruction) -> bool:
+    """XLA writes a product with a vector as a multiply and a sum."""
+    by_hand = member.opcode == "multiply" and _scope(member).endswith("dot_general")
+    return by_hand or hlo_work.is_product(member)
 
 
 def _shares_an_operand(node: fx.Node, other: fx.Node) -> bool:

@@ -23,6 +23,11 @@ def is_product(instruction: Instruction) -> bool:
     return named or instruction.opcode in ("dot", "convolution", "ragged-dot", "scaled-dot")
 
 
+def reads_narrow_operand(instruction: Instruction) -> bool:
+    arrays = (array for operand in instruction.operands for array in operand.results)
+    return any(a.dtype != "pred" and len(a.shape) > 1 and a.size <= a.count for a in arrays)
+
+
 def traffic(instruction: Instruction) -> tuple[int | None, int | None]:
     if instruction.opcode in CONTROL:
         return None, None

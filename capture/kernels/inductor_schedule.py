@@ -45,6 +45,10 @@ def library_call(step: Any) -> Scheduled | None:
 def generated_kernel(name: str, steps: Sequence[Any], language: str) -> Scheduled:
     nodes = sorted({node for step in steps for node in _computed_by(step)})
     kernel = Kernel(name=name, kind="generated", language=language)
+    for product in filter(_is_product, nodes):  # a template
+        operands = fx_ops.operands_of(product)
+        whole = aten_work.kernel_for(product.target, *operands, product.meta.get("val"))
+        kernel.low_precision = whole.low_precision
     # A C++ kernel holds several loop nests, which pass their results through memory.
     nests: dict[int, list[Any]] = {}
     for step in steps:

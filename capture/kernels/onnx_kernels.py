@@ -6,7 +6,7 @@ by walking the exported graph back from its outputs, as far as values that still
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import onnx
@@ -42,12 +42,16 @@ class OnnxKernels:
         self._absorbed: dict[int, list[int]] = defaultdict(list)
         self._absorb()
 
-    def findings(self, ran: Sequence[Ran]) -> Findings:
+    def findings(self, ran: Sequence[Ran], in_place: Collection[str]) -> Findings:
+        """`in_place` names the scatters whose output is their input's own buffer."""
         positions = {node.name: i for i, node in enumerate(self._optimised)}
         findings, placed = Findings(), dict[fx.Node, Draft]()
         for step in (step for step in ran if step.name in positions):
             position = positions[step.name]
             draft = Draft(kernel_for(step, self._optimised[position], self._weights))
+            if step.name in in_place:
+                draft.kernel.bytes_read = sum(form.size for form in step.inputs[1:])
+                draft.kernel.bytes_written = step.inputs[-1].size
             draft.code["source"] = onnx.printer.to_text(self._optimised[position]).strip() + "\n"
             held: dict[tuple[fx.Node, str], None] = {}
             for source in (self._exported[i] for i in sorted(self._absorbed[position])):

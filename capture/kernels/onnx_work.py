@@ -86,6 +86,9 @@ def kernel_for(ran: Ran, node: onnx.NodeProto, weights: Mapping[str, onnx.Tensor
         bytes_read=read,
         bytes_written=written,
         flops=_flops(ran.op, node, inputs, ran.outputs),
+        low_precision=any(form.size <= math.prod(form.shape) for form in inputs[:2])
+        if PRODUCT.search(ran.op)
+        else None,
         time_ms=ran.milliseconds if on_cpu else None,
     )
 

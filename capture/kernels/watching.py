@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from crosspath.capture import launches
+from crosspath.capture import autograd_internals, launches
 from crosspath.capture.kernels import aten_work, matching
 from crosspath.capture.kernels.drafts import Draft, Findings, Origin
 from crosspath.errors import calling_site
@@ -30,6 +30,8 @@ class Watcher(launches.OpCounter):
         self._drafts: list[Draft] | None = None
         self._seconds: list[float] = []
         self._marks_ranges = False
+        # For each step of the backward pass, the line and module of its forward op.
+        self._forward: dict[int | None, tuple[tuple[str, int] | None, str]] = {}
 
     def findings(self, call: Callable[[], object], on_gpu: bool) -> Findings:
         drafts: list[Draft] = []
@@ -43,10 +45,21 @@ class Watcher(launches.OpCounter):
             found = Findings(drafts, notes=self._time(drafts, call))
         return found
 
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            self._drafts is not None
+            and (step := autograd_internals.latest_step()) not in self._forward
+        ):
+            self._forward[step] = calling_site(), self._running_module()
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
     def run_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         def describe(result: Any, module: str) -> Draft:
-            origin = Origin(aten_work.op_name(op), calling_site(), module)
-            return Draft(aten_work.kernel_for(op, args, kwargs, result), [origin])
+            kernel = aten_work.kernel_for(op, args, kwargs, result)
+            step = autograd_internals.running_step()
+            kernel.backward = step is not None
+            site, module = self._forward.get(step, (calling_site(), module))
+            return Draft(kernel, [Origin(kernel.name, site, module)])
 
         return self.run_kernel(lambda: op(*args, **kwargs), describe)
 
@@ -64,11 +77,14 @@ class Watcher(launches.OpCounter):
             self._drafts.append(self._draft(result, describe))
         return result
 
-    def _draft(self, result: Any, describe: Callable[[Any, str], Draft]) -> Draft:
-        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    def _running_module(self) -> str:
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         running = (f.f_locals.get("self") for f in frames if f.f_code.co_name == "_call_impl")
-        module = next((self._names[id(m)] for m in running if id(m) in self._names), "")
-        for frame in frames if self._explain else ():
+        return next((self._names[id(m)] for m in running if id(m) in self._names), "")
+
+    def _draft(self, result: Any, describe: Callable[[Any, str], Draft]) -> Draft:
+        module = self._running_module()
+        for frame, _ in traceback.walk_stack(sys._getframe()):
             if self._explain and (draft := self._explain(frame, module)):
                 return draft
         draft = describe(result, module)

@@ -5,13 +5,15 @@ import sys
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import crosspath
+from crosspath.capture.kernels.chips import CHIPS
 from crosspath.cli import flags
 from crosspath.cli.answering import NOT_OK, answer, exit_by_status
+from crosspath.kernel_records import STAGES
 from crosspath.listing.runner import stored_run
 from crosspath.reports import check_format, github, listings
 from crosspath.store import latest_run
@@ -41,58 +43,36 @@ def crosspath_command(
     """Run one PyTorch model through eager, Inductor, ONNX Runtime and XLA."""
 
 
+# For the commands that only trace, and so neither judge nor time.
+_NOT_FOR_TRACING = ("paths", "tolerance", "memory")
+
+
 @app.command()
+@flags.shared()
 def run(
     models: flags.Models,
-    paths: flags.Paths = None,
-    device: flags.Device = None,
-    dtype: flags.Dtype = None,
-    autocast: flags.Autocast = False,
-    params: flags.Params = None,
-    compile_options: flags.CompileOptions = None,
-    threads: flags.Threads = None,
-    jobs: flags.Jobs = None,
-    timeout: flags.Timeout = None,
-    tolerance: flags.Tolerance = None,
-    memory: flags.Memory = None,
-    seed: flags.Seed = 0,
-    cache: flags.Cache = None,
     warm_cache: Annotated[
         bool, typer.Option("--warm-cache", help="Also time each compile again, on warm caches.")
     ] = False,
-    out: flags.Out = None,
-    format: flags.Format = "table",
-    strict: flags.Strict = False,
-    quiet: flags.Quiet = False,
-    traceback: flags.Traceback = False,
+    locate: Annotated[
+        bool, typer.Option("--locate", help="For a wrong row, find where it first goes wrong.")
+    ] = False,
+    **shared: Any,
 ) -> None:
     """Which path is right, and which is fastest?"""
-    exit_by_status(answer(partial(crosspath.run, models), locals()), strict)
+    given = shared | {"warm_cache": warm_cache, "locate": locate}
+    exit_by_status(answer(partial(crosspath.run, models), given), shared["strict"])
 
 
 @app.command()
-def breaks(
-    models: flags.Models,
-    device: flags.Device = None,
-    dtype: flags.Dtype = None,
-    autocast: flags.Autocast = False,
-    params: flags.Params = None,
-    compile_options: flags.CompileOptions = None,
-    threads: flags.Threads = None,
-    jobs: flags.Jobs = None,
-    timeout: flags.Timeout = None,
-    seed: flags.Seed = 0,
-    out: flags.Out = None,
-    format: flags.Format = "table",
-    strict: flags.Strict = False,
-    quiet: flags.Quiet = False,
-    traceback: flags.Traceback = False,
-) -> None:
+@flags.shared(without=(*_NOT_FOR_TRACING, "cache"))
+def breaks(models: flags.Models, **shared: Any) -> None:
     """Where does torch.compile break the graph, and what do I do about it?"""
-    exit_by_status(answer(partial(crosspath.breaks, models), locals(), store=False), strict)
+    exit_by_status(answer(partial(crosspath.breaks, models), shared, store=False), shared["strict"])
 
 
 @app.command()
+@flags.shared(without=("quantize", "inputs"))
 def shapes(
     models: flags.Models,
     sweep: Annotated[
@@ -102,31 +82,15 @@ def shapes(
             help="The sizes to call with. Keys with equally many values move together.",
         ),
     ] = None,
-    paths: flags.Paths = None,
-    device: flags.Device = None,
-    dtype: flags.Dtype = None,
-    autocast: flags.Autocast = False,
-    params: flags.Params = None,
-    compile_options: flags.CompileOptions = None,
-    threads: flags.Threads = None,
-    jobs: flags.Jobs = None,
-    timeout: flags.Timeout = None,
-    tolerance: flags.Tolerance = None,
-    memory: flags.Memory = None,
-    seed: flags.Seed = 0,
-    cache: flags.Cache = None,
-    out: flags.Out = None,
-    format: flags.Format = "table",
-    strict: flags.Strict = False,
-    quiet: flags.Quiet = False,
-    traceback: flags.Traceback = False,
+    **shared: Any,
 ) -> None:
     """What does each path do when shapes change?"""
     command = partial(crosspath.shapes, models, sweep=flags.parse_sweep(sweep))
-    exit_by_status(answer(command, locals()), strict)
+    exit_by_status(answer(command, shared), shared["strict"])
 
 
 @app.command()
+@flags.shared(without=(*_NOT_FOR_TRACING, "strict"))
 def check(
     models: Annotated[
         list[str] | None,
@@ -141,31 +105,20 @@ def check(
         typer.Option("--gate", metavar="A,B", help="Gate these too: export, kernels."),
     ] = None,
     device: Annotated[str | None, typer.Option(metavar="A,B", help="Default: cpu.")] = None,
-    dtype: flags.Dtype = None,
-    autocast: flags.Autocast = False,
-    params: flags.Params = None,
-    compile_options: flags.CompileOptions = None,
-    threads: flags.Threads = None,
-    jobs: flags.Jobs = None,
-    timeout: flags.Timeout = None,
-    seed: flags.Seed = 0,
-    cache: flags.Cache = None,
-    out: flags.Out = None,
-    format: flags.Format = "table",
-    quiet: flags.Quiet = False,
-    traceback: flags.Traceback = False,
+    **shared: Any,
 ) -> None:
     """Did this commit add a graph break or a recompile?"""
     command = partial(crosspath.check, models, update=update, baseline=baseline, gates=gates)
-    run = answer(command, locals(), store=False)
+    run = answer(command, shared | {"device": device}, store=False)
     if os.environ.get("GITHUB_ACTIONS") == "true":
         # The runner reads both streams, and a format for programs has to stay parseable.
-        stream = sys.stdout if format == "table" else sys.stderr
+        stream = sys.stdout if shared["format"] == "table" else sys.stderr
         print(github.annotations(run), end="", file=stream)
     raise typer.Exit(0 if run.passed else NOT_OK)
 
 
 @app.command()
+@flags.shared()
 def kernels(
     models: flags.ModelsOrRun,
     show: Annotated[
@@ -175,90 +128,55 @@ def kernels(
         ),
     ] = None,
     stage: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", help="For Triton: source, ttir, ttgir, llir, ptx, sass or amdgcn."
-        ),
+        str | None, typer.Option(metavar="NAME", help=f"For Triton: {', '.join(STAGES)}.")
     ] = None,
     target: Annotated[
         str | None,
-        typer.Option(
-            metavar="A,B", help="Generate for sm_80, sm_90, sm_100 or gfx942, with no GPU."
-        ),
+        typer.Option(metavar="A,B", help=f"Generate with no GPU, for: {', '.join(CHIPS)}."),
     ] = None,
-    paths: flags.Paths = None,
-    device: flags.Device = None,
-    dtype: flags.Dtype = None,
-    autocast: flags.Autocast = False,
-    params: flags.Params = None,
-    compile_options: flags.CompileOptions = None,
-    threads: flags.Threads = None,
-    jobs: flags.Jobs = None,
-    timeout: flags.Timeout = None,
-    tolerance: flags.Tolerance = None,
-    memory: flags.Memory = None,
-    seed: flags.Seed = 0,
-    cache: flags.Cache = None,
-    out: flags.Out = None,
-    format: flags.Format = "table",
-    strict: flags.Strict = False,
-    quiet: flags.Quiet = False,
-    traceback: flags.Traceback = False,
+    **shared: Any,
 ) -> None:
     """What code did each compiler generate? Inductor's, unless --paths says otherwise."""
     command = partial(crosspath.kernels, models, target=target)
-    exit_by_status(answer(command, locals(), store=not stored_run(models)), strict)
+    run = answer(command, shared | {"show": show, "stage": stage}, store=not stored_run(models))
+    exit_by_status(run, shared["strict"])
 
 
 @app.command()
+@flags.shared()
 def fusion(
     models: flags.ModelsOrRun,
     by: Annotated[str, typer.Option(metavar="SIDE", help="line or module.")] = "line",
-    paths: flags.Paths = None,
-    device: flags.Device = None,
-    dtype: flags.Dtype = None,
-    autocast: flags.Autocast = False,
-    params: flags.Params = None,
-    compile_options: flags.CompileOptions = None,
-    threads: flags.Threads = None,
-    jobs: flags.Jobs = None,
-    timeout: flags.Timeout = None,
-    tolerance: flags.Tolerance = None,
-    memory: flags.Memory = None,
-    seed: flags.Seed = 0,
-    cache: flags.Cache = None,
-    out: flags.Out = None,
-    format: flags.Format = "table",
-    strict: flags.Strict = False,
-    quiet: flags.Quiet = False,
-    traceback: flags.Traceback = False,
+    **shared: Any,
 ) -> None:
     """Which of my lines did each compiler put in which kernel?"""
-    command = partial(crosspath.fusion, models)
-    exit_by_status(answer(command, locals(), store=not stored_run(models)), strict)
+    run = answer(partial(crosspath.fusion, models), shared | {"by": by}, not stored_run(models))
+    exit_by_status(run, shared["strict"])
 
 
 @app.command()
+@flags.shared("format", "traceback")
 def report(
     runs: Annotated[
         list[Path] | None,
         typer.Argument(metavar="[RUN]...", help="A run's folder or file. Default: the latest."),
     ] = None,
-    format: flags.Format = "table",
-    traceback: flags.Traceback = False,
+    **shared: Any,
 ) -> None:
     """Show stored runs again."""
-    print(crosspath.report(*runs or [latest_run()], format=format), end="")
+    print(crosspath.report(*runs or [latest_run()], format=shared["format"]), end="")
 
 
 @app.command()
-def models(format: flags.Format = "table") -> None:
+@flags.shared("format")
+def models(**shared: Any) -> None:
     """What can I run?"""
-    print(listings.render_models(crosspath.list_models(), format), end="")
+    print(listings.render_models(crosspath.list_models(), shared["format"]), end="")
 
 
 @app.command()
-def doctor(format: flags.Format = "table", traceback: flags.Traceback = False) -> None:
+@flags.shared("format", "traceback")
+def doctor(**shared: Any) -> None:
     """What works on this machine, and how do I get the rest?"""
-    check_format(format)
+    format = check_format(shared["format"])
     print(listings.render_findings(crosspath.doctor(), format), end="")

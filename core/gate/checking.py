@@ -18,7 +18,7 @@ from crosspath.gate.baseline import (
 from crosspath.gate.changes import find_changes
 from crosspath.gate.config import find_config
 from crosspath.gate.tracing_runs import trace_all
-from crosspath.models.workload.recipe import Recipe, parse_recipes
+from crosspath.models.workload.recipe import Recipe
 from crosspath.records import Change, CheckResult, Run
 from crosspath.reports.figures import assignments
 from crosspath.session import open_session
@@ -39,9 +39,9 @@ def check_models(models: Any, update: bool, baseline: Any, gates: Any, options: 
     # A key in the table is meant for the table's models, and may not suit one named here.
     lenient = set(config.table.params) - set(options.get("params") or ())
     if models:
-        recipes = parse_recipes(models, settings.params, optional=lenient)
+        recipes = settings.recipes(models, optional=lenient)
     else:
-        recipes = parse_recipes(config.table.models, settings.params, config.root)
+        recipes = settings.recipes(config.table.models, config.root)
     settings = replace(
         settings, params={k: v for k, v in settings.params.items() if not (models and k in lenient)}
     )
@@ -53,19 +53,20 @@ def check_models(models: Any, update: bool, baseline: Any, gates: Any, options: 
         by_name = {recipe.name: recipe for recipe in recipes}
         rows = [(_key(by_name[r.model], r, settings, config.root), r) for r in session.run.results]
         stale = [] if models else sorted(known.models.keys() - {key for key, _ in rows})
+        # Entries for another device or dtype are some other job's, so they stay.
+        dropped = [key for key in stale if update and not _has_settings(key)]
         for key, row in rows:
             settle(row, known.models.get(key), update, _UPDATE)
         if update:
             with editing(file) as written:
                 record(written.models, rows)
-                # Entries for another device or dtype are some other job's, so they stay.
-                for key in (key for key in stale if not _has_settings(key)):
+                for key in dropped:
                     written.models.pop(key, None)
         session.run.environment["check"] = {
             "baseline": os.path.relpath(file),
             "root": os.path.relpath(config.root),
             "updated": update,
-            "stale": [key for key in stale if not (update and not _has_settings(key))],
+            "stale": [key for key in stale if key not in dropped],
         }
     return session.run
 
@@ -108,6 +109,7 @@ def _key(recipe: Recipe, row: CheckResult, settings: Settings, root: Path) -> st
     variation = [
         device if device != "cpu" else "",
         f"autocast {settings.dtype}" if settings.autocast else settings.dtype,
+        "train" if settings.train else settings.quantize,
         assignments(dict(sorted(row.params.items()))),
         assignments(dict(sorted(settings.compile_options.items()))),
     ]

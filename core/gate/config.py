@@ -20,6 +20,7 @@ class Table(msgspec.Struct, rename="kebab"):
     device: str = "cpu"
     dtype: str | None = None
     autocast: bool = False
+    train: bool = False
     params: dict[str, Any] = msgspec.field(default_factory=dict, name="set")
     compile_options: dict[str, Any] = {}
     jobs: int | None = None
@@ -39,7 +40,7 @@ class Config:
     def beneath(self, given: Any) -> Any:
         """The options given, with the table's for what they leave out."""
         table, options = self.table, dict(given)
-        for name in ("device", "dtype", "autocast", "jobs", "timeout"):
+        for name in ("device", "dtype", "autocast", "train", "jobs", "timeout"):
             if options.get(name) is None or options[name] is False:
                 options[name] = getattr(table, name)
         for name in ("params", "compile_options"):

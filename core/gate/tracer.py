@@ -10,19 +10,19 @@ from typing import Any
 
 from crosspath.capture.compile_options import CompileOptions
 from crosspath.capture.tracing import Tracing
-from crosspath.errors import describe
 from crosspath.measure import precision
-from crosspath.measure.builder import check_settings, describe_model
+from crosspath.measure.builder import check_settings, describe_model, quantise_as_asked
 from crosspath.measure.effects import find_effects
 from crosspath.measure.plans import Model
 from crosspath.models.workload.making import Maker
 from crosspath.models.workload.recipe import Recipe
 from crosspath.models.workload.snapshot import cast
+from crosspath.models.workload.training import mark_inputs
 from crosspath.models.workload.workload import Inputs
 from crosspath.paths.contract import Target
 from crosspath.records import BreaksResult, CheckResult
 from crosspath.settings import Settings
-from crosspath.workers.messages import Explained, StageListener
+from crosspath.workers.messages import StageListener, reason_for
 
 
 class Tracer:
@@ -38,9 +38,12 @@ class Tracer:
         self._workload = workload = maker.make(self._device)
         if with_calls and not workload.calls:
             workload.calls = maker.listed_calls()
+        for call in workload.calls if workload.train else ():
+            mark_inputs(workload.module, call.tensors())
         dtype = precision.storage_dtype(settings.dtype, settings.autocast)
         cast(workload, dtype, self._device)
         model = describe_model(maker, workload, settings)
+        quantise_as_asked(workload, model, settings)
         device = precision.configure_torch(self._device, model.dtype)
         self._target = Target(device, model.dtype, settings.autocast, settings.threads)
         self._options = CompileOptions(settings.compile_options)
@@ -88,8 +91,7 @@ class Tracer:
         return self._options.compile(self._workload.module, backend)
 
     def _call(self, function: Callable[..., Any], inputs: Inputs) -> None:
-        with self._target.mixed_precision():
-            function(*inputs.args, **inputs.kwargs)
+        self._workload.step(function, inputs, self._target.mixed_precision())
 
     def _count_hits(self, sites: set[tuple[str, int]]) -> Counter[tuple[str, int]]:
         """How often one eager call reaches each line. Dynamo's count follows its cache instead."""
@@ -126,7 +128,7 @@ class Tracer:
             )
             export(workload, workload.inputs, self._target)
         except Exception as error:
-            return str(error) if isinstance(error, Explained) else describe(error)
+            return reason_for(error)
         return None
 
 

@@ -18,7 +18,11 @@ def empty_on(workload: Workload, dtype: torch.dtype | None, device: torch.device
             like = {"dtype": dtype if is_cast else tensor.dtype, "device": device}
             new = torch.empty_strided(tensor.shape, tensor.stride(), **like)  # type: ignore[arg-type]
             is_parameter = isinstance(tensor, nn.Parameter)
-            made[id(tensor)] = nn.Parameter(new, tensor.requires_grad) if is_parameter else new
+            made[id(tensor)] = (
+                nn.Parameter(new, tensor.requires_grad)
+                if is_parameter
+                else new.requires_grad_(tensor.requires_grad)
+            )
         return made[id(tensor)]
 
     slots, workload.inputs = map_tensors(

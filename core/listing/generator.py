@@ -80,7 +80,8 @@ class Generator:
             empty_on(workload, stored, _GPU)
             compiled = options.compile(workload.module, absent_gpu.backend(options.inductor))
             try:
-                with Target(_GPU, dtype, settings.autocast).mixed_precision():
+                mixed = Target(_GPU, dtype, settings.autocast).mixed_precision()
+                with mixed, torch.set_grad_enabled(workload.train):
                     compiled(*workload.inputs.args, **workload.inputs.kwargs)
             except absent_gpu.NEEDS_VALUES as error:
                 row.warnings.append(

@@ -84,6 +84,8 @@ def generate_kernels(recipes: Sequence[Recipe], targets: Any, settings: Settings
             f"--target generates Inductor's default kernels, and not those of {others[0]}.",
             "Leave --paths out.",
         )
+    if settings.quantize:
+        raise CrosspathError("--target does not go with --quantize.", "Leave one of them out.")
     with open_session("kernels", settings) as session:
         work = [(recipe, _blank_row(recipe, chip)) for recipe in recipes for chip in chips]
         session.run.results = [row for _, row in work]

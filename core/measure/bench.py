@@ -16,6 +16,7 @@ from crosspath.measure.judge import Expected, Tolerance, judge, overall
 from crosspath.measure.plans import Plan
 from crosspath.measure.reference import Reference
 from crosspath.models.workload.making import Maker
+from crosspath.models.workload.quantised import quantise
 from crosspath.models.workload.snapshot import load_snapshot
 from crosspath.models.workload.workload import Inputs, Outcome
 from crosspath.paths.contract import Compiled, Target
@@ -40,16 +41,20 @@ class Bench:
         sample: Outcome = {"": torch.ones(8, device=device).cpu()}
         judge(sample, Expected(sample, sample), Tolerance("float32"), 1)
 
-    def load(self, plan: Plan) -> None:
+    def load(self, plan: Plan) -> Plan:
+        """Returns the plan that this row follows."""
+        plan = plan.for_path(self.path)
         settings, model = self.settings, plan.model
         maker = Maker(model.recipe, settings.seed)
         self.workload = maker.make(plan.device, from_snapshot_of=plan.data_bytes)
+        if model.quantize:
+            quantise(self.workload.module, model.quantize)
         device = precision.configure_torch(plan.device, model.dtype)
         torch.set_num_threads(settings.threads)
         load_snapshot(self.workload, plan.snapshot, str(device))
         self._reference_file = plan.reference
         self.workload.effects = self.reference().effects
-        self.tolerance = Tolerance(model.dtype, settings.tolerance)
+        self.tolerance = Tolerance(model.dtype, settings.tolerance or plan.floor)
         self.target = Target(
             device,
             model.dtype,
@@ -59,6 +64,7 @@ class Bench:
             settings.compile_options,
             self.enter,
         )
+        return plan
 
     def reference(self) -> Reference:
         """Mapped anew for each use, so that it does not stay in this worker's memory."""
@@ -72,7 +78,9 @@ class Bench:
     ) -> tuple[Status, str | None]:
         status, reason = overall(checks, name_call)
         frozen = self.workload.effects.python_state
-        if status == "wrong" and frozen and all(c.status == "ok" for c in checks if c.call == 1):
+        exports = self.path.name.startswith(("onnx", "xla"))
+        starts_right = all(check.status == "ok" for check in checks if check.call == 1)
+        if status == "wrong" and frozen and exports and starts_right:
             reason = f"{reason}; self.{frozen[0]} is Python state, which an exported graph freezes"
         return status, reason
 

@@ -2,6 +2,7 @@
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,9 +11,10 @@ from torch import Tensor
 from crosspath import machine
 from crosspath.errors import CrosspathError, describe
 from crosspath.measure import memory, precision
+from crosspath.measure.judge import FLOORS, Expected, Tolerance, judge, worst_error
 from crosspath.measure.plans import Model, Plan
 from crosspath.measure.reference import Oracle, Reference
-from crosspath.models.workload import snapshot
+from crosspath.models.workload import quantised, snapshot
 from crosspath.models.workload.making import Maker
 from crosspath.models.workload.recipe import Recipe
 from crosspath.models.workload.slots import read_slots
@@ -41,11 +43,27 @@ def describe_model(maker: Maker, workload: Workload, settings: Settings) -> Mode
     dtype = settings.dtype or precision.dtype_as_built(workload)
     model = Model(maker.recipe, maker.params, dtype, "train" if training else "eval")
     model.tokens, model.notes = workload.tokens, list(maker.notes)
-    if training:
+    if training and not workload.train:
         model.warnings.append(
             "the module is in training mode; call .eval() on it if you mean inference"
         )
     return model
+
+
+def quantise_as_asked(workload: Workload, model: Model, settings: Settings) -> None:
+    if not settings.quantize:
+        return
+    swapped, layers = quantised.quantise(workload.module, settings.quantize)
+    if not swapped:
+        raise CrosspathError(
+            f"{model.recipe.name} has no linear layer to quantise.",
+            "--quantize takes nn.Linear layers whose sizes are multiples of 16, or 32 for int4.",
+        )
+    quantised.prepare_all(workload.module)
+    model.quantize, model.weight_bytes = settings.quantize, quantised.stored_bytes(workload.module)
+    if swapped < layers:
+        left = f"{layers - swapped} of {layers} linear layers are left whole, for their odd sizes"
+        model.notes = [*model.notes, left]
 
 
 class Builder:
@@ -106,6 +124,32 @@ class Builder:
         plan.working_bytes = max(0, peak - snapshot.data_bytes(workload)) // 2
         reference.save(reference_file)
         plan.notes += _remarks(reference)
+        if self._settings.quantize:
+            plan.quantised = self._quantised_plan(plan, reference, target)
+        return plan
+
+    def _quantised_plan(self, plain: Plan, unquantised: Reference, target: Target) -> Plan:
+        files = (plain.reference.with_suffix(suffix) for suffix in (".quantised", ".expected"))
+        plan = replace(plain, model=replace(plain.model))
+        plan.snapshot, plan.reference = files
+        workload = self._maker.make(from_snapshot_of=plain.data_bytes)
+        snapshot.load_snapshot(workload, self._file, str(target.device))
+        quantise_as_asked(workload, plan.model, self._settings)
+        plan.model.fingerprint = snapshot.fingerprint(workload)
+        snapshot.save_snapshot(workload, plan.snapshot)
+        reference = Oracle(workload, plan.snapshot, target).reference()
+        reference.save(plan.reference)
+        plan.notes, truth = _remarks(reference), unquantised.expected(1).truth
+        rounded = {
+            name: value
+            for name, value in reference.expected(1).truth.items()
+            if isinstance(value, Tensor) and value.is_floating_point()
+        }
+        checks = judge(rounded, Expected(truth, truth), Tolerance(target.dtype), 1)
+        plan.quantization_error = worst_error([check for check in checks if check.name in rounded])
+        if plan.model.quantize != "int4" and plan.quantization_error:
+            # Activations are rounded too, and the least difference flips some of those roundings.
+            plan.floor = max(plan.quantization_error, FLOORS[target.dtype])
         return plan
 
     def make(self) -> Workload:

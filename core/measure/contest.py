@@ -68,10 +68,14 @@ class Contest(ABC, Generic[Row]):
         """Fills in what compares rows with each other."""
 
     def describe(self, plan: Plan) -> None:
-        for row in self.rows.values():
-            plan.model.describe(row, self.settings)
-            row.notes += plan.notes
+        for label, row in self.rows.items():
+            own = self.plan_for(label, plan)
+            own.model.describe(row, self.settings)
+            row.notes += own.notes
             row.warnings += plan.warnings
+
+    def plan_for(self, label: str, plan: Plan) -> Plan:
+        return plan.for_path(self._paths[label])
 
     def start_importing(self, budget: int) -> None:
         """The first paths import their compilers while the model is being built."""
@@ -101,11 +105,11 @@ class Contest(ABC, Generic[Row]):
         self.conclude()
         self.session.save()
 
-    def spawn(self, label: str, folder: Path | None = None) -> Entrant[Row]:
+    def spawn(self, label: str, folder: Path | None = None, job: str | None = None) -> Entrant[Row]:
         crew, row = self.session.crew, self.rows[label]
         folder = folder or crew.new_folder()
         arguments = (self._paths[label], row.device, self.settings)
-        worker = crew.spawn(self.job, *arguments, on_gpu=row.device != "cpu", folder=folder)
+        worker = crew.spawn(job or self.job, *arguments, on_gpu=row.device != "cpu", folder=folder)
         return Entrant(row, worker, folder)
 
     def drop(self, entrant: Entrant[Row], failure: Failure) -> None:

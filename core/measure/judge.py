@@ -32,6 +32,8 @@ class Expected:
     random: set[str] = field(default_factory=set)
     # For integer outputs, the elements that rounding alone can flip.
     near_ties: dict[str, Tensor] = field(default_factory=dict)
+    # For outputs that are all but zero, the size against which to take their error.
+    scales: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ def judge(got: Outcome, expected: Expected, tolerance: Tolerance, call: int) -> 
         if not isinstance(truth, Tensor) or truth.shape != eager.shape:
             truth = eager
         if value.is_floating_point() or value.is_complex():
-            checks.append(_compare_floats(name, call, (value, eager, truth), tolerance))
+            scale = expected.scales.get(name)
+            checks.append(_compare_floats(name, call, (value, eager, truth), tolerance, scale))
         else:
             near_ties = expected.near_ties.get(name)
             checks.append(
@@ -183,7 +186,11 @@ class _Errors:
 
 
 def _compare_floats(
-    name: str, call: int, values: tuple[Tensor, Tensor, Tensor], tolerance: Tolerance
+    name: str,
+    call: int,
+    values: tuple[Tensor, Tensor, Tensor],
+    tolerance: Tolerance,
+    scale: float | None,
 ) -> OutputCheck:
     # A mask's fill value would swamp the scale of the real values, so the two are judged apart.
     lowest = min((float(c.nan_to_num(0, 0, 0).min()) for c in _chunks(values[1])), default=0.0)
@@ -205,6 +212,8 @@ def _compare_floats(
     if misplaced:
         reason = f"NaN or infinity differs from eager and the reference at {misplaced} of "
         return OutputCheck(name, call, "wrong", f"{reason}{values[0].numel()} values")
+    if scale:
+        ordinary.scale = _Size(ordinary.count * scale**2, scale)
     limits = tolerance.floor(values[0]), tolerance.multiple
     of_fills = fills.check(name, call, *limits)
     return of_fills if of_fills.status == "wrong" else ordinary.check(name, call, *limits)

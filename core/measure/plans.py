@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from crosspath.models.workload.recipe import Recipe
+from crosspath.paths.registry import PathInfo
 from crosspath.records import Result
 from crosspath.settings import Settings
 from crosspath.workers.messages import Failure
@@ -22,6 +23,7 @@ class Model:
     weight_bytes: int | None = None
     # How many tokens one call processes, where that applies. For `shapes`, the first call.
     tokens: int | None = None
+    quantize: str | None = None
     notes: list[str] = field(default_factory=list)
     # For `shapes`: a name for each call, and the axes of each input that change over them.
     step_labels: list[str] = field(default_factory=list)
@@ -31,6 +33,7 @@ class Model:
         """Fills in the part of a row's key that the model decides."""
         row.params, row.dtype, row.mode = self.params, self.dtype, self.mode
         row.fingerprint, row.autocast = self.fingerprint, settings.autocast
+        row.train, row.quantize = self.recipe.train, self.quantize
         row.notes += self.notes
         row.warnings += self.warnings
         if row.path.startswith(("inductor", "dynamo")):
@@ -53,6 +56,14 @@ class Plan:
     # What eager needs for a call, beyond weights and inputs.
     working_bytes: int = 0
     free_gpu_bytes: int | None = None
+    # With --quantize, the same for the quantised model; and on that plan, what quantising costs.
+    quantised: "Plan | None" = None
+    quantization_error: float | None = None
+    # Stands in for the dtype's floor.
+    floor: float | None = None
+
+    def for_path(self, path: PathInfo) -> "Plan":
+        return self.quantised if path.quantize and self.quantised else self
 
     @property
     def on_gpu(self) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median_high
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from crosspath.measure.effects import find_effects
 from crosspath.measure.judge import FLOORS, Expected, Tolerance, judge
 from crosspath.models.workload import snapshot
 from crosspath.models.workload.slots import read_slots
+from crosspath.models.workload.training import GRADIENT
 from crosspath.models.workload.tree import tensors
 from crosspath.models.workload.workload import Effects, Inputs, Outcome, Workload, to_outcome
 from crosspath.paths.contract import Target
@@ -21,6 +23,7 @@ from crosspath.paths.contract import Target
 # A few random bits can agree by chance, so a model that draws any is run this often.
 _RUNS_IF_RANDOM = 8
 _PERTURBATIONS = 3
+_NEARLY_ZERO = 1e-5
 
 
 @dataclass
@@ -53,10 +56,14 @@ class Oracle:
         runs = self._eager_runs()
         name, truth = self._truth(runs[0])
         calls = [Expected(*pair) for pair in zip(runs[0], truth, strict=True)]
+        for call in calls:
+            call.scales = _scales_for_zero_gradients(call.truth)
         tolerance = Tolerance(self._target.dtype)
         for rerun in runs[1:]:
             for call, outcome in zip(calls, rerun, strict=True):
-                checks = judge(outcome, Expected(call.eager, call.eager), tolerance, 1)
+                checks = judge(
+                    outcome, Expected(call.eager, call.eager, scales=call.scales), tolerance, 1
+                )
                 call.random |= {check.name for check in checks if check.status != "ok"}
         if name == "float64" and any(_discrete(call.truth) for call in calls):
             self._find_near_ties(calls)
@@ -136,8 +143,8 @@ class Oracle:
         return [self._workload.inputs.fresh()] * self._repeats
 
     def _call(self, inputs: Inputs, mixed: bool = True) -> Outcome:
-        with self._target.mixed_precision() if mixed else contextlib.nullcontext():
-            output = self._workload.module(*inputs.args, **inputs.kwargs)
+        precision = self._target.mixed_precision() if mixed else contextlib.nullcontext()
+        output = self._workload.step(self._workload.module, inputs, precision)
         return to_outcome(self._workload.observe(output, inputs))
 
     def _load(self) -> None:
@@ -146,6 +153,17 @@ class Oracle:
     def _rng_state(self) -> Tensor:
         on_gpu = self._target.device.type == "cuda"
         return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state()] if on_gpu else [])])
+
+
+def _scales_for_zero_gradients(truth: Outcome) -> dict[str, float]:
+    """Some are zero in theory, as a key's bias's is. They are judged by the size of the others."""
+    sizes = {
+        name: float(value.norm()) / value.numel() ** 0.5
+        for name, value in truth.items()
+        if name.startswith(GRADIENT) and isinstance(value, Tensor) and value.numel()
+    }
+    typical = median_high([size for size in sizes.values() if size] or [0.0])
+    return {name: typical for name, size in sizes.items() if size < _NEARLY_ZERO * typical}
 
 
 def _discrete(outcome: Outcome) -> dict[str, Tensor]:

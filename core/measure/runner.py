@@ -1,17 +1,19 @@
 """`run`: each path's latency, kernels and memory, set against eager's."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from crosspath.errors import CrosspathError
+from crosspath.locate import search
 from crosspath.measure import limits, stats
 from crosspath.measure.contest import Contest, Entrant, hold_contests
 from crosspath.measure.plans import Plan
 from crosspath.measure.timing import Runner, time_in_rounds
 from crosspath.models.workload.recipe import Recipe
-from crosspath.paths.registry import PathInfo, choose_paths
+from crosspath.paths.registry import PathInfo, choose_paths, with_quantised
 from crosspath.records import Run, RunResult
 from crosspath.settings import Settings
 from crosspath.workers.messages import Failure
@@ -27,15 +29,19 @@ class RunContest(Contest[RunResult]):
     stages = False
 
     def choose(self, device: str) -> dict[str, PathInfo]:
-        return choose_paths(self.settings.paths, device)
+        return with_quantised(choose_paths(self.settings.paths, device), self.settings.quantize)
 
     def new_row(self, path: PathInfo, /, **key: Any) -> RunResult:
         return RunResult(**key)
 
     def describe(self, plan: Plan) -> None:
         super().describe(plan)
-        for row in self.rows.values():
-            row.weight_bytes = plan.model.weight_bytes
+        for label, row in self.rows.items():
+            own = self.plan_for(label, plan)
+            row.weight_bytes, row.quantization_error = (
+                own.model.weight_bytes,
+                own.quantization_error,
+            )
 
     def measure(self, entrants: list[Entrant[RunResult]], plan: Plan, interleaved: bool) -> None:
         session = self.session
@@ -50,6 +56,8 @@ class RunContest(Contest[RunResult]):
             row.warnings += [disturbance] if disturbance else []
             if row.latency_ms is None:
                 row.missing["latency_ms"] = "it kept compiling while the clock ran"
+            elif plan.model.tokens:
+                row.tokens_per_s = 1000 * plan.model.tokens / row.latency_ms.median
         session.save()
         session.progress.show(self.title, "counting kernels and memory")
         # On a GPU this times kernels, and so is done alone.
@@ -60,9 +68,16 @@ class RunContest(Contest[RunResult]):
         self._set_against_roofline(entrants, keep=not (disturbance or plan.warnings))
         for entrant in entrants if self.settings.warm_cache else ():
             self._compile_warm(entrant, plan)
+        for entrant in entrants if self.settings.locate else ():
+            if entrant.row.status == "wrong":
+                entrant.worker.close()
+                self.show(entrant.row, "locating the fault")
+                search.locate(entrant.row, partial(self._ask_locator, entrant.row, plan))
+                self.show(entrant.row, "wrong", done=True)
 
     def conclude(self) -> None:
         compare_with_eager(list(self.rows.values()))
+        compare_with_unquantised(self.rows)
         for row in self.rows.values():
             for figure in _FIGURES:
                 if getattr(row, figure) is None:
@@ -90,6 +105,10 @@ class RunContest(Contest[RunResult]):
         except Failure as failure:
             for entrant in listed:
                 entrant.row.missing["bound_by"] = f"the device was not measured: {failure.reason}"
+
+    def _ask_locator(self, row: RunResult, plan: Plan, method: str, *arguments: Any) -> Any:
+        with contextlib.closing(self.spawn(row.path, job=search.JOB).worker) as worker:
+            return worker.ask(method, plan, *arguments, timeout=self.settings.timeout)
 
     def _compile_warm(self, cold: Entrant[RunResult], plan: Plan) -> None:
         row = cold.row
@@ -132,3 +151,14 @@ def compare_with_eager(rows: Sequence[RunResult]) -> None:
                 row.payback_calls = math.ceil(1000 * row.compile_s / saved_ms)
             else:
                 row.missing["payback_calls"] = "it is not faster than eager"
+
+
+def compare_with_unquantised(rows: Mapping[str, RunResult]) -> None:
+    for row in (row for row in rows.values() if row.quantize):
+        plain = rows[row.path.removesuffix(f"+{row.quantize}")]
+        if row.latency_ms and plain.latency_ms and row.status != "wrong":
+            paired = bool(row.interleaved)
+            row.speedup_by_quantizing = stats.speedup(row.samples_ms, plain.samples_ms, paired)
+        products = [kernel for kernel in row.kernels or () if kernel.low_precision is not None]
+        if work := sum(kernel.flops or 0 for kernel in products):
+            row.low_precision_share = sum(k.flops or 0 for k in products if k.low_precision) / work

@@ -11,6 +11,7 @@ from crosspath.errors import CrosspathError
 from crosspath.measure.builder import Builder
 from crosspath.measure.plans import Model
 from crosspath.models.workload.recipe import Recipe
+from crosspath.models.workload.training import mark_inputs
 from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.varying import form_of
 from crosspath.reports.figures import assignments
@@ -52,6 +53,8 @@ class SweepBuilder(Builder):
         maker.recipe = replace(maker.recipe, params={**maker.params, **first})
         workload.calls = listed or [self._inputs_at(step, workload) for step in self._steps]
         workload.inputs = workload.calls[0]
+        for call in workload.calls if workload.train else ():
+            mark_inputs(workload.module, call.tensors())
         return workload
 
     def _inputs_at(self, step: Mapping[str, Any], workload: Workload) -> Inputs:

@@ -3,13 +3,12 @@
 import time
 from typing import Any
 
-from crosspath.errors import describe
 from crosspath.measure.bench import Bench
 from crosspath.measure.judge import worst_error
 from crosspath.measure.plans import Plan
 from crosspath.paths.contract import Inputs, Unsupported
 from crosspath.records import ShapesResult, Status, Step
-from crosspath.workers.messages import Explained
+from crosspath.workers.messages import reason_for
 
 _WORST_FIRST: tuple[Status, ...] = ("wrong", "failed", "unsupported", "unverified")
 
@@ -28,8 +27,7 @@ class SweepTrial(Bench):
                 if not index and not self.compiled.compiles():
                     raise  # it compiles nothing at all, which is the row's failure
                 step.status = "unsupported" if isinstance(error, Unsupported) else "failed"
-                explained = isinstance(error, Unsupported | Explained)
-                step.reason = str(error) if explained else describe(error)
+                step.reason = reason_for(error)
             step.compiled = self.compiled.compiles() > compiles
             step.guard = (
                 (step.guard or (None if index else "first call")) if step.compiled else None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from crosspath.errors import describe
 from crosspath.records import Result, Stage, Status
 
 StageListener = Callable[[Stage], None]
@@ -52,3 +53,7 @@ class Unsupported(Exception):
 
 class Explained(Exception):
     """A failure whose text is already the reason to show."""
+
+
+def reason_for(error: BaseException) -> str:
+    return str(error) if isinstance(error, Unsupported | Explained) else describe(error)

@@ -10,9 +10,9 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
-from crosspath.errors import CrosspathError, describe
+from crosspath.errors import CrosspathError
 from crosspath.records import Stage
-from crosspath.workers.messages import Answer, Entered, Explained, Failure, Refusal, Unsupported
+from crosspath.workers.messages import Answer, Entered, Failure, Refusal, Unsupported, reason_for
 
 
 class Server:
@@ -50,8 +50,7 @@ class Server:
         except Unsupported as error:
             return Failure("unsupported", self._stage, str(error))
         except (Exception, SystemExit) as error:
-            reason = str(error) if isinstance(error, Explained) else describe(error)
-            return Failure("failed", self._stage, reason, traceback.format_exc())
+            return Failure("failed", self._stage, reason_for(error), traceback.format_exc())
 
 
 def main(descriptor: int) -> None:

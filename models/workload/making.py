@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from crosspath.errors import CrosspathError, describe, first_line
 from crosspath.models.workload import own_inputs, user_code
 from crosspath.models.workload.recipe import Recipe
+from crosspath.models.workload.training import mark_inputs, start_training
 from crosspath.models.workload.workload import Inputs, Workload
 
 if TYPE_CHECKING:
@@ -76,6 +77,11 @@ class Maker:
         if given:
             self.notes.append(own_inputs.install(workload, given, recipe))
         workload.tokens = self._count_tokens(workload.inputs)
+        workload.train = recipe.train
+        # Nobody can edit an `hf:` model, and with dropout no gradient could be checked.
+        if recipe.train and start_training(workload.module, recipe.kind == "hf"):
+            self.notes.append("dropout is turned off, so that gradients can be checked")
+        mark_inputs(workload.module, workload.inputs.tensors() if recipe.train else [])
         return workload
 
     @property

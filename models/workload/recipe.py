@@ -37,6 +37,7 @@ class Recipe:
     remote_code: bool = False
     # A file of tensors, named after the parameters of `forward`.
     inputs_file: str | None = None
+    train: bool = False
 
 
 def model_names(models: Any) -> list[str]:

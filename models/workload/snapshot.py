@@ -9,6 +9,7 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
+from crosspath.models.workload.quantised import prepare_all
 from crosspath.models.workload.slots import SCALARS, read_slots, write_slot
 from crosspath.models.workload.tree import leaves, map_tensors, tensors
 from crosspath.models.workload.workload import Workload
@@ -68,6 +69,7 @@ def _install(workload: Workload, contents: dict[str, Any]) -> None:
     for name, value in contents["slots"].items():
         write_slot(workload.module, name, value)
     workload.inputs, workload.calls = contents["inputs"], contents["calls"]
+    prepare_all(workload.module)
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -95,6 +97,8 @@ def _converter(dtype: torch.dtype | None, device: str | None) -> Callable[[Tenso
             converted = convert(tensor)
             if isinstance(tensor, nn.Parameter):
                 converted = nn.Parameter(converted, tensor.requires_grad)
+            elif tensor.requires_grad and tensor.is_leaf:
+                converted.requires_grad_()
             vars(converted).update(vars(tensor))  # marks such as `mark_dynamic` live here
             done[id(tensor)] = converted
         return done[id(tensor)]

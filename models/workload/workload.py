@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from crosspath.models.workload.slots import read_slot
+from crosspath.models.workload.training import GRADIENT, Trained, with_gradients
 from crosspath.models.workload.tree import leaves, tensors
 
 # Everything that a call returned or changed, by name: "output['logits']", "self.total", "input x".
@@ -53,6 +55,28 @@ class Workload:
     effects: Effects = Effects()
     # How many tokens a call with `inputs` processes, for serving blocks and text `hf:` models.
     tokens: int | None = None
+    # Whether a call includes the backward pass.
+    train: bool = False
+
+    def step(
+        self, function: Callable[..., Any], inputs: Inputs, precision: AbstractContextManager[Any]
+    ) -> Any:
+        """Calls the module, or something compiled from it. The result is for `observe`."""
+
+        def forward() -> Any:
+            with precision:
+                return function(*inputs.args, **inputs.kwargs)
+
+        return with_gradients(forward, self.trainable(inputs)) if self.train else forward()
+
+    def trainable(self, inputs: Inputs) -> dict[str, Tensor]:
+        """What needs a gradient, by that gradient's name."""
+        if not self.train:
+            return {}
+        named = [(f"self.{name}", value) for name, value in self.module.named_parameters()]
+        if any(tensor.requires_grad for tensor in inputs.tensors()):
+            named += zip(self.input_names(inputs), inputs.tensors(), strict=True)
+        return {GRADIENT + name: tensor for name, tensor in named if tensor.requires_grad}
 
     def named_inputs(self, inputs: Inputs) -> list[tuple[str, Any]]:
         """The leaves of `inputs`, named after the parameters of `forward`."""
@@ -79,7 +103,9 @@ class Workload:
 
     def observe(self, output: Any, inputs: Inputs) -> Iterator[tuple[str, Any]]:
         """The leaves of the output, then the tensors that the call changed."""
-        yield from leaves(output, "output")
+        yield from leaves(output.output if isinstance(output, Trained) else output, "output")
+        if isinstance(output, Trained):
+            yield from output.gradients.items()
         if self.effects.inputs:
             names, given = self.input_names(inputs), inputs.tensors()
             yield from ((f"input {names[i]}", given[i]) for i in self.effects.inputs)

@@ -29,6 +29,7 @@ from crosspath.paths.contract import (
     Unsupported,
     Workload,
 )
+from crosspath.paths.onnx.in_place import scatters_in_place
 from crosspath.paths.onnx.providers import CPU_PROVIDER, choose_provider
 from crosspath.paths.onnx.translation import input_name, on_cpu, write_onnx
 
@@ -56,11 +57,14 @@ class Bound:
     binding: ort.IOBinding
     inputs: list[Any]
     # Each fed-back output is written here, and then trades places with the value it replaces.
+    # None for one that is updated in place.
     spares: list[Any] = field(default_factory=list)
 
 
 class Onnx(Compiled):
     def __init__(self, workload: Workload, target: Target) -> None:
+        if workload.train:
+            raise Unsupported("ONNX Runtime only runs inference; it has no backward pass")
         self._workload, self._target = workload, target
         self._provider = choose_provider(target)
         self._notes: list[str] = []
@@ -93,15 +97,18 @@ class Onnx(Compiled):
         for name, memory in self._outputs.items():
             bound.binding.bind_output(name, *self._provider.place(memory))
         flat = given + exported.state_of(self._workload)
-        bound.spares = [self._upload(i, flat[i]) for i in self._signature.fed_back]
+        bound.spares = [
+            None if name in self._in_place else self._upload(i, flat[i])
+            for i, name in self._fed_back(list(self._outputs))
+        ]
         return bound
 
     def call(self, bound: Bound) -> ort.IOBinding:
-        replaced = self._bind_fed_back(bound) if bound.spares else []
+        written, replaced = self._bind_fed_back(bound) if bound.spares else ([], [])
         self._session.run_with_iobinding(bound.binding)
         self._provider.wait(bound.binding)
         if replaced:
-            self._signature.carry(bound.spares, bound.inputs, self._state)
+            self._signature.carry(written, bound.inputs, self._state)
             bound.spares = replaced
         return bound.binding
 
@@ -130,6 +137,8 @@ class Onnx(Compiled):
             facts.notes.append(provider.caveat)
         if any(node.name.startswith("InsertedPrecisionFreeCast") for node in self._nodes):
             facts.notes.append("widens float16 to float32 for ops that have no float16 kernel")
+        if copied := len(self._signature.fed_back) - len(self._in_place):
+            facts.notes.append(f"copies {copied} of its changed tensors whole on each call")
         if baked := exported.baked_inputs(self._workload, self._example):
             values = ", ".join(f"{name}={value!r}" for name, value in baked.items())
             facts.notes.append(f"the graph has no input for {values}: export baked that in")
@@ -158,7 +167,7 @@ class Onnx(Compiled):
         calls = len(repeated(lambda: self.call(bound)))
         ran = read_profile(Path(self._session.end_profiling()), calls)
         graphs = (onnx.load(file, load_external_data=False).graph for file in (self._file, saved))
-        findings = OnnxKernels(self._program, *graphs).findings(ran)
+        findings = OnnxKernels(self._program, *graphs).findings(ran, self._in_place.values())
         if self._provider.name != CPU_PROVIDER:
             findings.notes.append(
                 "nodes are not timed: on a GPU the profile has only their dispatch"
@@ -174,6 +183,7 @@ class Onnx(Compiled):
         self._target.enter("export")
         self._file = Path(self._folder.name, f"model-{opset}.onnx")
         write_onnx(program, opset, self._file)
+        self._in_place = self._find_in_place()
         self._target.enter("compile")
         self._open(self._file, ort.SessionOptions())
         self._target.enter("run")
@@ -208,15 +218,29 @@ class Onnx(Compiled):
     def _bind_input(self, bound: Bound, position: int, value: Any) -> None:
         bound.binding.bind_ortvalue_input(input_name(position), value)
 
-    def _bind_fed_back(self, bound: Bound) -> list[Any]:
-        current = bound.inputs + self._state
-        names = list(self._outputs)[-len(bound.spares) :]
-        for position, name, spare in zip(
-            self._signature.fed_back, names, bound.spares, strict=True
+    def _fed_back(self, outputs: list[str]) -> list[tuple[int, str]]:
+        """Each replaced input's position, with the output that replaces it."""
+        positions = self._signature.fed_back
+        return list(zip(positions, outputs[len(outputs) - len(positions) :], strict=True))
+
+    def _find_in_place(self) -> dict[str, str]:
+        if not self._signature.fed_back or not self._provider.scatters_in_place:
+            return {}
+        graph = onnx.load(self._file, load_external_data=False).graph
+        pairs = self._fed_back([output.name for output in graph.output])
+        return scatters_in_place(graph, {name: input_name(at) for at, name in pairs})
+
+    def _bind_fed_back(self, bound: Bound) -> tuple[list[Any], list[Any]]:
+        """Where the outputs will be written, and the spares for the call after."""
+        current, written, spares = bound.inputs + self._state, [], []
+        for (at, name), spare in zip(
+            self._fed_back(list(self._outputs)), bound.spares, strict=True
         ):
-            self._bind_input(bound, position, current[position])
-            bound.binding.bind_ortvalue_output(name, spare)
-        return [current[position] for position in self._signature.fed_back]
+            written.append(current[at] if spare is None else spare)
+            spares.append(None if spare is None else current[at])
+            self._bind_input(bound, at, current[at])
+            bound.binding.bind_ortvalue_output(name, written[-1])
+        return written, spares
 
 
 def _plain(error: Exception) -> str:

@@ -25,6 +25,8 @@ class Provider:
     # Tried in order. 23 keeps attention and RMSNorm whole, but some such graphs load and then fail.
     opsets: tuple[int, ...] = (23, 20)
     caveat: str | None = None
+    # Whether a scatter may be given one buffer as both its input and its output.
+    scatters_in_place = True
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -79,6 +81,7 @@ class WebGpu(Provider):
     name = "WebGpuExecutionProvider"
     device_type = "webgpu"
     opsets = (20,)
+    scatters_in_place = False
     caveat = "WebGPU says nothing about ONNX Runtime's speed with CUDA"
 
     def __init__(self, target: Target) -> None:

@@ -11,6 +11,7 @@ from torch.export.passes import move_to_device_pass
 from crosspath.errors import first_line
 from crosspath.paths.contract import Unsupported
 from crosspath.paths.exported import list_ops, source_of
+from crosspath.paths.onnx.narrow_products import TRANSLATIONS
 from crosspath.workers.messages import Explained
 
 
@@ -29,7 +30,12 @@ def write_onnx(program: ExportedProgram, opset: int, file: Path) -> None:
     names = [input_name(i) for i in range(len(program.graph_signature.user_inputs))]
     try:
         translated = torch.onnx.export(
-            program, dynamo=True, opset_version=opset, input_names=names, verbose=False
+            program,
+            dynamo=True,
+            custom_translation_table=TRANSLATIONS,
+            opset_version=opset,
+            input_names=names,
+            verbose=False,
         )
     except torch.onnx.OnnxExporterError as error:
         raise _explain(error, program) from error

@@ -1,5 +1,6 @@
 """JAX and XLA."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from crosspath.capture import launches
 from crosspath.capture.kernels.hlo_kernels import HloKernels
 from crosspath.errors import first_line
 from crosspath.measure.memory import release_free_memory
+from crosspath.models.workload.training import cotangent
 from crosspath.paths import exported, varying
 from crosspath.paths.buckets import Padded
 from crosspath.paths.contract import (
@@ -25,8 +27,9 @@ from crosspath.paths.contract import (
     Unsupported,
     Workload,
 )
-from crosspath.paths.xla import hlo
+from crosspath.paths.xla import hlo, narrow_products  # noqa: F401  (adds its rules)
 from crosspath.paths.xla.arrays import to_jax, to_torch
+from crosspath.paths.xla.gradients import training_step
 from crosspath.paths.xla.lowering import Lowering
 from crosspath.paths.xla.thunks import thunk_times
 
@@ -57,6 +60,7 @@ class Program:
     signature: exported.Signature
     draws_random: bool
     graph: torch.fx.GraphModule
+    cotangents: list[jax.Array]
 
 
 @dataclass
@@ -76,7 +80,6 @@ class Xla(Compiled):
         self._programs: dict[str, Program] = {}
         self._weights: dict[int, tuple[torch.Tensor, jax.Array]] = {}
         self._remarks: dict[str, None] = {}
-        self._first_state = [to_jax(t, self._device) for t in exported.state_of(workload)]
         self._key: jax.Array | None = None
         self._form: dict[str, str] = {}
         self._guard: str | None = None
@@ -95,7 +98,9 @@ class Xla(Compiled):
     def call(self, bound: Bound) -> tuple[Program, list[jax.Array]]:
         program = bound.program
         key = self._key if program.draws_random else None
-        outputs, key = program.executable(program.weights, bound.inputs + self._state, key)
+        outputs, key = program.executable(
+            program.weights, bound.inputs, self._state, program.cotangents, key
+        )
         for output in outputs:
             output.block_until_ready()
         if key is not None:
@@ -108,7 +113,8 @@ class Xla(Compiled):
         return program.signature.outcome([to_torch(output) for output in outputs])
 
     def reset(self) -> None:
-        self._state = list(self._first_state)
+        state = [to_jax(tensor, self._device) for tensor in exported.state_of(self._workload)]
+        self._state = jax.block_until_ready(state)
 
     def compiles(self) -> int:
         return len(self._programs)
@@ -156,18 +162,40 @@ class Xla(Compiled):
         if lowering.draws_random and self._key is None:
             self._key = jax.random.key(torch.initial_seed())
 
-        def model(weights: list[jax.Array], inputs: list[jax.Array], key: Any) -> Any:
-            return lowering(weights, inputs, key), None if key is None else jax.random.split(key)[0]
+        trained = self._trained(lowering, inputs)
+        cotangents = [
+            to_jax(cotangent(index, tuple(end.shape), end.dtype, "cpu"), self._device)
+            for index, end in enumerate(signature.seeded.values())
+        ]
+
+        def model(weights: Any, inputs: Any, state: Any, cotangents: Any, key: Any) -> Any:
+            if trained:
+                given, positions = [*weights, *inputs, *state], list(trained.values())
+                outputs = training_step(lowering, signature, positions, given, cotangents, key)
+            else:
+                outputs = lowering(weights, inputs + state, key)
+            return outputs, None if key is None else jax.random.split(key)[0]
 
         key = self._key if lowering.draws_random else None
-        lowered = jax.jit(model).lower(weights, arrays + self._state, key)
+        # Donating the state lets XLA update it where it lies.
+        jitted = jax.jit(model, donate_argnames="state")
+        lowered = jitted.lower(weights, arrays, self._state, cotangents, key)
+        signature.output_names[:0] = trained
         self._remarks |= lowering.remarks
         self._target.enter("compile")
         release_free_memory()  # what export left, before the compile that is this worker's peak
         executable = lowered.compile()
         self._target.enter("run")
         graph = lowering.program.graph_module
-        return Program(executable, weights, signature, lowering.draws_random, graph)
+        return Program(executable, weights, signature, lowering.draws_random, graph, cotangents)
+
+    def _trained(self, lowering: Lowering, inputs: Inputs) -> dict[str, list[int]]:
+        """For each gradient, its tensor's positions among the weights and inputs."""
+        positions = defaultdict(list)
+        for position, tensor in enumerate([*lowering.weights, *inputs.tensors()]):
+            positions[id(tensor)].append(position)
+        sources = self._workload.trainable(inputs)
+        return {name: positions[id(tensor)] for name, tensor in sources.items()}
 
     def _weight(self, tensor: torch.Tensor) -> jax.Array:
         """Copied once, however many names and programs share it."""

@@ -1,0 +1,1 @@
+"""`--locate`: where a wrong path first leaves the reference."""

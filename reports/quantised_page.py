@@ -1,0 +1,50 @@
+"""What quantising did, path by path."""
+
+from collections.abc import Sequence
+
+from crosspath.measure import stats
+from crosspath.records import RAN, RunResult
+from crosspath.reports import figures
+from crosspath.reports.document import Block, Paragraph, Table
+from crosspath.reports.figures import MISSING, listing
+
+_HEADER = ("path", "weights", "quantising error", "compiler error", "vs unquantised", "products")
+
+
+def beside_unquantised(rows: Sequence[RunResult]) -> list[Block]:
+    quantised = [row for row in rows if row.quantize and row.status in RAN]
+    if not quantised:
+        return []
+    before = next(row.weight_bytes for row in rows if not row.quantize) or 0
+    table = Table(_HEADER, [_cells(row) for row in quantised], "lrrrrw")
+    sentences = [f"Unquantised, the weights take {figures.size(before)}."]
+    for widened, why in (
+        (True, "its weights are widened again"),
+        (False, "its narrow kernels lose"),
+    ):
+        slower = [
+            row.path
+            for row in quantised
+            if row.speedup_by_quantizing and stats.verdict(row.speedup_by_quantizing) == "slower"
+            if row.low_precision_share is not None and (not row.low_precision_share) == widened
+        ]
+        if slower:
+            sentences.append(f"On {listing(slower)} the model is smaller and slower: {why}.")
+    return [table, Paragraph(" ".join(sentences))]
+
+
+def _cells(row: RunResult) -> list[str]:
+    speed, share = row.speedup_by_quantizing, row.low_precision_share
+    products = f"{share:.0%} in narrow kernels" if share else "widened again"
+    return [
+        row.path,
+        figures.size(row.weight_bytes or 0),
+        figures.error(row.quantization_error),
+        figures.error(row.error),
+        MISSING
+        if speed is None
+        else "tie"
+        if stats.verdict(speed) == "tie"
+        else f"{speed.median:.2f}×",
+        MISSING if share is None else products,
+    ]
