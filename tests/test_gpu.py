@@ -120,3 +120,19 @@ def test_every_launch_is_listed_and_tied_to_its_ops(project):
     offline = project.rows("kernels", "llama", "--dtype", "bfloat16", "--target", "sm_90")
     generated = [k for k in offline["inductor"]["kernels"] if k["kind"] == "generated"]
     assert [k["ops"] for k in generated] == [k["ops"] for k in triton]
+
+
+def test_training_is_right_and_its_backward_launches_have_lines(project):
+    paths = "eager,inductor,inductor:cudagraphs,xla"
+    rows = project.rows("run", "llama", "--train", "--dtype", "bfloat16", "--paths", paths)
+    assert {path: row["reason"] for path, row in rows.items()} == dict.fromkeys(paths.split(","))
+    for path in ("eager", "inductor", "xla"):
+        assert any(k["backward"] and "mlp.up" in k["modules"] for k in rows[path]["kernels"]), path
+
+
+@pytest.mark.parametrize("scheme", ["int8", "fp8", "int4"])
+def test_torch_runs_real_narrow_kernels(project, scheme):
+    arguments = ("--quantize", scheme, "--dtype", "bfloat16", "--paths", "eager,xla")
+    rows = project.rows("run", "mlp", "--set", "seq=4", *arguments)
+    assert [row["reason"] for row in rows.values()] == [None] * 4
+    assert rows[f"eager+{scheme}"]["low_precision_share"] == 1

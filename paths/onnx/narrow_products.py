@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import onnx
 import onnxscript
 import torch
 from onnx import TensorProto
@@ -10,6 +11,25 @@ from onnxscript import opset20 as op
 
 from crosspath.models.workload.quantised import int4_linear
 
+# ONNX Runtime's own op, of which the exporter knows nothing until it is described.
+_Schema = onnx.defs.OpSchema
+onnx.defs.register_schema(
+    _Schema(
+        "MatMulNBits",
+        "com.microsoft",
+        1,
+        inputs=[_Schema.FormalParameter(*pair) for pair in (("A", "T"), ("B", "C"), ("S", "T"))],
+        outputs=[_Schema.FormalParameter("Y", "T")],
+        type_constraints=[
+            ("T", ["tensor(float)", "tensor(float16)", "tensor(bfloat16)"], ""),
+            ("C", ["tensor(uint8)"], ""),
+        ],
+        attributes=[
+            _Schema.Attribute(name, _Schema.AttrType.INT)
+            for name in ("K", "N", "bits", "block_size")
+        ],
+    )
+)
 _MICROSOFT = onnxscript.values.Opset("com.microsoft", 1)
 
 

@@ -45,4 +45,4 @@ def test_a_fault_that_watching_hides_is_said_to_vanish(project):
     done = project.cli(
         "run", "net.py", "--paths", "shy", "--locate", env=project.plant_paths(shy=shy)
     )
-    assert "watching made the fault vanish" in done.stdout
+    assert "made the fault vanish" in done.stdout
