@@ -31,7 +31,7 @@ class Locator(Bench):
         if caller and place.value == "its input":
             detail = f"what it passes to {place.module} is wrong: {wrong.reason}"
             return _location(caller, detail), True
-        called = Place(place.module, "", caller and caller.site)
+        called = Place(place.module, "", caller.site if caller else None)
         return _location(called, f"its output is wrong: {wrong.reason}"), True
 
     def watch_lines(self, plan: Plan, module: str) -> tuple[Location | None, bool]:

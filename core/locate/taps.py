@@ -165,7 +165,7 @@ def _written(target: ast.AST) -> list[str]:
 
 
 def _rewritten(code: types.CodeType, source: str, key: Any) -> types.CodeType:
-    """Compiled inside a function and a class, so that its closure and private names are as before."""
+    """Compiled inside a function and a class, to keep its closure and private names."""
     is_indented = source[:1].isspace()
     tree = ast.parse(f"if 1:\n{source}" if is_indented else textwrap.dedent(source))
     function = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))

@@ -19,7 +19,7 @@ from crosspath.models.workload.making import Maker
 from crosspath.models.workload.recipe import Recipe
 from crosspath.models.workload.slots import read_slots
 from crosspath.models.workload.tree import tensors
-from crosspath.models.workload.workload import Workload
+from crosspath.models.workload.workload import Outcome, Workload
 from crosspath.paths.contract import Target
 from crosspath.settings import Settings
 from crosspath.workers.messages import StageListener, Unsupported
@@ -140,7 +140,7 @@ class Builder:
         reference = Oracle(workload, plan.snapshot, target).reference()
         reference.save(plan.reference)
         plan.notes, truth = _remarks(reference), unquantised.expected(1).truth
-        rounded = {
+        rounded: Outcome = {
             name: value
             for name, value in reference.expected(1).truth.items()
             if isinstance(value, Tensor) and value.is_floating_point()

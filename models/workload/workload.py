@@ -73,7 +73,9 @@ class Workload:
         """What needs a gradient, by that gradient's name."""
         if not self.train:
             return {}
-        named = [(f"self.{name}", value) for name, value in self.module.named_parameters()]
+        named: list[tuple[str, Tensor]] = [
+            (f"self.{name}", value) for name, value in self.module.named_parameters()
+        ]
         if any(tensor.requires_grad for tensor in inputs.tensors()):
             named += zip(self.input_names(inputs), inputs.tensors(), strict=True)
         return {GRADIENT + name: tensor for name, tensor in named if tensor.requires_grad}

@@ -7,9 +7,10 @@ import onnx
 import onnxscript
 import torch
 from onnx import TensorProto
-from onnxscript import opset20 as op
 
 from crosspath.models.workload.quantised import int4_linear
+
+op: Any = onnxscript.opset20
 
 # ONNX Runtime's own op, of which the exporter knows nothing until it is described.
 _Schema = onnx.defs.OpSchema
