@@ -1,8 +1,8 @@
 """On a GPU the profiler's launches are the list, and what we know of each is matched to them."""
 
 import difflib
+import itertools
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -18,8 +18,8 @@ _LIBRARIES = {
 }
 _COPY = re.compile(r"[Mm]em(cpy|set)|void at::native.*multi_tensor_apply.*Copy")
 # Launches that prepare for a library's main kernel, and those that finish after it.
-_PREPARES = re.compile(r"^[Mm]emset|nchwToNhwc|[pP]adding|convertTensor|transpose")
-_FINISHES = re.compile(r"splitK|nhwcToNchw|reduce_1Block|epilogue")
+_PREPARES = re.compile(r"^[Mm]emset|nchwToNhwc|[pP]adding|convertTensor|compute_dot_do_o")
+_FINISHES = re.compile(r"splitKreduce|nhwcToNchw|reduce_1Block|convert_dq|fmha_reduce")
 
 
 def library_of(launch: str) -> str | None:
@@ -40,35 +40,58 @@ def by_ranges(
 
 
 def by_names(drafts: Sequence[Draft], symbols: Sequence[str], plain: Sequence[Launch]) -> Findings:
-    """Generated kernels are known by their symbols, and library calls by their order."""
-    waiting: dict[str, list[Draft]] = defaultdict(list)
-    for draft, symbol in zip(drafts, symbols, strict=True):
-        waiting[symbol].append(draft)
-    owners = [waiting[x.name].pop(0) if waiting.get(x.name) else None for x in plain]
-    matched = set(owners)
-    rest = [draft for draft in drafts if draft not in matched]
-    # XLA compiles identical kernels once, under the first one's symbol.
-    reused = [i for i, owner in enumerate(owners) if owner is None and plain[i].name in waiting]
-    nameless = [draft for draft in rest if draft.kernel.kind == "generated"]
-    for index, draft in zip(reused, nameless, strict=True) if len(reused) == len(nameless) else ():
-        owners[index] = draft
-    calls = _library_calls([i for i, owner in enumerate(owners) if owner is None], plain)
-    for is_copy in (False, True):
-        wanted = [d for d in rest if d.kernel.kind == ("copy" if is_copy else "library")]
-        seen = [call for call in calls if bool(_COPY.match(plain[call[-1]].name)) == is_copy]
-        # If the counts differ, order proves nothing.
-        for draft, call in zip(wanted, seen, strict=True) if len(wanted) == len(seen) else ():
-            for index in call:
-                owners[index] = draft
+    """Generated kernels are known by their symbols, and the rest by their order between those."""
+    known = set(symbols)
+    calls = _calls(plain, known)
+    names = [plain[call[-1]].name for call in calls]
+    ran = _runs([n if n in known else "copy" if _COPY.match(n) else "library" for n in names])
+    planned = _runs(
+        [s if d.kernel.kind == "generated" else d.kernel.kind for d, s in zip(drafts, symbols, strict=True)]
+    )
+    # Two runs of library calls match only if they are equally long; otherwise order proves nothing.
+    ours, theirs = ([(token, len(run)) for token, run in side] for side in (planned, ran))
+    matcher = difflib.SequenceMatcher(None, ours, theirs, autojunk=False)
+    draft_of: dict[int, int] = {}
+    gaps = []
+    for change, start, stop, first, last in matcher.get_opcodes():
+        wanted = [index for _, run in planned[start:stop] for index in run]
+        seen = [index for _, run in ran[first:last] for index in run]
+        if change == "equal":
+            draft_of |= zip(seen, wanted, strict=True)
+        else:
+            gaps.append((wanted, seen))
+    # Kernels that run side by side may start out of order.
+    for call in (call for _, seen in gaps for call in seen):
+        waiting = (i for wanted, _ in gaps for i in wanted if i not in draft_of.values())
+        if (index := next((i for i in waiting if symbols[i] == names[call]), None)) is not None:
+            draft_of[call] = index
+    # XLA runs identical kernels under the first one's symbol, and some slices as plain copies.
+    for wanted, seen in gaps:
+        left = [i for i in wanted if i not in draft_of.values()], [c for c in seen if c not in draft_of]
+        for index, call in zip(*left, strict=True) if len(left[0]) == len(left[1]) else ():
+            is_library = names[call] not in known and not _COPY.match(names[call])
+            if is_library == (drafts[index].kernel.kind == "library"):
+                draft_of[call] = index
+    owners = [
+        drafts[draft_of[number]] if number in draft_of else None
+        for number, call in enumerate(calls)
+        for _ in call
+    ]
     return _one_for_each(plain, owners)
 
 
-def _library_calls(indexes: list[int], plain: Sequence[Launch]) -> list[list[int]]:
+def _runs(tokens: Sequence[str]) -> list[tuple[str, list[int]]]:
+    grouped = itertools.groupby(range(len(tokens)), tokens.__getitem__)
+    return [(token, list(run)) for token, run in grouped]
+
+
+def _calls(plain: Sequence[Launch], symbols: set[str]) -> list[list[int]]:
+    """The launches, with those of one library call together."""
     calls: list[list[int]] = []
-    for index in indexes:
-        follows = bool(calls) and calls[-1][-1] == index - 1
-        prepared = _PREPARES.search(plain[index - 1].name)
-        if follows and (prepared or _FINISHES.search(plain[index].name)):
+    for index, launch in enumerate(plain):
+        before = plain[index - 1].name
+        in_library = index and not {before, launch.name} & symbols
+        if in_library and (_PREPARES.search(before) or _FINISHES.search(launch.name)):
             calls[-1].append(index)
         else:
             calls.append([index])
