@@ -5,7 +5,7 @@ from statistics import median, median_high
 from typing import Any, NamedTuple
 
 from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile, supported_activities
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from crosspath.capture.kernels.aten_work import does_work
@@ -69,11 +69,13 @@ def range_name(index: int) -> str:
 
 def launches_by_range(call: Callable[[], object]) -> list[tuple[str, int | None]]:
     """Each launch of one call, with the index of the named range in which the CPU asked for it."""
-    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
+    with profile(activities=supported_activities()) as profiler:
         call()
     on_cpu = [e for e in profiler.events() or () if e.device_type == DeviceType.CPU]
     ranges = [e for e in on_cpu if e.name.startswith(_RANGE)]
-    asked_at = {e.id: e.time_range.start for e in on_cpu if e.name.startswith(("cu", "hip"))}
+    asked_at = {
+        e.id: e.time_range.start for e in on_cpu if e.name.startswith(("cu", "hip", "ur", "ze"))
+    }
 
     def range_of(launch: Any) -> int | None:
         moment = asked_at.get(launch.id, -1)
@@ -94,13 +96,13 @@ def _profiled_calls(call: Callable[[], object]) -> list[list[Launch]]:
 
 
 def _launches(call: Callable[[], object], calls: int) -> list[Launch]:
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    with profile(activities=supported_activities() - {ProfilerActivity.CPU}) as profiler:
         for _ in range(calls):
             call()
     return [Launch(event.name, event.device_time / 1000) for event in _gpu_events(profiler)]
 
 
 def _gpu_events(profiler: profile) -> list[Any]:
-    events = [e for e in profiler.events() or () if e.device_type == DeviceType.CUDA]
+    events = [e for e in profiler.events() or () if e.device_type != DeviceType.CPU]
     events.sort(key=lambda event: event.time_range.start)
     return [event for event in events if not event.is_user_annotation]

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from crosspath.api import breaks, check, compare, fusion, kernels, run, shapes
+    from crosspath.api import breaks, check, compare, fusion, kernels, portability, run, shapes
     from crosspath.doctor_checks import doctor
     from crosspath.errors import CrosspathError
     from crosspath.models.workload.catalog import list_models
@@ -23,6 +23,7 @@ __all__ = [
     "kernels",
     "list_models",
     "load",
+    "portability",
     "report",
     "run",
     "shapes",

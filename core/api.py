@@ -8,6 +8,7 @@ from crosspath.errors import CrosspathError
 from crosspath.gate.checking import check_models
 from crosspath.gate.tracing_runs import find_breaks
 from crosspath.listing import runner as listing
+from crosspath.lock_in.runner import assess
 from crosspath.measure.runner import run_recipes
 from crosspath.records import Run
 from crosspath.settings import Options, read_options
@@ -91,6 +92,12 @@ def fusion(models: ModelNames, **options: Unpack[Options]) -> Run:
     if stored := listing.stored_run(models):
         return listing.from_stored("fusion", stored, settings)
     return listing.map_fusion(settings.recipes(models), settings)
+
+
+def portability(models: ModelNames, **options: Unpack[Options]) -> Run:
+    """Answers, with evidence, how tied each model is to one vendor."""
+    settings = read_options(options)
+    return assess(settings.recipes(models), settings)
 
 
 def check(

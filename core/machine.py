@@ -79,12 +79,18 @@ def gpu_load(uuid: str) -> int | None:
 
 
 def torch_has_gpu() -> bool:
-    """Whether there is an NVIDIA GPU in sight, and torch was built for one."""
-    spec = importlib.util.find_spec("torch")
-    if not spec or not spec.origin or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    """Whether there is a GPU in sight that torch calls `cuda`, as it does AMD's too."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
-    built_with = _read(str(Path(spec.origin).with_name("version.py")))
-    return bool(re.search(r"^cuda\b.*= ['\"]", built_with, re.MULTILINE) and gpus())
+    if torch_built_with("hip"):
+        return Path("/dev/kfd").exists()
+    return torch_built_with("cuda") and bool(gpus())
+
+
+def torch_built_with(toolkit: str) -> bool:
+    spec = importlib.util.find_spec("torch")
+    versions = _read(str(Path(spec.origin).with_name("version.py"))) if spec and spec.origin else ""
+    return bool(re.search(rf"^{toolkit}\b.*= ['\"]", versions, re.MULTILINE))
 
 
 def versions() -> dict[str, str]:

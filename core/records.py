@@ -60,6 +60,18 @@ class GraphBreak:
 
 
 @dataclass(frozen=True)
+class Collective:
+    """One exchange between ranks, in one call."""
+
+    # "all-reduce", "all-gather", "reduce-scatter", …
+    kind: str
+    # The whole message: for a gather its result, and for a scatter its input.
+    bytes: int
+    time_ms: float | None = None
+    line: str | None = None
+
+
+@dataclass(frozen=True)
 class Location:
     """Where a wrong path first leaves the reference. The model itself is the module ""."""
 
@@ -120,6 +132,7 @@ class RunResult(KernelListing, Result):
     kernel_ms: float | None = None
     tokens_per_s: float | None = None
     location: Location | None = None
+    collectives: list[Collective] | None = None
     # For a quantised row: what quantising alone costs, in float64, and its speed against the
     # same path's unquantised row.
     quantization_error: float | None = None
@@ -223,6 +236,26 @@ class ShapesResult(Result):
 
 
 @dataclass(kw_only=True)
+class Answer:
+    key: str
+    question: str
+    # None if it was not measured here. `command` may then say what would measure it.
+    answer: str | None = None
+    command: str | None = None
+    evidence: list[str] = field(default_factory=list)
+    # As FILE:LINE, what stands in the way.
+    lines: list[str] = field(default_factory=list)
+    figures: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class PortabilityResult(Result):
+    answers: list[Answer] = field(default_factory=list)
+    # What the answers rest on, without the kernels' code.
+    rows: list[RunResult] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
 class Run:
     """The answer to one command."""
 
@@ -252,6 +285,7 @@ RESULT_TYPES: dict[str, type[Result]] = {
     "run": RunResult,
     "kernels": RunResult,
     "fusion": RunResult,
+    "portability": PortabilityResult,
     "breaks": BreaksResult,
     "check": CheckResult,
     "shapes": ShapesResult,

@@ -145,10 +145,10 @@ def split_names(given: Any, flag: str) -> tuple[str, ...]:
 
 def _devices(names: tuple[str, ...]) -> tuple[str, ...]:
     for name in names:
-        if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
+        if not re.fullmatch(r"cpu|(cuda|xpu)(:\d+)?", name):
             close = " Did you mean 'cuda'?" if name == "gpu" else suggest(name, ["cpu", "cuda"])
             raise CrosspathError(
-                f"there is no device {name!r}.{close}", "The devices are cpu, cuda and cuda:N."
+                f"there is no device {name!r}.{close}", "The devices are cpu, cuda, cuda:N and xpu."
             )
     return tuple(dict.fromkeys(names)) or ("cuda" if machine.torch_has_gpu() else "cpu",)
 

@@ -50,6 +50,12 @@ class Target:
     compile_options: dict[str, Any] = field(default_factory=dict)
     # Call this on starting each stage, so that a failure is charged to the right one.
     enter: StageListener = lambda stage: None
+    # The settings of a variant from `[tool.crosspath.variants]`.
+    variant_options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type != "cpu"
 
     def mixed_precision(self) -> contextlib.AbstractContextManager[Any]:
         if not self.autocast:

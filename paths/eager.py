@@ -27,10 +27,10 @@ class TorchCallable(Compiled):
 
     def __init__(self, workload: Workload, target: Target, function: Callable[..., Any]) -> None:
         self.workload, self.target, self.function = workload, target, function
-        self._on_gpu = target.device.type == "cuda"
+        self._on_gpu = target.on_gpu
         effects = workload.effects
         self._start = Checkpoint(workload.module, effects.state + effects.python_state)
-        self._loaded_bytes = torch.cuda.memory_allocated() if self._on_gpu else 0
+        self._loaded_bytes = torch.accelerator.memory_allocated() if self._on_gpu else 0
 
     def bind(self, inputs: Inputs) -> Inputs:
         return inputs
@@ -38,7 +38,7 @@ class TorchCallable(Compiled):
     def call(self, bound: Inputs) -> tuple[Any, Inputs]:
         output = self.workload.step(self.function, bound, self.target.mixed_precision())
         if self._on_gpu:
-            torch.cuda.synchronize()
+            torch.accelerator.synchronize()
         return output, bound
 
     def read(self, raw: tuple[Any, Inputs]) -> Outcome:
@@ -60,10 +60,11 @@ class TorchCallable(Compiled):
         return findings.listing()
 
     def gpu_memory(self, bound: Inputs) -> tuple[int, str]:
-        torch.cuda.reset_peak_memory_stats()
+        torch.accelerator.reset_peak_memory_stats()
         self.call(bound)
-        added = torch.cuda.max_memory_allocated() - self._loaded_bytes
-        return added + _idle_in_graph_pools(), "peak of torch's GPU allocator"
+        added = torch.accelerator.max_memory_allocated() - self._loaded_bytes
+        idle = _idle_in_graph_pools() if self.target.device.type == "cuda" else 0
+        return added + idle, "peak of torch's GPU allocator"
 
 
 def _idle_in_graph_pools() -> int:

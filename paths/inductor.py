@@ -10,10 +10,8 @@ from crosspath.capture.compile_options import CompileOptions
 from crosspath.capture.kernels.inductor_kernels import InductorKernels
 from crosspath.capture.kernels.inductor_notes import Noting
 from crosspath.capture.patching import Moved
-from crosspath.capture.tracing import Tracing
 from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.contract import (
-    CallFacts,
     Compiled,
     Facts,
     KernelCount,
@@ -22,7 +20,8 @@ from crosspath.paths.contract import (
     Target,
     Unsupported,
 )
-from crosspath.paths.eager import TorchCallable
+from crosspath.paths.dynamo import Dynamo
+from crosspath.paths.triton_attention import with_triton_attention
 
 VARIANTS = {
     "inductor:static": {
@@ -53,6 +52,11 @@ VARIANTS = {
         "summary": "times candidate kernels and keeps the best",
         "autotunes": True,
     },
+    "inductor:triton-only": {
+        "summary": "no vendor library: products, convolutions and attention from Triton",
+        "autotunes": True,
+        "forbids_libraries": True,
+    },
 }
 _VARIANT_OPTIONS: dict[str, dict[str, Any]] = {
     "static": {"dynamic": False},
@@ -60,16 +64,18 @@ _VARIANT_OPTIONS: dict[str, dict[str, Any]] = {
     "cudagraphs": {"mode": "reduce-overhead"},
     "freezing": {"freezing": True},
     "max-autotune": {"mode": "max-autotune"},
+    "triton-only": {
+        "max_autotune": True,
+        "max_autotune_gemm_backends": "TRITON",
+        "max_autotune_conv_backends": "TRITON",
+    },
 }
 
 
-class Inductor(TorchCallable):
+class Inductor(Dynamo):
     def __init__(self, workload: Workload, target: Target) -> None:
-        options = CompileOptions(target.compile_options, _VARIANT_OPTIONS.get(target.variant, {}))
-        # The worker serves this one path, so both stay in force until it ends.
-        options.apply_to_process()
-        self.tracing = Tracing(count_runs=bool(workload.calls)).__enter__()
-        self._seen = self.tracing.tally()
+        own = target.variant_options or _VARIANT_OPTIONS.get(target.variant, {})
+        options = CompileOptions(target.compile_options, own)
         self._effects = inductor_internals.Effects().__enter__()
         self._cannot_list: str | None = None
         try:
@@ -78,7 +84,10 @@ class Inductor(TorchCallable):
             self._cannot_list = str(error)
         self._wants_cudagraphs = options.uses_cudagraphs and target.device.type == "cuda"
         self._wants_freezing = bool(options.inductor.get("freezing"))
-        super().__init__(workload, target, options.compile(workload.module))
+        function = options.compile(workload.module)
+        if target.variant == "triton-only":
+            function = with_triton_attention(function)
+        super().__init__(workload, target, options, function)
 
     def call(self, bound: Inputs) -> tuple[Any, Inputs]:
         if self._wants_cudagraphs:
@@ -89,28 +98,8 @@ class Inductor(TorchCallable):
             inductor_internals.raise_if_toolchain_is_missing(error)
             raise
 
-    def compiles(self) -> int:
-        return self.tracing.graphs
-
-    def latest_call(self) -> CallFacts:
-        before, now = self._seen, self.tracing.tally()
-        self._seen = now
-        guards = self.tracing.recompiles[before.recompiles :]
-        fell_back = now.graph_runs == before.graph_runs or now.limit_hits > before.limit_hits
-        return CallFacts(guards[0] if guards else None, fell_back)
-
     def facts(self) -> Facts:
-        tracing = self.tracing
-        breaks = tracing.breaks()
-        if not tracing.graphs:
-            raise Unsupported(tracing.why_nothing_compiled())
-        facts = Facts(graphs=tracing.graphs, breaks=breaks)
-        if limit := tracing.limit_warning():
-            facts.warnings.append(limit)
-            facts.took_effect = False
-        elif tracing.recompiles and not self.workload.calls:
-            guards = "; ".join(dict.fromkeys(tracing.recompiles[:2]))
-            facts.notes.append(f"compiled again when a guard failed: {guards}")
+        facts = super().facts()
         if self._wants_freezing and self._effects.froze:
             facts.notes.append("weights are constants, folded into the compiled code")
         for proof in self._shortfalls():
@@ -148,7 +137,7 @@ class Inductor(TorchCallable):
 
 
 def count_kernels(call: Callable[[], object], target: Target) -> KernelCount:
-    if target.device.type == "cuda":
+    if target.on_gpu:
         return launches.on_gpu(call)
     counter = launches.OpCounter()
     with (
@@ -162,5 +151,7 @@ def count_kernels(call: Callable[[], object], target: Target) -> KernelCount:
 def prepare(workload: Workload, target: Target) -> Compiled:
     if target.variant == "cudagraphs" and target.device.type != "cuda":
         raise Unsupported("CUDA graphs need a CUDA device")
+    if target.variant == "triton-only" and not target.on_gpu:
+        raise Unsupported("Triton kernels need a GPU to run on")
     target.enter("compile")
     return Inductor(workload, target)

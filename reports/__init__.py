@@ -15,6 +15,7 @@ from crosspath.reports import (
     flat,
     fusion_page,
     kernels_page,
+    portability_page,
     run_page,
     shapes_page,
 )
@@ -62,6 +63,7 @@ def render(runs: Sequence[Run], format: str, view: View | None = None) -> str:
         "check": check_page.page,
         "shapes": shapes_page.page,
         "kernels": kernels_page.page,
+        "portability": portability_page.page,
         "fusion": lambda run: fusion_page.page(run, view.by),
     }
     if wanted:

@@ -12,8 +12,19 @@ from crosspath.reports.document import printable
 from crosspath.reports.figures import assignments
 
 _INTERVALS = ("latency_ms", "speedup")
-_TOO_DEEP = ("outputs", "samples_ms", "traceback", "steps", "kernels", "files", "source_lines")
+_TOO_DEEP = (
+    "outputs",
+    "samples_ms",
+    "traceback",
+    "steps",
+    "kernels",
+    "files",
+    "source_lines",
+    "rows",
+    "answers",
+)
 _LINE_FOR_EACH = {
+    "portability": ("answers", ""),
     "shapes": ("steps", "step_"),
     "kernels": ("kernels", "kernel."),
     "fusion": ("kernels", "kernel."),

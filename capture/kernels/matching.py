@@ -46,7 +46,10 @@ def by_names(drafts: Sequence[Draft], symbols: Sequence[str], plain: Sequence[La
     names = [plain[call[-1]].name for call in calls]
     ran = _runs([n if n in known else "copy" if _COPY.match(n) else "library" for n in names])
     planned = _runs(
-        [s if d.kernel.kind == "generated" else d.kernel.kind for d, s in zip(drafts, symbols, strict=True)]
+        [
+            s if d.kernel.kind == "generated" else d.kernel.kind
+            for d, s in zip(drafts, symbols, strict=True)
+        ]
     )
     # Two runs of library calls match only if they are equally long; otherwise order proves nothing.
     ours, theirs = ([(token, len(run)) for token, run in side] for side in (planned, ran))
@@ -67,7 +70,10 @@ def by_names(drafts: Sequence[Draft], symbols: Sequence[str], plain: Sequence[La
             draft_of[call] = index
     # XLA runs identical kernels under the first one's symbol, and some slices as plain copies.
     for wanted, seen in gaps:
-        left = [i for i in wanted if i not in draft_of.values()], [c for c in seen if c not in draft_of]
+        left = (
+            [i for i in wanted if i not in draft_of.values()],
+            [c for c in seen if c not in draft_of],
+        )
         for index, call in zip(*left, strict=True) if len(left[0]) == len(left[1]) else ():
             is_library = names[call] not in known and not _COPY.match(names[call])
             if is_library == (drafts[index].kernel.kind == "library"):

@@ -155,6 +155,13 @@ def fusion(
 
 
 @app.command()
+@flags.shared(without=("strict",))
+def portability(models: flags.Models, **shared: Any) -> None:
+    """How tied is this model to one vendor?"""
+    exit_by_status(answer(partial(crosspath.portability, models), shared))
+
+
+@app.command()
 @flags.shared("format", "traceback")
 def report(
     runs: Annotated[

@@ -36,7 +36,7 @@ _SHARED = {
     "paths": _flag(
         str,
         "From eager, inductor, inductor:cudagraphs, inductor:freezing, inductor:max-autotune, "
-        "onnx and xla.",
+        "inductor:triton-only, onnx, onnx:PROVIDER, xla and torch:BACKEND.",
         "A,B",
     ),
     "device": _flag(str, "cpu, cuda or cuda:N. Default: the GPU if there is one.", "A,B"),

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from crosspath import api
+from crosspath.config import find_config
 from crosspath.errors import CrosspathError
 from crosspath.gate.baseline import editing, read_baseline
 from crosspath.gate.checking import choose_gates, record, settle
-from crosspath.gate.config import find_config
 from crosspath.gate.tracing_runs import trace_all
 from crosspath.records import CheckResult, Run
 from crosspath.reports.figures import plural, problem

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from crosspath.config import find_config
 from crosspath.errors import CrosspathError, suggest
 from crosspath.gate.baseline import (
     BASELINE_FORMAT,
@@ -16,7 +17,6 @@ from crosspath.gate.baseline import (
     read_baseline,
 )
 from crosspath.gate.changes import find_changes
-from crosspath.gate.config import find_config
 from crosspath.gate.tracing_runs import trace_all
 from crosspath.models.workload.recipe import Recipe
 from crosspath.records import Change, CheckResult, Run

@@ -47,7 +47,7 @@ class Generator:
         self._model = describe_model(maker, self._workload, settings)
         return self._model
 
-    def generate(self, row: RunResult) -> RunResult:
+    def generate(self, row: RunResult, stages: bool) -> RunResult:
         self._enter("compile")
         if not torch.version.cuda:
             raise Unsupported(
@@ -62,7 +62,7 @@ class Generator:
             for number, wrapper in enumerate(wrappers, 1):
                 findings.drafts += wrapper.all_drafts()
                 wrapper.add_to(findings, number)
-            with contextlib.closing(Assemblies(findings, stages=True)) as assemblies:
+            with contextlib.closing(Assemblies(findings, stages)) as assemblies:
                 for draft in (d for d in findings.drafts if d.kernel.language == "triton"):
                     name, source = draft.kernel.name, draft.code["source"]
                     assemblies.add(draft, absent_gpu.assembler(name, source, chip))

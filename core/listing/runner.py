@@ -71,7 +71,9 @@ def map_fusion(recipes: Sequence[Recipe], settings: Settings) -> Run:
     return run_recipes(recipes, replace(settings, paths=settings.paths or compilers), FusionContest)
 
 
-def generate_kernels(recipes: Sequence[Recipe], targets: Any, settings: Settings) -> Run:
+def generate_kernels(
+    recipes: Sequence[Recipe], targets: Any, settings: Settings, stages: bool = True
+) -> Run:
     chips = list(dict.fromkeys(split_names(targets, "--target")))
     for name in chips:
         if name not in CHIPS:
@@ -89,7 +91,9 @@ def generate_kernels(recipes: Sequence[Recipe], targets: Any, settings: Settings
     with open_session("kernels", settings) as session:
         work = [(recipe, _blank_row(recipe, chip)) for recipe in recipes for chip in chips]
         session.run.results = [row for _, row in work]
-        models = session.crew.each(lambda job: _generate(session, *job), work, settings.jobs)
+        models = session.crew.each(
+            lambda job: _generate(session, *job, stages), work, settings.jobs
+        )
         refuse_unused_params(session, models)
     return session.run
 
@@ -101,7 +105,7 @@ def _blank_row(recipe: Recipe, chip: str) -> RunResult:
     return row
 
 
-def _generate(session: Session, recipe: Recipe, row: RunResult) -> Model:
+def _generate(session: Session, recipe: Recipe, row: RunResult, stages: bool) -> Model:
     title, settings = f"{recipe.name} for {row.device}", session.settings
     session.progress.show(title, "building")
     worker = session.crew.spawn(_GENERATOR, recipe, settings, variables=_NO_GPU)
@@ -109,7 +113,7 @@ def _generate(session: Session, recipe: Recipe, row: RunResult) -> Model:
     model.describe(row, settings)
     session.progress.show(title, "generating and assembling")
     try:
-        vars(row).update(vars(worker.ask("generate", row, timeout=settings.timeout)))
+        vars(row).update(vars(worker.ask("generate", row, stages, timeout=settings.timeout)))
     except Failure as failure:
         session.crew.raise_if_stopped()
         failure.mark(row)

@@ -63,6 +63,7 @@ class Bench:
             self.path.variant,
             settings.compile_options,
             self.enter,
+            self.path.options,
         )
         return plan
 
@@ -99,8 +100,8 @@ class Bench:
             self.compiled.reset()
         if effects.inputs:
             bound = self.compiled.bind(inputs.fresh())
-        if (effects.accumulates or effects.inputs) and self.target.device.type == "cuda":
-            torch.cuda.synchronize()
+        if (effects.accumulates or effects.inputs) and self.target.on_gpu:
+            torch.accelerator.synchronize()
         return bound
 
     def time_calls(self, inputs: Inputs, bound: Any, seconds: float) -> list[float]:

@@ -112,14 +112,19 @@ class Builder:
         if self._recipe.kind == "pt2":  # its graph has the device written into it
             workload = self._maker.make(str(target.device))
         if plan.on_gpu:
-            plan.free_gpu_bytes = torch.cuda.mem_get_info()[0]
-            load = machine.gpu_load(str(torch.cuda.get_device_properties(target.device).uuid))
+            gpu = torch.get_device_module(target.device)
+            plan.free_gpu_bytes = gpu.mem_get_info()[0]
+            load = machine.gpu_load(str(gpu.get_device_properties(target.device).uuid))
             if load and load > _BUSY_GPU_PERCENT:
                 plan.warnings.append(f"disturbed: the GPU was {load}% busy before this run began")
         plan.data_bytes = snapshot.data_bytes(workload)
         before = memory.resident_bytes()
         reference = Oracle(workload, self._file, target).reference()
-        peak = torch.cuda.max_memory_allocated() if plan.on_gpu else memory.peak_bytes() - before
+        peak = (
+            torch.accelerator.max_memory_allocated()
+            if plan.on_gpu
+            else memory.peak_bytes() - before
+        )
         # The peak is the float64 run's, where everything is two to four times as large.
         plan.working_bytes = max(0, peak - snapshot.data_bytes(workload)) // 2
         reference.save(reference_file)
@@ -163,9 +168,13 @@ def _start_device(device: str) -> None:
 def _check_gpu(device: str) -> None:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        kind, built_for = device.partition(":")[0], torch.accelerator.current_accelerator()
+        is_built = built_for is not None and built_for.type == kind
+        count = (
+            torch.accelerator.device_count() if is_built and torch.accelerator.is_available() else 0
+        )
     if not count:
-        why = "torch sees no GPU" if torch.version.cuda else "this torch was built without CUDA"
+        why = "torch sees no GPU" if is_built else f"this torch was built without {kind.upper()}"
         said = f" ({describe(caught[0].message)})" if caught else ""  # type: ignore[arg-type]
         raise CrosspathError(
             f"the device {device} is not available: {why}{said}.",
@@ -173,7 +182,7 @@ def _check_gpu(device: str) -> None:
         )
     if int(device.partition(":")[2] or 0) >= count:
         raise CrosspathError(
-            f"there is no device {device}.", f"The last GPU here is cuda:{count - 1}."
+            f"there is no device {device}.", f"The last GPU here is {kind}:{count - 1}."
         )
 
 

@@ -45,10 +45,10 @@ class Contest(ABC, Generic[Row]):
     def __init__(self, session: Session, model: str, device: str) -> None:
         self.session, self.settings = session, session.settings
         self.title = f"{model} on {device}"
-        self._paths = self.choose(device)
+        self.paths = self.choose(device)
         self.rows = {
             label: self.new_row(path, model=model, path=label, device=device, dtype="")
-            for label, path in self._paths.items()
+            for label, path in self.paths.items()
         }
         self._early: dict[str, Entrant[Row]] = {}
         self._compiling: dict[str, Row] = {}
@@ -71,11 +71,12 @@ class Contest(ABC, Generic[Row]):
         for label, row in self.rows.items():
             own = self.plan_for(label, plan)
             own.model.describe(row, self.settings)
+            row.options = row.options | self.paths[label].options
             row.notes += own.notes
             row.warnings += plan.warnings
 
     def plan_for(self, label: str, plan: Plan) -> Plan:
-        return plan.for_path(self._paths[label])
+        return plan.for_path(self.paths[label])
 
     def start_importing(self, budget: int) -> None:
         """The first paths import their compilers while the model is being built."""
@@ -84,7 +85,7 @@ class Contest(ABC, Generic[Row]):
             self._early = {label: self.spawn(label) for label in first}
 
     def hold(self, plan: Plan, budget: int) -> None:
-        shortage = fitting.shortage(plan, self._paths.values(), budget)
+        shortage = fitting.shortage(plan, self.paths.values(), budget)
         while (shortage or plan.failure) and self._early:
             self._early.popitem()[1].worker.close()
         if plan.failure:
@@ -108,7 +109,7 @@ class Contest(ABC, Generic[Row]):
     def spawn(self, label: str, folder: Path | None = None, job: str | None = None) -> Entrant[Row]:
         crew, row = self.session.crew, self.rows[label]
         folder = folder or crew.new_folder()
-        arguments = (self._paths[label], row.device, self.settings)
+        arguments = (self.paths[label], row.device, self.settings)
         worker = crew.spawn(job or self.job, *arguments, on_gpu=row.device != "cpu", folder=folder)
         return Entrant(row, worker, folder)
 
@@ -123,8 +124,8 @@ class Contest(ABC, Generic[Row]):
         self.session.progress.show(f"{self.title}, {row.path}", activity, done)
 
     def _slowest_first(self, autotuning: bool) -> list[str]:
-        labels = [label for label, path in self._paths.items() if path.autotunes == autotuning]
-        return sorted(labels, key=lambda label: -self._paths[label].compile_effort)
+        labels = [label for label, path in self.paths.items() if path.autotunes == autotuning]
+        return sorted(labels, key=lambda label: -self.paths[label].compile_effort)
 
     def _verify(self, label: str, plan: Plan) -> Entrant[Row]:
         entrant = self._early.pop(label, None) or self.spawn(label)

@@ -36,7 +36,7 @@ class Model:
         row.train, row.quantize = self.recipe.train, self.quantize
         row.notes += self.notes
         row.warnings += self.warnings
-        if row.path.startswith(("inductor", "dynamo")):
+        if row.path.startswith(("inductor", "dynamo", "torch:")):
             row.options = settings.compile_options
 
 

@@ -18,8 +18,8 @@ def configure_torch(device: str, dtype: str) -> torch.device:
     torch.backends.cudnn.allow_tf32 = tf32
     if device == "cpu":
         return torch.device("cpu")
-    chosen = torch.device("cuda", torch.device(device).index or 0)
-    torch.cuda.set_device(chosen)
+    chosen = torch.device(torch.device(device).type, torch.device(device).index or 0)
+    torch.accelerator.set_device_index(chosen)
     return chosen
 
 

@@ -151,8 +151,8 @@ class Oracle:
         snapshot.load_snapshot(self._workload, self._file, str(self._target.device))
 
     def _rng_state(self) -> Tensor:
-        on_gpu = self._target.device.type == "cuda"
-        return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state()] if on_gpu else [])])
+        gpus = [torch.get_device_module(self._target.device)] if self._target.on_gpu else []
+        return torch.cat([source.get_rng_state() for source in (torch, *gpus)])
 
 
 def _scales_for_zero_gradients(truth: Outcome) -> dict[str, float]:

@@ -20,7 +20,7 @@ from crosspath.kernel_records import Roofline
 from crosspath.paths.contract import Target
 
 # Well beyond any cache.
-_BUFFER_BYTES = {"cpu": 1 << 28, "cuda": 1 << 30}
+_CPU_BUFFER_BYTES, _GPU_BUFFER_BYTES = 1 << 28, 1 << 30
 _TRIES = 5
 _LONG_ENOUGH_S = 0.1
 _LARGEST_MATRIX = 8192
@@ -48,7 +48,7 @@ def _file(target: Target, cache: Path | None) -> Path:
     device = (
         f"{machine.hardware()['cpu']}, {target.threads} threads"
         if on_cpu
-        else torch.cuda.get_device_name(target.device)
+        else torch.get_device_module(target.device).get_device_name(target.device)
     )
     key = hashlib.sha256(f"{device} {torch.__version__}".encode()).hexdigest()[:12]
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "crosspath")
@@ -56,7 +56,7 @@ def _file(target: Target, cache: Path | None) -> Path:
 
 
 def _bandwidth(device: torch.device) -> float:
-    size = _BUFFER_BYTES[device.type]
+    size = _CPU_BUFFER_BYTES if device.type == "cpu" else _GPU_BUFFER_BYTES
     source, sink = (torch.ones(size // 4, device=device) for _ in range(2))
     in_place, copy = partial(sink.add_, source), partial(sink.copy_, source)
     return max(
@@ -87,7 +87,7 @@ def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
 
         def waited() -> None:
             work()
-            torch.cuda.synchronize()
+            torch.accelerator.synchronize()
 
         return (launches.on_gpu(waited).milliseconds or 0.0) / 1000
     times = []

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from crosspath.measure.plans import Plan
 from crosspath.measure.timing import Runner, time_in_rounds
 from crosspath.models.workload.recipe import Recipe
 from crosspath.paths.registry import PathInfo, choose_paths, with_quantised
-from crosspath.records import Run, RunResult
+from crosspath.records import RAN, Run, RunResult
 from crosspath.settings import Settings
 from crosspath.workers.messages import Failure
 
@@ -78,6 +79,9 @@ class RunContest(Contest[RunResult]):
     def conclude(self) -> None:
         compare_with_eager(list(self.rows.values()))
         compare_with_unquantised(self.rows)
+        for label, row in self.rows.items():
+            if self.paths[label].forbids_libraries and row.status in RAN:
+                confirm_no_library(row)
         for row in self.rows.values():
             for figure in _FIGURES:
                 if getattr(row, figure) is None:
@@ -162,3 +166,19 @@ def compare_with_unquantised(rows: Mapping[str, RunResult]) -> None:
         products = [kernel for kernel in row.kernels or () if kernel.low_precision is not None]
         if work := sum(kernel.flops or 0 for kernel in products):
             row.low_precision_share = sum(k.flops or 0 for k in products if k.low_precision) / work
+
+
+def confirm_no_library(row: RunResult) -> None:
+    left = Counter(
+        f"{kernel.name} ({', '.join(filter(None, [kernel.library, *kernel.lines[:1]]))})"
+        for kernel in row.kernels or ()
+        if kernel.kind == "library" and not kernel.part_of
+    )
+    row.took_effect &= bool(row.kernels) and not left
+    if not row.kernels:
+        row.warnings.append("the profiler could not confirm that no library kernel ran")
+    elif left:
+        named = ", ".join(f"{count} × {kernel}" for kernel, count in left.items())
+        row.warnings.append(f"the profiler still saw library kernels: {named}")
+    else:
+        row.notes.append(f"the profiler saw no library kernel in {len(row.kernels)} launches")

@@ -76,7 +76,7 @@ class Trial(Bench):
         row.worker_peak_bytes = memory.peak_bytes()
         with _or_missing(row, "peak_memory_bytes"):
             bound = self.ready(self.workload.inputs, self._bound)
-            if self.target.device.type == "cuda":
+            if self.target.on_gpu:
                 row.peak_memory_bytes, row.memory_basis = self.compiled.gpu_memory(bound)
             else:
                 peak = memory.peak_during(lambda: self.compiled.call(bound))

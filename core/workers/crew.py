@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from crosspath import machine
 from crosspath.errors import CrosspathError
 from crosspath.settings import Settings
 from crosspath.workers import janitor
@@ -132,6 +133,7 @@ class Crew:
         # Workers import crosspath, and any path plug-in, from wherever this process does.
         # The first entry is left out: it is the script's folder, or the working one.
         search = os.pathsep.join(filter(None, sys.path[0 if sys.flags.safe_path else 1 :]))
+        gpu = "rocm" if machine.torch_built_with("hip") else "cuda"
         return {
             **inherited,
             **ALLOCATOR_SETTINGS,
@@ -142,7 +144,7 @@ class Crew:
             "TRITON_CACHE_DIR": str(caches / "triton"),
             "JAX_COMPILATION_CACHE_DIR": str(caches / "jax"),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-            "JAX_PLATFORMS": "cuda,cpu" if on_gpu else "cpu",
+            "JAX_PLATFORMS": f"{gpu},cpu" if on_gpu else "cpu",
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
             "OMP_NUM_THREADS": threads,
             "MKL_NUM_THREADS": threads,

@@ -15,6 +15,8 @@ from crosspath.errors import first_line
 from crosspath.paths.contract import Target, Unsupported
 
 CPU_PROVIDER = "CPUExecutionProvider"
+# The providers that work in the memory of a device that torch calls `cuda`.
+_ON_GPU = ("cuda", "tensorrt", "nvtensorrtrtx", "rocm", "migraphx")
 
 
 class Provider:
@@ -77,6 +79,13 @@ class Cuda(Provider):
         return [(self.name, {"device_id": self.device_id, "use_tf32": tf32})]
 
 
+class OtherGpu(Cuda):
+    scatters_in_place = False
+
+    def _request(self, options: ort.SessionOptions) -> list[Any] | None:
+        return [(self.name, {"device_id": self.device_id})]
+
+
 class WebGpu(Provider):
     name = "WebGpuExecutionProvider"
     device_type = "webgpu"
@@ -124,7 +133,35 @@ class WebGpu(Provider):
         return None
 
 
+def _asked_for(target: Target) -> Provider:
+    """`onnx:PROVIDER`, with or without its suffix, in any case."""
+    by_name = {_short(name): name for name in ort.get_available_providers()}
+    if importlib.util.find_spec("onnxruntime_ep_webgpu"):
+        by_name[_short(WebGpu.name)] = WebGpu.name
+    name = by_name.get(_short(target.variant))
+    if name is None:
+        raise Unsupported(
+            f"this ONNX Runtime has no provider {target.variant!r}; it has {', '.join(by_name)}"
+        )
+    needs_gpu = name == WebGpu.name or _short(name) in _ON_GPU
+    if needs_gpu != target.on_gpu:
+        raise Unsupported(f"{name} goes with --device {'cuda' if needs_gpu else 'cpu'}")
+    for known in (Provider, Cuda, WebGpu):
+        if name == known.name:
+            return known(target)
+    provider = OtherGpu(target) if needs_gpu else Provider(target)
+    provider.name = name
+    provider.caveat = "the provider has its own default settings, precision among them"
+    return provider
+
+
+def _short(name: str) -> str:
+    return name.lower().removesuffix("executionprovider")
+
+
 def choose_provider(target: Target) -> Provider:
+    if target.variant not in ("", "dynamic"):
+        return _asked_for(target)
     if target.device.type == "cpu":
         return Provider(target)
     if Cuda.name in ort.get_available_providers():

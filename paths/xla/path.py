@@ -135,7 +135,7 @@ class Xla(Compiled):
         return CallFacts(self._guard)
 
     def count_kernels(self, bound: Bound) -> KernelCount:
-        if self._target.device.type == "cuda":
+        if self._target.on_gpu:
             return launches.on_gpu(lambda: self.call(bound))
         count = hlo.count_instructions(bound.program.executable.as_text())
         if not count:
@@ -144,7 +144,7 @@ class Xla(Compiled):
 
     def kernels(self, bound: Bound, stages: bool) -> KernelListing:
         reader = HloKernels(bound.program.executable.as_text(), bound.program.graph)
-        if self._target.device.type == "cuda":
+        if self._target.on_gpu:
             return reader.on_gpu(launches.typical_call(lambda: self.call(bound))).listing()
         return reader.on_cpu(thunk_times(lambda: self.call(bound))).listing()
 
@@ -184,7 +184,7 @@ class Xla(Compiled):
         self._remarks |= lowering.remarks
         self._target.enter("compile")
         release_free_memory()  # what export left, before the compile that is this worker's peak
-        executable = lowered.compile()
+        executable = lowered.compile(self._target.variant_options or None)
         self._target.enter("run")
         graph = lowering.program.graph_module
         return Program(executable, weights, signature, lowering.draws_random, graph, cotangents)
@@ -206,7 +206,9 @@ class Xla(Compiled):
 
 def find_device(device: torch.device) -> Any:
     try:
-        return jax.devices(device.type)[device.index or 0]
+        return jax.devices("rocm" if torch.version.hip and device.type == "cuda" else device.type)[
+            device.index or 0
+        ]
     except (RuntimeError, IndexError, AssertionError) as error:
         raise Unsupported(
             f"JAX cannot use {device} ({first_line(error)}); run `pip install 'jax[cuda13]'`, "

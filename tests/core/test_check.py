@@ -9,8 +9,8 @@ import pytest
 
 import crosspath
 from crosspath import CrosspathError
+from crosspath.config import find_config
 from crosspath.gate.baseline import read_baseline
-from crosspath.gate.config import find_config
 
 FORWARD = """
 def forward(self, x):

@@ -23,6 +23,7 @@ class Table(msgspec.Struct, rename="kebab"):
     train: bool = False
     params: dict[str, Any] = msgspec.field(default_factory=dict, name="set")
     compile_options: dict[str, Any] = {}
+    variants: dict[str, dict[str, Any]] = {}
     jobs: int | None = None
     timeout: float | None = None
 

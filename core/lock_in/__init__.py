@@ -1,0 +1,1 @@
+"""`portability`: how tied a model is to one vendor."""

@@ -1,0 +1,86 @@
+"""`torch.compile` with any registered backend, as `torch:BACKEND`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from crosspath.capture.compile_options import CompileOptions
+from crosspath.capture.launches import OpCounter
+from crosspath.capture.tracing import Tracing
+from crosspath.errors import suggest
+from crosspath.paths.contract import CallFacts, Compiled, Facts, Target, Unsupported, Workload
+from crosspath.paths.eager import TorchCallable
+
+
+class Dynamo(TorchCallable):
+    """A module under `torch.compile`, with its graphs, breaks and recompiles."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        target: Target,
+        options: CompileOptions,
+        function: Callable[..., Any],
+    ) -> None:
+        # The worker serves this one path, so both stay in force until it ends.
+        options.apply_to_process()
+        self.tracing = Tracing(count_runs=bool(workload.calls)).__enter__()
+        self._seen = self.tracing.tally()
+        super().__init__(workload, target, function)
+
+    def compiles(self) -> int:
+        return self.tracing.graphs
+
+    def latest_call(self) -> CallFacts:
+        before, now = self._seen, self.tracing.tally()
+        self._seen = now
+        guards = self.tracing.recompiles[before.recompiles :]
+        fell_back = now.graph_runs == before.graph_runs or now.limit_hits > before.limit_hits
+        return CallFacts(guards[0] if guards else None, fell_back)
+
+    def facts(self) -> Facts:
+        tracing = self.tracing
+        breaks = tracing.breaks()
+        if not tracing.graphs:
+            raise Unsupported(tracing.why_nothing_compiled())
+        facts = Facts(graphs=tracing.graphs, breaks=breaks)
+        if limit := tracing.limit_warning():
+            facts.warnings.append(limit)
+            facts.took_effect = False
+        elif tracing.recompiles and not self.workload.calls:
+            guards = "; ".join(dict.fromkeys(tracing.recompiles[:2]))
+            facts.notes.append(f"compiled again when a guard failed: {guards}")
+        return facts
+
+
+class Backend(Dynamo):
+    def facts(self) -> Facts:
+        """Some backends hand what they cannot compile back to PyTorch without a word."""
+        facts, workload = super().facts(), self.workload
+        counts = []
+        for function in (self.function, workload.module):
+            self.reset()
+            inputs = workload.inputs.fresh()
+            with OpCounter() as counter:
+                workload.step(function, inputs, self.target.mixed_precision())
+            counts.append(counter.count)
+        self.reset()
+        left, in_eager = counts
+        facts.details["ops_left_to_torch"] = left
+        said = f"{left} ops still run in PyTorch's own kernels, where eager runs {in_eager}"
+        facts.took_effect &= left < in_eager
+        (facts.notes if left < in_eager else facts.warnings).append(said)
+        return facts
+
+
+def prepare(workload: Workload, target: Target) -> Compiled:
+    known = torch.compiler.list_backends(exclude_tags=())
+    if target.variant not in known:
+        raise Unsupported(
+            f"torch.compile has no backend {target.variant!r}.{suggest(target.variant, known)} "
+            "Install its package, or import that in the model's file"
+        )
+    target.enter("compile")
+    options = CompileOptions(target.compile_options)
+    return Backend(workload, target, options, options.compile(workload.module, target.variant))

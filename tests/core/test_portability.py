@@ -1,0 +1,53 @@
+import crosspath
+from crosspath.kernel_records import Kernel
+from crosspath.lock_in.answers import Evidence
+from crosspath.measure.runner import confirm_no_library
+from crosspath.records import Interval, RunResult
+
+CUSTOM_OP = """
+@torch.library.custom_op("mine::squash", mutates_args=())
+def squash(x: torch.Tensor) -> torch.Tensor:
+    return x.tanh()
+
+squash.register_fake(lambda x: torch.empty_like(x))
+"""
+
+
+def test_a_custom_op_is_named_as_what_blocks_each_way_out(project):
+    forward = """
+        def forward(self, x):
+            h = F.scaled_dot_product_attention(*[self.proj(x)[None, None]] * 3)
+            return squash(h).sin()
+    """
+    project.model("net.py", forward, more=CUSTOM_OP)
+    done = project.cli(
+        "portability", "net.py", "--device", "cpu", "--paths", "eager,xla", "--out", "run"
+    )
+    (row,) = crosspath.load("run").results
+    answers = {answer.key: answer for answer in row.answers}
+    line = f"net.py:{project.line_of('net.py', 'squash(h)')}"
+    assert [answers[key].lines for key in ("onnx", "stablehlo", "tpu")] == [[line]] * 3
+    assert answers["assembly"].answer == "yes" and answers["collectives"].answer == "none"
+    assert answers["triton_only"].answer is None
+    assert "Not measured here" in done.stdout and "portability net.py --device cuda" in done.stdout
+
+
+def gpu_row(path, milliseconds, *kernels):
+    row = RunResult(model="m", path=path, device="cuda", dtype="bfloat16", status="ok")
+    row.latency_ms, row.samples_ms = Interval(*[milliseconds] * 3), [[milliseconds]] * 5
+    row.kernels = [Kernel(number=number, **kernel) for number, kernel in enumerate(kernels, 1)]
+    return row
+
+
+def test_time_is_shared_out_by_who_made_each_kernel():
+    product = {"name": "mm", "kind": "library", "library": "cuBLAS", "time_ms": 5.0}
+    fused = {"name": "triton_0", "kind": "generated", "language": "triton", "time_ms": 2.0}
+    memset = {"name": "Memset", "kind": "copy", "part_of": 1, "time_ms": 1.0}
+    default = gpu_row("inductor", 8.0, product, memset, fused)
+    only = gpu_row("inductor:triton-only", 10.0, fused, product)
+    confirm_no_library(only)
+    routes = dict.fromkeys(("onnx", "stablehlo", "tpu"), (True, "whole"))
+    shares, cost, *_ = Evidence([default, only], [], routes, "").answers()
+    assert shares.figures["inductor"] == {"vendor libraries": 0.75, "generated Triton": 0.25}
+    assert cost.answer == "1.25× Inductor's latency, with some library kernels left"
+    assert "1 × mm (cuBLAS)" in cost.evidence[-1]

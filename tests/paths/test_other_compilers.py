@@ -1,0 +1,77 @@
+import importlib.util
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from crosspath.paths.triton_attention import with_triton_attention
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "crosspath-openvino"
+
+
+def test_backends_providers_and_a_projects_variants_join_by_name(project):
+    project.model("net.py", "def forward(self, x):\n    return self.proj(x).sin() * 2")
+    variants = """
+        [tool.crosspath.variants]
+        "xla:plain" = { xla_cpu_enable_fast_math = false }
+        "xla:typo" = { xla_no_such_flag = true }
+        "inductor:apart" = { max_fusion_size = 1, realize_opcount_threshold = 0 }
+    """
+    project.write("pyproject.toml", variants, "")
+    paths = "torch:aot_eager,torch:tensorrt,onnx:cpu,onnx:azure,xla:plain,xla:typo,inductor:apart"
+    rows = project.rows("run", "net.py", "--device", "cpu", "--paths", paths)
+    statuses = ["ok", "unsupported", "ok", "unsupported", "ok", "failed", "ok"]
+    assert [row["status"] for row in rows.values()] == statuses
+    # This backend compiles nothing itself, and the row has to say so.
+    assert not rows["torch:aot_eager"]["took_effect"]
+    assert "took no node" in rows["onnx:azure"]["reason"]
+    assert "xla_no_such_flag" in rows["xla:typo"]["reason"]
+    assert rows["inductor:apart"]["options"]["max_fusion_size"] == 1
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("openvino"), reason="openvino is not installed")
+def test_openvino_joins_from_a_package_of_its_own(project):
+    source = (EXAMPLE / "crosspath_openvino.py").read_text()
+    declared = tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]["entry-points"]
+    assert declared == {"crosspath.paths": {"openvino": "crosspath_openvino"}}
+    env = project.plant_paths(openvino=source) | {"CI": "true"}  # which stops its telemetry
+    (row,) = project.rows("run", "gpt2", "--device", "cpu", "--paths", "openvino", env=env).values()
+    assert (row["status"], row["reason"]) == ("ok", None)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(
+    ("queries", "keys", "settings"),
+    [
+        (300, 300, {"is_causal": True}),
+        (130, 400, {"is_causal": True, "scale": 0.5}),
+        (5, 9, {"attn_mask": torch.arange(9) < torch.arange(5)[:, None]}),
+        (5, 9, {"attn_mask": torch.linspace(-2, 2, 45).reshape(1, 1, 5, 9)}),
+    ],
+)
+@torch.no_grad()
+def test_attention_is_rewritten_to_flex_attention_with_the_same_answer(queries, keys, settings):
+    graphs = []
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **settings)
+
+    torch._dynamo.reset()
+    compiled = torch.compile(attend, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
+    operands = torch.randn(1, 4, queries, 16), *torch.randn(2, 1, 2, keys, 16)
+    torch.testing.assert_close(with_triton_attention(compiled)(*operands), attend(*operands))
+    assert "flex_attention" in graphs[0].code and "scaled_dot" not in graphs[0].code
+
+
+def test_the_causal_blocks_are_those_that_torch_finds():
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    from crosspath.paths.triton_attention import _causal_blocks
+
+    for queries, keys in ((512, 512), (256, 640), (640, 256)):
+        found = create_block_mask(lambda b, h, q, k: q >= k, None, None, queries, keys, "cpu")
+        ours = _causal_blocks(queries, keys, torch.device("cpu"))
+        assert ours.to_dense().equal(found.to_dense())
+        assert ours.full_kv_num_blocks.equal(found.full_kv_num_blocks)
