@@ -71,9 +71,10 @@ class HuggingFaceModel:
         recipe, config = self._recipe, copy.deepcopy(self._config)
         if layers:
             hf_layers.set_layers(config, layers)
+        with_weights = with_weights and torch.get_default_device().type != "meta"
         if with_weights and not recipe.random_weights:
             return self._load_checkpoint(config, layers)
-        if with_weights and torch.get_default_device().type != "meta":
+        if with_weights:
             self._require_memory(config)
         notes = ["the weights are random, made from the config"] if recipe.random_weights else []
         return self._from_config(config), notes

@@ -139,6 +139,8 @@ def test_a_model_too_large_for_memory_is_refused_but_builds_on_the_meta_device()
         maker(random_weights=True).make()
     workload = maker().make(from_snapshot_of=10**12)
     assert all(t.is_meta for t in [*workload.module.parameters(), *workload.inputs.tensors()])
+    with torch.device("meta"):
+        assert maker().make().module.lm_head.weight.is_meta
 
 
 def test_a_key_that_a_model_cannot_take_is_refused_unless_another_model_may():
