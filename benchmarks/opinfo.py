@@ -56,9 +56,9 @@ def measure(flags: argparse.Namespace) -> list[Row]:
     cases = []
     for subject in subjects:
         if flags.entries:
-            found = opinfo_samples.cases_of_entry(subject)
+            found = opinfo_samples.cases_of_entry(subject, flags.first)
         else:
-            found = opinfo_samples.cases_of(ops[subject])
+            found = opinfo_samples.cases_of(ops[subject], flags.first)
         if flags.gradients:
             found = [case for case in found if any(t.is_floating_point() for t in case.tensors())]
         cases += opinfo_samples.some_of(found, flags.samples, flags.seed)
@@ -93,6 +93,7 @@ def main() -> None:
     parser.add_argument("ops", nargs="*", default=["*"], help="patterns, such as 'conv*'")
     parser.add_argument("--samples", type=int, help="at most this many an op, drawn by --seed")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--first", type=int, help="make only this many of an entry's samples")
     parser.add_argument("--gradients", action="store_true", help="judge jax.vjp against autograd")
     parser.add_argument("--entries", action="store_true", help="every OpInfo entry, core or not")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import torch
@@ -91,7 +92,7 @@ def core_ops() -> list[OpOverload]:
     return sorted((op for op in ops if torch.Tag.core in op.tags), key=str)
 
 
-def cases_of(op: OpOverload) -> list[Case]:
+def cases_of(op: OpOverload, first: int | None) -> list[Case]:
     """Each call that the op receives while eager runs its entries' samples."""
     name = op.overloadpacket.__name__
     backward = any(fnmatchcase(name, pattern) for pattern in _MET_IN_BACKWARD)
@@ -101,38 +102,41 @@ def cases_of(op: OpOverload) -> list[Case]:
         call
         for index, entry in enumerate(op_db)
         if any(fnmatchcase(entry.name.rpartition(".")[2], pattern) for pattern in patterns)
-        for call in _dispatched(index, backward)
+        for call in _dispatched(index, backward, first)
     ]
+    function = _observing(op)
     own = [call for call in calls if call.function is op]
     cases = own or [adapted for call in calls if (adapted := _adapt(call, op))]
-    return [_detached(replace(case, subject=str(op), function=_observing(op))) for case in cases]
+    return [replace(case, subject=str(op), function=function) for case in cases]
 
 
 def entry_names() -> list[str]:
     return [entry.full_name for entry in op_db]
 
 
-def cases_of_entry(name: str) -> list[Case]:
+def cases_of_entry(name: str, first: int | None) -> list[Case]:
     """An entry's samples as a model would make them, through the public function."""
     entry = op_db[entry_names().index(name)]
     return [
-        _detached(Case(name, origin, entry.op, (sample.input, *sample.args), sample.kwargs))
-        for origin, sample in _samples(entry, DTYPES, requires_grad=False)
+        Case(name, origin, entry.op, (sample.input, *sample.args), sample.kwargs)
+        for origin, sample in _samples(entry, DTYPES, False, first)
     ]
 
 
 def some_of(cases: list[Case], count: int | None, seed: int) -> list[Case]:
-    if count is None or len(cases) <= count:
-        return cases
-    return random.Random(f"{seed} {cases[0].subject}").sample(cases, count)
+    if count is not None and len(cases) > count:
+        cases = random.Random(f"{seed} {cases[0].subject}").sample(cases, count)
+    return [_detached(case) for case in cases]
 
 
-def _samples(entry: Any, dtypes: Any, requires_grad: bool) -> Iterator[tuple[str, Any]]:
+def _samples(
+    entry: Any, dtypes: Any, requires_grad: bool, first: int | None
+) -> Iterator[tuple[str, Any]]:
     for dtype in dtypes:
         if dtype in entry.supported_dtypes("cpu"):
             torch.manual_seed(0)
             samples = entry.sample_inputs("cpu", dtype, requires_grad=requires_grad)
-            for number, sample in enumerate(samples):
+            for number, sample in enumerate(islice(samples, first)):
                 yield f"{entry.full_name} {str(dtype).removeprefix('torch.')} #{number}", sample
 
 
@@ -151,10 +155,10 @@ class _Recording(TorchDispatchMode):
 
 
 @cache
-def _dispatched(index: int, backward: bool) -> list[Case]:
+def _dispatched(index: int, backward: bool, first: int | None) -> list[Case]:
     entry = op_db[index]
     calls: list[Case] = []
-    for origin, sample in _samples(entry, DTYPES[:1] if backward else DTYPES, backward):
+    for origin, sample in _samples(entry, DTYPES[:1] if backward else DTYPES, backward, first):
         if not backward:
             with torch.inference_mode(), _Recording(origin, calls):
                 entry.op(sample.input, *sample.args, **sample.kwargs)

@@ -18,6 +18,8 @@ from crosspath.paths.xla.arrays import to_jax, to_torch
 from crosspath.paths.xla.lowering import Lowering
 
 _CALLS_TO_A_GRAPH = 48
+# The position of `dim` among the arguments.
+_ORDERING = {"sort": 1, "argsort": 1, "topk": 2}
 _UNINITIALISED = ("empty", "new_empty")
 
 
@@ -98,14 +100,15 @@ def _verdict(case: Case, got: Outcome, expected: Expected) -> Verdict:
 def _results(case: Case, tensors: Iterator[Tensor]) -> list[Tensor]:
     own = [next(tensors) for _ in case.tensors()]
     results = [_as_tensor(leaf) for leaf in case.call(iter(own)) if leaf is not None]
-    if case.subject.removeprefix("aten.").startswith("topk") and own[0].ndim:
-        # Which of equal values is picked is unspecified, so the indices are judged by what they
-        # point at, and by being distinct.
-        dim = case.args[2] if len(case.args) > 2 else case.kwargs.get("dim", -1)
-        values, indices = results
+    name = case.subject.removeprefix("aten.").removesuffix(".default")
+    if name in _ORDERING and own[0].ndim and not case.kwargs.get("stable"):
+        # The order of equal values is unspecified, so indices are judged by what they point at,
+        # and by being distinct.
+        dim = (*case.args[_ORDERING[name] :], case.kwargs.get("dim", -1))[0]
+        *values, indices = results
         repeated = indices.sort(dim).values.diff(dim=dim) == 0
-        return [values, own[0].gather(dim, indices), repeated]
-    if case.subject == "aten._embedding_bag.default":
+        return [*values, own[0].gather(dim, indices), repeated]
+    if name == "_embedding_bag":
         return results[:1]  # the others are scratch for its backward kernel, and vary by device
     return results
 

@@ -145,6 +145,18 @@ def attending(x, n):
     )  # fmt: skip
 
 
+def beyond_core(x, n):
+    edges = x.flatten()[:5].sort().values
+    return (
+        torch.polar(x.abs(), x), torch.complex(x, x[0]).conj() * 2, torch.fft.ifft2(x),
+        torch.bucketize(x, edges), torch.searchsorted(x.sort().values, x, right=True),
+        torch.diagonal_scatter(x, x[:, :, 0], 1, 1, 2), torch.addmv(x[0, :, 0], x[0], x[1, 0]),
+        torch.histc(x, 5), torch.histc(n.float(), 7, -7, 7), torch.digamma(n.abs().float()),
+        F.grid_sample(x[None, None], x.reshape(1, 2, 2, 4, 3), align_corners=False),
+        F.embedding_bag(n[0].abs() % 4, x[0], mode="max"),
+    )  # fmt: skip
+
+
 class Family(nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -153,12 +165,38 @@ class Family(nn.Module):
 
 @pytest.mark.parametrize(
     "family",
-    [arithmetic, promotion, activations, rearranging, indexing, reducing, layers, attending],
+    [
+        arithmetic,
+        promotion,
+        activations,
+        rearranging,
+        indexing,
+        reducing,
+        layers,
+        attending,
+        beyond_core,
+    ],
 )
 def test_rules_agree_with_eager(in_process, family):
     torch.manual_seed(0)
     x, n = torch.randn(2, 4, 6), torch.randint(-8, 9, (2, 4, 6))
     assert in_process("xla", Family(family), x, n)[0] == ("ok", None)
+
+
+def test_grouped_products_agree_with_eager_in_each_layout(in_process):
+    def products(rows, stack, ends):
+        return (
+            F.grouped_mm(rows, stack, offs=ends),
+            F.grouped_mm(stack, rows.T, offs=ends),
+            F.grouped_mm(rows.T, rows, offs=ends),
+            F.grouped_mm(stack, stack),
+        )
+
+    torch.manual_seed(0)
+    rows, stack = torch.randn(24, 16).bfloat16(), torch.randn(3, 16, 16).bfloat16()
+    ends = torch.tensor([8, 8, 24], dtype=torch.int32)
+    verdict, _ = in_process("xla", Family(products), rows, stack, ends, dtype="bfloat16")
+    assert verdict == ("ok", None)
 
 
 def test_batch_norm_in_training_updates_its_statistics(in_process):

@@ -44,4 +44,7 @@ KEPT_WHOLE = (
     _aten.rms_norm.default,
     _aten.scaled_dot_product_attention.default,
     _aten.silu.default,
+    # These would keep their values, and lose their gradients.
+    _aten.detach.default,
+    _aten.linalg_vector_norm.default,
 )
