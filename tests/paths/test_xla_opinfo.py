@@ -1,11 +1,9 @@
-"""One seeded OpInfo sample for each core ATen op. benchmarks/opinfo.py runs them all."""
+"""Seeded OpInfo samples of the core ATen ops with intricate rules. benchmarks/opinfo.py has all."""
 
 import json
 import subprocess
 import sys
 from pathlib import Path
-
-import pytest
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 # The planted rule shows that a wrong answer would be seen. test_xla_rules.py has the real `sinh`.
@@ -20,29 +18,21 @@ def slightly_off(x):
 
 opinfo.main()
 """
-REFUSED = {"_local_scalar_dense.default", "nonzero.default", "index.Tensor", "as_strided.default"}
-UNREACHED = {"atan2.out", "native_dropout.default", "rand.default", "randperm.default"}
+OPS = (
+    "*pool[23]d* conv* scatter* gather* index_* masked* _fft* *dist* _embedding* grid* pow* "
+    "arange* div* sort* topk* native_*norm.* _native* resize* sign* sinh*"
+)
 
 
-@pytest.fixture(scope="module")
-def ops_by_result(tmp_path_factory):
-    file = tmp_path_factory.mktemp("opinfo") / "rows.json"
-    command = [sys.executable, "-c", SCRIPT, "--samples", "1", "--first", "24", "--json", file]
+def test_every_sample_passes_but_those_of_a_planted_wrong_rule(tmp_path):
+    file = tmp_path / "rows.json"
+    flags = ["--samples", "2", "--first", "24", "--json", file]
+    command = [sys.executable, "-c", SCRIPT, *OPS.split(), *flags]
     done = subprocess.run(command, cwd=BENCHMARKS, capture_output=True, text=True)
     assert file.exists(), f"has torch's private OpInfo API moved?\n{done.stderr}"
-    found = {}
-    for row in json.loads(file.read_text()):
-        found.setdefault(row["result"], {})[row["op"].removeprefix("aten.")] = row["reason"]
-    return found
-
-
-def test_no_sample_is_wrong_or_raises_and_few_are_refused(ops_by_result):
-    # One test, so that parallel workers do not each run the samples.
-    others = dict(ops_by_result)
-    assert list(others.pop("WRONG")) == ["sinh.default"]
-    assert set(others.pop("unsupported")) <= REFUSED
-    unreached = {op for op in others.pop("no sample") if not op.startswith("sym_")}
-    assert unreached <= UNREACHED, "torch has renamed OpInfo entries: see opinfo_samples.py"
-    passed = len(others.pop("pass")) + len(others.pop("pass, by shape and dtype"))
-    assert passed >= 0.9 * sum(map(len, ops_by_result.values()))
-    assert set(others) <= {"unverified"}, others
+    rows = json.loads(file.read_text())
+    assert len(rows) >= 40
+    # "no sample" here means that torch has renamed an entry that opinfo_samples.py lists.
+    others = {row["op"]: row["result"] for row in rows if row["result"] != "pass"}
+    assert others == {"aten.sinh.default": "WRONG"}, done.stdout
+    assert done.returncode == 1
