@@ -1,8 +1,8 @@
 """Resizing images, and reading them between their pixels."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -61,7 +61,7 @@ def grid_sample(x: Array, grid: Array, mode: int, padding_mode: int, align_corne
         values = channels_last.at[batch, *pixels].get(
             mode="fill", fill_value=0, wrap_negative_indices=False
         )
-        terms.append(values * math.prod(weights)[..., None])
+        terms.append(values * reduce(jnp.multiply, weights)[..., None])
     return jnp.moveaxis(sum(terms[1:], terms[0]), -1, 1)
 
 
