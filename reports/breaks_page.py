@@ -11,7 +11,7 @@ def page(run: Run) -> list[Block]:
     for title, (row, *_) in figures.by_workload(run.results).items():
         blocks += [Heading(title), Paragraph(_summary(row))]
         blocks += [_site(found) for found in row.breaks or ()]
-        blocks.append(figures.remarks([row], {row.path: row.warnings}))
+        blocks.append(figures.remarks([row], {row.path: row.warnings + row.notes}))
     return blocks + figures.footer(run, ["torch"])
 
 

@@ -110,6 +110,7 @@ def _key(recipe: Recipe, row: CheckResult, settings: Settings, root: Path) -> st
         device if device != "cpu" else "",
         f"autocast {settings.dtype}" if settings.autocast else settings.dtype,
         "train" if settings.train else settings.quantize,
+        settings.inputs and Path(settings.inputs).name,
         assignments(dict(sorted(row.params.items()))),
         assignments(dict(sorted(settings.compile_options.items()))),
     ]

@@ -209,7 +209,9 @@ def test_batch_norm_in_training_updates_its_statistics(in_process):
 )
 def test_every_reference_block_lowers(in_process, block, dtype):
     torch.manual_seed(0)
-    module, args = importlib.import_module(block.module).build(dim=64)
+    module, args = importlib.import_module(block.module).build(
+        **{"dim": 64} if "dim" in block.sizes else {}
+    )
     cast = getattr(torch, dtype)
     args = [x.to(cast) if x.is_floating_point() else x for x in args]
     assert in_process("xla", module.to(cast), *args, dtype=dtype)[0] == ("ok", None)
