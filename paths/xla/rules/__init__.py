@@ -40,7 +40,6 @@ __all__ = [
 _aten = torch.ops.aten
 # Decomposed, these would reach XLA in a form that it compiles less well than its own.
 KEPT_WHOLE = (
-    _aten.detach.default,  # decomposed, it would no longer stop a gradient
     _aten.linear.default,
     _aten.rms_norm.default,
     _aten.scaled_dot_product_attention.default,
