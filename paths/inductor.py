@@ -65,7 +65,7 @@ _VARIANT_OPTIONS: dict[str, dict[str, Any]] = {
     "freezing": {"freezing": True},
     "max-autotune": {"mode": "max-autotune"},
     "triton-only": {
-        "max_autotune": True,
+        "max_autotune_gemm": True,
         "max_autotune_gemm_backends": "TRITON",
         "max_autotune_conv_backends": "TRITON",
     },

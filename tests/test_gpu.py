@@ -136,3 +136,18 @@ def test_torch_runs_real_narrow_kernels(project, scheme):
     rows = project.rows("run", "mlp", "--set", "seq=4", *arguments)
     assert [row["reason"] for row in rows.values()] == [None] * 4
     assert rows[f"eager+{scheme}"]["low_precision_share"] == 1
+
+
+@pytest.mark.parametrize("model", ["bert", "vit", "hf:./llama"])
+def test_triton_only_launches_no_library_kernel(project, model):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=512, num_attention_heads=4, num_key_value_heads=2, **sizes
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained("llama")
+    (row,) = project.rows(
+        "run", model, "--dtype", "bf16", "--paths", "inductor:triton-only"
+    ).values()
+    assert (row["status"], row["reason"], row["took_effect"]) == ("ok", None, True), row["warnings"]
+    assert any("flex_attention" in kernel["ops"] for kernel in row["kernels"])
