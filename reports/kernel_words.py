@@ -19,8 +19,13 @@ def microseconds(milliseconds: float | None) -> str:
 
 
 def bytes_moved(kernels: Sequence[Kernel]) -> int | None:
-    """None if a kernel's are unknown. A further launch of a call is counted with that call."""
-    counts = [kernel.bytes_moved for kernel in kernels if not kernel.part_of]
+    """None if a kernel's are unknown. A further launch of a call is counted with that call.
+
+    A copy that belongs to no op, as when a CUDA graph takes its inputs, is left out.
+    """
+    counts = [
+        k.bytes_moved for k in kernels if not k.part_of and (k.kind != "copy" or k.bytes_moved)
+    ]
     return None if None in counts else sum(filter(None, counts))
 
 

@@ -132,22 +132,27 @@ def test_training_is_right_and_its_backward_launches_have_lines(project):
 
 @pytest.mark.parametrize("scheme", ["int8", "fp8", "int4"])
 def test_torch_runs_real_narrow_kernels(project, scheme):
-    arguments = ("--quantize", scheme, "--dtype", "bfloat16", "--paths", "eager,xla")
+    arguments = ("--quantize", scheme, "--dtype", "bfloat16", "--paths", "inductor")
     rows = project.rows("run", "mlp", "--set", "seq=4", *arguments)
-    assert [row["reason"] for row in rows.values()] == [None] * 4
-    assert rows[f"eager+{scheme}"]["low_precision_share"] == 1
+    assert [row["reason"] for row in rows.values()] == [None] * 2
+    assert rows[f"inductor+{scheme}"]["low_precision_share"] == 1
 
 
-@pytest.mark.parametrize("model", ["bert", "vit", "hf:./llama"])
+@pytest.mark.parametrize("model", ["bert", "hf:./llama", "convolution.py"])
 def test_triton_only_launches_no_library_kernel(project, model):
     transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
     config = transformers.LlamaConfig(
-        vocab_size=512, num_attention_heads=4, num_key_value_heads=2, **sizes
+        vocab_size=256, num_attention_heads=4, num_key_value_heads=2, **sizes
     )
     transformers.LlamaForCausalLM(config).save_pretrained("llama")
+    project.write(
+        "convolution.py",
+        "def build():\n    return nn.Conv2d(16, 16, 3).eval(), (torch.randn(1, 16, 8, 8),)",
+    )
     (row,) = project.rows(
         "run", model, "--dtype", "bf16", "--paths", "inductor:triton-only"
     ).values()
     assert (row["status"], row["reason"], row["took_effect"]) == ("ok", None, True), row["warnings"]
-    assert any("flex_attention" in kernel["ops"] for kernel in row["kernels"])
+    templated = "convolution" if model.endswith(".py") else "flex_attention"
+    assert any(templated in kernel["ops"] for kernel in row["kernels"])

@@ -133,7 +133,9 @@ def _product_flops(
 def _is_narrow(name: str, operands: list[Tensor]) -> bool:
     if name == "_scaled_mm" and operands[0].device.type == "cpu":
         return False  # no CPU multiplies in fp8, so torch widens both sides first
-    return "int4" in name or any(x.element_size() == 1 for x in operands[:2])
+    return "int4pack" in name or (
+        "::" not in name and any(x.element_size() == 1 for x in operands[:2])
+    )
 
 
 def _library(name: str, operands: list[Tensor]) -> str:

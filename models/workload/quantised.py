@@ -131,7 +131,8 @@ class Int4Linear(QuantisedLinear):
             self.packed = weights, torch.stack([self.scales.T, 0 * self.scales.T], -1).contiguous()
 
     def multiply(self, rows: Tensor) -> Tensor:
-        if torch.compiler.is_exporting():
+        # Under Dynamo, torch 2.11 says that it is exporting.
+        if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
             return int4_linear(rows, self.codes, self.scales)
         if self.packed is None:
             return _widened_int4_linear(rows, self.codes, self.scales)

@@ -33,6 +33,6 @@ def fp8_product(
 
 @rule("crosspath::int4_linear")
 def int4_linear(rows: Array, codes: Array, scales: Array) -> Array:
-    signed = lax.bitcast_convert_type(codes ^ 0x88, jnp.int4)
-    groups = signed.reshape(*scales.shape, -1).astype(scales.dtype) * scales[..., None]
+    halves = lax.bitcast_convert_type(codes, jnp.uint4).reshape(*scales.shape, -1)
+    groups = (halves.astype(scales.dtype) - 8) * scales[..., None]
     return rows @ groups.reshape(len(codes), -1).T

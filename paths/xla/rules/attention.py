@@ -41,7 +41,7 @@ def _fused(q: Array, k: Array, v: Array, mask: Array | None, causal: bool, scale
     if q.dtype not in (jnp.bfloat16, jnp.float16):
         raise NotImplementedError("cuDNN fuses only bfloat16 and float16")
     if q.shape[-2] <= _FEW_QUERIES < k.shape[-2] // _FEW_QUERIES:
-        raise NotImplementedError("cuDNN is slower for a few queries on many keys, and copies them")
+        raise NotImplementedError("that is faster for a few queries on many keys")
     if q.ndim != 4 or (causal and q.shape[-2] != k.shape[-2]):
         raise NotImplementedError("it needs four dimensions, and a square causal mask")
     bias = None
@@ -77,7 +77,9 @@ def _plain(
     def by_query_head(x: Array) -> Array:
         return x.reshape(*x.shape[:-3], -1, queries, x.shape[-1]) if group > 1 else x
 
-    scores = by_query_head(jnp.matmul(by_key_head(q), k.mT, preferred_element_type=wide)) * scale
+    # Given a transpose of the keys, XLA would copy a whole cache to make it.
+    products = jnp.einsum("...qd,...kd->...qk", by_key_head(q), k, preferred_element_type=wide)
+    scores = by_query_head(products) * scale
     if causal:
         scores = jnp.where(jnp.tri(queries, keys, dtype=bool), scores, -jnp.inf)
     if mask is not None:
