@@ -84,10 +84,9 @@ class Inductor(Dynamo):
             self._cannot_list = str(error)
         self._wants_cudagraphs = options.uses_cudagraphs and target.device.type == "cuda"
         self._wants_freezing = bool(options.inductor.get("freezing"))
-        function = options.compile(workload.module)
-        if target.variant == "triton-only":
-            function = with_triton_attention(function)
-        super().__init__(workload, target, options, function)
+        module = workload.module
+        function = with_triton_attention(module) if target.variant == "triton-only" else module
+        super().__init__(workload, target, options, options.compile(function))
 
     def call(self, bound: Inputs) -> tuple[Any, Inputs]:
         if self._wants_cudagraphs:

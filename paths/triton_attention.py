@@ -20,10 +20,12 @@ class TritonAttention(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def with_triton_attention(compiled: Callable[..., Any]) -> Callable[..., Any]:
+def with_triton_attention(model: Callable[..., Any]) -> Callable[..., Any]:
+    """To be compiled. Entered outside the graph, the mode would slow every launch."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
         with TritonAttention():
-            return compiled(*args, **kwargs)
+            return model(*args, **kwargs)
 
     return call
 
