@@ -21,7 +21,7 @@ from crosspath.paths.contract import (
     Unsupported,
 )
 from crosspath.paths.dynamo import Dynamo
-from crosspath.paths.triton_attention import with_triton_attention
+from crosspath.paths.triton_attention import triton_attention
 
 VARIANTS = {
     "inductor:static": {
@@ -84,9 +84,9 @@ class Inductor(Dynamo):
             self._cannot_list = str(error)
         self._wants_cudagraphs = options.uses_cudagraphs and target.device.type == "cuda"
         self._wants_freezing = bool(options.inductor.get("freezing"))
-        module = workload.module
-        function = with_triton_attention(module) if target.variant == "triton-only" else module
-        super().__init__(workload, target, options, options.compile(function))
+        if target.variant == "triton-only":
+            self._effects.enter_context(triton_attention())
+        super().__init__(workload, target, options, options.compile(workload.module))
 
     def call(self, bound: Inputs) -> tuple[Any, Inputs]:
         if self._wants_cudagraphs:

@@ -1,33 +1,43 @@
 """Turns scaled-dot-product attention into `flex_attention` while Dynamo traces a model."""
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import sys
+from collections.abc import Iterator
+from types import ModuleType
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
-from torch.overrides import TorchFunctionMode
 
 _BLOCK = 128
 _SMALLEST_HEAD = 16
+_FUSED = F.scaled_dot_product_attention
 
 
-class TritonAttention(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.scaled_dot_product_attention and torch.compiler.is_compiling():
-            return attend(*args, **(kwargs or {}))
-        return func(*args, **(kwargs or {}))
+@contextlib.contextmanager
+def triton_attention() -> Iterator[None]:
+    """Swaps the op under every name that a loaded module has for it.
 
-
-def with_triton_attention(model: Callable[..., Any]) -> Callable[..., Any]:
-    """To be compiled. Entered outside the graph, the mode would slow every launch."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with TritonAttention():
-            return model(*args, **kwargs)
-
-    return call
+    A torch function mode would be tidier, but under one Dynamo breaks the graph on other ops.
+    """
+    spaces = [
+        vars(module) for module in list(sys.modules.values()) if isinstance(module, ModuleType)
+    ]
+    names = [
+        (space, name)
+        for space in spaces
+        if space is not globals() and not str(space.get("__name__")).startswith("torch._")
+        for name, value in list(space.items())
+        if value is _FUSED
+    ]
+    for space, name in names:
+        space[name] = attend
+    try:
+        yield
+    finally:
+        for space, name in names:
+            space[name] = _FUSED
 
 
 def attend(
@@ -41,12 +51,13 @@ def attend(
     enable_gqa: bool = False,
 ) -> Tensor:
     operands = query, key, value
+    settings = attn_mask, dropout_p, is_causal
+    if not torch.compiler.is_dynamo_compiling():
+        return _FUSED(*operands, *settings, scale=scale, enable_gqa=enable_gqa)
     if dropout_p or query.ndim != 4 or min(query.shape[-1], value.shape[-1]) < _SMALLEST_HEAD:
         # Beyond flex_attention. As plain ops, its two products come from Triton templates.
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-            return F.scaled_dot_product_attention(
-                *operands, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-            )
+            return _FUSED(*operands, *settings, scale=scale, enable_gqa=enable_gqa)
     queries, keys = query.shape[2], key.shape[2]
     mask = None if attn_mask is None else attn_mask.expand(*query.shape[:3], keys)
 

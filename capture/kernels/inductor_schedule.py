@@ -151,22 +151,27 @@ def _bytes_touched(accesses: Iterable[tuple[Any, Any]]) -> int:
     """Each buffer at most once, and a slice or a gather of it for no more than it takes."""
     touched: dict[str, int] = {}
     for access, step in {access: step for step, access in accesses}.items():
+        # A buffer that was changed in place goes by a new name, which has no size of its own.
+        name = V.graph.scheduler.mutation_real_name.get(access.name, access.name)
         if not isinstance(access, dependencies.MemoryDep):
-            sizes = [V.graph.get_numel(access.name)]
+            sizes = [_elements(name)]
         elif access.is_indirect():
             sizes = [size for loop in step.get_ranges() for size in loop]
         else:
             used = access.index.free_symbols
             sizes = [size for variable, size in access.ranges.items() if variable in used]
-        touched[access.name] = touched.get(access.name, 0) + math.prod(map(_hint, sizes))
+        touched[name] = touched.get(name, 0) + math.prod(map(_hint, sizes))
     return sum(
         min(count, _elements(name)) * V.graph.get_dtype(name).itemsize
         for name, count in touched.items()
+        if count
     )
 
 
 def _elements(name: str) -> int:
     buffer = V.graph.try_get_buffer(name)
+    if buffer and not buffer.has_tensor_output():
+        return 0
     return _hint(buffer.get_numel() if buffer else V.graph.get_numel(name))
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from crosspath.paths.triton_attention import with_triton_attention
+from crosspath.paths.triton_attention import triton_attention
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "crosspath-openvino"
 
@@ -56,15 +56,13 @@ def test_attention_is_rewritten_to_flex_attention_with_the_same_answer(queries, 
     graphs = []
 
     def attend(q, k, v):
-        torch._dynamo.graph_break()
         return F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **settings)
 
     torch._dynamo.reset()
-    compiled = torch.compile(
-        with_triton_attention(attend), backend=lambda g, _: graphs.append(g) or g
-    )
+    compiled = torch.compile(attend, backend=lambda g, _: graphs.append(g) or g)
     operands = torch.randn(1, 4, queries, 16), *torch.randn(2, 1, 2, keys, 16)
-    torch.testing.assert_close(compiled(*operands), attend(*operands))
+    with triton_attention():
+        torch.testing.assert_close(compiled(*operands), attend(*operands))
     assert "flex_attention" in graphs[-1].code and "scaled_dot" not in graphs[-1].code
 
 
