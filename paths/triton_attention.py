@@ -59,7 +59,7 @@ def attend(
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             return _FUSED(*operands, *settings, scale=scale, enable_gqa=enable_gqa)
     queries, keys = query.shape[2], key.shape[2]
-    mask = None if attn_mask is None else attn_mask.expand(*query.shape[:3], keys)
+    mask = None if attn_mask is None else _in_memory(attn_mask).expand(*query.shape[:3], keys)
 
     def masked(score: Tensor, *place: Tensor) -> Tensor:
         assert mask is not None
@@ -78,6 +78,12 @@ def attend(
     )
     assert isinstance(result, Tensor)
     return result
+
+
+def _in_memory(mask: Tensor) -> Tensor:
+    """Inductor would inline a computed mask into the attention kernel, and fail to compile that."""
+    whole = mask.clone(memory_format=torch.contiguous_format)
+    return whole.as_strided(whole.shape, whole.stride())
 
 
 def _causal_blocks(queries: int, keys: int, device: torch.device) -> BlockMask:
