@@ -68,8 +68,6 @@ _VARIANT_OPTIONS: dict[str, dict[str, Any]] = {
         "max_autotune_gemm": True,
         "max_autotune_gemm_backends": "TRITON",
         "max_autotune_conv_backends": "TRITON",
-        # A fused prologue loads past a short K without filling in zeros.
-        "prologue_fusion": False,
     },
 }
 

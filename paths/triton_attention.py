@@ -12,8 +12,6 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 _BLOCK = 128
 _SMALLEST_HEAD = 16
-# Left alone, torch takes its kernel for decoding up to 127 queries, where that one spills.
-_DECODED_QUERIES = 16
 _FUSED = F.scaled_dot_product_attention
 
 
@@ -77,7 +75,9 @@ def attend(
         block_mask=_causal_blocks(queries, keys, query.device) if is_causal else None,
         scale=scale,
         enable_gqa=enable_gqa or key.shape[1] != query.shape[1],
-        kernel_options={"BACKEND": "AUTO" if queries <= _DECODED_QUERIES else "TRITON"},
+        # Under 128 queries torch would take its kernel for decoding, which in 2.11 gets
+        # transformers' Llama wrong.
+        kernel_options={"BACKEND": "TRITON"},
     )
     assert isinstance(result, Tensor)
     return result

@@ -153,6 +153,6 @@ def test_triton_only_launches_no_library_kernel(project, model):
     (row,) = project.rows(
         "run", model, "--dtype", "bf16", "--paths", "inductor:triton-only"
     ).values()
-    assert (row["status"], row["reason"], row["took_effect"]) == ("ok", None, True), row["warnings"]
+    assert (row["status"], row["reason"], row["took_effect"]) == ("ok", None, True), row["reason"]
     templated = "convolution" if model.endswith(".py") else "flex_attention"
     assert any(templated in kernel["ops"] for kernel in row["kernels"])
