@@ -27,6 +27,7 @@ class Options(TypedDict, total=False):
     autocast: bool
     quantize: str | None
     train: bool
+    ranks: int | None
     inputs: str | os.PathLike[str] | None
     random_weights: bool
     trust_remote_code: bool
@@ -69,6 +70,11 @@ class Settings:
     random_weights: bool = False
     trust_remote_code: bool = False
     locate: bool = False
+    ranks: int = 1
+
+    def refuse_ranks(self, what: str) -> None:
+        if self.ranks > 1:
+            raise CrosspathError(f"--ranks does not go with {what}.", "Leave --ranks out.")
 
     def recipes(
         self, models: Any, root: Path | None = None, optional: Iterable[str] = ()
@@ -113,7 +119,20 @@ def read_options(options: Options) -> Settings:
         random_weights=options.get("random_weights", False),
         trust_remote_code=options.get("trust_remote_code", False),
         locate=options.get("locate", False),
+        ranks=_ranks(options),
     )
+
+
+def _ranks(options: Options) -> int:
+    ranks = options.get("ranks")
+    if ranks is None:
+        return 1
+    if type(ranks) is not int or ranks < 1:
+        raise CrosspathError(f"--ranks is {ranks!r}.", "Give a whole number, 1 or more.")
+    for other in ("train", "quantize", "locate") if ranks > 1 else ():
+        if options.get(other):
+            raise CrosspathError(f"--ranks does not go with --{other}.", "Leave one of them out.")
+    return ranks
 
 
 def _quantisation(options: Options) -> str | None:

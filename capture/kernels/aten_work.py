@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from crosspath.capture.kernels import arithmetic
+from crosspath.capture.kernels import arithmetic, collective_ops
 from crosspath.kernel_records import Kernel
 
 _NO_WORK = re.compile(
     r"empty|new_empty|_unsafe_view|lift_fresh$|_reinterpret|sym_|_assert_|unsafe_(split|chunk)"
+    rf"|{collective_ops.NAMESPACE}::wait_tensor"
 )
 _COPIES = {
     *("clone", "copy", "_to_copy", "contiguous", "cat", "stack", "repeat", "constant_pad_nd"),
@@ -138,6 +139,8 @@ def _is_narrow(name: str, operands: list[Tensor]) -> bool:
 
 def _library(name: str, operands: list[Tensor]) -> str:
     """On a GPU, the name of the launch later says more."""
+    if collective_ops.kind_of(name):
+        return "gloo" if operands[0].device.type == "cpu" else "NCCL"
     if "::" in name:
         return "custom op"
     if not operands or not is_product(name):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from crosspath.capture.sites import site_at
 from crosspath.errors import short_path
 from crosspath.kernel_records import Kernel, KernelListing, LooseOp, NotFused, SourceLine
+from crosspath.records import Collective
 
 _SUFFIXES = {"triton": "py", "cpp": "cpp", "hlo": "hlo", "onnx": "txt"}
 _LONGEST_FILE_NAME = 100
@@ -34,9 +35,18 @@ class Draft:
     # Text by stage.
     code: dict[str, str] = field(default_factory=dict)
     part_of: "Draft | None" = None
+    # The kind and the bytes of each collective that it makes.
+    exchanges: list[tuple[str, int]] = field(default_factory=list)
 
     def copy(self) -> "Draft":
         return replace(self, kernel=replace(self.kernel))
+
+
+@dataclass(kw_only=True)
+class Listing(KernelListing):
+    """Each field has the name of the row's field that it fills."""
+
+    collectives: list[Collective] | None = None
 
 
 @dataclass
@@ -49,13 +59,19 @@ class Findings:
     files: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def listing(self) -> KernelListing:
+    def listing(self) -> Listing:
         numbers = {draft: number for number, draft in enumerate(self.drafts, 1)}
         files = dict(self.files)
         kernels = [_finish(draft, numbers, files) for draft in self.drafts]
         loose = [(o, False) for o in self.unplaced] + [(o, True) for o in self.folded]
         origins = [o for draft in self.drafts for o in draft.computes or draft.serves]
-        return KernelListing(
+        collectives = [
+            Collective(kind, size, kernel.time_ms, next(iter(kernel.lines), None))
+            for draft, kernel in zip(self.drafts, kernels, strict=True)
+            for kind, size in draft.exchanges
+            if draft.part_of is None
+        ]
+        return Listing(
             kernels=kernels,
             placed_ops=self.placed,
             loose_ops=[LooseOp(o.op, o.line, o.module, folded) for o, folded in loose],
@@ -67,6 +83,7 @@ class Findings:
             source_lines=_source_lines([*origins, *self.unplaced, *self.folded]),
             files=files,
             kernel_notes=self.notes,
+            collectives=collectives or None,
         )
 
 

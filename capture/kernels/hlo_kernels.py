@@ -7,6 +7,7 @@ from dataclasses import replace
 from torch import fx
 
 from crosspath.capture.kernels import aten_work, fx_ops, hlo_text, hlo_work, matching
+from crosspath.capture.kernels.hlo_collectives import exchanges_in
 from crosspath.capture.kernels.drafts import Draft, Findings
 from crosspath.capture.kernels.hlo_text import NO_WORK, Instruction
 from crosspath.capture.launches import Launch
@@ -38,6 +39,9 @@ class HloKernels:
     def on_cpu(self, milliseconds: dict[str, float]) -> Findings:
         for instruction, draft in self._drafts.items():
             draft.kernel.time_ms = milliseconds.get(instruction.name)
+        return self.untimed()
+
+    def untimed(self) -> Findings:
         return self._completed(Findings(list(self._drafts.values())))
 
     def _completed(self, findings: Findings) -> Findings:
@@ -53,11 +57,13 @@ class HloKernels:
         kernel = Kernel(name=instruction.name, kind="generated", language="hlo")
         kernel.bytes_read, kernel.bytes_written = read, written
         kernel.flops, kernel.library = hlo_work.flops(instruction), _library(instruction)
+        if exchanges := exchanges_in(instruction):
+            kernel.library, kernel.flops = "XLA collectives", None
         if kernel.library:
             kernel.kind = "library"
         elif instruction.opcode in ("copy", "copy-start", "copy-done"):
             kernel.kind = "copy"
-        draft = Draft(kernel, code={"source": _source(instruction)})
+        draft = Draft(kernel, code={"source": _source(instruction)}, exchanges=exchanges)
         members = list(_members(instruction))
         if any(map(_multiplies, members)):
             kernel.low_precision = hlo_work.reads_narrow_operand(instruction)

@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 from crosspath.capture import autograd_internals, launches
-from crosspath.capture.kernels import aten_work, matching
+from crosspath.capture.kernels import aten_work, collective_ops, matching
 from crosspath.capture.kernels.drafts import Draft, Findings, Origin
 from crosspath.errors import calling_site
+from crosspath.ranks.lockstep import agreed
 
 _TIMING_S = 0.3
 _FEWEST_CALLS, _MOST_CALLS = 3, 20
@@ -61,7 +62,13 @@ class Watcher(launches.OpCounter):
             site, module = self._forward.get(step, (calling_site(), module))
             return Draft(kernel, [Origin(kernel.name, site, module)])
 
-        return self.run_kernel(lambda: op(*args, **kwargs), describe)
+        kind = collective_ops.kind_of(aten_work.op_name(op))
+        if kind is None:
+            return self.run_kernel(lambda: op(*args, **kwargs), describe)
+        result = self.run_kernel(lambda: collective_ops.waited_for(op(*args, **kwargs)), describe)
+        if self._drafts is not None:
+            self._drafts[-1].exchanges = [(kind, collective_ops.message_bytes(args[0], result))]
+        return result
 
     def run_kernel(self, run: Callable[[], Any], describe: Callable[[Any, str], Draft]) -> Any:
         """`describe` is for what no wrapper's line explains."""
@@ -110,7 +117,7 @@ def repeated(call: Callable[[], Any]) -> list[Any]:
     """The results of enough calls to take a median of."""
     end, results = time.perf_counter() + _TIMING_S, list[Any]()
     while len(results) < _FEWEST_CALLS or (
-        len(results) < _MOST_CALLS and time.perf_counter() < end
+        len(results) < _MOST_CALLS and agreed(time.perf_counter() < end)
     ):
         results.append(call())
     return results

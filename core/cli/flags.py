@@ -44,6 +44,7 @@ _SHARED = {
     "autocast": _switch("Keep float32 weights, and autocast to --dtype.", "--autocast"),
     "quantize": _flag(str, "Quantise the linear layers: int8, int4 or fp8.", "NAME"),
     "train": _switch("Training mode: each call is a forward and a backward pass.", "--train"),
+    "ranks": _flag(int, "Split the model over this many processes or GPUs, by its plan.", "N"),
     "params": _flag(list[str], "A size, or an argument for build().", "KEY=VALUE", "--set"),
     "inputs": _flag(Path, "Take the inputs from a .safetensors or .npz file.", "FILE"),
     "random_weights": _switch("Build an hf: model from its config alone.", "--random-weights"),

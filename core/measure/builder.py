@@ -10,7 +10,7 @@ from torch import Tensor
 
 from crosspath import machine
 from crosspath.errors import CrosspathError, describe
-from crosspath.measure import memory, precision
+from crosspath.measure import fitting, memory, precision
 from crosspath.measure.judge import FLOORS, Expected, Tolerance, judge, worst_error
 from crosspath.measure.plans import Model, Plan
 from crosspath.measure.reference import Oracle, Reference
@@ -21,6 +21,7 @@ from crosspath.models.workload.slots import read_slots
 from crosspath.models.workload.tree import tensors
 from crosspath.models.workload.workload import Outcome, Workload
 from crosspath.paths.contract import Target
+from crosspath.ranks.declared import read_sharding, refuse_effects
 from crosspath.settings import Settings
 from crosspath.workers.messages import StageListener, Unsupported
 
@@ -31,7 +32,7 @@ def check_settings(settings: Settings) -> None:
     """The checks that need torch."""
     for device in settings.devices:
         if device != "cpu":
-            _check_gpu(device)
+            _check_gpu(device, settings.ranks)
     if settings.compile_options:
         from crosspath.capture.compile_options import CompileOptions
 
@@ -86,6 +87,8 @@ class Builder:
                 f"{self._recipe.name} has weights on the meta device, which hold no values.",
                 "Build it on the CPU.",
             )
+        ranks = settings.ranks
+        sharding = read_sharding(self._maker, workload, ranks) if ranks > 1 else None
         snapshot.cast(workload, precision.storage_dtype(settings.dtype, settings.autocast), "cpu")
         fingerprint = aside.submit(snapshot.fingerprint, workload)
         try:
@@ -97,7 +100,7 @@ class Builder:
                 "Inputs have to be picklable, and TMPDIR needs room for the weights.",
             ) from error
         self._model = model = describe_model(self._maker, workload, settings)
-        model.fingerprint = fingerprint.result()
+        model.fingerprint, model.sharding = fingerprint.result(), sharding
         list(started)
         model.weight_bytes = sum(p.numel() * p.element_size() for p in workload.module.parameters())
         return model
@@ -127,6 +130,11 @@ class Builder:
         )
         # The peak is the float64 run's, where everything is two to four times as large.
         plan.working_bytes = max(0, peak - snapshot.data_bytes(workload)) // 2
+        if sharding := self._model.sharding:
+            refuse_effects(self._recipe.name, reference.effects)
+            if not plan.on_gpu:  # each further rank is a process that loads the whole model
+                each = fitting.IDLE_WORKER_BYTES + plan.data_bytes
+                plan.working_bytes += (sharding.ranks - 1) * each
         reference.save(reference_file)
         plan.notes += _remarks(reference)
         if self._settings.quantize:
@@ -165,7 +173,7 @@ def _start_device(device: str) -> None:
     torch.ones(8, device=device).sum()
 
 
-def _check_gpu(device: str) -> None:
+def _check_gpu(device: str, ranks: int) -> None:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         kind, built_for = device.partition(":")[0], torch.accelerator.current_accelerator()
@@ -180,9 +188,15 @@ def _check_gpu(device: str) -> None:
             f"the device {device} is not available: {why}{said}.",
             "Use --device cpu; `crosspath doctor` says what works here.",
         )
-    if int(device.partition(":")[2] or 0) >= count:
+    first = int(device.partition(":")[2] or 0)
+    if first >= count:
         raise CrosspathError(
             f"there is no device {device}.", f"The last GPU here is {kind}:{count - 1}."
+        )
+    if first + ranks > count:
+        raise CrosspathError(
+            f"--ranks {ranks} needs {ranks} GPUs from {device} on, and torch sees {count - first}.",
+            "Give fewer ranks, or use --device cpu.",
         )
 
 

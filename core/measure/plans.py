@@ -6,6 +6,7 @@ from typing import Any
 
 from crosspath.models.workload.recipe import Recipe
 from crosspath.paths.registry import PathInfo
+from crosspath.ranks.sharding import Sharding
 from crosspath.records import Result
 from crosspath.settings import Settings
 from crosspath.workers.messages import Failure
@@ -28,12 +29,15 @@ class Model:
     # For `shapes`: a name for each call, and the axes of each input that change over them.
     step_labels: list[str] = field(default_factory=list)
     dynamic_axes: dict[str, list[int]] = field(default_factory=dict)
+    # With --ranks.
+    sharding: Sharding | None = None
 
     def describe(self, row: Result, settings: Settings) -> None:
         """Fills in the part of a row's key that the model decides."""
         row.params, row.dtype, row.mode = self.params, self.dtype, self.mode
         row.fingerprint, row.autocast = self.fingerprint, settings.autocast
         row.train, row.quantize = self.recipe.train, self.quantize
+        row.ranks = self.sharding.ranks if self.sharding else 1
         row.notes += self.notes
         row.warnings += self.warnings
         if row.path.startswith(("inductor", "dynamo", "torch:")):

@@ -13,6 +13,7 @@ from crosspath.measure.judge import worst_error
 from crosspath.measure.plans import Plan
 from crosspath.measure.roofline import roofline_of
 from crosspath.paths.contract import NotMeasured
+from crosspath.ranks.lockstep import agreed
 from crosspath.records import RunResult
 
 # Dynamo gives up on a function after 8 compiles, and this many calls bring that out.
@@ -62,9 +63,9 @@ class Trial(Bench):
     def warm_up(self) -> None:
         self.settle_on_cores()
         end, previous = time.perf_counter() + _LONGEST_WARM_UP_S, 0.0
-        while time.perf_counter() < end:
+        while agreed(time.perf_counter() < end):
             current = median(self.time_round(_WARM_UP_ROUND_S) or [0.0])
-            if abs(current - previous) < _STABLE_WITHIN * current:
+            if agreed(abs(current - previous) < _STABLE_WITHIN * current):
                 return
             previous = current
 

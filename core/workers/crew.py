@@ -20,6 +20,8 @@ from crosspath.workers.worker import Worker
 
 # glibc adapts these as a process runs, which makes identical workers differ by up to 12%.
 ALLOCATOR_SETTINGS = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+# Tells a worker its own scratch folder.
+FOLDER_VARIABLE = "CROSSPATH_WORKER_FOLDER"
 # Each of these would change a precision, or skip a compile, behind the settings' back.
 _DROPPED_VARIABLES = (
     "NVIDIA_TF32_OVERRIDE",
@@ -137,6 +139,7 @@ class Crew:
         return {
             **inherited,
             **ALLOCATOR_SETTINGS,
+            FOLDER_VARIABLE: str(folder),
             "PYTHONPATH": search,
             # Inductor keeps its precompiled headers under TMPDIR, outside its cache folder.
             "TMPDIR": str(caches / "tmp"),

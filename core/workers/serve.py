@@ -47,6 +47,8 @@ class Server:
             return Answer(handler(*arguments))
         except CrosspathError as error:
             return Refusal(error.cause, error.fix, traceback.format_exc())
+        except Failure as failure:  # from a worker of this worker's own
+            return failure
         except Unsupported as error:
             return Failure("unsupported", self._stage, str(error))
         except (Exception, SystemExit) as error:

@@ -22,12 +22,23 @@ from crosspath.workers.messages import Answer, Entered, Failure, Refusal, StageL
 # Importing is not the path's doing, so it has a limit of its own, generous for a cold disk.
 START_LIMIT_S = 600.0
 _LOG_TAIL_BYTES = 16_000
+_MAIN = "crosspath.workers.serve"
 
 
 class Worker:
-    """Leads a process group of its own, so that the compilers it starts end with it."""
+    """Leads a process group of its own, so that the compilers it starts end with it.
 
-    def __init__(self, log: Path, environment: Mapping[str, str], on_close: Callable[[int], None]):
+    A rank does not: it stays in the group of the worker that started it.
+    """
+
+    def __init__(
+        self,
+        log: Path,
+        environment: Mapping[str, str],
+        on_close: Callable[[int], None] = lambda pid: None,
+        leads_group: bool = True,
+    ) -> None:
+        self._leads_group = leads_group
         self.stage: Stage = "build"
         self.on_stage: StageListener = lambda stage: None
         self._log, self._on_close = log, on_close
@@ -37,13 +48,13 @@ class Worker:
         ours, theirs = socket.socketpair()
         with theirs, log.open("ab") as stderr:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "crosspath.workers.serve", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", _MAIN, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=stderr,
                 env=environment,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,
+                start_new_session=leads_group,
             )
         ours.setblocking(True)
         self._connection = Connection(ours.detach())
@@ -66,18 +77,24 @@ class Worker:
         return self._receive(timeout)
 
     def cpu_seconds(self) -> float:
-        try:
-            times = psutil.Process(self.pid).cpu_times()
-        except psutil.Error:
-            return 0.0
-        return times.user + times.system
+        """With that of its ranks."""
+        seconds = 0.0
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            seconds += sum(process.cpu_times()[:2])
+            for child in process.children():
+                seconds += sum(child.cpu_times()[:2]) if _MAIN in child.cmdline() else 0.0
+        return seconds
 
     def close(self) -> None:
         with self._closing:
             if not self._closed:
                 self._closed = True
                 with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(self.pid, signal.SIGKILL)
+                    if self._leads_group:
+                        os.killpg(self.pid, signal.SIGKILL)
+                    else:
+                        self._process.kill()
                 self._process.wait()
                 self._on_close(self.pid)
 

@@ -125,6 +125,12 @@ class Maker:
         with self._blamed_on("calls()"):
             return user_code.unpack_calls(calls(), self.recipe.name)
 
+    def declared_sharding(self, module: nn.Module) -> Any:
+        """What the `sharding()` beside the user's function returns, if there is one."""
+        sharding = getattr(self._source, "sharding", None)
+        with self._blamed_on("sharding(module)"):
+            return sharding(module) if callable(sharding) else None
+
     def _sizes(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
         return {**(self.recipe.sizes or {}), **self.params, **overrides}
 

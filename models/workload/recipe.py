@@ -70,7 +70,12 @@ def with_params(recipe: Recipe, params: Mapping[str, Any]) -> Recipe:
     if recipe.sizes is not None:
         params = {key: value for key, value in params.items() if key in recipe.sizes}
         for key, value in params.items():
-            if type(value) is not int or value < 1:
+            if type(recipe.sizes[key]) is bool:
+                if type(value) is not bool:
+                    raise CrosspathError(
+                        f"{key}={value!r} is not a choice for {recipe.name}.", "Give true or false."
+                    )
+            elif type(value) is not int or value < 1:
                 raise CrosspathError(
                     f"{key}={value!r} is not a size for {recipe.name}.",
                     "Give a whole number, 1 or more.",

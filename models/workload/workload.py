@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from crosspath.models.workload.slots import read_slot
 from crosspath.models.workload.training import GRADIENT, Trained, with_gradients
 from crosspath.models.workload.tree import leaves, tensors
+from crosspath.ranks.sharding import Sharding
 
 # Everything that a call returned or changed, by name: "output['logits']", "self.total", "input x".
 Outcome = dict[str, Tensor | str | None]
@@ -57,6 +58,8 @@ class Workload:
     tokens: int | None = None
     # Whether a call includes the backward pass.
     train: bool = False
+    # With --ranks, how the module is split.
+    sharding: Sharding | None = None
 
     def step(
         self, function: Callable[..., Any], inputs: Inputs, precision: AbstractContextManager[Any]

@@ -1,6 +1,7 @@
 """JAX and XLA."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,7 +87,7 @@ class Xla(Compiled):
         self.reset()
 
     def bind(self, inputs: Inputs) -> Bound:
-        arrays = [to_jax(tensor, self._device) for tensor in inputs.tensors()]
+        arrays = self._arrays(inputs)
         form = varying.form_of(self._workload, inputs)
         key = repr(form)
         if key not in self._programs:
@@ -177,9 +178,9 @@ class Xla(Compiled):
             return outputs, None if key is None else jax.random.split(key)[0]
 
         key = self._key if lowering.draws_random else None
+        given = (weights, arrays, self._state, cotangents, key)
         # Donating the state lets XLA update it where it lies.
-        jitted = jax.jit(model, donate_argnames="state")
-        lowered = jitted.lower(weights, arrays, self._state, cotangents, key)
+        lowered = jax.jit(self._over_devices(model, given), donate_argnames="state").lower(*given)
         signature.output_names[:0] = trained
         self._remarks |= lowering.remarks
         self._target.enter("compile")
@@ -200,8 +201,21 @@ class Xla(Compiled):
     def _weight(self, tensor: torch.Tensor) -> jax.Array:
         """Copied once, however many names and programs share it."""
         if id(tensor) not in self._weights:
-            self._weights[id(tensor)] = tensor, to_jax(tensor, self._device)
+            self._weights[id(tensor)] = tensor, self._placed_weight(tensor)
         return self._weights[id(tensor)][1]
+
+    # A mesh of devices does these three in its own way.
+
+    def _placed_weight(self, tensor: torch.Tensor) -> jax.Array:
+        return to_jax(tensor, self._device)
+
+    def _arrays(self, inputs: Inputs) -> list[jax.Array]:
+        return [to_jax(tensor, self._device) for tensor in inputs.tensors()]
+
+    def _over_devices(
+        self, model: Callable[..., Any], given: tuple[Any, ...]
+    ) -> Callable[..., Any]:
+        return model
 
 
 def find_device(device: torch.device) -> Any:

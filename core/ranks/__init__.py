@@ -1,0 +1,1 @@
+"""`--ranks`: one model split over several processes or devices."""
