@@ -14,7 +14,7 @@ from crosspath.kernel_records import Kernel
 
 _NO_WORK = re.compile(
     r"empty|new_empty|_unsafe_view|lift_fresh$|_reinterpret|sym_|_assert_|unsafe_(split|chunk)"
-    rf"|{collective_ops.NAMESPACE}::wait_tensor"
+    r"|wait_tensor$"
 )
 _COPIES = {
     *("clone", "copy", "_to_copy", "contiguous", "cat", "stack", "repeat", "constant_pad_nd"),
@@ -40,7 +40,7 @@ def op_name(op: Any) -> str:
     name = getattr(op, "__name__", str(op)).partition(".")[0]
     space = getattr(op, "namespace", "aten")
     ours = ("aten", "prims", "inductor", "higher_order", "mkl", "mkldnn", "onednn")
-    return name if space in ours else f"{space}::{name}"
+    return name if space in (*ours, collective_ops.NAMESPACE) else f"{space}::{name}"
 
 
 def does_work(op: Any) -> bool:
@@ -65,7 +65,7 @@ def kernel_for(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: 
     return Kernel(
         name=name,
         kind="copy" if copies else "library",
-        library=None if copies else _library(name, _tensors(args)),
+        library=None if copies else _library(op, name, _tensors(args)),
         bytes_read=read,
         bytes_written=written,
         flops=flops(op, args, kwargs, result),
@@ -137,9 +137,9 @@ def _is_narrow(name: str, operands: list[Tensor]) -> bool:
     return "int4" in name or any(x.element_size() == 1 for x in operands[:2])
 
 
-def _library(name: str, operands: list[Tensor]) -> str:
+def _library(op: Any, name: str, operands: list[Tensor]) -> str:
     """On a GPU, the name of the launch later says more."""
-    if collective_ops.kind_of(name):
+    if collective_ops.kind_of(op):
         return "gloo" if operands[0].device.type == "cpu" else "NCCL"
     if "::" in name:
         return "custom op"

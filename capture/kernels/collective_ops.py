@@ -34,11 +34,11 @@ def reduce_scatter(x: Tensor, ranks: int, group: str) -> Tensor:
     return _OPS.wait_tensor(_OPS.reduce_scatter_tensor(x.contiguous(), "sum", ranks, group))
 
 
-def kind_of(name: str) -> str | None:
-    """For an op's name, such as `_c10d_functional::all_reduce_`."""
-    space, _, op = name.partition("::")
-    kinds = (kind for start, kind in _KINDS.items() if op.startswith(start))
-    return next(kinds, None) if space == NAMESPACE else None
+def kind_of(op: Any) -> str | None:
+    """None for an op that is no collective."""
+    if getattr(op, "namespace", None) != NAMESPACE:
+        return None
+    return next((kind for start, kind in _KINDS.items() if op.__name__.startswith(start)), None)
 
 
 def waited_for(result: Any) -> Any:

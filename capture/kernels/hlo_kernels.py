@@ -7,8 +7,8 @@ from dataclasses import replace
 from torch import fx
 
 from crosspath.capture.kernels import aten_work, fx_ops, hlo_text, hlo_work, matching
-from crosspath.capture.kernels.hlo_collectives import exchanges_in
 from crosspath.capture.kernels.drafts import Draft, Findings
+from crosspath.capture.kernels.hlo_collectives import exchanges_in
 from crosspath.capture.kernels.hlo_text import NO_WORK, Instruction
 from crosspath.capture.launches import Launch
 from crosspath.kernel_records import Kernel

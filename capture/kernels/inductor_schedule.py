@@ -11,7 +11,7 @@ from torch import fx
 from torch._inductor import dependencies, ir
 from torch._inductor.virtualized import V
 
-from crosspath.capture.kernels import aten_work, fx_ops
+from crosspath.capture.kernels import aten_work, collective_ops, fx_ops
 from crosspath.capture.kernels.arithmetic import UnknownSize, total
 from crosspath.capture.kernels.drafts import Draft
 from crosspath.kernel_records import Kernel
@@ -96,6 +96,7 @@ def _computed_by(step: Any) -> set[fx.Node]:
         node
         for node in seen
         if fx_ops.does_work(node) and (step.is_template() or not _is_product(node))
+        if not collective_ops.kind_of(node.target)
     }
 
 
@@ -151,14 +152,16 @@ def _bytes_touched(accesses: Iterable[tuple[Any, Any]]) -> int:
     """Each buffer at most once, and a slice or a gather of it for no more than it takes."""
     touched: dict[str, int] = {}
     for access, step in {access: step for step, access in accesses}.items():
+        # What a collective changed in place goes by a new name, which has no size of its own.
+        name = V.graph.scheduler.mutation_real_name.get(access.name, access.name)
         if not isinstance(access, dependencies.MemoryDep):
-            sizes = [V.graph.get_numel(access.name)]
+            sizes = [V.graph.get_numel(name)]
         elif access.is_indirect():
             sizes = [size for loop in step.get_ranges() for size in loop]
         else:
             used = access.index.free_symbols
             sizes = [size for variable, size in access.ranges.items() if variable in used]
-        touched[access.name] = touched.get(access.name, 0) + math.prod(map(_hint, sizes))
+        touched[name] = touched.get(name, 0) + math.prod(map(_hint, sizes))
     return sum(
         min(count, _elements(name)) * V.graph.get_dtype(name).itemsize
         for name, count in touched.items()

@@ -62,7 +62,7 @@ class Watcher(launches.OpCounter):
             site, module = self._forward.get(step, (calling_site(), module))
             return Draft(kernel, [Origin(kernel.name, site, module)])
 
-        kind = collective_ops.kind_of(aten_work.op_name(op))
+        kind = collective_ops.kind_of(op)
         if kind is None:
             return self.run_kernel(lambda: op(*args, **kwargs), describe)
         result = self.run_kernel(lambda: collective_ops.waited_for(op(*args, **kwargs)), describe)

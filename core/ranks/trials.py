@@ -107,6 +107,9 @@ class RankTrial(SplitTrial):
         for thread in psutil.Process().threads():
             with contextlib.suppress(OSError, AttributeError):  # it ended, or this is macOS
                 os.sched_setaffinity(thread.id, own)
+                # Otherwise gloo's network thread, on waking, takes the core from a thread that it
+                # then has to wait for, and a collective takes about four times as long.
+                os.sched_setscheduler(thread.id, os.SCHED_BATCH, os.sched_param(0))
 
 
 class MeshTrial(SplitTrial):
