@@ -81,7 +81,7 @@ class Noting(contextlib.ExitStack):
         return original(step)
 
     def _on_refusal(self, original: Original, why: Any, reason: str, *args: Any) -> Any:
-        self._refusals.append((why.name1, why.name2, reason, args))
+        self._guarded(lambda: self._refusals.append((*_refused_pair(why), reason, args)))
         return original(why, reason, *args)
 
     def _on_library_call(self, original: Original, owner: Any, step: Any) -> Any:
@@ -162,6 +162,12 @@ class Noting(contextlib.ExitStack):
             if self._scheduled[pair[0]].writes & self._scheduled[pair[1]].reads:
                 reasons[pair] = reason, args, first < second
         return [(*pair, _plain(*said)) for pair, said in sorted(reasons.items())]
+
+
+def _refused_pair(why: Any) -> tuple[str, str]:
+    if hasattr(why, "name1"):
+        return why.name1, why.name2
+    return why.node1.get_first_name(), why.node2.get_first_name()  # torch 2.16
 
 
 def _plain(reason: str, args: Any, in_order: bool) -> str:
