@@ -66,7 +66,7 @@ class Findings:
         loose = [(o, False) for o in self.unplaced] + [(o, True) for o in self.folded]
         origins = [o for draft in self.drafts for o in draft.computes or draft.serves]
         collectives = [
-            Collective(kind, size, kernel.time_ms, next(iter(kernel.lines), None))
+            Collective(kind, size, kernel.time_ms, _first_in_a_file(kernel.lines))
             for draft, kernel in zip(self.drafts, kernels, strict=True)
             for kind, size in draft.exchanges
             if draft.part_of is None
@@ -102,6 +102,11 @@ def _finish(draft: Draft, numbers: dict[Draft, int], files: dict[str, str]) -> K
             for stage, text in draft.code.items()
         },
     )
+
+
+def _first_in_a_file(lines: list[str]) -> str | None:
+    """A model made of torch's own modules has no line, and export then names code of its own."""
+    return next((line for line in lines if not line.startswith("<")), None)
 
 
 def _distinct(values: Iterable[str | None]) -> list[str]:

@@ -41,6 +41,8 @@ class SplitTrial(Trial):
     def verify(self, plan: Plan, row: RunResult) -> RunResult:
         row = super().verify(plan, row)
         ranks, threads = self.settings.ranks, self.settings.threads
+        if row.status == "wrong":
+            row.missing["location"] = "if it is ok without --ranks, check the model's plan"
         if plan.on_gpu:
             row.notes.append(f"{ranks} ranks have a GPU each; kernels and memory are one rank's")
             return row
