@@ -100,6 +100,7 @@ class Result:
     # Whether a call included the backward pass.
     train: bool = False
     quantize: str | None = None
+    ranks: int = 1
     fingerprint: str | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

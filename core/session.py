@@ -30,6 +30,8 @@ class Session:
 
 @contextlib.contextmanager
 def open_session(command: str, settings: Settings) -> Iterator[Session]:
+    if command in ("breaks", "shapes", "check"):
+        settings.refuse_ranks(command)
     run = Run(command=command, environment=_environment(settings), results=[])
     with (
         RunFolder(settings.out) as folder,

@@ -58,6 +58,7 @@ def by_workload(rows: Iterable[Row]) -> dict[str, list[Row]]:
         dtype = f"autocast to {row.dtype}" if row.autocast else row.dtype
         dtype += ", forward and backward" if row.train else ""
         dtype += f", {row.quantize}" if row.quantize and "+" not in row.path else ""
+        dtype += f", {row.ranks} ranks" if row.ranks > 1 else ""
         relation = "generated for" if getattr(row, "generated_only", False) else "on"
         groups.setdefault(f"{model} {relation} {row.device}, {dtype}", []).append(row)
     return groups

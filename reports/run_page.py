@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from crosspath.records import RAN, Run, RunResult
-from crosspath.reports import figures, quantised_page
+from crosspath.reports import collectives_page, figures, quantised_page
 from crosspath.reports.advice import advise
 from crosspath.reports.document import Block, Heading, Paragraph, Table
 from crosspath.reports.figures import MISSING, plural
@@ -37,6 +37,7 @@ def page(run: Run) -> list[Block]:
             Table(_HEADER, [_cells(row) for row in rows], "wlrrrrrrr"),
             *_throughput(rows),
             *quantised_page.beside_unquantised(rows),
+            *collectives_page.exchanges(rows),
             Paragraph(advise(rows)),
             figures.remarks(rows, {row.path: _remarks(row) for row in rows}),
         ]

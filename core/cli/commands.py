@@ -44,7 +44,7 @@ def crosspath_command(
 
 
 # For the commands that only trace, and so neither judge nor time.
-_NOT_FOR_TRACING = ("paths", "tolerance", "memory")
+_NOT_FOR_TRACING = ("paths", "tolerance", "memory", "ranks")
 
 
 @app.command()
@@ -72,7 +72,7 @@ def breaks(models: flags.Models, **shared: Any) -> None:
 
 
 @app.command()
-@flags.shared(without=("quantize", "inputs"))
+@flags.shared(without=("quantize", "inputs", "ranks"))
 def shapes(
     models: flags.Models,
     sweep: Annotated[

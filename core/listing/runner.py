@@ -86,6 +86,7 @@ def generate_kernels(
             f"--target generates Inductor's default kernels, and not those of {others[0]}.",
             "Leave --paths out.",
         )
+    settings.refuse_ranks("--target")
     if settings.quantize:
         raise CrosspathError("--target does not go with --quantize.", "Leave one of them out.")
     with open_session("kernels", settings) as session:

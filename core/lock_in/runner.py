@@ -54,7 +54,7 @@ def assess(recipes: Sequence[Recipe], settings: Settings) -> Run:
 
 def conclude(run: Run, recipes: Sequence[Recipe], settings: Settings) -> list[PortabilityResult]:
     """`run` is from a PortabilityContest."""
-    plain = replace(settings, paths=(), quantize=None, out=None)
+    plain = replace(settings, paths=(), quantize=None, ranks=1, out=None)
     generated = generate_kernels(recipes, _CHIPS, plain, stages=False).results
     groups: dict[tuple[str, str], list[RunResult]] = {}
     for row in run.results:
@@ -73,6 +73,7 @@ def _result(rows: list[RunResult], generated: list[RunResult]) -> PortabilityRes
         result.status, result.reason, result.stage = "ok", None, None
     again = ["crosspath", "portability", first.model, "--device", "cuda", "--dtype", first.dtype]
     again += [part for name, value in first.params.items() for part in ("--set", f"{name}={value}")]
+    again += ["--ranks", str(first.ranks)] if first.ranks > 1 else []
     routes = first.details.pop("routes")
     result.answers = Evidence(rows, generated, routes, shlex.join(again)).answers()
     result.rows = [replace(row, files={}) for row in (*rows, *generated)]

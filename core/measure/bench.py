@@ -21,6 +21,7 @@ from crosspath.models.workload.snapshot import load_snapshot
 from crosspath.models.workload.workload import Inputs, Outcome
 from crosspath.paths.contract import Compiled, Target
 from crosspath.paths.registry import PathInfo
+from crosspath.ranks.lockstep import agreed
 from crosspath.records import OutputCheck, Status
 from crosspath.settings import Settings
 from crosspath.workers.messages import StageListener
@@ -112,10 +113,12 @@ class Bench:
         try:
             # The first calls pay for waking the cores and the device up, and are dropped.
             awake = time.perf_counter() + _WAKING_S
-            while time.perf_counter() < awake:
+            while agreed(time.perf_counter() < awake):
                 call(self.ready(inputs, bound))
             end = time.perf_counter() + seconds
-            while not times or (time.perf_counter() < end and len(times) < _MOST_CALLS_A_ROUND):
+            while agreed(
+                not times or (time.perf_counter() < end and len(times) < _MOST_CALLS_A_ROUND)
+            ):
                 bound = self.ready(inputs, bound)
                 start = time.perf_counter_ns()
                 call(bound)

@@ -13,6 +13,7 @@ from crosspath.measure.building import build_plans
 from crosspath.measure.plans import Plan
 from crosspath.models.workload.recipe import Recipe
 from crosspath.paths.registry import PathInfo
+from crosspath.ranks.jobs import job_for
 from crosspath.records import Run, RunResult, ShapesResult
 from crosspath.session import Session, open_session
 from crosspath.settings import Settings
@@ -110,7 +111,8 @@ class Contest(ABC, Generic[Row]):
         crew, row = self.session.crew, self.rows[label]
         folder = folder or crew.new_folder()
         arguments = (self.paths[label], row.device, self.settings)
-        worker = crew.spawn(job or self.job, *arguments, on_gpu=row.device != "cpu", folder=folder)
+        job = job or job_for(self.paths[label], self.settings.ranks) or self.job
+        worker = crew.spawn(job, *arguments, on_gpu=row.device != "cpu", folder=folder)
         return Entrant(row, worker, folder)
 
     def drop(self, entrant: Entrant[Row], failure: Failure) -> None:
