@@ -11,7 +11,7 @@ from torch import fx
 from torch._inductor import dependencies, ir
 from torch._inductor.virtualized import V
 
-from crosspath.capture.kernels import aten_work, fx_ops
+from crosspath.capture.kernels import aten_work, collective_ops, fx_ops
 from crosspath.capture.kernels.arithmetic import UnknownSize, total
 from crosspath.capture.kernels.drafts import Draft
 from crosspath.kernel_records import Kernel
@@ -96,6 +96,7 @@ def _computed_by(step: Any) -> set[fx.Node]:
         node
         for node in seen
         if fx_ops.does_work(node) and (step.is_template() or not _is_product(node))
+        if not collective_ops.kind_of(node.target)
     }
 
 
