@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from crosspath.api import breaks, check, compare, fusion, kernels, portability, run, shapes
+    from crosspath.differences import diff
     from crosspath.doctor_checks import doctor
     from crosspath.errors import CrosspathError
     from crosspath.models.workload.catalog import list_models
@@ -18,6 +19,7 @@ __all__ = [
     "breaks",
     "check",
     "compare",
+    "diff",
     "doctor",
     "fusion",
     "kernels",
@@ -33,6 +35,7 @@ __all__ = [
 _HOMES = {
     "CrosspathError": "errors",
     "Run": "records",
+    "diff": "differences",
     "doctor": "doctor_checks",
     "list_models": "models.workload.catalog",
     "load": "store",

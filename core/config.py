@@ -1,6 +1,5 @@
 """`[tool.crosspath]` in the nearest pyproject.toml."""
 
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,10 @@ from typing import Any
 import msgspec
 
 from crosspath.errors import CrosspathError, suggest
-from crosspath.files import read_text
+from crosspath.files import parse_toml, read_text
 
 BASELINE_NAME = "crosspath-baseline.json"
+MOST_MEGABYTES = 1
 
 
 class Table(msgspec.Struct, rename="kebab"):
@@ -60,7 +60,11 @@ def find_config(start: Path) -> Config:
 
 def _read_table(file: Path) -> Table:
     try:
-        table = tomllib.loads(read_text(file)).get("tool", {}).get("crosspath", {})
+        tools = parse_toml(file, read_text(file, MOST_MEGABYTES)).get("tool", {})
+    except ValueError as error:
+        raise CrosspathError(f"{file} is not valid TOML: {error}.") from error
+    table = tools.get("crosspath", {}) if isinstance(tools, dict) else {}
+    try:
         keys = Table.__struct_encode_fields__
         for key in table if isinstance(table, dict) else ():
             if key not in keys:
@@ -69,7 +73,5 @@ def _read_table(file: Path) -> Table:
                     f"The keys are: {', '.join(keys)}.",
                 )
         return msgspec.convert(table, Table)
-    except tomllib.TOMLDecodeError as error:
-        raise CrosspathError(f"{file} is not valid TOML: {error}.") from error
     except msgspec.ValidationError as error:
         raise CrosspathError(f"{file}: in [tool.crosspath], {error}.") from error

@@ -1,22 +1,36 @@
 """Reading and writing files that people keep."""
 
 import codecs
+import contextlib
+import json
 import os
+import re
 import secrets
+import tomllib
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from crosspath.errors import CrosspathError
 
+MOST_LEVELS = 64
 _MARKED_ENCODINGS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# tomllib takes quadratic time and memory over a long dotted key, so one is looked for first.
+_TOO_DEEP_A_KEY = re.compile(
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MOST_LEVELS}}}"""
+)
 
 
-def write_atomically(file: Path, text: str) -> None:
-    """A reader sees the old content or the new, whenever we are stopped."""
+def write_atomically(file: Path, text: str, make_way: Callable[[], None] | None = None) -> None:
+    """A reader sees the old content or the new, whenever we are stopped.
+
+    `make_way` is called once the new content is safely on the disk.
+    """
     file = file.resolve()  # through a link, not over it
     partial = file.with_name(f".{file.name}.{secrets.token_hex(4)}.partial")
     try:
@@ -24,6 +38,8 @@ def write_atomically(file: Path, text: str) -> None:
             stream.write(text)
             stream.flush()
             os.fsync(stream.fileno())
+        if make_way:
+            make_way()
         partial.replace(file)
     except OSError as error:
         raise CrosspathError(
@@ -31,7 +47,7 @@ def write_atomically(file: Path, text: str) -> None:
             "Check that the folder exists, is writable and has room.",
         ) from error
     finally:
-        if partial.exists():
+        with contextlib.suppress(OSError):
             partial.unlink()
 
 
@@ -50,14 +66,77 @@ def write_new(file: Path, text: str) -> None:
     write_atomically(file, text)
 
 
-def read_text(file: Path) -> str:
+def read_text(file: Path, most_megabytes: int) -> str:
     """The text however an editor saved it: with a BOM, as UTF-16, or with CRLF."""
+    most = most_megabytes * 1_000_000
     try:
+        if not file.is_file():  # a pipe or a device has no size, and may never end
+            raise CrosspathError(f"{file} is not an ordinary file.", "Name a file.")
+        if (size := file.stat().st_size) > most:
+            raise CrosspathError(
+                f"{file} has {size:,} bytes, and the limit for such a file is {most_megabytes} MB.",
+                "Check that it is the right file, or split it.",
+            )
         data = file.read_bytes()
     except OSError as error:
         raise CrosspathError(f"{file} could not be read: {error.strerror}.") from error
     encoding = next((name for bom, name in _MARKED_ENCODINGS if data.startswith(bom)), "utf-8-sig")
     try:
-        return data.decode(encoding).replace("\r\n", "\n")
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        raise CrosspathError(f"{file} is not UTF-8 text.", "Save it as UTF-8.") from error
+        cause = f"is not {encoding.removesuffix('-sig').upper()} text, or is cut short"
+        raise CrosspathError(f"{file} {cause}.", "Save it whole, as UTF-8.") from error
+    if "\0" in text:
+        raise CrosspathError(
+            f"{file} holds NUL bytes: it is binary, or UTF-16 with no byte order mark.",
+            "Save it as UTF-8.",
+        )
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_json(file: Path, text: str) -> Any:
+    """Raises ValueError if it is not JSON."""
+    if not text.strip():
+        raise ValueError("it is empty")
+    return _parse(file, text, json.loads)
+
+
+def parse_toml(file: Path, text: str) -> Any:
+    """Raises ValueError if it is not TOML."""
+    if _TOO_DEEP_A_KEY.search(text):
+        raise _too_deep(file)
+    return _parse(file, text, tomllib.loads)
+
+
+def refuse_newer_format(file: Path, stored: Any, newest: int) -> None:
+    version = stored.get("format") if isinstance(stored, dict) else None
+    if isinstance(version, int) and version > newest:
+        raise CrosspathError(
+            f"{file} has format {version}, and this crosspath reads up to {newest}.",
+            "Upgrade crosspath.",
+        )
+
+
+def _parse(file: Path, text: str, loads: Callable[[str], Any]) -> Any:
+    try:
+        parsed = loads(text)
+    except RecursionError:
+        raise _too_deep(file) from None
+    level = [[parsed]]
+    for _ in range(MOST_LEVELS + 1):
+        level = [
+            list(inner.values()) if isinstance(inner, dict) else inner
+            for outer in level
+            for inner in outer
+            if isinstance(inner, (dict, list))
+        ]
+    if level:
+        raise _too_deep(file)
+    return parsed
+
+
+def _too_deep(file: Path) -> CrosspathError:
+    return CrosspathError(
+        f"{file} is nested more than {MOST_LEVELS} levels deep, which is the limit.",
+        "Check that it is the right file.",
+    )

@@ -152,6 +152,8 @@ class RunResult(KernelListing, Result):
     took_effect: bool = True
     details: dict[str, Any] = field(default_factory=dict)
     samples_ms: list[list[float]] = field(default_factory=list)
+    # For each kind of fixed work, its time after each round: how fast the machine was then.
+    calibration_ms: dict[str, list[float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -255,6 +257,33 @@ class PortabilityResult(Result):
     rows: list[RunResult] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Difference(Change):
+    """One difference between two runs."""
+
+    # For a kernel, the lines of its code that differ, as in a unified diff.
+    code_diff: str | None = None
+
+
+@dataclass(kw_only=True)
+class DiffResult(Result):
+    """A row of `diff`. Its key and status are the later run's, if that has the row."""
+
+    # The command whose row this is.
+    command: str
+    # Each pair is before and after, with None where a run lacks it.
+    statuses: tuple[Status | None, Status | None]
+    latencies_ms: tuple[Interval | None, Interval | None] = (None, None)
+    kernel_counts: tuple[int | None, int | None] = (None, None)
+    break_counts: tuple[int | None, int | None] = (None, None)
+    compile_counts: tuple[int | None, int | None] = (None, None)
+    # How many times longer the machine took over the same work, and the row beyond that.
+    drift: Interval | None = None
+    slowdown: Interval | None = None
+    changes: list[Difference] = field(default_factory=list)
+    passed: bool = True
+
+
 @dataclass(kw_only=True)
 class Run:
     """The answer to one command."""
@@ -280,6 +309,11 @@ class Run:
 
         return render([self], "markdown")
 
+    def _repr_html_(self) -> str:
+        from crosspath.reports import for_notebook
+
+        return for_notebook(self)
+
 
 RESULT_TYPES: dict[str, type[Result]] = {
     "run": RunResult,
@@ -289,4 +323,5 @@ RESULT_TYPES: dict[str, type[Result]] = {
     "breaks": BreaksResult,
     "check": CheckResult,
     "shapes": ShapesResult,
+    "diff": DiffResult,
 }

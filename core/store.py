@@ -2,25 +2,48 @@
 
 import contextlib
 import fcntl
-import json
 import os
 import re
 import secrets
 import threading
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Self
+from typing import Any, Self, TypedDict
 
 import msgspec
 
 from crosspath.errors import CrosspathError
-from crosspath.files import read_text, write_atomically, write_new
+from crosspath.files import parse_json, read_text, refuse_newer_format, write_atomically, write_new
 from crosspath.kernel_files import kernel_files
 from crosspath.records import FORMAT, RESULT_TYPES, Run
 
 RUN_FILE = "run.json"
 DEFAULT_ROOT = Path(".crosspath/runs")
+MOST_MEGABYTES = 512
 _LIST_OF_NUMBERS = re.compile(r"\[\n[\d\s,.e+-]+\]")
+_HINT = "Name a folder that --out wrote, or a file of --format json."
+# A run as a record, or the path where it is stored.
+Source = Run | str | os.PathLike[str]
+
+
+class _Gpu(TypedDict):
+    name: str
+
+
+class _Hardware(TypedDict, total=False):
+    cpu: str
+    memory_bytes: int
+    gpus: list[_Gpu]
+
+
+class _Environment(TypedDict, total=False):
+    """The parts that reports rely on."""
+
+    started: str
+    versions: dict[str, str]
+    hardware: _Hardware
+    settings: dict[str, Any]
 
 
 def new_run_folder() -> Path:
@@ -28,16 +51,17 @@ def new_run_folder() -> Path:
 
 
 def latest_run() -> Path:
-    runs = sorted(DEFAULT_ROOT.glob(f"*/{RUN_FILE}"), key=lambda file: file.stat().st_mtime_ns)
+    files = [*DEFAULT_ROOT.glob(f"*/{RUN_FILE}"), *DEFAULT_ROOT.glob(f"*/*/{RUN_FILE}")]
+    runs = sorted(files, key=lambda file: file.stat().st_mtime_ns)
     if not runs:
         raise CrosspathError(
             f"there is no stored run in {DEFAULT_ROOT}.",
             "Name a run's folder, or make one with `crosspath run MODEL`.",
         )
-    return runs[-1]
+    return DEFAULT_ROOT / runs[-1].relative_to(DEFAULT_ROOT).parts[0]
 
 
-def to_json(run: Run) -> str:
+def to_json(run: Run | dict[str, Any]) -> str:
     """Strict JSON: a NaN or an infinity becomes null, and an object of the user's its repr."""
     text = msgspec.json.format(msgspec.json.encode(run, enc_hook=repr), indent=1).decode()
     return _LIST_OF_NUMBERS.sub(lambda found: "".join(found[0].split()), text) + "\n"
@@ -45,24 +69,50 @@ def to_json(run: Run) -> str:
 
 def load(path: str | os.PathLike[str]) -> Run:
     """Opens a stored run, given its folder or its JSON file."""
-    file = Path(path) / RUN_FILE if Path(path).is_dir() else Path(path)
-    hint = "Name a folder that --out wrote, or a file of --format json."
-    if not file.is_file():
-        raise CrosspathError(f"there is no stored run at {path}.", hint)
+    run, *more = load_all(path)
+    if more:
+        raise CrosspathError(
+            f"{path} holds {len(more) + 1} runs, and one is needed here.",
+            "Name one run's own folder or file. `crosspath report` shows them all.",
+        )
+    return run
+
+
+def load_all(source: Source) -> list[Run]:
+    """Also opens a folder whose sub-folders are runs, and a file that holds a list of runs."""
+    if isinstance(source, Run):
+        return [source]
+    path = Path(source)
+    files = [path / RUN_FILE if path.is_dir() else path]
+    if path.is_dir() and not files[0].exists():
+        files = sorted(path.glob(f"*/{RUN_FILE}"), key=_in_natural_order)
+    runs = [run for file in files if file.exists() for run in _read(file)]
+    if not runs:
+        raise CrosspathError(f"there is no stored run at {source}.", _HINT)
+    return runs
+
+
+def _in_natural_order(file: Path) -> str:
+    """So that shard-2 comes before shard-10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), file.parent.name)
+
+
+def _read(file: Path) -> list[Run]:
     try:
-        stored = json.loads(read_text(file))
-        version = stored.get("format") if isinstance(stored, dict) else None
-        if isinstance(version, int) and version > FORMAT and "results" in stored:
-            raise CrosspathError(
-                f"{file} has format {version}, and this crosspath reads up to {FORMAT}.",
-                "Upgrade crosspath.",
-            )
-        run = msgspec.convert(stored, Run)
-        if run.command not in RESULT_TYPES:
-            raise ValueError(f"it is from the unknown command {run.command!r}")
-        run.results = [msgspec.convert(row, RESULT_TYPES[run.command]) for row in run.results]
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise CrosspathError(f"{file} is not a whole crosspath run: {error}.", hint) from error
+        stored = parse_json(file, read_text(file, MOST_MEGABYTES))
+        return [_convert(file, one) for one in (stored if isinstance(stored, list) else [stored])]
+    except (ValueError, msgspec.ValidationError) as error:
+        raise CrosspathError(f"{file} is not a whole crosspath run: {error}.", _HINT) from error
+
+
+def _convert(file: Path, stored: Any) -> Run:
+    if isinstance(stored, dict) and "results" in stored:  # others' files have a `format` too
+        refuse_newer_format(file, stored, FORMAT)
+    run = msgspec.convert(stored, Run)
+    if run.command not in RESULT_TYPES:
+        raise ValueError(f"it is from the unknown command {run.command!r}")
+    msgspec.convert(run.environment, _Environment)
+    run.results = [msgspec.convert(row, RESULT_TYPES[run.command]) for row in run.results]
     return run
 
 
@@ -87,19 +137,18 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
         for folder in () if self._saved else self._created:
             with contextlib.suppress(OSError):  # left if anything else came to be in it
                 folder.rmdir()
+        if self._descriptor is not None:
+            os.close(self._descriptor)
 
     def save(self, run: Run) -> None:
         if self.folder is None:
             return
         with self._saving:
-            if not self._saved:
-                self._set_aside_earlier(self.folder)
-            write_atomically(self.folder / RUN_FILE, to_json(run))
+            make_way = None if self._saved else partial(self._set_aside_earlier, self.folder)
+            write_atomically(self.folder / RUN_FILE, to_json(run), make_way)
             self._saved = True
             for name, text in kernel_files(run).items() if run.complete else ():
                 write_new(self.folder / name, text)
@@ -120,6 +169,7 @@ class RunFolder:
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
+            self._created = []  # the other run has the folder now, though it may still be empty
             raise CrosspathError(
                 f"another run is writing to {folder}.", "Wait for it, or give --out another folder."
             ) from error

@@ -1,6 +1,5 @@
 """Records rendered for a person or a program. Nothing here imports torch."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,9 +7,11 @@ from functools import partial
 from crosspath.errors import CrosspathError, suggest
 from crosspath.records import Run
 from crosspath.reports import (
+    across_runs,
     breaks_page,
     check_page,
     code_page,
+    diff_page,
     document,
     flat,
     fusion_page,
@@ -19,9 +20,9 @@ from crosspath.reports import (
     run_page,
     shapes_page,
 )
-from crosspath.store import load, to_json
+from crosspath.store import Source, load_all, to_json
 
-FORMATS = ("table", "markdown", "csv", "json")
+FORMATS = ("table", "markdown", "csv", "json", "html")
 
 
 def check_format(name: str) -> str:
@@ -52,14 +53,45 @@ def render(runs: Sequence[Run], format: str, view: View | None = None) -> str:
     wanted = view.show or (view.stage and "all")
     if wanted:
         runs = [code_page.narrowed(run, wanted) for run in runs]
+    joined = across_runs.join_shards(runs)
+    sides = [] if wanted else across_runs.columns(joined)
     if check_format(format) == "csv":
-        return flat.to_csv(runs)
+        return flat.to_csv(joined, across_runs.labels(sides))
     if format == "json":
-        texts = [to_json(run) for run in runs]
-        return texts[0] if len(texts) == 1 else f"[{','.join(texts)}]\n"
+        return _to_json(runs, across_runs.warnings(sides))
+    if format == "html" and not wanted:
+        from crosspath.reports import web
+
+        return web.report(joined, sides, view.by)
+    pages = [block for run in joined for block in _page(run, view, wanted)]
+    return render_blocks([*across_runs.page(sides), *pages], format, view.colour)
+
+
+def render_blocks(blocks: Sequence[document.Block], format: str, colour: bool = False) -> str:
+    if format == "html":
+        from crosspath.reports import web
+
+        return web.plain_page(blocks)
+    return document.to_text(blocks, colour) if format == "table" else document.to_markdown(blocks)
+
+
+def for_notebook(run: Run) -> str:
+    from crosspath.reports import web
+
+    return web.fragment(_page(run, View(), None))
+
+
+def _to_json(runs: Sequence[Run], warnings: list[str]) -> str:
+    if len(runs) == 1:
+        return to_json(runs[0])
+    return f"[{','.join(to_json(vars(run) | {'across_runs': warnings}) for run in runs)}]\n"
+
+
+def _page(run: Run, view: View, wanted: str | None) -> list[document.Block]:
     pages: dict[str, Callable[[Run], list[document.Block]]] = {
         "run": run_page.page,
         "breaks": breaks_page.page,
+        "diff": diff_page.page,
         "check": check_page.page,
         "shapes": shapes_page.page,
         "kernels": kernels_page.page,
@@ -69,14 +101,11 @@ def render(runs: Sequence[Run], format: str, view: View | None = None) -> str:
     if wanted:
         code = partial(code_page.page, wanted=wanted, stage=view.stage or "source")
         pages |= dict.fromkeys(("run", "kernels", "fusion"), code)
-    blocks = [block for run in runs for block in pages[run.command](run)]
-    if format == "table":
-        return document.to_text(blocks, view.colour)
-    return document.to_markdown(blocks)
+    return pages[run.command](run)
 
 
 def report(
-    *runs: Run | str | os.PathLike[str],
+    *runs: Source,
     format: str = "table",
     show: str | int | None = None,
     stage: str | None = None,
@@ -87,4 +116,4 @@ def report(
     `show`, `stage` and `by` are the flags of `kernels` and `fusion`.
     """
     view = View(None if show is None else str(show), stage, by)
-    return render([run if isinstance(run, Run) else load(run) for run in runs], format, view)
+    return render([run for source in runs for run in load_all(source)], format, view)

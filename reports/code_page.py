@@ -67,7 +67,7 @@ def first_kernel(row: RunResult) -> list[Block]:
     if kernel is None:
         return []
     source = row.files[kernel.files["source"]]
-    blocks = [*_about(row, kernel), Code(source[max(0, source.find("@triton.jit")) :], "python")]
+    blocks = [*_about(row, kernel), Code(words.without_preamble(source), "python")]
     for stage in (stage for stage in ("sass", "amdgcn") if stage in kernel.files):
         lines = row.files[kernel.files[stage]].splitlines()
         instructions = [line for line in lines if re.match(r"/\*\w+\*/|\s+[a-z]+_\w+ ", line)]

@@ -1,5 +1,6 @@
 """A page is built once, as blocks of plain text, and rendered for a terminal or as Markdown."""
 
+import html
 import re
 import textwrap
 from collections.abc import Sequence
@@ -46,7 +47,15 @@ class Code:
         return "\n".join(map(printable, self.text.expandtabs(4).rstrip().split("\n")))
 
 
-Block = Heading | Paragraph | Bullets | Table | Code
+@dataclass(frozen=True)
+class Folded:
+    """Closed until asked for, where the format can do that."""
+
+    summary: str
+    blocks: Sequence["Block"]
+
+
+Block = Heading | Paragraph | Bullets | Table | Code | Folded
 
 
 def printable(text: str) -> str:
@@ -63,6 +72,8 @@ def to_text(blocks: Sequence[Block], colour: bool = False) -> str:
             parts.append("\n".join(_wrap(item, "- ", "  ") for item in block.items))
         elif isinstance(block, Code):
             parts.append(_highlighted(block) if colour else block.printable)
+        elif isinstance(block, Folded):
+            parts += [_wrap(block.summary), to_text(block.blocks, colour).rstrip()]
         else:
             parts.append(_wrap(block.text))
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -80,6 +91,9 @@ def to_markdown(blocks: Sequence[Block]) -> str:
         elif isinstance(block, Code):
             fence = "``" + max(re.findall("`+", block.text), key=len, default="`")
             parts.append(f"{fence}{block.language}\n{block.printable}\n{fence}")
+        elif isinstance(block, Folded):
+            opening = f"<details><summary>{html.escape(printable(block.summary))}</summary>"
+            parts += [opening, to_markdown(block.blocks).rstrip(), "</details>"]
         else:
             parts.append(("### " if isinstance(block, Heading) else "") + _escape(block.text))
     return "\n\n".join(filter(None, parts)) + "\n"

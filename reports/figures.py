@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from crosspath.records import Interval, Result, Run
+from crosspath.records import Interval, Result, Run, RunResult
 from crosspath.reports.document import Block, Bullets, Paragraph
 
 MISSING = "–"
@@ -25,6 +25,12 @@ def latency(interval: Interval | None) -> str:
         return MISSING
     reach = max(interval.high - interval.median, interval.median - interval.low) / interval.median
     return f"{significant(interval.median)} ±{max(reach, 0.01):.0%}"
+
+
+def speed(row: RunResult) -> str:
+    if row.speedup is None:
+        return MISSING
+    return "tie" if row.versus_eager == "tie" else f"{row.speedup.median:.2f}×"
 
 
 def seconds(value: float) -> str:

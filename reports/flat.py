@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -11,10 +11,18 @@ from crosspath.records import Result, Run
 from crosspath.reports.document import printable
 from crosspath.reports.figures import assignments
 
-_INTERVALS = ("latency_ms", "speedup")
+_INTERVALS = ("latency_ms", "speedup", "drift", "slowdown", "latency_ms_before", "latency_ms_after")
+_BEFORE_AND_AFTER = {
+    "statuses": "status",
+    "latencies_ms": "latency_ms",
+    "kernel_counts": "kernels",
+    "break_counts": "breaks",
+    "compile_counts": "compiles",
+}
 _TOO_DEEP = (
     "outputs",
     "samples_ms",
+    "calibration_ms",
     "traceback",
     "steps",
     "kernels",
@@ -24,6 +32,7 @@ _TOO_DEEP = (
     "answers",
 )
 _LINE_FOR_EACH = {
+    "diff": ("changes", "change_"),
     "portability": ("answers", ""),
     "shapes": ("steps", "step_"),
     "kernels": ("kernels", "kernel."),
@@ -31,9 +40,15 @@ _LINE_FOR_EACH = {
 }
 
 
-def to_csv(runs: Sequence[Run]) -> str:
+def to_csv(runs: Sequence[Run], marks: Mapping[int, dict[str, str]] | None = None) -> str:
+    """`marks` has further columns for a row, by its `id`."""
     return table_to_csv(
-        [line for run in runs for row in run.results for line in _lines(row, run.command)]
+        [
+            line | (marks or {}).get(id(row), {})
+            for run in runs
+            for row in run.results
+            for line in _lines(row, run.command)
+        ]
     )
 
 
@@ -41,7 +56,10 @@ def _lines(result: Result, command: str) -> list[dict[str, Any]]:
     row = msgspec.to_builtins(result, enc_hook=repr)
     key, prefix = _LINE_FOR_EACH.get(command, ("", ""))
     parts = [{prefix + k: v for k, v in flatten(part).items()} for part in row.get(key) or ()]
-    own = flatten(row)
+    for name, pair in _BEFORE_AND_AFTER.items() if command == "diff" else ():
+        before, after = row.pop(name)
+        row |= {f"{pair}_before": before, f"{pair}_after": after}
+    own = flatten({name: value for name, value in row.items() if name != key})
     return [own | part for part in parts or [{}]]
 
 

@@ -46,6 +46,11 @@ def ops(names: Sequence[str]) -> str:
     return " ".join(name if count == 1 else f"{name}×{count}" for name, count in counts.items())
 
 
+def without_preamble(source: str) -> str:
+    """Above a Triton kernel stand Inductor's imports and settings."""
+    return source[max(0, source.find("@triton.jit")) :]
+
+
 def bound(row: RunResult) -> str | None:
     if row.bound_by is None:
         return None

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from crosspath.models.workload.catalog import Block as ReferenceBlock
 from crosspath.models.workload.recipe import FORMS
 from crosspath.records import FORMAT
-from crosspath.reports import check_format, document, flat
+from crosspath.reports import check_format, flat, render_blocks
 from crosspath.reports.document import Block, Paragraph, Table
 from crosspath.reports.figures import assignments
 
@@ -43,4 +43,4 @@ def _render(records: Sequence[Any], page: list[Block], format: str) -> str:
         return json.dumps({"format": FORMAT, "results": results}, indent=1) + "\n"
     if format == "csv":
         return flat.table_to_csv([flat.flatten(result) for result in results])
-    return document.to_text(page) if format == "table" else document.to_markdown(page)
+    return render_blocks(page, format)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from crosspath.records import RAN, Run, RunResult
 from crosspath.reports import figures, quantised_page
 from crosspath.reports.advice import advise
-from crosspath.reports.document import Block, Heading, Paragraph, Table
+from crosspath.reports.document import Block, Bullets, Heading, Paragraph, Table
 from crosspath.reports.figures import MISSING, plural
 from crosspath.reports.kernel_words import bytes_moved, size
 
@@ -32,17 +32,35 @@ _MOST_BREAKS_NAMED = 3
 def page(run: Run) -> list[Block]:
     blocks: list[Block] = []
     for title, rows in figures.by_workload(run.results).items():
-        blocks += [
-            Heading(title),
-            Table(_HEADER, [_cells(row) for row in rows], "wlrrrrrrr"),
-            *_throughput(rows),
-            *quantised_page.beside_unquantised(rows),
-            Paragraph(advise(rows)),
-            figures.remarks(rows, {row.path: _remarks(row) for row in rows}),
-        ]
+        blocks += [Heading(title), *tables(rows), Paragraph(advise(rows)), remarks(rows)]
     if any(row.compile_s and row.compile_overlapped for row in run.results):
         blocks.append(Paragraph(figures.OVERLAPPED))
     return blocks + figures.footer(run, ("torch", "onnxruntime", "jax"))
+
+
+def tables(rows: Sequence[RunResult]) -> list[Block]:
+    return [
+        Table(_HEADER, [_cells(row) for row in rows], "wlrrrrrrr"),
+        *_throughput(rows),
+        *quantised_page.beside_unquantised(rows),
+        *_collectives(rows),
+    ]
+
+
+def remarks(rows: Sequence[RunResult]) -> Bullets:
+    return figures.remarks(rows, {row.path: _remarks(row) for row in rows})
+
+
+def _collectives(rows: Sequence[RunResult]) -> list[Block]:
+    lines = []
+    for row in rows:
+        for kind in dict.fromkeys(found.kind for found in row.collectives or ()):
+            alike = [found for found in row.collectives or () if found.kind == kind]
+            times = [found.time_ms for found in alike]
+            took = MISSING if None in times else figures.significant(sum(filter(None, times)))
+            sent = figures.size(sum(found.bytes for found in alike))
+            lines.append([row.path, kind, str(len(alike)), sent, took])
+    return [Table(("path", "collective", "calls", "size", "ms"), lines, "llrrr")] if lines else []
 
 
 def _cells(row: RunResult) -> list[str]:
@@ -53,7 +71,7 @@ def _cells(row: RunResult) -> list[str]:
         verdict,
         figures.error(row.error),
         figures.latency(row.latency_ms),
-        _speed(row),
+        figures.speed(row),
         figures.seconds(row.compile_s) + overlapped if row.compile_s else MISSING,
         _payback(row),
         MISSING if row.peak_memory_bytes is None else figures.size(row.peak_memory_bytes),
@@ -90,12 +108,6 @@ def _kernels(row: RunResult) -> str:
     if row.kernel_count == 1:
         unit = unit.replace("launches", "launch").removesuffix("s")
     return f"{row.kernel_count} {unit}"
-
-
-def _speed(row: RunResult) -> str:
-    if row.speedup is None:
-        return MISSING
-    return "tie" if row.versus_eager == "tie" else f"{row.speedup.median:.2f}×"
 
 
 def _payback(row: RunResult) -> str:

@@ -175,6 +175,19 @@ def report(
 
 
 @app.command()
+@flags.shared("format", "traceback")
+def diff(
+    before: Annotated[Path, typer.Argument(metavar="BEFORE", help="A run's folder or file.")],
+    after: Annotated[Path, typer.Argument(metavar="AFTER", help="The run to judge against it.")],
+    **shared: Any,
+) -> None:
+    """What changed between two stored runs?"""
+    found = crosspath.diff(before, after)
+    print(crosspath.report(found, format=shared["format"]), end="", flush=True)
+    raise typer.Exit(0 if found.passed else NOT_OK)
+
+
+@app.command()
 @flags.shared("format")
 def models(**shared: Any) -> None:
     """What can I run?"""

@@ -11,10 +11,11 @@ from pathlib import Path
 import msgspec
 
 from crosspath.errors import CrosspathError
-from crosspath.files import read_text, write_atomically
+from crosspath.files import parse_json, read_text, refuse_newer_format, write_atomically
 from crosspath.records import BreakCost, CheckResult, GraphBreak
 
 BASELINE_FORMAT = 1
+MOST_MEGABYTES = 16
 
 
 class KnownBreak(msgspec.Struct, order=True, frozen=True):
@@ -77,7 +78,7 @@ def entry_for(row: CheckResult, earlier: Entry | None = None) -> Entry:
 def read_baseline(file: Path) -> Baseline | None:
     if not file.exists():
         return None
-    text = read_text(file)
+    text = read_text(file, MOST_MEGABYTES)
     afresh = "Restore it from version control, or delete it and write it again with --update."
     if conflict := re.search(r"^(<{7}|={7}|>{7})(?!\S)", text, re.MULTILINE):
         line = text.count("\n", 0, conflict.start()) + 1
@@ -86,15 +87,10 @@ def read_baseline(file: Path) -> Baseline | None:
             "Keep either side, then run `crosspath check --update`.",
         )
     try:
-        stored = json.loads(text)
-        version = stored.get("format") if isinstance(stored, dict) else None
-        if isinstance(version, int) and version > BASELINE_FORMAT:
-            raise CrosspathError(
-                f"{file} has format {version}, and this crosspath reads up to {BASELINE_FORMAT}.",
-                "Upgrade crosspath.",
-            )
+        stored = parse_json(file, text)
+        refuse_newer_format(file, stored, BASELINE_FORMAT)
         return msgspec.convert(stored, Baseline)
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+    except (ValueError, msgspec.ValidationError) as error:
         raise CrosspathError(f"{file} is not a crosspath baseline: {error}.", afresh) from error
 
 

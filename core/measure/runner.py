@@ -50,6 +50,8 @@ class RunContest(Contest[RunResult]):
         for entrant in entrants:
             del entrant.row.missing["latency_ms"]
         runners = [Runner(e.worker, e.row.samples_ms, partial(self.drop, e)) for e in entrants]
+        for runner, entrant in zip(runners, entrants, strict=True):
+            runner.calibration = entrant.row.calibration_ms
         disturbance = time_in_rounds(runners, self.settings, plan, self.seconds_a_path)
         entrants = [entrant for entrant in entrants if entrant.alive]
         for row in (entrant.row for entrant in entrants):

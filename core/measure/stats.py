@@ -27,8 +27,17 @@ def speedup(rounds: Rounds, baseline: Rounds, paired: bool) -> Interval:
     pairs = [(a, b) for a, b in zip(rounds, baseline, strict=False) if a and b]
     if paired and len(pairs) >= 3:
         return _bootstrap([median(theirs) / median(ours) for ours, theirs in pairs])
-    ours, theirs = latency(rounds), latency(baseline)
-    return Interval(theirs.median / ours.median, theirs.low / ours.high, theirs.high / ours.low)
+    return ratio(latency(baseline), latency(rounds))
+
+
+def ratio(above: Interval, below: Interval) -> Interval:
+    return Interval(above.median / below.median, above.low / below.high, above.high / below.low)
+
+
+def quietest(values: Sequence[float]) -> Interval:
+    """The median and range of the lowest quarter. Other load only ever adds time."""
+    lowest = sorted(values)[: max(3, len(values) // 4)]
+    return Interval(median(lowest), lowest[0], lowest[-1])
 
 
 def verdict(ratio: Interval) -> Versus:

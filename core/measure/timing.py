@@ -8,6 +8,7 @@ import psutil
 
 from crosspath import machine
 from crosspath.measure import stats
+from crosspath.measure.calibration import Calibration
 from crosspath.measure.plans import Plan
 from crosspath.settings import Settings
 from crosspath.workers.messages import Failure
@@ -27,6 +28,8 @@ class Runner:
     # Each round's milliseconds are added here.
     samples: list[list[float]]
     on_failure: Callable[[Failure], None]
+    # If given, the time of the calibration work after each round is added here.
+    calibration: dict[str, list[float]] | None = None
 
 
 def time_in_rounds(
@@ -49,6 +52,7 @@ def time_in_rounds(
         ask(runner, "warm_up")
     if not running:
         return None
+    calibration = Calibration(machine.allowed_cpus()[: settings.threads])
     load = _ForeignLoad([runner.worker for runner in running])
     end = time.monotonic() + seconds_each * len(running)
     for done in range(_MOST_ROUNDS):
@@ -58,6 +62,10 @@ def time_in_rounds(
         shift = done % len(running)  # so that no path is always first
         for runner in running[shift:] + running[:shift]:
             runner.samples.append(ask(runner, "time_round", _ROUND_S))
+            if runner.calibration is not None:
+                started = time.monotonic()
+                calibration.add_round(runner.calibration)
+                end += time.monotonic() - started
     foreign = load.cores()
     spare = max(0, len(machine.allowed_cpus()) - (1 if plan.on_gpu else settings.threads))
     if foreign > spare + _TOLERATED_FOREIGN_CORES:

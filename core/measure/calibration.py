@@ -1,0 +1,59 @@
+"""Fixed work, timed between rounds, by which `diff` tells a slower machine from a slower model.
+
+It runs in the parent process and uses no torch, so neither the model nor a compiler can change it,
+and it adds nothing to a worker's memory.
+"""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from statistics import median
+
+_REPEATS = 5
+# Small enough that BLAS keeps each product on one thread.
+_MATRICES = (8, 48, 48)
+_BEYOND_A_CORES_CACHE = 1 << 22
+
+
+class Calibration:
+    """Three kinds of work, since a busy neighbour slows each by another amount."""
+
+    def __init__(self, cpus: Sequence[int]) -> None:
+        import numpy as np
+
+        self._cpus = cpus
+        left, right, product = np.ones((3, *_MATRICES), np.float32)
+        source, sink = np.ones((2, _BEYOND_A_CORES_CACHE), np.uint8)
+        self._work: dict[str, Callable[[], object]] = {
+            "python": lambda: sum(len(str(number)) for number in range(2000)),
+            "matmul": lambda: [np.matmul(left, right, out=product) for _ in range(8)],
+            "memory": partial(np.copyto, sink, source),
+        }
+
+    def add_round(self, milliseconds: dict[str, list[float]]) -> None:
+        with _on(self._cpus):
+            for name, work in self._work.items():
+                work()
+                times = [_milliseconds(work) for _ in range(_REPEATS)]
+                milliseconds.setdefault(name, []).append(median(times))
+
+
+def _milliseconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter_ns()
+    work()
+    return (time.perf_counter_ns() - start) / 1e6
+
+
+@contextlib.contextmanager
+def _on(cpus: Sequence[int]) -> Iterator[None]:
+    if not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)

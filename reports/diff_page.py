@@ -1,0 +1,120 @@
+"""The report of `diff`, short enough for a comment on a pull request."""
+
+from collections.abc import Iterator, Sequence
+
+from crosspath.records import Difference, DiffResult, Run
+from crosspath.reports import figures, likeness
+from crosspath.reports.document import Block, Bullets, Code, Folded, Heading, Paragraph, Table
+from crosspath.reports.figures import MISSING, plural
+
+_HEADER = ("model", "path", "status", "latency ms", "change", "kernels", "breaks", "compiles")
+# These keep a comment within GitHub's 65,536 characters.
+_MOST_ROWS, _MOST_CHANGES, _MOST_DIFFS = 60, 30, 5
+_DIFF_LINES, _LINE_WIDTH = 30, 160
+
+
+def page(run: Run) -> list[Block]:
+    rows: list[DiffResult] = run.results
+    changes = [(_name(row, rows), change) for row in rows for change in row.changes]
+    regressions = [f"{name}: {c.located()}" for name, c in changes if c.regression]
+    others = [f"{name}: {c.located()}" for name, c in changes if not c.regression]
+    blocks: list[Block] = [Heading(f"crosspath diff: {verdict(run)}"), *_table(rows)]
+    for title, said in (("Regressions:", regressions), ("Other changes:", others)):
+        blocks += [Paragraph(title), _first_of(said)] if said else []
+    coded = [(name, change) for name, change in changes if change.code_diff]
+    blocks += [_code(name, change) for name, change in coded[:_MOST_DIFFS]]
+    if coded[_MOST_DIFFS:]:
+        blocks.append(Paragraph(f"--format json has all {len(coded)} diffs of code."))
+    remarks = figures.remarks(rows, {_name(row, rows): _remarks(row) for row in rows})
+    cautions = [*run.environment.get("warnings", ()), *remarks.items]
+    blocks += [Paragraph("Bear in mind:"), _first_of(cautions)] if cautions else []
+    return [*blocks, Paragraph(" ".join(_side(run, side) for side in ("before", "after")))]
+
+
+def verdict(run: Run) -> str:
+    changes = [change for row in run.results for change in row.changes]
+    regressions = sum(change.regression for change in changes)
+    if not changes:
+        return "nothing changed"
+    others = len(changes) - regressions
+    found = plural(regressions, "regression") if regressions else "no regression"
+    return f"{found}, {plural(others, 'other change')}" if others else found
+
+
+def _name(row: DiffResult, rows: Sequence[DiffResult]) -> str:
+    several_models = any(other.model != row.model for other in rows)
+    return f"{row.model}, {_path(row, rows)}" if several_models else _path(row, rows)
+
+
+def _path(row: DiffResult, rows: Sequence[DiffResult]) -> str:
+    device = f" on {row.device}" if any(other.device != row.device for other in rows) else ""
+    command = f" ({row.command})" if any(other.command != row.command for other in rows) else ""
+    return row.path + device + command
+
+
+def _table(rows: Sequence[DiffResult]) -> list[Block]:
+    listed = rows
+    if len(rows) > _MOST_ROWS:
+        listed = sorted(rows, key=lambda row: (row.passed, not row.changes))[:_MOST_ROWS]
+    cells = [[row.model, _path(row, rows), *_cells(row)] for row in listed]
+    shown = [i for i in range(len(_HEADER)) if any(line[i] != MISSING for line in cells)]
+    header, *lines = ([line[i] for i in shown] for line in (_HEADER, *cells))
+    more = f"{len(rows) - len(listed)} more rows are in --format json." if rows[_MOST_ROWS:] else ""
+    return [Table(header, lines, "wllrrrrr"[: len(shown)]), Paragraph(more)]
+
+
+def _cells(row: DiffResult) -> list[str]:
+    before, after = (figures.significant(i.median) if i else None for i in row.latencies_ms)
+    counts = (row.kernel_counts, row.break_counts, row.compile_counts)
+    latency = f"{before} → {after}" if before and after else _step(before, after)
+    return [_step(*row.statuses), latency, _change(row), *(_step(*pair) for pair in counts)]
+
+
+def _step(before: object, after: object) -> str:
+    old, new = (MISSING if value is None else str(value) for value in (before, after))
+    return old if old == new else f"{old} → {new}"
+
+
+def _change(row: DiffResult) -> str:
+    before, after = row.latencies_ms
+    if not (before and after):
+        return MISSING
+    if row.slowdown is None:
+        return f"{after.median / before.median:.2f}× the time"
+    is_real = any(change.kind in ("slower", "faster") for change in row.changes)
+    return f"{row.slowdown.median - 1:+.0%}" if is_real else "noise"
+
+
+def _remarks(row: DiffResult) -> Iterator[str]:
+    yield from row.warnings
+    yield from row.notes
+    if "slowdown" in row.missing:
+        yield f"latency is shown but not judged: {row.missing['slowdown']}"
+    if "drift" in row.missing:
+        yield f"the machine's drift is not allowed for: {row.missing['drift']}"
+
+
+def _first_of(items: Sequence[str]) -> Bullets:
+    more = [f"and {len(items) - _MOST_CHANGES} more, in --format json"]
+    shown = [_cut(item, 2 * _LINE_WIDTH) for item in items[:_MOST_CHANGES]]
+    return Bullets(shown + (more if items[_MOST_CHANGES:] else []))
+
+
+def _code(name: str, change: Difference) -> Folded:
+    lines = (change.code_diff or "").split("\n")
+    more = [f"@@ {plural(len(lines) - _DIFF_LINES, 'more line')}"] if lines[_DIFF_LINES:] else []
+    shown = [_cut(line, _LINE_WIDTH) for line in lines[:_DIFF_LINES]]
+    summary = _cut(f"Code on {name}: {change.located()}", _LINE_WIDTH)
+    return Folded(summary, [Code("\n".join(shown + more), "diff")])
+
+
+def _cut(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 1]}…"
+
+
+def _side(run: Run, side: str) -> str:
+    environment = run.environment.get(side, {})
+    devices = environment.get("settings", {}).get("devices") or ["cpu"]
+    used = ", ".join(dict.fromkeys(likeness.hardware_name(environment, d) for d in devices))
+    torch = environment.get("versions", {}).get("torch", "?")
+    return f"{side.capitalize()}: {used}, torch {torch}, {environment.get('started', 'undated')}."

@@ -1,0 +1,78 @@
+"""Whether rows from different runs can fairly be set beside each other."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from crosspath.records import Result, Run
+from crosspath.reports.figures import assignments
+
+_PACKAGES = ("torch", "onnxruntime", "jax")
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A row, with the run that says where it was made."""
+
+    run: Run
+    row: Any
+
+
+def workload(row: Result) -> tuple[str, str, bool, bool]:
+    return assignments(dict(sorted(row.params.items()))), row.dtype, row.autocast, row.train
+
+
+def hardware_name(environment: Mapping[str, Any], device: str) -> str:
+    hardware = environment.get("hardware", {})
+    if device == "cpu":
+        return hardware.get("cpu", "unknown CPU")
+    names = dict.fromkeys(gpu["name"] for gpu in hardware.get("gpus", []))
+    return " or ".join(names) if names and device.startswith("cuda") else device
+
+
+def differences(entries: Mapping[str, Entry]) -> Iterator[str]:
+    """A sentence for each way in which these rows, by label, were not given the same task."""
+    facts = {label: _task(entry) | _software(entry) for label, entry in entries.items()}
+    model = next(iter(entries.values())).row.model
+    for name in dict.fromkeys(name for known in facts.values() for name in known):
+        values = {label: known[name] for label, known in facts.items() if name in known}
+        if len(set(values.values())) > 1:
+            said = ", ".join(f"{label}: {value}" for label, value in values.items())
+            subject = "The runs" if name in (*_PACKAGES, "threads", "model") else f"Runs of {model}"
+            yield f"{subject} differ in {name} ({said})."
+
+
+def unlike_for_timing(old: Entry, new: Entry) -> list[str]:
+    """What rules out blaming a change of latency on the code.
+
+    New weights, options or versions do not: a commit can bring those.
+    """
+    before, after = (
+        _task(entry) | {"hardware": hardware_name(entry.run.environment, entry.row.device)}
+        for entry in (old, new)
+    )
+    names = ("hardware", "threads", "--set", "precision", "--train")
+    return [name for name in names if name in before.keys() & after if before[name] != after[name]]
+
+
+def _task(entry: Entry) -> dict[str, str]:
+    row, settings = entry.row, entry.run.environment.get("settings", {})
+    facts = {
+        "model": row.model,
+        "--set": workload(row)[0] or "none",
+        "precision": f"autocast to {row.dtype}" if row.autocast else row.dtype,
+        "--train": "on" if row.train else "off",
+        "--quantize": row.quantize or "none",
+        "mode": row.mode,
+        "weights or inputs": row.fingerprint,
+        "compile options": assignments(row.options) or "none",
+        "--tolerance": settings.get("tolerance") or "default",
+        "threads": settings.get("threads") if row.device == "cpu" else None,
+    }
+    return {name: str(value) for name, value in facts.items() if value}
+
+
+def _software(entry: Entry) -> dict[str, str]:
+    versions = entry.run.environment.get("versions", {})
+    own = {"onnx": "onnxruntime", "xla": "jax"}.get(entry.row.path.partition(":")[0])
+    return {name: versions[name] for name in ("torch", own) if name in versions}
