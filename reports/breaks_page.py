@@ -9,13 +9,13 @@ from crosspath.reports.figures import COSTS, plural
 def page(run: Run) -> list[Block]:
     blocks: list[Block] = []
     for title, (row, *_) in figures.by_workload(run.results).items():
-        blocks += [Heading(title), Paragraph(_summary(row))]
+        blocks += [Heading(title), Paragraph(summary(row))]
         blocks += [_site(found) for found in row.breaks or ()]
         blocks.append(figures.remarks([row], {row.path: row.warnings + row.notes}))
     return blocks + figures.footer(run, ["torch"])
 
 
-def _summary(row: BreaksResult) -> str:
+def summary(row: BreaksResult) -> str:
     if row.breaks is None or row.graphs is None:
         return f"Its breaks are unknown: {figures.problem(row)}."
     return (
@@ -25,13 +25,16 @@ def _summary(row: BreaksResult) -> str:
     )
 
 
-def _site(found: GraphBreak) -> Table:
+def explanation(found: GraphBreak) -> list[list[str]]:
     times = "once" if found.hits == 1 else f"{found.hits} times"
     reached = f", reached {times} in a call" if found.hits else ""
-    rows = [
-        ["source", found.source or "(not available)"],
+    return [
         ["kind", f"{found.kind}{reached} (Dynamo: {found.message})"],
         ["cost", COSTS[found.cost].format(found.costs_function)],
         ["fix", found.fix],
     ]
+
+
+def _site(found: GraphBreak) -> Table:
+    rows = [["source", found.source or "(not available)"], *explanation(found)]
     return Table(["where", f"{found.file}:{found.line} in {found.function}"], rows, "lw")

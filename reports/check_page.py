@@ -19,9 +19,7 @@ def page(run: Run) -> list[Block]:
     return [
         Table(header, rows, "wlrrrrr"[: len(shown)]),
         Bullets(changes),
-        Paragraph(
-            _verdict(run, about.get("baseline", "the baseline"), about.get("updated", False))
-        ),
+        Paragraph(verdict(run)),
     ]
 
 
@@ -32,7 +30,9 @@ def _cells(row: CheckResult) -> list[str]:
     return ["pass" if row.passed else "FAIL", *(MISSING if c is None else str(c) for c in counts)]
 
 
-def _verdict(run: Run, baseline: str, updated: bool) -> str:
+def verdict(run: Run) -> str:
+    about = run.environment.get("check", {})
+    baseline, updated = about.get("baseline", "the baseline"), about.get("updated", False)
     failed = sum(not row.passed for row in run.results)
     if not run.complete:
         return "This check was stopped before it finished."

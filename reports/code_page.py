@@ -91,21 +91,25 @@ def _named(row: RunResult, wanted: str) -> list[Kernel]:
     return exact or [kernel for kernel in kernels if wanted in kernel.name]
 
 
-def _about(row: RunResult, kernel: Kernel) -> list[Block]:
-    facts = [f"computes {words.ops(kernel.ops)}" if kernel.ops else "computes no op of the model's"]
+def facts(kernel: Kernel) -> list[str]:
+    said = [f"computes {words.ops(kernel.ops)}" if kernel.ops else "computes no op of the model's"]
     if kernel.bytes_moved is not None:
-        facts.append(f"reads {words.size(kernel.bytes_read)}")
-        facts.append(f"writes {words.size(kernel.bytes_written)}")
+        said.append(f"reads {words.size(kernel.bytes_read)}")
+        said.append(f"writes {words.size(kernel.bytes_written)}")
     if kernel.time_ms is not None:
-        facts.append(f"takes {words.microseconds(kernel.time_ms)} µs")
+        said.append(f"takes {words.microseconds(kernel.time_ms)} µs")
     if used := kernel.resources:
-        facts.append(f"uses {used.warps} warps and {used.registers} registers a thread")
+        said.append(f"uses {used.warps} warps and {used.registers} registers a thread")
+    return said
+
+
+def _about(row: RunResult, kernel: Kernel) -> list[Block]:
     lines = [
         [words.places([at]), row.source_lines[at].text]
         for at in kernel.lines
         if at in row.source_lines
     ]
-    about = Paragraph(f"Kernel {kernel.number}, {kernel.name}, {figures.listing(facts)}.")
+    about = Paragraph(f"Kernel {kernel.number}, {kernel.name}, {figures.listing(facts(kernel))}.")
     return [about, Table(("from", "source"), lines, "lw")] if lines else [about]
 
 

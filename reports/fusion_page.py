@@ -31,20 +31,27 @@ def page(run: Run, side: str = "line") -> list[Block]:
         listed = [row for row in rows if row.kernels is not None]
         blocks.append(Heading(title))
         if listed:
-            cells = fusion_map(listed, side)
-            blocks += [
-                _map_table(cells, listed, side),
-                Paragraph(
-                    "A cell has the kernels' numbers and their µs. A * means that a kernel also "
-                    f"holds another {side}, and all its time is shown. A ? is an unplaced op."
-                ),
-                Table(_TOTALS, [_totals(row, listed) for row in listed], "lrrrrrl"),
-                *_disagreements(cells, listed, side),
-                *_reasons(listed),
-            ]
+            table = map_table(fusion_map(listed, side), listed, side)
+            blocks += [table, Paragraph(legend(side)), *findings(listed, side)]
         blocks.append(figures.remarks(rows, {row.path: words.remarks(row) for row in rows}))
         blocks.append(Paragraph(words.roofline(rows)))
     return blocks + figures.footer(run, ("torch", "onnxruntime", "jax"))
+
+
+def legend(side: str) -> str:
+    return (
+        "A cell has the kernels' numbers and their µs. A * means that a kernel also "
+        f"holds another {side}, and all its time is shown. A ? is an unplaced op."
+    )
+
+
+def findings(rows: Sequence[RunResult], side: str) -> list[Block]:
+    """What stands under the map."""
+    return [
+        Table(_TOTALS, [_totals(row, rows) for row in rows], "lrrrrrl"),
+        *_disagreements(fusion_map(rows, side), rows, side),
+        *_reasons(rows),
+    ]
 
 
 def fusion_map(rows: Sequence[RunResult], side: str) -> Map:
@@ -77,7 +84,7 @@ def _label(place: str, rows: Sequence[RunResult], side: str) -> str:
     return f"{words.places([place])} {function.removesuffix('.forward')}".strip()
 
 
-def _map_table(cells: Map, rows: Sequence[RunResult], side: str) -> Table:
+def map_table(cells: Map, rows: Sequence[RunResult], side: str) -> Table:
     unplaced = {row.path: _unplaced(row, side) for row in rows}
     lines = [
         [_label(place, rows, side)]

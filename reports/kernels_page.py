@@ -18,7 +18,7 @@ def page(run: Run) -> list[Block]:
     blocks: list[Block] = []
     for title, rows in figures.by_workload(run.results).items():
         for row in rows:
-            blocks += [Heading(f"{title}: {row.path}"), *_listing(row)]
+            blocks += [Heading(f"{title}: {row.path}"), *listing(row)]
             if row.generated_only:
                 blocks += code_page.first_kernel(row)
         blocks.append(Paragraph(words.roofline(rows)))
@@ -27,7 +27,7 @@ def page(run: Run) -> list[Block]:
     return blocks + figures.footer(run, ("torch", "triton", "onnxruntime", "jax"))
 
 
-def _listing(row: RunResult) -> list[Block]:
+def listing(row: RunResult) -> list[Block]:
     remarks = Bullets([text[0].upper() + text[1:] for text in words.remarks(row)])
     if row.kernels is None:
         return [remarks]

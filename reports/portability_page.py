@@ -1,6 +1,6 @@
 """The answers of `portability`, each with its evidence."""
 
-from crosspath.records import Run
+from crosspath.records import Answer, Run
 from crosspath.reports import figures
 from crosspath.reports.document import Block, Bullets, Heading, Paragraph
 
@@ -10,11 +10,14 @@ def page(run: Run) -> list[Block]:
     for title, (row, *_) in figures.by_workload(run.results).items():
         blocks.append(Heading(title))
         for answer in row.answers:
-            said = answer.answer or "not measured here"
-            measure = [f"to measure it: {answer.command}"] if answer.command else []
-            blocks += [
-                Paragraph(f"{answer.question} {said[0].upper()}{said[1:]}."),
-                Bullets([*answer.evidence, *measure]),
-            ]
+            sentence, *evidence = said(answer)
+            blocks += [Paragraph(f"{answer.question} {sentence}"), Bullets(evidence)]
         blocks += [Paragraph(text[0].upper() + text[1:]) for text in row.warnings]
     return blocks + figures.footer(run, ("torch", "triton", "onnxruntime", "jax"))
+
+
+def said(answer: Answer) -> list[str]:
+    """The answer as a sentence, then its evidence."""
+    text = answer.answer or "not measured here"
+    measure = [f"to measure it: {answer.command}"] if answer.command else []
+    return [f"{text[0].upper()}{text[1:]}.", *answer.evidence, *measure]

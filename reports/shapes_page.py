@@ -1,6 +1,6 @@
 """The report of `shapes`: a summary of each strategy, then each of its steps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from crosspath.measure.stats import MARGIN
 from crosspath.records import Run, ShapesResult, Step
@@ -15,18 +15,21 @@ _STEPS = ("path", "call", "verdict", "stall", "steady ms", "why it compiled, or 
 def page(run: Run) -> list[Block]:
     blocks: list[Block] = []
     for title, rows in figures.by_workload(run.results).items():
-        axes = ", ".join(f"{name} {axes}" for name, axes in rows[0].dynamic_axes.items())
-        steps = [cells for row in rows if row.compiles is not None for cells in _steps(row)]
-        blocks += [
-            Heading(title),
-            Paragraph(f"Axes that change: {axes or 'none'}."),
-            Table(_SUMMARY, [_summary(row) for row in rows], "wllrrrr"),
-            Table(_STEPS, steps, "lllrrw"),
-            figures.remarks(rows, {row.path: _remarks(row) for row in rows}),
-        ]
+        blocks += [Heading(title), *workload(rows)]
     if any(row.stall_s and row.compile_overlapped for row in run.results):
         blocks.append(Paragraph(figures.OVERLAPPED))
     return blocks + figures.footer(run, ("torch", "onnxruntime", "jax"))
+
+
+def workload(rows: Sequence[ShapesResult]) -> list[Block]:
+    axes = ", ".join(f"{name} {axes}" for name, axes in rows[0].dynamic_axes.items())
+    steps = [cells for row in rows if row.compiles is not None for cells in _steps(row)]
+    return [
+        Paragraph(f"Axes that change: {axes or 'none'}."),
+        Table(_SUMMARY, [_summary(row) for row in rows], "wllrrrr"),
+        Table(_STEPS, steps, "lllrrw"),
+        figures.remarks(rows, {row.path: _remarks(row) for row in rows}),
+    ]
 
 
 def _summary(row: ShapesResult) -> list[str]:

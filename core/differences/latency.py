@@ -3,9 +3,7 @@
 Eager is no control for that: whatever slows the whole model down slows eager too.
 """
 
-import math
-from collections.abc import Mapping, Sequence
-from statistics import median
+from statistics import mean, median
 
 from crosspath.measure import stats
 from crosspath.records import Difference, DiffResult, Interval, RunResult
@@ -15,8 +13,8 @@ from crosspath.reports.likeness import Entry
 
 # Wider than within a run, whose paths take turns on the machine as it is at that moment.
 MARGIN, MARGIN_UNCALIBRATED = 1.08, 1.15
-# A model feels a busy machine more or less than the calibration does, by up to this share.
-_DOUBT = 1 / 3
+# Tight loops feel a busy core the most. A model's drift lies between these powers of theirs.
+_FELT = (0.7, 1.0)
 _TOO_COARSE = 1.2
 _STANDS_FOR = {"launches": "python", "compute": "matmul", "memory": "memory"}
 
@@ -41,8 +39,8 @@ def judge_latency(old: Entry, new: Entry, result: DiffResult) -> None:
         drift = result.drift = _drift(before, after)
         margin = MARGIN
     result.slowdown = stats.ratio(raw, drift)
-    slower = raw.median / drift.high > margin and result.slowdown.low > 1
-    faster = raw.median / drift.low < 1 / margin and result.slowdown.high < 1
+    slower = raw.median / drift.high > margin and raw.low > drift.median
+    faster = raw.median / drift.low < 1 / margin and raw.high < drift.median
     if slower or faster:
         kind = "slower" if slower else "faster"
         factor = max(result.slowdown.median, 1 / result.slowdown.median)
@@ -52,16 +50,16 @@ def judge_latency(old: Entry, new: Entry, result: DiffResult) -> None:
             f"{significant(quiet_after.median)} ms in its quietest rounds{allowed}"
         )
         result.changes.append(Difference(kind, slower, message))
-    elif (finest := margin * drift.high / drift.median) > _TOO_COARSE:
+    elif (finest := margin * drift.high / drift.low) > _TOO_COARSE:
         result.warnings.append(
-            f"the machine took {drift.median:.2f}× as long over fixed work, so a slow-down "
+            f"the machine's own speed moved ({drift.median:.2f}× the time), so a slow-down "
             f"of under {finest - 1:.0%} could be hidden; run again when it is quiet"
         )
     elif not 1 / margin <= (moved := after.latency_ms.median / before.latency_ms.median) <= margin:
         result.notes.append(
-            f"its median moved by {moved - 1:+.0%}, which counts as noise: its quietest rounds "
-            f"moved by {raw.median - 1:+.0%}"
-            + (f", and the machine's own by {drift.median - 1:+.0%}" if result.drift else "")
+            f"its median moved by {moved - 1:+z.0%}, which counts as noise: its quietest rounds "
+            f"moved by {raw.median - 1:+z.0%}"
+            + (f", and the machine's own by {drift.median - 1:+z.0%}" if result.drift else "")
         )
 
 
@@ -83,26 +81,21 @@ def _why_uncalibrated(old: Entry, new: Entry) -> str | None:
 
 
 def _drift(before: RunResult, after: RunResult) -> Interval:
-    """Each kind of fixed work counts for as much as that kind of work bounds the row."""
+    """The change in the kind of fixed work that bounds the row, with room for doubt."""
     by_limit = {
         limit: stats.quietest(after.calibration_ms[name]).median
         / stats.quietest(before.calibration_ms[name]).median
         for limit, name in _STANDS_FOR.items()
     }
     if after.device != "cpu":  # the host's speed tells only on launches
-        by_limit |= {"compute": 1.0, "memory": 1.0}
+        felt = 1 + (by_limit["launches"] - 1) * before.time_by_limit.get("launches", 0)
+        by_limit |= {"compute": felt, "memory": felt}
     middle = median(by_limit.values())
-    shares = {str(limit): share for limit, share in before.time_by_limit.items()}
-    if not sum(shares.values()):
-        return _doubted(middle, list(by_limit.values()))
-    mixed = _weighted(by_limit, shares)
-    return _doubted(mixed, [mixed, middle])
-
-
-def _weighted(values: Mapping[str, float], weights: Mapping[str, float]) -> float:
-    return sum(values[key] * weight for key, weight in weights.items()) / sum(weights.values())
-
-
-def _doubted(best: float, guesses: Sequence[float]) -> Interval:
-    doubt = math.exp(_DOUBT * abs(math.log(best)))
-    return Interval(best, min(best / doubt, *guesses), max(best * doubt, *guesses))
+    if before.bound_by == "compute":
+        guesses = [by_limit["compute"]]
+    elif before.bound_by:  # small kernels, or ones whose data is in a cache, behave as neither
+        guesses = [by_limit[before.bound_by], middle]
+    else:
+        guesses = [middle, *by_limit.values()]
+    bounds = [guess**power for guess in guesses for power in _FELT]
+    return Interval(guesses[0] ** mean(_FELT), min(bounds), max(bounds))

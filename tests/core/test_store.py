@@ -1,10 +1,15 @@
+import contextlib
+import errno
+import fcntl
 import json
+import os
+import shutil
 from pathlib import Path
 
 import pytest
 
-from crosspath import CrosspathError, load
-from crosspath.store import RunFolder, to_json
+from crosspath import CrosspathError, load, report
+from crosspath.store import RunFolder, load_all, to_json
 
 DATA = Path(__file__).parent.parent / "data"
 STORED = DATA / "run-format-1.json"
@@ -55,6 +60,9 @@ def test_two_runs_cannot_write_to_one_folder_at_once(tmp_path):
     "damage, message",
     [
         (lambda text: text[:500], "not a whole crosspath run"),
+        (lambda text: "", "it is empty"),
+        (lambda text: '{"format": 7, "name": "another tool"}', "not a whole crosspath run"),
+        (lambda text: text.replace('"gpus": [', '"gpus": [3, '), "hardware.gpus"),
         (lambda text: "[1]", "not a whole crosspath run"),
         (lambda text: text.replace('"status": "ok"', '"status": 3'), "status"),
         (lambda text: text.replace('"format": 1', '"format": 2'), "Upgrade crosspath"),
@@ -64,3 +72,43 @@ def test_a_damaged_or_newer_run_gets_a_message(tmp_path, damage, message):
     (tmp_path / "run.json").write_text(damage(STORED.read_text()))
     with pytest.raises(CrosspathError, match=message):
         load(tmp_path)
+
+
+def test_a_folder_of_runs_and_a_list_of_runs_open_as_several(tmp_path):
+    runs = [load(DATA / "shapes-format-1.json"), load(STORED)]
+    for name, run in zip(("shard-2", "shard-10"), runs, strict=True):
+        with RunFolder(tmp_path / name) as folder:
+            folder.save(run)
+    (tmp_path / "list.json").write_text(report(tmp_path, format="json"))
+    assert load_all(tmp_path) == load_all(tmp_path / "list.json") == runs
+    with pytest.raises(CrosspathError, match="holds 2 runs"):
+        load(tmp_path)
+
+
+def test_a_full_disk_leaves_the_earlier_run_where_it_was(tmp_path, monkeypatch):
+    def no_room(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    shutil.copy(STORED, tmp_path / "run.json")
+    monkeypatch.setattr(os, "fsync", no_room)
+    with pytest.raises(CrosspathError, match="No space left"), RunFolder(tmp_path) as folder:
+        folder.save(load(DATA / "shapes-format-1.json"))
+    assert [file.name for file in tmp_path.iterdir()] == ["run.json"]
+    assert (tmp_path / "run.json").read_bytes() == STORED.read_bytes()
+
+
+def test_the_loser_of_a_race_for_a_new_folder_leaves_it_to_the_winner(tmp_path, monkeypatch):
+    out, flock = tmp_path / "out", fcntl.flock
+    with contextlib.ExitStack() as stack:
+        winner = RunFolder(out)
+
+        def overtaken(*arguments):
+            monkeypatch.setattr(fcntl, "flock", flock)
+            stack.enter_context(winner)
+            flock(*arguments)
+
+        monkeypatch.setattr(fcntl, "flock", overtaken)
+        with pytest.raises(CrosspathError, match="another run"), RunFolder(out):
+            pass
+        winner.save(load(STORED))
+    assert load(out) == load(STORED)

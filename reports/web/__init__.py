@@ -1,0 +1,67 @@
+"""Reports as HTML: one file that needs no network, or a fragment for a notebook."""
+
+import base64
+import functools
+import hashlib
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from crosspath.records import Run
+from crosspath.reports import figures
+from crosspath.reports.across_runs import Column
+from crosspath.reports.document import Block, printable
+from crosspath.reports.web.sections import Contents
+
+_MOST_MODELS_NAMED = 3
+
+
+def report(runs: Sequence[Run], sides: Sequence[Column], by: str) -> str:
+    models = list(dict.fromkeys(row.model for run in runs for row in run.results))
+    named = (
+        figures.plural(len(models), "model")
+        if models[_MOST_MODELS_NAMED:]
+        else figures.listing(models)
+    )
+    return _page(title=named, sections=Contents(runs, sides, by).sections())
+
+
+def plain_page(blocks: Sequence[Block]) -> str:
+    return _page(title="", sections=[], blocks=blocks)
+
+
+def fragment(blocks: Sequence[Block]) -> str:
+    return _templates().get_template("fragment.html").render(blocks=blocks)
+
+
+def _page(**contents: Any) -> str:
+    script = _asset("page.js")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    template = _templates().get_template("page.html")
+    html = template.render(
+        style=Markup(_asset("page.css")), script=Markup(script), digest=digest, **contents
+    )
+    # Plain ASCII survives whatever encoding stdout has.
+    return html.encode("ascii", "xmlcharrefreplace").decode()
+
+
+def _asset(name: str) -> str:
+    return (resources.files(__name__) / "templates" / name).read_text(encoding="utf-8")
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    templates.filters["kind"] = lambda part: type(part).__name__
+    templates.filters["percent"] = lambda share: f"{100 * share:.2f}%"
+    return templates

@@ -1,0 +1,82 @@
+"""The three kinds of file that we read all go through the same door."""
+
+import codecs
+import os
+from pathlib import Path
+
+import pytest
+
+from crosspath import CrosspathError, load
+from crosspath.config import find_config
+from crosspath.gate.baseline import read_baseline
+
+DATA = Path(__file__).parent.parent / "data"
+READERS = {
+    "run.json": (load, (DATA / "run-format-1.json").read_text()),
+    "baseline.json": (read_baseline, (DATA / "baseline-1.json").read_text()),
+    "pyproject.toml": (lambda f: find_config(f.parent), '[tool.crosspath]\nmodels = ["né.py"]\n'),
+}
+each_file = pytest.mark.parametrize("name", READERS)
+
+
+@each_file
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+        lambda text: text.replace("\n", "\r").encode(),
+    ],
+    ids=["bom", "utf-16-crlf", "utf-16-be", "cr"],
+)
+def test_it_reads_the_same_however_an_editor_saved_it(tmp_path, name, save):
+    (read, text), file = READERS[name], tmp_path / name
+    file.write_bytes(text.encode())
+    plain = read(file)
+    file.write_bytes(save(text))
+    assert read(file) == plain
+
+
+@each_file
+@pytest.mark.parametrize(
+    "data, cause",
+    [
+        ("{}".encode("utf-16-le"), "UTF-16 with no byte order mark"),
+        ("{}".encode("utf-16")[:-1], "not UTF-16 text, or is cut short"),
+        ("é = 1".encode("latin-1"), "not UTF-8"),
+    ],
+)
+def test_an_encoding_that_cannot_be_read_is_named(tmp_path, name, data, cause):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(CrosspathError, match=cause):
+        READERS[name][0](tmp_path / name)
+
+
+@pytest.mark.parametrize("name, megabytes", [*zip(READERS, (512, 16, 1), strict=True)])
+def test_a_file_beyond_its_size_is_refused_unread(tmp_path, name, megabytes):
+    (tmp_path / name).touch()
+    os.truncate(tmp_path / name, megabytes * 1_000_000 + 1)
+    with pytest.raises(CrosspathError, match=f"limit for such a file is {megabytes} MB"):
+        READERS[name][0](tmp_path / name)
+
+
+@each_file
+@pytest.mark.parametrize("depth", [65, 200_000])
+def test_deep_nesting_is_refused(tmp_path, name, depth):
+    key = "a = " if name.endswith("toml") else ""
+    (tmp_path / name).write_text(key + "[" * depth + "]" * depth)
+    with pytest.raises(CrosspathError, match="more than 64 levels"):
+        READERS[name][0](tmp_path / name)
+
+
+def test_a_long_dotted_key_is_refused_before_it_is_parsed(tmp_path):
+    (tmp_path / "pyproject.toml").write_text("a" + '.a."b"' * 100_000 + " = 1")
+    with pytest.raises(CrosspathError, match="more than 64 levels"):
+        find_config(tmp_path)
+
+
+def test_a_pipe_is_refused_rather_than_waited_for(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(CrosspathError, match="not an ordinary file"):
+        load(tmp_path / "pipe")

@@ -1,0 +1,111 @@
+"""The HTML report, opened as a file in Chromium."""
+
+import os
+import shutil
+from dataclasses import replace
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from crosspath import diff, report
+
+OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    named = os.environ.get("CROSSPATH_TEST_BROWSER")
+    program = named or next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
+    if program is None:
+        pytest.skip("there is no chromium on PATH, and CROSSPATH_TEST_BROWSER names none")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=[*OFFLINE, "--disable-quic"])
+
+
+@pytest.fixture
+def visit(browser, tmp_path):
+    """Opens a report. The test fails on any console message, dialog or request."""
+    trouble, file = [], tmp_path / "report.html"
+
+    def open_report(*runs, **options):
+        file.write_text(report(*runs, format="html"))
+        page = browser.new_page(offline=True, **options)
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda what: trouble.append(what))
+        page.on("request", lambda sent: sent.url == file.as_uri() or trouble.append(sent.url))
+        page.goto(file.as_uri())
+        return page
+
+    yield open_report
+    for context in browser.contexts:
+        context.close()
+    assert trouble == []
+
+
+def test_it_opens_on_the_verdict_and_has_every_section(visit, every_kind):
+    page = visit(*every_kind)
+    assert [section.get_attribute("id") for section in page.locator("section").all()] == [
+        *("verdict", "latency", "compile", "fusion", "roofline"),
+        *("shapes", "breaks", "portability", "environment"),
+    ]
+    verdict = page.locator(".verdict").first
+    assert verdict.inner_text().startswith("Use ") and verdict.bounding_box()["y"] < 300
+    assert "if h.sum() > 0:" in page.locator("#breaks .line.breaks").inner_text()
+    assert page.locator("#roofline .marks use").count() > 30
+    steps = [step for row in every_kind[1].results for step in row.steps if step.latency_ms]
+    assert page.locator("#shapes .ring").count() == sum(step.compiled for step in steps) > 0
+
+
+def test_clicking_a_line_shows_each_compilers_kernels_side_by_side(visit, stored):
+    page = visit(stored("h200-fusion"))
+    assert "silu" not in page.locator(".kernels").inner_text()
+    page.get_by_role("button", name="mlp.py:20").click()
+    eager, inductor, xla = page.locator(".path").all()
+    assert "7 kernels" in eager.inner_text()
+    assert "def triton_poi_fused__unsafe_view_mul_silu_4" in inductor.locator("pre").inner_text()
+    assert "%loop_convert_fusion" in xla.inner_text()
+    left, right = inductor.bounding_box(), xla.bounding_box()
+    assert left["y"] == right["y"] and left["x"] + left["width"] <= right["x"]
+    inductor.locator("select").select_option("source, in full")
+    assert inductor.locator("pre").inner_text().startswith("import triton")
+
+
+def test_the_map_works_by_keyboard(visit, stored):
+    page = visit(stored("h200-fusion"))
+    for _ in range(20):
+        page.keyboard.press("Tab")
+        if page.locator(".map button:focus").count():
+            break
+    for key in ("Home", "ArrowDown", "ArrowDown"):
+        page.keyboard.press(key)
+    assert "llama.py:20 rope" in page.locator("[aria-pressed=true]:focus").inner_text()
+    assert "10 kernels" in page.locator(".path").first.inner_text()
+
+
+@pytest.mark.parametrize("scheme, is_dark", [("light", False), ("dark", True)])
+def test_it_fits_a_phone_in_either_scheme(visit, every_kind, scheme, is_dark):
+    page = visit(*every_kind, viewport={"width": 360, "height": 700}, color_scheme=scheme)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    red = page.evaluate("getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0]")
+    assert (int(red) < 128) == is_dark
+
+
+def test_a_users_markup_stays_text(visit, hostile, hostile_text, stored):
+    page = visit(*hostile, diff(stored("h200-fusion"), hostile[0]))
+    page.locator(".map button").last.click()
+    assert page.locator("img").count() == 0
+    assert page.locator(".kernels pre").first.inner_text() == hostile_text
+    for place in ("h1", ".map", "#latency", "#shapes", ".excerpt", "#portability", "#diff"):
+        assert hostile_text in page.locator(place).first.inner_text()
+
+
+def test_of_2000_kernels_only_a_few_become_elements(visit, stored):
+    run = stored("h200-fusion")
+    row = run.results[1]
+    row.kernels = [replace(row.kernels[0], number=number) for number in range(1, 2001)]
+    page = visit(run)
+    page.locator(".map button").first.click()
+    column = page.locator(".path").nth(1)
+    assert "2000 kernels" in column.inner_text() and column.locator(".kernel").count() == 12
+    column.get_by_role("button", name="Show more").click()
+    assert column.locator(".kernel h5").last.inner_text().startswith("#24 ")
