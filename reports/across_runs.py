@@ -57,7 +57,7 @@ def _machine_kind(run: Run) -> list[Any]:
     return [
         *(likeness.hardware_name(environment, device) for device in ("cpu", "cuda")),
         environment.get("versions"),
-        environment.get("settings", {}).get("threads"),
+        *(environment.get("settings", {}).get(name) for name in ("threads", "tolerance")),
         environment.get("check"),
     ]
 

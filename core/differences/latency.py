@@ -3,6 +3,7 @@
 Eager is no control for that: whatever slows the whole model down slows eager too.
 """
 
+from collections.abc import Callable, Sequence
 from statistics import mean, median
 
 from crosspath.measure import stats
@@ -14,9 +15,9 @@ from crosspath.reports.likeness import Entry
 # Wider than within a run, whose paths take turns on the machine as it is at that moment.
 MARGIN, MARGIN_UNCALIBRATED = 1.08, 1.15
 # Tight loops feel a busy core the most. A model's drift lies between these powers of theirs.
-_FELT = (0.7, 1.0)
-_TOO_COARSE = 1.2
-_STANDS_FOR = {"launches": "python", "compute": "matmul", "memory": "memory"}
+_FELT = (0.8, 1.0)
+# Each kind of fixed work, and the limit that it stands for.
+_KINDS = {"python": "launches", "matmul": "compute", "memory": "memory"}
 
 
 def judge_latency(old: Entry, new: Entry, result: DiffResult) -> None:
@@ -32,15 +33,19 @@ def judge_latency(old: Entry, new: Entry, result: DiffResult) -> None:
         return
     quiet_before, quiet_after = _quiet(before), _quiet(after)
     raw = stats.ratio(quiet_after, quiet_before)
-    if why_not := _why_uncalibrated(old, new):
-        drift, margin = Interval(1, 1, 1), MARGIN_UNCALIBRATED
-        result.missing["drift"] = why_not
+    moved = after.latency_ms.median / before.latency_ms.median
+    drift = usual_drift = Interval(1, 1, 1)
+    if all(row.calibration_ms.get(name) for row in (before, after) for name in _KINDS):
+        drift = result.drift = _drift(old, new, lambda times: stats.quietest(times).median)
+        usual_drift = _drift(old, new, median)
     else:
-        drift = result.drift = _drift(before, after)
-        margin = MARGIN
+        result.missing["drift"] = "a run holds no calibration"
+    margin = MARGIN if result.drift else MARGIN_UNCALIBRATED
     result.slowdown = stats.ratio(raw, drift)
-    slower = raw.median / drift.high > margin and raw.low > drift.median
-    faster = raw.median / drift.low < 1 / margin and raw.high < drift.median
+    # Load that comes and goes can mislead either view, but seldom both in the same direction.
+    views = ((raw.median, drift), (moved, usual_drift))
+    slower = all(ratio / own.high > margin for ratio, own in views) and raw.low > drift.low
+    faster = all(ratio / own.low < 1 / margin for ratio, own in views) and raw.high < drift.high
     if slower or faster:
         kind = "slower" if slower else "faster"
         factor = max(result.slowdown.median, 1 / result.slowdown.median)
@@ -50,12 +55,11 @@ def judge_latency(old: Entry, new: Entry, result: DiffResult) -> None:
             f"{significant(quiet_after.median)} ms in its quietest rounds{allowed}"
         )
         result.changes.append(Difference(kind, slower, message))
-    elif (finest := margin * drift.high / drift.low) > _TOO_COARSE:
-        result.warnings.append(
-            f"the machine's own speed moved ({drift.median:.2f}× the time), so a slow-down "
-            f"of under {finest - 1:.0%} could be hidden; run again when it is quiet"
-        )
-    elif not 1 / margin <= (moved := after.latency_ms.median / before.latency_ms.median) <= margin:
+    elif max(raw.median / drift.high, moved / usual_drift.high) > margin:
+        result.warnings.append("it may be slower, but the machine was too unsteady to tell")
+    elif max(own.high / own.low for _, own in views) > margin:
+        result.warnings.append("the machine's own speed moved so far that a change could be hidden")
+    elif not 1 / margin <= moved <= margin:
         result.notes.append(
             f"its median moved by {moved - 1:+z.0%}, which counts as noise: its quietest rounds "
             f"moved by {raw.median - 1:+z.0%}"
@@ -69,24 +73,16 @@ def _quiet(row: RunResult) -> Interval:
     return stats.quietest(rounds) if rounds else row.latency_ms
 
 
-def _why_uncalibrated(old: Entry, new: Entry) -> str | None:
-    for entry in (old, new):
-        if not all(entry.row.calibration_ms.get(name) for name in _STANDS_FOR.values()):
-            return "a run holds no calibration"
-    for package in ("python", "numpy"):
-        releases = (e.run.environment.get("versions", {}).get(package, "") for e in (old, new))
-        if len({tuple(release.split(".")[:2]) for release in releases}) > 1:
-            return f"the calibration ran on different releases of {package}"
-    return None
-
-
-def _drift(before: RunResult, after: RunResult) -> Interval:
+def _drift(old: Entry, new: Entry, summary: Callable[[Sequence[float]], float]) -> Interval:
     """The change in the kind of fixed work that bounds the row, with room for doubt."""
+    before, after = old.row, new.row
     by_limit = {
-        limit: stats.quietest(after.calibration_ms[name]).median
-        / stats.quietest(before.calibration_ms[name]).median
-        for limit, name in _STANDS_FOR.items()
+        limit: summary(after.calibration_ms[name]) / summary(before.calibration_ms[name])
+        for name, limit in _KINDS.items()
     }
+    pythons = (entry.run.environment.get("versions", {}).get("python", "") for entry in (old, new))
+    if len({version.rpartition(".")[0] for version in pythons}) > 1:
+        by_limit["launches"] = by_limit["compute"]  # another interpreter is other work
     if after.device != "cpu":  # the host's speed tells only on launches
         felt = 1 + (by_limit["launches"] - 1) * before.time_by_limit.get("launches", 0)
         by_limit |= {"compute": felt, "memory": felt}

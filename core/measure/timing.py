@@ -48,11 +48,12 @@ def time_in_rounds(
         finally:
             time.sleep(_SETTLE_S)
 
+    # Before the warm-up, because BLAS's threads spin for a while once they are loaded.
+    calibration = Calibration(machine.allowed_cpus()[: settings.threads])
     for runner in runners:
         ask(runner, "warm_up")
     if not running:
         return None
-    calibration = Calibration(machine.allowed_cpus()[: settings.threads])
     load = _ForeignLoad([runner.worker for runner in running])
     end = time.monotonic() + seconds_each * len(running)
     for done in range(_MOST_ROUNDS):

@@ -5,12 +5,12 @@ const KERNELS_AT_A_TIME = 12;
 const LONGEST_COLOURED = 40000;
 const TOKENS = new RegExp(
   [
-    /(\/\/.*|(?<!\S)# .*)/,
+    /(^\s*\/\/.*|(?<!\S)# .*)/,
     /\b(def|for|in|if|else|return|import|from|auto|const|void|extern|ROOT)\b/,
     /((?<![\w.%-])\d[\w.]*)/,
     /\b([A-Za-z_][\w-]*)(?=\()/,
   ].map((pattern) => pattern.source).join("|"),
-  "g",
+  "gm",
 );
 const TOKEN_CLASSES = ["comment", "keyword", "number", "call"];
 
