@@ -74,5 +74,5 @@ def _task(entry: Entry) -> dict[str, str]:
 
 def _software(entry: Entry) -> dict[str, str]:
     versions = entry.run.environment.get("versions", {})
-    own = {"onnx": "onnxruntime", "xla": "jax"}.get(entry.row.path.partition(":")[0])
+    own = {"onnx": "onnxruntime", "xla": "jax"}.get(entry.row.path.partition(":")[0], "torch")
     return {name: versions[name] for name in ("torch", own) if name in versions}

@@ -35,7 +35,7 @@ def code_diff(before: str, after: str) -> str:
         keys = [_resolved(old), _resolved(new)]
     removed, added = Counter(keys[0]) - Counter(keys[1]), Counter(keys[1]) - Counter(keys[0])
     marked: list[str] = []
-    for tag, i, i_end, j, j_end in difflib.SequenceMatcher(None, *keys).get_opcodes():
+    for tag, i, i_end, j, j_end in difflib.SequenceMatcher(None, keys[0], keys[1]).get_opcodes():
         for index in range(i, i_end) if tag != "equal" else ():
             if _take(removed, keys[0][index]):
                 marked.append(f"-{old[index]}")
@@ -69,7 +69,7 @@ def _take(left: Counter[int], key: int) -> bool:
 def _near_changes(marked: list[str]) -> str:
     changed = (index for index, line in enumerate(marked) if line[0] != " ")
     shown = {index + step for index in changed for step in range(-_CONTEXT, _CONTEXT + 1)}
-    lines = []
+    lines: list[str] = []
     for index, line in enumerate(marked):
         if index in shown:
             lines += ["@@", line] if lines and index - 1 not in shown else [line]
