@@ -67,7 +67,7 @@ def first_kernel(row: RunResult) -> list[Block]:
     if kernel is None:
         return []
     source = row.files[kernel.files["source"]]
-    blocks = [*_about(row, kernel), Code(source[max(0, source.find("@triton.jit")) :], "python")]
+    blocks = [*_about(row, kernel), Code(words.without_preamble(source), "python")]
     for stage in (stage for stage in ("sass", "amdgcn") if stage in kernel.files):
         lines = row.files[kernel.files[stage]].splitlines()
         instructions = [line for line in lines if re.match(r"/\*\w+\*/|\s+[a-z]+_\w+ ", line)]
@@ -91,21 +91,25 @@ def _named(row: RunResult, wanted: str) -> list[Kernel]:
     return exact or [kernel for kernel in kernels if wanted in kernel.name]
 
 
-def _about(row: RunResult, kernel: Kernel) -> list[Block]:
-    facts = [f"computes {words.ops(kernel.ops)}" if kernel.ops else "computes no op of the model's"]
+def facts(kernel: Kernel) -> list[str]:
+    said = [f"computes {words.ops(kernel.ops)}" if kernel.ops else "computes no op of the model's"]
     if kernel.bytes_moved is not None:
-        facts.append(f"reads {words.size(kernel.bytes_read)}")
-        facts.append(f"writes {words.size(kernel.bytes_written)}")
+        said.append(f"reads {words.size(kernel.bytes_read)}")
+        said.append(f"writes {words.size(kernel.bytes_written)}")
     if kernel.time_ms is not None:
-        facts.append(f"takes {words.microseconds(kernel.time_ms)} µs")
+        said.append(f"takes {words.microseconds(kernel.time_ms)} µs")
     if used := kernel.resources:
-        facts.append(f"uses {used.warps} warps and {used.registers} registers a thread")
+        said.append(f"uses {used.warps} warps and {used.registers} registers a thread")
+    return said
+
+
+def _about(row: RunResult, kernel: Kernel) -> list[Block]:
     lines = [
         [words.places([at]), row.source_lines[at].text]
         for at in kernel.lines
         if at in row.source_lines
     ]
-    about = Paragraph(f"Kernel {kernel.number}, {kernel.name}, {figures.listing(facts)}.")
+    about = Paragraph(f"Kernel {kernel.number}, {kernel.name}, {figures.listing(facts(kernel))}.")
     return [about, Table(("from", "source"), lines, "lw")] if lines else [about]
 
 
