@@ -4,7 +4,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from crosspath.api import breaks, check, compare, fusion, kernels, portability, run, shapes
+    from crosspath.api import (
+        breaks,
+        check,
+        compare,
+        fusion,
+        kernels,
+        portability,
+        run,
+        shapes,
+        survey,
+    )
     from crosspath.differences import diff
     from crosspath.doctor_checks import doctor
     from crosspath.errors import CrosspathError
@@ -29,6 +39,7 @@ __all__ = [
     "report",
     "run",
     "shapes",
+    "survey",
 ]
 
 # Imported on first use: every worker and every pytest run imports this package.

@@ -12,6 +12,7 @@ from crosspath.lock_in.runner import assess
 from crosspath.measure.runner import run_recipes
 from crosspath.records import Run
 from crosspath.settings import Options, read_options
+from crosspath.surveying import survey_recipe
 from crosspath.sweep.runner import sweep_recipes
 
 if TYPE_CHECKING:
@@ -98,6 +99,16 @@ def portability(models: ModelNames, **options: Unpack[Options]) -> Run:
     """Answers, with evidence, how tied each model is to one vendor."""
     settings = read_options(options)
     return assess(settings.recipes(models), settings)
+
+
+def survey(
+    model: ModelName, sweep: Mapping[str, Sequence[Any]] | None = None, **options: Unpack[Options]
+) -> list[Run]:
+    """Runs of `run`, `shapes` (if the model has calls to send) and `portability`, for `report`."""
+    settings = read_options(options)
+    if settings.resume:
+        raise CrosspathError("survey cannot be resumed.", "Leave --resume out.")
+    return survey_recipe(settings.recipes([model])[0], sweep or {}, settings)
 
 
 def check(

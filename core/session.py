@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from crosspath import machine
+from crosspath.errors import CrosspathError
 from crosspath.progress import Progress
 from crosspath.records import Run
 from crosspath.settings import Settings
@@ -30,6 +31,8 @@ class Session:
 
 @contextlib.contextmanager
 def open_session(command: str, settings: Settings) -> Iterator[Session]:
+    if settings.resume and command in ("breaks", "check", "portability"):
+        raise CrosspathError(f"{command} cannot be resumed.", "Leave --resume out.")
     if command in ("breaks", "shapes", "check"):
         settings.refuse_ranks(command)
     run = Run(command=command, environment=_environment(settings), results=[])
@@ -46,7 +49,7 @@ def open_session(command: str, settings: Settings) -> Iterator[Session]:
 
 def _environment(settings: Settings) -> dict[str, object]:
     recorded = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
-    for name in ("out", "progress", "seed"):
+    for name in ("out", "progress", "seed", "resume", "shard"):
         del recorded[name]
     recorded["cache"] = "kept" if settings.cache else "cold"
     return {

@@ -11,6 +11,7 @@ from typing import Any, TypedDict
 from crosspath import machine
 from crosspath.errors import CrosspathError, suggest
 from crosspath.models.workload.recipe import Recipe, parse_recipes, with_loading_options
+from crosspath.suites import read_shard, share_of
 
 DTYPES = ("float32", "tf32", "bfloat16", "float16")
 QUANTISATIONS = ("int8", "int4", "fp8")
@@ -32,6 +33,8 @@ class Options(TypedDict, total=False):
     random_weights: bool
     trust_remote_code: bool
     locate: bool
+    shard: str | None
+    resume: bool
     params: Mapping[str, Any] | None
     compile_options: Mapping[str, Any] | None
     threads: int | None
@@ -71,6 +74,8 @@ class Settings:
     trust_remote_code: bool = False
     locate: bool = False
     ranks: int = 1
+    shard: tuple[int, int] | None = None
+    resume: bool = False
 
     def refuse_ranks(self, what: str) -> None:
         if self.ranks > 1:
@@ -79,7 +84,9 @@ class Settings:
     def recipes(
         self, models: Any, root: Path | None = None, optional: Iterable[str] = ()
     ) -> list[Recipe]:
-        return self.applied_to(parse_recipes(models, self.params, root, optional))
+        return share_of(
+            self.applied_to(parse_recipes(models, self.params, root, optional)), self.shard
+        )
 
     def applied_to(self, recipes: Sequence[Recipe]) -> list[Recipe]:
         loading = (self.random_weights, self.trust_remote_code, self.inputs)
@@ -94,6 +101,8 @@ def read_options(options: Options) -> Settings:
     autocast = options.get("autocast", False)
     cache, out = options.get("cache") or os.environ.get("CROSSPATH_CACHE"), options.get("out")
     seed, inputs = options.get("seed", 0), options.get("inputs")
+    if options.get("resume") and not out:
+        raise CrosspathError("--resume needs a run to take up.", "Name its folder with --out.")
     if not isinstance(seed, int) or not 0 <= seed < 2**32:
         raise CrosspathError(f"--seed is {seed}.", "Give a whole number from 0 to 4294967295.")
     return Settings(
@@ -120,6 +129,8 @@ def read_options(options: Options) -> Settings:
         trust_remote_code=options.get("trust_remote_code", False),
         locate=options.get("locate", False),
         ranks=_ranks(options),
+        shard=read_shard(options.get("shard")),
+        resume=options.get("resume", False),
     )
 
 

@@ -19,8 +19,13 @@ from crosspath.store import RUN_FILE, new_run_folder
 NOT_OK, NO_ANSWER, INTERRUPTED = 1, 2, 130
 
 
-def answer(command: Callable[..., Run], flags: dict[str, Any], store: bool = True) -> Run:
-    """Calls `command` with the shared options among `flags`, and prints what it returns."""
+def answer(
+    command: Callable[..., Run | list[Run]], flags: dict[str, Any], store: bool = True
+) -> Run:
+    """Calls `command` with the shared options among `flags`, and prints what it returns.
+
+    Of several runs, the first is returned.
+    """
     check_format(flags["format"])
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     view = View(flags.get("show"), flags.get("stage"), flags.get("by", "line"), colour)
@@ -28,17 +33,21 @@ def answer(command: Callable[..., Run], flags: dict[str, Any], store: bool = Tru
     options["params"] = parse_assignments(flags["params"], "--set")
     options["compile_options"] = parse_assignments(flags["compile_options"], "--compile-option")
     options["progress"] = not flags["quiet"]
+    if options.get("resume") and not flags["out"]:
+        store = False  # so that the missing --out is reported
     folder = options["out"] = flags["out"] or (new_run_folder() if store else None)
     reader = "kernels" if "show" in flags else "report"
     again = f"crosspath {reader} {printable(shlex.quote(str(folder)))}"
     try:
-        run = command(**options)
+        made = command(**options)
     except KeyboardInterrupt:
-        kept = folder and (folder / RUN_FILE).exists()
+        kept = folder and any([*folder.glob(RUN_FILE), *folder.glob(f"*/{RUN_FILE}")])
         print("\nstopped" + (f"; finished rows are kept: {again}" if kept else ""), file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None
+    runs = made if isinstance(made, list) else [made]
+    run = runs[0]
     try:
-        print(render([run], flags["format"], view), end="", flush=True)
+        print(render(runs, flags["format"], view), end="", flush=True)
     except CrosspathError as error:  # what was asked for is not there, but the work is not lost
         kept = f" The run is kept: {again}" if folder else ""
         raise CrosspathError(error.cause, error.fix + kept) from error

@@ -44,7 +44,7 @@ def crosspath_command(
 
 
 # For the commands that only trace, and so neither judge nor time.
-_NOT_FOR_TRACING = ("paths", "tolerance", "memory", "ranks")
+_NOT_FOR_TRACING = ("paths", "tolerance", "memory", "resume", "ranks")
 
 
 @app.command()
@@ -75,13 +75,7 @@ def breaks(models: flags.Models, **shared: Any) -> None:
 @flags.shared(without=("quantize", "inputs", "ranks"))
 def shapes(
     models: flags.Models,
-    sweep: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="KEY=A,B,C",
-            help="The sizes to call with. Keys with equally many values move together.",
-        ),
-    ] = None,
+    sweep: flags.Sweep = None,
     **shared: Any,
 ) -> None:
     """What does each path do when shapes change?"""
@@ -155,10 +149,22 @@ def fusion(
 
 
 @app.command()
-@flags.shared(without=("strict",))
+@flags.shared(without=("strict", "resume"))
 def portability(models: flags.Models, **shared: Any) -> None:
     """How tied is this model to one vendor?"""
     exit_by_status(answer(partial(crosspath.portability, models), shared))
+
+
+@app.command()
+@flags.shared(without=("shard", "resume"))
+def survey(
+    model: Annotated[str, typer.Argument(help="As for `run`.")],
+    sweep: flags.Sweep = None,
+    **shared: Any,
+) -> None:
+    """Gather everything about one model, for --format html."""
+    command = partial(crosspath.survey, model, sweep=flags.parse_sweep(sweep))
+    exit_by_status(answer(command, shared), shared["strict"])
 
 
 @app.command()

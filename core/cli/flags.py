@@ -18,6 +18,13 @@ Models = Annotated[
         help="A reference block, FILE.py[:FUNCTION], package.module:FUNCTION, hf:ID or FILE.pt2.",
     ),
 ]
+Sweep = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="KEY=A,B,C",
+        help="The sizes to call with. Keys with equally many values move together.",
+    ),
+]
 ModelsOrRun = Annotated[
     list[str], typer.Argument(metavar="MODEL...", help="Models as for `run`, or one stored run.")
 ]
@@ -65,6 +72,8 @@ _SHARED = {
     "out": _flag(
         Path, "Where to save the run. Default: .crosspath/runs, except for breaks and check.", "DIR"
     ),
+    "shard": _flag(str, "Take only the Ith of every N models, counting from 1.", "I/N"),
+    "resume": _switch("Keep the models that the run in --out finished.", "--resume"),
     "format": _flag(str, f"{', '.join(FORMATS[:-1])} or {FORMATS[-1]}.", "NAME", default="table"),
     "strict": _switch("Exit with 1 if any row is not ok.", "--strict"),
     "quiet": _switch("Show no progress.", "--quiet", "-q"),

@@ -52,7 +52,11 @@ def check_models(models: Any, update: bool, baseline: Any, gates: Any, options: 
         trace_all(session, recipes, CheckResult, "check", config.root, chosen)
         by_name = {recipe.name: recipe for recipe in recipes}
         rows = [(_key(by_name[r.model], r, settings, config.root), r) for r in session.run.results]
-        stale = [] if models else sorted(known.models.keys() - {key for key, _ in rows})
+        stale = (
+            []
+            if models or settings.shard
+            else sorted(known.models.keys() - {key for key, _ in rows})
+        )
         # Entries for another device or dtype are some other job's, so they stay.
         dropped = [key for key in stale if update and not _has_settings(key)]
         for key, row in rows:

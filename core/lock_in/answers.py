@@ -158,6 +158,8 @@ class Evidence:
             # A path that could not export the model has said nothing about its kernels.
             if row.status in RAN or first.dtype in (row.reason or ""):
                 real[row.path] = not lacks
+            else:
+                lacks = ["not known, since it did not run the model"]
             answer.evidence += [f"{row.path}: {text}" for text in lacks]
         answer.answer = f"{_all_but(real)}, on {first.device}" if real else None
         return answer

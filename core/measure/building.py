@@ -7,6 +7,7 @@ from crosspath.errors import CrosspathError
 from crosspath.measure.plans import Model, Plan
 from crosspath.models.workload.recipe import Recipe, refuse_unknown_params
 from crosspath.session import Session
+from crosspath.suites import FINISHED
 from crosspath.workers.messages import Failure
 from crosspath.workers.worker import START_LIMIT_S, Worker
 
@@ -47,7 +48,7 @@ def build_plans(
     jobs = settings.jobs if settings.devices == ("cpu",) else 1
     plans = [plan for built in crew.each(build, recipes, jobs) for plan in built]
     refuse_unused_params(session, [plan.model for plan in plans])
-    if all(plan.failure for plan in plans):
+    if all(plan.failure for plan in plans) and not session.run.environment.get(FINISHED):
         raise _no_answer(plans[0])
     return plans
 
@@ -66,7 +67,9 @@ def ask_to_build(session: Session, worker: Worker, recipe: Recipe, *arguments: A
 
 def refuse_unused_params(session: Session, models: Sequence[Model]) -> None:
     used = {key for model in models for key in model.params}
-    if not used >= session.settings.params.keys():
+    # The model that takes a key may be in another shard, or finished already.
+    is_part = session.settings.shard or session.run.environment.get(FINISHED)
+    if not (used >= session.settings.params.keys() or is_part):
         known = [*used, *(key for model in models for key in model.recipe.sizes or ())]
         names = list(dict.fromkeys(model.recipe.name for model in models))
         refuse_unknown_params(session.settings.params, known, names)

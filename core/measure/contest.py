@@ -17,6 +17,7 @@ from crosspath.ranks.jobs import job_for
 from crosspath.records import Run, RunResult, ShapesResult
 from crosspath.session import Session, open_session
 from crosspath.settings import Settings
+from crosspath.suites import FINISHED, take_up
 from crosspath.workers.messages import Failure
 from crosspath.workers.worker import Worker
 
@@ -180,15 +181,31 @@ def hold_contests(
 ) -> Run:
     """`builder` is the job that builds each model, followed by its own arguments."""
     with open_session(command, settings) as session:
-        budget = fitting.host_budget(settings)
-        contests = [kind(session, r.name, device) for r in recipes for device in settings.devices]
-        session.run.results = [row for contest in contests for row in contest.rows.values()]
-        contests[0].start_importing(budget)
-        plans = build_plans(session, recipes, *builder)
-        for contest, plan in zip(contests, plans, strict=True):
-            contest.describe(plan)
-        session.save()
-        for contest, plan in zip(contests, plans, strict=True):
-            contest.hold(plan, budget)
-            session.progress.clear()
-    return session.run
+        run, names = session.run, [recipe.name for recipe in recipes]
+        run.environment |= {FINISHED: [], "sweep": repr(builder[1:]) if builder[1:] else None}
+        if settings.resume:
+            take_up(run, settings.out, names)
+        waiting = [recipe for recipe in recipes if recipe.name not in run.environment[FINISHED]]
+        contests = [kind(session, r.name, device) for r in waiting for device in settings.devices]
+        run.results += [row for contest in contests for row in contest.rows.values()]
+        run.results.sort(key=lambda row: names.index(row.model))
+        if contests:
+            _hold_all(session, contests, waiting, builder)
+    return run
+
+
+def _hold_all(
+    session: Session, contests: list[Contest[Any]], recipes: list[Recipe], builder: tuple[Any, ...]
+) -> None:
+    budget = fitting.host_budget(session.settings)
+    contests[0].start_importing(budget)
+    plans = build_plans(session, recipes, *builder)
+    for contest, plan in zip(contests, plans, strict=True):
+        contest.describe(plan)
+    session.save()
+    for contest, plan in zip(contests, plans, strict=True):
+        contest.hold(plan, budget)
+        if plan.device == session.settings.devices[-1]:
+            session.run.environment[FINISHED].append(plan.model.recipe.name)
+            session.save()
+        session.progress.clear()

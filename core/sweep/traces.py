@@ -6,6 +6,7 @@ from typing import Any
 from crosspath.errors import CrosspathError
 from crosspath.models.workload.recipe import Recipe
 
+NO_CALLS = "has no calls to send."
 # A first size, a second, one that is not round, the special case 1, and a large one.
 _ONE_KEY = {"seq": (16, 32, 33, 1, 128), "batch": (2, 4, 5, 1, 8)}
 # Requests join, all grow by a token, one long one is left, a burst comes, and a shape returns.
@@ -23,7 +24,7 @@ def default_steps(recipe: Recipe, serving: bool) -> list[dict[str, int]]:
     key = next((key for key in _ONE_KEY if key in sizes), None)
     if key is None:
         raise CrosspathError(
-            f"{recipe.name} has no calls to send.",
+            f"{recipe.name} {NO_CALLS}",
             "Pass --sweep KEY=A,B,C for an argument of its function, or define calls() beside it.",
         )
     return [{key: size} for size in _ONE_KEY[key]]

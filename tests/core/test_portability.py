@@ -21,14 +21,16 @@ def test_a_custom_op_is_named_as_what_blocks_each_way_out(project):
     """
     project.model("net.py", forward, more=CUSTOM_OP)
     done = project.cli(
-        "portability", "net.py", "--device", "cpu", "--paths", "eager,xla", "--out", "run"
+        "survey", "net.py", "--device", "cpu", "--paths", "eager,xla", "--out", "run"
     )
-    (row,) = crosspath.load("run").results
+    (row,) = crosspath.load("run/portability").results
     answers = {answer.key: answer for answer in row.answers}
     line = f"net.py:{project.line_of('net.py', 'squash(h)')}"
     assert [answers[key].lines for key in ("onnx", "stablehlo", "tpu")] == [[line]] * 3
     assert answers["assembly"].answer == "yes" and answers["collectives"].answer == "none"
     assert answers["triton_only"].answer is None
+    page = crosspath.report("run", format="html")
+    assert all(f'id="{section}"' in page for section in ("latency", "fusion", "portability"))
     assert "Not measured here" in done.stdout and "portability net.py --device cuda" in done.stdout
 
 

@@ -1,0 +1,54 @@
+"""`survey`: all that the HTML report can show, for one model."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from crosspath.errors import CrosspathError
+from crosspath.lock_in.runner import PortabilityContest, conclude
+from crosspath.measure.runner import run_recipes
+from crosspath.models.workload.recipe import Recipe
+from crosspath.records import Run
+from crosspath.session import open_session
+from crosspath.settings import Settings
+from crosspath.store import RUN_FILE
+from crosspath.sweep.runner import sweep_recipes
+from crosspath.sweep.traces import NO_CALLS
+
+Sweep = Mapping[str, Sequence[Any]]
+
+
+def survey_recipe(recipe: Recipe, sweep: Sweep, settings: Settings) -> list[Run]:
+    """One compile of each path gives the latencies, kernels, breaks and portability's evidence."""
+    if settings.out and os.path.exists(settings.out / RUN_FILE):  # noqa: PTH110
+        raise CrosspathError(
+            f"{settings.out} holds a single run, which would hide a survey's.",
+            "Give --out another folder.",
+        )
+
+    def into(name: str) -> Settings:
+        return replace(settings, out=settings.out and settings.out / name)
+
+    swept = _sweep(recipe, sweep, into("shapes"))  # first, so that a bad sweep costs no wait
+    measured = run_recipes([recipe], into("run"), PortabilityContest)
+    with open_session("portability", into("portability")) as session:
+        session.run.results = conclude(measured, [recipe], settings)
+    return [measured, *swept, session.run]
+
+
+def _sweep(recipe: Recipe, sweep: Sweep, settings: Settings) -> list[Run]:
+    """Nothing, where no sweep was asked for and none can be made."""
+    if settings.quantize or settings.inputs or settings.ranks > 1:
+        if sweep:
+            raise CrosspathError(
+                "--sweep does not go with --quantize, --inputs or --ranks.",
+                "Leave one of them out.",
+            )
+        return []
+    try:
+        return [sweep_recipes([recipe], sweep, settings)]
+    except CrosspathError as error:
+        if error.cause.endswith(NO_CALLS):
+            return []
+        raise
