@@ -41,8 +41,8 @@ def answer(
     try:
         made = command(**options)
     except KeyboardInterrupt:
-        kept = folder and any([*folder.glob(RUN_FILE), *folder.glob(f"*/{RUN_FILE}")])
-        print("\nstopped" + (f"; finished rows are kept: {again}" if kept else ""), file=sys.stderr)
+        is_saved = folder and any([*folder.glob(RUN_FILE), *folder.glob(f"*/{RUN_FILE}")])
+        print("\nstopped" + (f"; finished rows are kept: {again}" if is_saved else ""), file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None
     runs = made if isinstance(made, list) else [made]
     run = runs[0]

@@ -68,7 +68,7 @@ def conclude(run: Run, recipes: Sequence[Recipe], settings: Settings) -> list[Po
 def _result(rows: list[RunResult], generated: list[RunResult]) -> PortabilityResult:
     first = rows[0]
     key = {field.name: getattr(first, field.name) for field in fields(Result)}
-    result = PortabilityResult(**key | {"path": "portability", "notes": [], "missing": {}})
+    result = replace(PortabilityResult(**key), path="portability", notes=[], missing={})
     if any(row.status != "not_run" for row in rows[1:]):
         result.status, result.reason, result.stage = "ok", None, None
     again = ["crosspath", "portability", first.model, "--device", "cuda", "--dtype", first.dtype]

@@ -1,6 +1,6 @@
 """Linear layers with narrow weights. Every path gets the same integers, and its own kernel.
 
-docs/low-precision.md gives the three schemes.
+docs/workloads.md gives the three schemes.
 """
 
 import torch
