@@ -18,8 +18,9 @@ class Entry:
     row: Any
 
 
-def workload(row: Result) -> tuple[str, str, bool, bool]:
-    return assignments(dict(sorted(row.params.items()))), row.dtype, row.autocast, row.train
+def workload(row: Result) -> tuple[str, str, bool, bool, int]:
+    sizes = assignments(dict(sorted(row.params.items())))
+    return sizes, row.dtype, row.autocast, row.train, row.ranks
 
 
 def hardware_name(environment: Mapping[str, Any], device: str) -> str:
@@ -51,7 +52,7 @@ def unlike_for_timing(old: Entry, new: Entry) -> list[str]:
         _task(entry) | {"hardware": hardware_name(entry.run.environment, entry.row.device)}
         for entry in (old, new)
     )
-    names = ("hardware", "threads", "--set", "precision", "--train")
+    names = ("hardware", "threads", "--set", "precision", "--train", "--ranks")
     return [name for name in names if name in before.keys() & after if before[name] != after[name]]
 
 
@@ -62,6 +63,7 @@ def _task(entry: Entry) -> dict[str, str]:
         "--set": workload(row)[0] or "none",
         "precision": f"autocast to {row.dtype}" if row.autocast else row.dtype,
         "--train": "on" if row.train else "off",
+        "--ranks": row.ranks,
         "--quantize": row.quantize or "none",
         "mode": row.mode,
         "weights or inputs": row.fingerprint,

@@ -15,12 +15,20 @@ DATA = Path(__file__).parent.parent / "data"
 STORED = DATA / "run-format-1.json"
 
 
+def holds_all(new, old):
+    """A later release may add keys, at any depth."""
+    if isinstance(old, dict):
+        return all(holds_all(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return all(holds_all(*pair) for pair in zip(new, old, strict=True))
+    return new == old
+
+
 @pytest.mark.parametrize("file", sorted(DATA.glob("*-format-*.json")), ids=lambda file: file.name)
 def test_a_run_from_a_release_opens_whole(file):
     stored, reopened = json.loads(file.read_text()), json.loads(to_json(load(file)))
     assert stored["environment"] == reopened["environment"]
-    for before, after in zip(stored["results"], reopened["results"], strict=True):
-        assert before.items() <= after.items()
+    assert holds_all(reopened["results"], stored["results"])
 
 
 def test_json_is_strict():
