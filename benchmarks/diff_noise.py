@@ -72,9 +72,12 @@ def measure(folder: Path, tries: int, other_python: str | None) -> None:
         ("run after run", zip(same[1:], slower, strict=True)),
         ("any two", itertools.product(same, slower)),
     ):
-        found = [sum(kind == "slower" for _, kind in kinds(*pair)) for pair in pairs]
-        count(f"20% slow-down found, {how}", [paths > 0 for paths in found])
-        count("  on both paths", [paths == 2 for paths in found])
+        results = [crosspath.diff(*pair).results for pair in pairs]
+        found = [[any(c.kind == "slower" for c in row.changes) for row in r] for r in results]
+        count(f"20% slow-down found, {how}", [any(paths) for paths in found])
+        count("  on both paths", [all(paths) for paths in found])
+        missed = [rows for rows, paths in zip(results, found, strict=True) if not any(paths)]
+        count("  misses called unclear", [any(row.unclear for row in rows) for rows in missed])
     count("added op found", [("eager", "kernel-appeared") in kinds(s, added_op) for s in same])
     count("added break found", [("inductor", "new-break") in kinds(s, added_break) for s in same])
     if other:

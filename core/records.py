@@ -280,6 +280,8 @@ class DiffResult(Result):
     # How many times longer the machine took over the same work, and the row beyond that.
     drift: Interval | None = None
     slowdown: Interval | None = None
+    # Why a change of latency could be neither found nor ruled out.
+    unclear: str | None = None
     changes: list[Difference] = field(default_factory=list)
     passed: bool = True
 

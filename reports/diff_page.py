@@ -35,7 +35,8 @@ def verdict(run: Run) -> str:
     changes = [change for row in run.results for change in row.changes]
     regressions = sum(change.regression for change in changes)
     if not changes:
-        return "nothing changed"
+        is_unclear = any(row.unclear for row in run.results)
+        return "no change found, but latency is unclear" if is_unclear else "nothing changed"
     others = len(changes) - regressions
     found = plural(regressions, "regression") if regressions else "no regression"
     return f"{found}, {plural(others, 'other change')}" if others else found
@@ -82,12 +83,14 @@ def _change(row: DiffResult) -> str:
     if row.slowdown is None:
         return f"{after.median / before.median:.2f}× the time"
     is_real = any(change.kind in ("slower", "faster") for change in row.changes)
-    return f"{row.slowdown.median - 1:+.0%}" if is_real else "noise"
+    return f"{row.slowdown.median - 1:+.0%}" if is_real else "unclear" if row.unclear else "noise"
 
 
 def _remarks(row: DiffResult) -> Iterator[str]:
     yield from row.warnings
     yield from row.notes
+    if row.unclear:
+        yield row.unclear
     if "slowdown" in row.missing:
         yield f"latency is shown but not judged: {row.missing['slowdown']}"
     if "drift" in row.missing:

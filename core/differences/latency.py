@@ -56,9 +56,9 @@ def judge_latency(old: Entry, new: Entry, result: DiffResult) -> None:
         )
         result.changes.append(Difference(kind, slower, message))
     elif max(raw.median / drift.high, moved / usual_drift.high) > margin:
-        result.warnings.append("it may be slower, but the machine was too unsteady to tell")
+        result.unclear = "it may be slower, but the machine was too unsteady to tell"
     elif max(own.high / own.low for _, own in views) > margin:
-        result.warnings.append("the machine's own speed moved so far that a change could be hidden")
+        result.unclear = "the machine's own speed moved so far that a change could be hidden"
     elif not 1 / margin <= moved <= margin:
         result.notes.append(
             f"its median moved by {moved - 1:+z.0%}, which counts as noise: its quietest rounds "
