@@ -23,11 +23,11 @@ def advise(rows: Sequence[RunResult]) -> str:
 
 
 def _what_bounds(rows: Sequence[RunResult]) -> str:
-    rated = [row for row in rows if row.status == "ok" and row.bound_by and not row.quantize]
+    rated = [row for row in rows if row.status == "ok" and row.latency_ms and not row.quantize]
     if not rated:
         return ""
     fastest = min(rated, key=lambda row: row.latency_ms.median if row.latency_ms else 0)
-    return f"On {fastest.path} the model is {bound(fastest)}."
+    return f"On {fastest.path} the model is {bound(fastest)}." if fastest.bound_by else ""
 
 
 def _what_to_use(rows: Sequence[RunResult]) -> str:

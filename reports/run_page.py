@@ -44,24 +44,11 @@ def tables(rows: Sequence[RunResult]) -> list[Block]:
         *_throughput(rows),
         *quantised_page.beside_unquantised(rows),
         *collectives_page.exchanges(rows),
-        *_collectives(rows),
     ]
 
 
 def remarks(rows: Sequence[RunResult]) -> Bullets:
     return figures.remarks(rows, {row.path: _remarks(row) for row in rows})
-
-
-def _collectives(rows: Sequence[RunResult]) -> list[Block]:
-    lines = []
-    for row in rows:
-        for kind in dict.fromkeys(found.kind for found in row.collectives or ()):
-            alike = [found for found in row.collectives or () if found.kind == kind]
-            times = [found.time_ms for found in alike]
-            took = MISSING if None in times else figures.significant(sum(filter(None, times)))
-            sent = figures.size(sum(found.bytes for found in alike))
-            lines.append([row.path, kind, str(len(alike)), sent, took])
-    return [Table(("path", "collective", "calls", "size", "ms"), lines, "llrrr")] if lines else []
 
 
 def _cells(row: RunResult) -> list[str]:

@@ -42,7 +42,10 @@ def answer(
         made = command(**options)
     except KeyboardInterrupt:
         is_saved = folder and any([*folder.glob(RUN_FILE), *folder.glob(f"*/{RUN_FILE}")])
-        print("\nstopped" + (f"; finished rows are kept: {again}" if is_saved else ""), file=sys.stderr)
+        print(
+            "\nstopped" + (f"; finished rows are kept: {again}" if is_saved else ""),
+            file=sys.stderr,
+        )
         raise typer.Exit(INTERRUPTED) from None
     runs = made if isinstance(made, list) else [made]
     run = runs[0]
