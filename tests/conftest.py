@@ -19,6 +19,18 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="there is no CUDA device here"))
 
 
+def keep_a_roofline(cache):
+    """Tests disturb each other, so no run would keep one, and each would measure its own."""
+    import torch
+
+    from crosspath.measure.roofline import roofline_of
+    from crosspath.paths.contract import Target
+
+    roofline_of(
+        Target(torch.device("cpu"), "float32", threads=machine.default_threads()), cache, True
+    )
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_compiler_cache(tmp_path_factory):
     """Inductor's precompiled header takes 10 s to build, so the whole suite shares one."""
@@ -26,6 +38,7 @@ def shared_compiler_cache(tmp_path_factory):
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiler-cache"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CROSSPATH_CACHE", str(folder))
+        keep_a_roofline(folder)
         patch.delenv("GITHUB_ACTIONS", raising=False)
         yield
 

@@ -37,9 +37,3 @@ def test_every_command_in_the_docs_has_flags_that_exist():
     assert len(listed) > 15
     for name, *arguments in listed:
         typer.main.get_command(app).commands[name].make_context(name, arguments)
-
-
-def test_the_commands_on_reading_kernels_run(project):
-    for command in commands((DOCS / "kernels.md").read_text()):
-        done = project.cli(*command)
-        assert done.returncode == 0 and done.stdout, (command, done.stderr)

@@ -71,6 +71,8 @@ class HloKernels:
         held: dict[tuple[fx.Node, str], None] = {}
         for member in members:
             node = self._node_of(member)
+            if node is None and hlo_work.is_product(member):
+                node = self._product_finished_after(instruction)
             if node and member.opcode not in NO_WORK:
                 draft.serves.append(fx_ops.origin_of(node))
                 if op := self._op_computed(member, node, draft):
@@ -96,6 +98,18 @@ class HloKernels:
         return next(
             (self._by_name[s] for s in reversed(list(scopes)[:-1]) if s in self._by_name), None
         )
+
+    def _product_finished_after(self, instruction: Instruction) -> fx.Node | None:
+        """A product that XLA rewrote has no scope, but a scaling or a bias after it still has."""
+        for user in instruction.users:
+            if user.opcode in hlo_work.MOVES and (node := self._product_finished_after(user)):
+                return node
+            for member in _members(user):
+                node = self._node_of(member)
+                is_a_step = member.opcode not in hlo_work.MOVES and not _multiplies(member)
+                if node and is_a_step and aten_work.is_product(aten_work.op_name(node.target)):
+                    return node
+        return None
 
     def _place_merged_products(self) -> None:
         """XLA joins products that share an operand, and keeps only one's name."""
