@@ -92,6 +92,9 @@ class OnnxKernels:
             if "batch_norm" in aten_work.op_name(node.target):  # into the weights before it
                 draft = placed.get(fx_ops.behind_moves(node.all_input_nodes[0]))
                 draft = draft if draft and PRODUCT.search(draft.kernel.name) else None
+            elif draft and aten_work.is_product(aten_work.op_name(node.target)):
+                is_free = not any(aten_work.is_product(origin.op) for origin in draft.computes)
+                draft = draft if is_free and PRODUCT.search(draft.kernel.name) else None
             elif draft and not _PATTERNS.match(draft.kernel.name):
                 draft = None
             if draft:

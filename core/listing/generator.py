@@ -85,7 +85,7 @@ class Generator:
                     compiled(*workload.inputs.args, **workload.inputs.kwargs)
             except absent_gpu.NEEDS_VALUES as error:
                 row.warnings.append(
-                    f"the list stops at {raised_at(error)}, which needs a tensor's values; "
+                    f"the list stops at {_stopping_place(error, tracing)}, which needs a tensor's values; "
                     "with no GPU there are none"
                 )
         row.graphs, row.breaks = tracing.graphs, tracing.breaks()
@@ -93,6 +93,14 @@ class Generator:
             raise Unsupported(tracing.why_nothing_compiled())
         if row.breaks:
             row.warnings.append("ops that its graph breaks leave to eager are not listed")
+
+
+def _stopping_place(error: Exception, tracing: Tracing) -> str | None:
+    """Newer Dynamo blames the line of the `def`, so the next graph break is taken instead."""
+    raised = raised_at(error)
+    file, _, line = (raised or ":0").rpartition(":")
+    later = (b for b in tracing.breaks() if b.file == file and b.line >= int(line))
+    return next((f"{found.file}:{found.line}" for found in later), raised)
 
 
 def _assumptions(chip: Chip, attention: list[str]) -> list[str]:

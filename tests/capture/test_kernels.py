@@ -167,3 +167,10 @@ def test_noting_changes_nothing_in_the_wrapper_but_comments():
     with torch.no_grad():
         _, (plain,) = run_and_get_code(torch.compile(module), *args)
     assert code(noted) == code(plain)
+
+
+def test_a_convolution_is_found_after_its_batch_norm_is_folded_into_it():
+    model = nn.Sequential(nn.Conv2d(16, 16, 3, bias=False), nn.BatchNorm2d(16), nn.ReLU())
+    found = listing("onnx", model, (torch.randn(1, 16, 8, 8),))
+    (kernel,) = [k for k in found.kernels if "conv2d" in k.ops]
+    assert kernel.library == "MLAS" and len(kernel.ops) == 3 and not found.loose_ops
