@@ -85,8 +85,8 @@ class Generator:
                     compiled(*workload.inputs.args, **workload.inputs.kwargs)
             except absent_gpu.NEEDS_VALUES as error:
                 row.warnings.append(
-                    f"the list stops at {_stopping_place(error, tracing)}, which needs a tensor's values; "
-                    "with no GPU there are none"
+                    f"the list stops at {_stopping_place(error, tracing)}, which needs a "
+                    "tensor's values; with no GPU there are none"
                 )
         row.graphs, row.breaks = tracing.graphs, tracing.breaks()
         if not tracing.graphs:
