@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import crosspath
 from crosspath import CrosspathError
@@ -100,10 +101,12 @@ def test_compiles_kernels_and_export_are_gated(project):
     project.model("net.py", forward, "torch.ones(3, 4), 0.5", calls.format([0.5, 0.25]))
     (before,) = crosspath.check("net.py", update=True, gates="export,kernels").results
     assert (before.compiles, before.exports, before.kernel_count) == (2, True, 1)
+    more = calls.format([0.5, 0.25, 0.75]) + " + [(torch.ones(3, 4).double(), 0.5)]"
     forward += " @ x.T if not torch.compiler.is_exporting() else 1 / 0"
-    project.model("net.py", forward, "torch.ones(3, 4), 0.5", calls.format([0.5, 0.25, 0.75]))
+    project.model("net.py", forward, "torch.ones(3, 4), 0.5", more)
     run = crosspath.check("net.py", gates=["export", "kernels"])
-    assert not run.passed and run.results[0].compiles == 3
+    # From torch 2.16 the float is an input, and only the new dtype compiles again.
+    assert not run.passed and run.results[0].compiles == (3 if torch.__version__ >= "2.16" else 4)
     assert {c.kind for c in run.results[0].changes if c.regression} == {
         "compiles",
         "exports",
