@@ -60,9 +60,6 @@ def shapes(
 ) -> Run:
     """Sends one sequence of calls through each path's ways of meeting new shapes."""
     settings = read_options(options)
-    for option in ("quantize", "inputs"):
-        if getattr(settings, option):
-            raise CrosspathError(f"shapes does not take {option}.", "Use it with `run`.")
     return sweep_recipes(settings.recipes(models), sweep or {}, settings)
 
 
@@ -106,8 +103,7 @@ def survey(
 ) -> list[Run]:
     """Runs of `run`, `shapes` (if the model has calls to send) and `portability`, for `report`."""
     settings = read_options(options)
-    if settings.resume:
-        raise CrosspathError("survey cannot be resumed.", "Leave --resume out.")
+    settings.refuse_clash("survey")
     return survey_recipe(settings.recipes([model])[0], sweep or {}, settings)
 
 

@@ -6,10 +6,18 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 _LONGEST_MESSAGE = 300
+# What people type for a choice whose name looks nothing like it.
+_OTHER_NAMES = {
+    "gpu": "cuda",
+    "jax": "xla",
+    "md": "markdown",
+    "onnxruntime": "onnx",
+    "ort": "onnx",
+}
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 _COMPILERS = ("torch", "jax", "jaxlib", "onnx", "onnx_ir", "onnxscript", "onnxruntime", "sympy")
 _TOOLING = re.compile(rf"/(site|dist)-packages/({'|'.join(_COMPILERS)})/")
@@ -29,8 +37,19 @@ class CrosspathError(Exception):
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence to append for a near miss, or nothing."""
-    close = difflib.get_close_matches(word.lower(), list(choices), n=1)
+    meant = _OTHER_NAMES.get(word.lower(), word.lower())
+    close = difflib.get_close_matches(meant, list(choices), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def one_of(choices: Collection[str], name: str, kind: str) -> str:
+    """Returns `name`, or refuses it with the nearest of the choices."""
+    if name not in choices:
+        raise CrosspathError(
+            f"there is no {kind} {name!r}.{suggest(str(name), choices)}",
+            f"The {kind}s are: {', '.join(choices)}.",
+        )
+    return name
 
 
 def first_line(error: BaseException | str) -> str:

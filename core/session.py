@@ -9,7 +9,6 @@ from datetime import UTC, datetime
 import msgspec
 
 from crosspath import machine
-from crosspath.errors import CrosspathError
 from crosspath.progress import Progress
 from crosspath.records import Run
 from crosspath.settings import Settings
@@ -31,10 +30,7 @@ class Session:
 
 @contextlib.contextmanager
 def open_session(command: str, settings: Settings) -> Iterator[Session]:
-    if settings.resume and command in ("breaks", "check", "portability"):
-        raise CrosspathError(f"{command} cannot be resumed.", "Leave --resume out.")
-    if command in ("breaks", "shapes", "check"):
-        settings.refuse_ranks(command)
+    settings.refuse_clash(command)
     run = Run(command=command, environment=_environment(settings), results=[])
     with (
         RunFolder(settings.out) as folder,

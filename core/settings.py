@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from crosspath import machine
-from crosspath.errors import CrosspathError, suggest
+from crosspath.errors import CrosspathError, one_of, suggest
 from crosspath.models.workload.recipe import Recipe, parse_recipes, with_loading_options
 from crosspath.suites import read_shard, share_of
 
@@ -17,6 +17,18 @@ DTYPES = ("float32", "tf32", "bfloat16", "float16")
 QUANTISATIONS = ("int8", "int4", "fp8")
 DEFAULT_TIMEOUT_S = 600.0
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+_DO_NOT_GO_WITH = {
+    "--autocast": ("quantize",),
+    "--locate": ("ranks",),
+    "--quantize": ("ranks",),
+    "--target": ("ranks", "quantize"),
+    "--train": ("ranks", "quantize"),
+    "breaks": ("ranks", "resume"),
+    "check": ("ranks", "resume"),
+    "portability": ("resume",),
+    "shapes": ("ranks", "quantize", "inputs"),
+    "survey": ("resume",),
+}
 
 
 class Options(TypedDict, total=False):
@@ -77,9 +89,14 @@ class Settings:
     shard: tuple[int, int] | None = None
     resume: bool = False
 
-    def refuse_ranks(self, what: str) -> None:
-        if self.ranks > 1:
-            raise CrosspathError(f"--ranks does not go with {what}.", "Leave --ranks out.")
+    def clash(self, other: str) -> str | None:
+        """An option in use that does not go with this command or flag."""
+        in_use = vars(self) | {"ranks": self.ranks > 1}
+        return next((name for name in _DO_NOT_GO_WITH.get(other, ()) if in_use[name]), None)
+
+    def refuse_clash(self, other: str) -> None:
+        if name := self.clash(other):
+            raise CrosspathError(f"--{name} does not go with {other}.", f"Leave --{name} out.")
 
     def recipes(
         self, models: Any, root: Path | None = None, optional: Iterable[str] = ()
@@ -105,7 +122,8 @@ def read_options(options: Options) -> Settings:
         raise CrosspathError("--resume needs a run to take up.", "Name its folder with --out.")
     if not isinstance(seed, int) or not 0 <= seed < 2**32:
         raise CrosspathError(f"--seed is {seed}.", "Give a whole number from 0 to 4294967295.")
-    return Settings(
+    quantize = options.get("quantize")
+    settings = Settings(
         paths=split_names(options.get("paths"), "--paths"),
         devices=_devices(split_names(options.get("device"), "--device")),
         dtype=_dtype(options.get("dtype"), autocast),
@@ -122,7 +140,7 @@ def read_options(options: Options) -> Settings:
         warm_cache=options.get("warm_cache", False),
         out=Path(out) if out else None,
         progress=options.get("progress", True),
-        quantize=_quantisation(options),
+        quantize=None if quantize is None else one_of(QUANTISATIONS, quantize, "quantisation"),
         train=options.get("train", False),
         inputs=None if inputs is None else os.fspath(inputs),
         random_weights=options.get("random_weights", False),
@@ -132,6 +150,9 @@ def read_options(options: Options) -> Settings:
         shard=read_shard(options.get("shard")),
         resume=options.get("resume", False),
     )
+    for name in (name for name, value in options.items() if value):
+        settings.refuse_clash(f"--{name}")
+    return settings
 
 
 def _ranks(options: Options) -> int:
@@ -140,25 +161,7 @@ def _ranks(options: Options) -> int:
         return 1
     if type(ranks) is not int or ranks < 1:
         raise CrosspathError(f"--ranks is {ranks!r}.", "Give a whole number, 1 or more.")
-    for other in ("train", "quantize", "locate") if ranks > 1 else ():
-        if options.get(other):
-            raise CrosspathError(f"--ranks does not go with --{other}.", "Leave one of them out.")
     return ranks
-
-
-def _quantisation(options: Options) -> str | None:
-    name = options.get("quantize")
-    if name is not None and name not in QUANTISATIONS:
-        raise CrosspathError(
-            f"there is no quantisation {name!r}.{suggest(str(name), QUANTISATIONS)}",
-            f"The choices are: {', '.join(QUANTISATIONS)}.",
-        )
-    for other in ("train", "autocast") if name else ():
-        if options.get(other):
-            raise CrosspathError(
-                f"--quantize does not go with --{other}.", "Leave one of them out."
-            )
-    return name
 
 
 def split_names(given: Any, flag: str) -> tuple[str, ...]:
@@ -176,7 +179,7 @@ def split_names(given: Any, flag: str) -> tuple[str, ...]:
 def _devices(names: tuple[str, ...]) -> tuple[str, ...]:
     for name in names:
         if not re.fullmatch(r"cpu|(cuda|xpu)(:\d+)?", name):
-            close = " Did you mean 'cuda'?" if name == "gpu" else suggest(name, ["cpu", "cuda"])
+            close = suggest(name, ["cpu", "cuda"])
             raise CrosspathError(
                 f"there is no device {name!r}.{close}", "The devices are cpu, cuda, cuda:N and xpu."
             )
@@ -187,12 +190,7 @@ def _dtype(given: Any, autocast: bool) -> str | None:
     if given is None:
         return "bfloat16" if autocast else None
     name = str(given).removeprefix("torch.")
-    name = _SHORT_DTYPES.get(name, name)
-    if name not in DTYPES:
-        raise CrosspathError(
-            f"there is no dtype {name!r}.{suggest(name, DTYPES)}",
-            f"The dtypes are: {', '.join(DTYPES)}.",
-        )
+    name = one_of(DTYPES, _SHORT_DTYPES.get(name, name), "dtype")
     if autocast and name not in ("bfloat16", "float16"):
         raise CrosspathError(
             f"--autocast does not go with {name}.", "Use it with --dtype bfloat16 or float16."

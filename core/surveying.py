@@ -14,7 +14,7 @@ from crosspath.session import open_session
 from crosspath.settings import Settings
 from crosspath.store import RUN_FILE
 from crosspath.sweep.runner import sweep_recipes
-from crosspath.sweep.traces import NO_CALLS
+from crosspath.sweep.traces import NoCalls
 
 Sweep = Mapping[str, Sequence[Any]]
 
@@ -39,16 +39,9 @@ def survey_recipe(recipe: Recipe, sweep: Sweep, settings: Settings) -> list[Run]
 
 def _sweep(recipe: Recipe, sweep: Sweep, settings: Settings) -> list[Run]:
     """Nothing, where no sweep was asked for and none can be made."""
-    if settings.quantize or settings.inputs or settings.ranks > 1:
-        if sweep:
-            raise CrosspathError(
-                "--sweep does not go with --quantize, --inputs or --ranks.",
-                "Leave one of them out.",
-            )
+    if settings.clash("shapes") and not sweep:
         return []
     try:
         return [sweep_recipes([recipe], sweep, settings)]
-    except CrosspathError as error:
-        if error.cause.endswith(NO_CALLS):
-            return []
-        raise
+    except NoCalls:
+        return []

@@ -81,7 +81,7 @@ def _named_by_user(name: str, known: list[str]) -> PathInfo:
         return replace(known_paths()[compiler], name=name)
     variants = find_config(Path.cwd()).table.variants
     if name not in variants:
-        raise unknown_path(name, [*known, *variants])
+        raise _unknown_path(name, [*known, *variants])
     if compiler not in ("inductor", "xla") or not variants[name] or name in known_paths():
         raise CrosspathError(
             f"the variant {name!r} in [tool.crosspath.variants] cannot be used.",
@@ -115,10 +115,9 @@ def choose_strategies(names: Sequence[str]) -> dict[str, PathInfo]:
     return chosen
 
 
-def unknown_path(name: str, known: list[str]) -> CrosspathError:
-    by_library = {"jax": "xla", "ort": "onnx", "onnxruntime": "onnx", "triton": "inductor"}
+def _unknown_path(name: str, known: list[str]) -> CrosspathError:
     by_variant = {path.partition(":")[2]: path for path in known if ":" in path}
-    close = suggest((by_variant | by_library).get(name, name), known)
+    close = suggest((by_variant | {"triton": "inductor"}).get(name, name), known)
     return CrosspathError(
         f"there is no path {name!r}.{close}",
         f"The paths are: {', '.join(known)}, onnx:PROVIDER and torch:BACKEND.",

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from crosspath.errors import CrosspathError, suggest
+from crosspath.errors import CrosspathError, one_of
+from crosspath.kernel_records import STAGES
 from crosspath.records import Run
 from crosspath.reports import (
     across_runs,
@@ -26,12 +27,7 @@ FORMATS = ("table", "markdown", "csv", "json", "html")
 
 
 def check_format(name: str) -> str:
-    if name not in FORMATS:
-        close = suggest({"md": "markdown"}.get(name, name), FORMATS)
-        raise CrosspathError(
-            f"there is no format {name!r}.{close}", f"The formats are: {', '.join(FORMATS)}."
-        )
-    return name
+    return one_of(FORMATS, name, "format")
 
 
 @dataclass(frozen=True)
@@ -44,8 +40,9 @@ class View:
     colour: bool = False
 
     def __post_init__(self) -> None:
-        code_page.check_stage(self.stage)
-        fusion_page.check_side(self.by)
+        one_of(STAGES, "source" if self.stage is None else self.stage, "stage")
+        if self.by not in fusion_page.SIDES:
+            raise CrosspathError(f"--by is {self.by!r}.", f"Give {' or '.join(fusion_page.SIDES)}.")
 
 
 def render(runs: Sequence[Run], format: str, view: View | None = None) -> str:

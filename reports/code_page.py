@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from crosspath.errors import CrosspathError, suggest
+from crosspath.errors import CrosspathError
 from crosspath.kernel_records import STAGES, Kernel
 from crosspath.records import Run, RunResult
 from crosspath.reports import figures
@@ -15,14 +15,6 @@ _WHOLES = {"wrapper": r"wrapper-\d+\.py", "graph": r"graph-\d+\.fx|module\.hlo|o
 _LEXERS = {"py": "python", "fx": "python", "cpp": "cpp", "llir": "llvm", "ptx": "ptx"}
 _LEXERS |= {"amdgcn": "amdgpu", "hlo": "llvm", "ttir": "llvm", "ttgir": "llvm"}
 _ASSEMBLY_LINES = 16
-
-
-def check_stage(stage: str | None) -> None:
-    if stage is not None and stage not in STAGES:
-        raise CrosspathError(
-            f"there is no stage {stage!r}.{suggest(stage, STAGES)}",
-            f"The stages are: {', '.join(STAGES)}.",
-        )
 
 
 def narrowed(run: Run, wanted: str) -> Run:

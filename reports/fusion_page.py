@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from crosspath.errors import CrosspathError
 from crosspath.kernel_records import Kernel
 from crosspath.records import Run, RunResult
 from crosspath.reports import figures
@@ -18,11 +17,6 @@ _CELL_WIDTH = 9
 _NOWHERE = "(no line)"
 # For each place in the model, each path's kernels.
 Map = dict[str, dict[str, list[Kernel]]]
-
-
-def check_side(side: str) -> None:
-    if side not in SIDES:
-        raise CrosspathError(f"--by is {side!r}.", f"Give {' or '.join(SIDES)}.")
 
 
 def page(run: Run, side: str = "line") -> list[Block]:

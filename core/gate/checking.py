@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from crosspath.config import find_config
-from crosspath.errors import CrosspathError, suggest
+from crosspath.errors import CrosspathError, one_of
 from crosspath.gate.baseline import (
     BASELINE_FORMAT,
     Baseline,
@@ -76,14 +76,7 @@ def check_models(models: Any, update: bool, baseline: Any, gates: Any, options: 
 
 
 def choose_gates(given: Any) -> tuple[str, ...]:
-    gates = split_names(given, "--gate")
-    for gate in gates:
-        if gate not in GATES:
-            raise CrosspathError(
-                f"there is no gate {gate!r}.{suggest(gate, GATES)}",
-                f"The gates are: {', '.join(GATES)}.",
-            )
-    return gates
+    return tuple(one_of(GATES, gate, "gate") for gate in split_names(given, "--gate"))
 
 
 def settle(row: CheckResult, known: Entry | None, update: bool, update_with: str) -> None:

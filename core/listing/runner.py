@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from crosspath.capture.kernels.chips import CHIPS
-from crosspath.errors import CrosspathError, suggest
+from crosspath.errors import CrosspathError, one_of
 from crosspath.measure.building import ask_to_build, refuse_unused_params
 from crosspath.measure.plans import Model
 from crosspath.measure.runner import RunContest, run_recipes
@@ -38,9 +38,14 @@ class KernelsContest(FusionContest):
 
 def stored_run(models: Any) -> Path | None:
     names = model_names(models)
-    path = Path(names[0]) if len(names) == 1 else None
-    is_run = path and (path.suffix == ".json" or os.path.isfile(path / RUN_FILE))  # noqa: PTH113
-    return path if is_run else None
+    if len(names) != 1:
+        return None
+    path = Path(names[0])
+    if path.suffix == ".json":
+        return path
+    # A survey keeps its kernels one folder down.
+    folders = (path, path / "run")
+    return next((f for f in folders if os.path.isfile(f / RUN_FILE)), None)  # noqa: PTH113
 
 
 def from_stored(command: str, path: Path, settings: Settings) -> Run:
@@ -74,21 +79,13 @@ def map_fusion(recipes: Sequence[Recipe], settings: Settings) -> Run:
 def generate_kernels(
     recipes: Sequence[Recipe], targets: Any, settings: Settings, stages: bool = True
 ) -> Run:
-    chips = list(dict.fromkeys(split_names(targets, "--target")))
-    for name in chips:
-        if name not in CHIPS:
-            raise CrosspathError(
-                f"there is no target {name!r}.{suggest(name, CHIPS)}",
-                f"The targets are: {', '.join(CHIPS)}.",
-            )
+    chips = dict.fromkeys(one_of(CHIPS, n, "target") for n in split_names(targets, "--target"))
     if others := [path for path in settings.paths if path != _GENERATED_PATH]:
         raise CrosspathError(
             f"--target generates Inductor's default kernels, and not those of {others[0]}.",
             "Leave --paths out.",
         )
-    settings.refuse_ranks("--target")
-    if settings.quantize:
-        raise CrosspathError("--target does not go with --quantize.", "Leave one of them out.")
+    settings.refuse_clash("--target")
     with open_session("kernels", settings) as session:
         work = [(recipe, _blank_row(recipe, chip)) for recipe in recipes for chip in chips]
         session.run.results = [row for _, row in work]

@@ -24,11 +24,6 @@ def sweep_recipes(
 ) -> Run:
     choose_strategies(settings.paths)
     steps = sweep_steps(sweep)
-    if any(recipe.inputs_file for recipe in recipes):
-        raise CrosspathError(
-            "--inputs gives one call, and shapes needs a sequence.",
-            "Use --sweep, or load your files in a calls() function.",
-        )
     for recipe, step in itertools.product(recipes, steps):
         if recipe.sizes is not None:
             refuse_unknown_params(step, recipe.sizes, [recipe.name])

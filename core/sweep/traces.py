@@ -6,13 +6,16 @@ from typing import Any
 from crosspath.errors import CrosspathError
 from crosspath.models.workload.recipe import Recipe
 
-NO_CALLS = "has no calls to send."
 # A first size, a second, one that is not round, the special case 1, and a large one.
 _ONE_KEY = {"seq": (16, 32, 33, 1, 128), "batch": (2, 4, 5, 1, 8)}
 # Requests join, all grow by a token, one long one is left, a burst comes, and a shape returns.
 _BATCHES = (2, 4, 4, 1, 8, 4)
 _LENGTHS = (48, 64, 65, 200, 128, 64)
 _SERVING = {"batch": _BATCHES, "context": _LENGTHS, "seq": _LENGTHS}
+
+
+class NoCalls(CrosspathError):
+    """The model has neither calls of its own nor a size that is swept by default."""
 
 
 def default_steps(recipe: Recipe, serving: bool) -> list[dict[str, int]]:
@@ -23,8 +26,8 @@ def default_steps(recipe: Recipe, serving: bool) -> list[dict[str, int]]:
         return [{key: _SERVING[key][step] for key in keys} for step in range(len(_BATCHES))]
     key = next((key for key in _ONE_KEY if key in sizes), None)
     if key is None:
-        raise CrosspathError(
-            f"{recipe.name} {NO_CALLS}",
+        raise NoCalls(
+            f"{recipe.name} has no calls to send.",
             "Pass --sweep KEY=A,B,C for an argument of its function, or define calls() beside it.",
         )
     return [{key: size} for size in _ONE_KEY[key]]

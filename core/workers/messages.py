@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from crosspath.errors import describe
+from crosspath.errors import CrosspathError, describe
 from crosspath.records import Result, Stage, Status
 
 StageListener = Callable[[Stage], None]
@@ -25,8 +25,7 @@ class Answer:
 class Refusal:
     """A CrosspathError in the worker: the input is bad."""
 
-    cause: str
-    fix: str
+    error: CrosspathError
     traceback: str
 
 

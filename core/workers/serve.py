@@ -46,7 +46,7 @@ class Server:
             handler = self._start if self._job is None else getattr(self._job, method)
             return Answer(handler(*arguments))
         except CrosspathError as error:
-            return Refusal(error.cause, error.fix, traceback.format_exc())
+            return Refusal(error, traceback.format_exc())
         except Failure as failure:  # from a worker of this worker's own
             return failure
         except Unsupported as error:

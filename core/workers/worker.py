@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from crosspath.errors import CrosspathError, first_line
+from crosspath.errors import first_line
 from crosspath.records import Stage
 from crosspath.workers.messages import Answer, Entered, Failure, Refusal, StageListener
 
@@ -119,9 +119,8 @@ class Worker:
                 self.stage = message.stage
                 self.on_stage(message.stage)
             elif isinstance(message, Refusal):
-                error = CrosspathError(message.cause, message.fix)
-                error.add_note(f"In the worker:\n{message.traceback}")
-                raise error
+                message.error.add_note(f"In the worker:\n{message.traceback}")
+                raise message.error
             else:
                 raise message
         self.close()
