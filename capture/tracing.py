@@ -6,16 +6,14 @@ import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, Self, get_args
+from typing import Any, NamedTuple, Self
 
 from crosspath.capture.break_kinds import classify
 from crosspath.capture.dynamo_internals import DynamoHooks, Stop
 from crosspath.capture.launches import OpCounter
 from crosspath.capture.sites import site_at
 from crosspath.errors import calling_site, first_line, is_model_code, short_path
-from crosspath.records import BreakCost, GraphBreak, Uncompiled
-
-_COSTS = get_args(BreakCost)
+from crosspath.records import CHEAPEST_FIRST, GraphBreak, Uncompiled
 
 
 class Tally(NamedTuple):
@@ -94,7 +92,9 @@ class Tracing(contextlib.ExitStack):
         """Each line once, with the worst that it cost."""
         stops = [stop for attempt in self._hooks.attempts for stop in attempt.stops]
         # What a break costs inside a library counts only if the model's own frame is unaffected.
-        stops.sort(key=lambda stop: (_blamed_frame(stop) in stop.stack, _COSTS.index(stop.cost)))
+        stops.sort(
+            key=lambda stop: (_blamed_frame(stop) in stop.stack, CHEAPEST_FIRST.index(stop.cost))
+        )
         worst = {
             (frame.filename, frame.lineno): stop
             for stop in stops

@@ -7,7 +7,7 @@ import math
 import os
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,15 @@ def allowed_cpus() -> list[int]:
         return list(range(os.cpu_count() or 1))
     first, second = _split_by_core(sorted(os.sched_getaffinity(0)))
     return first + second
+
+
+def pin_threads(cpus: Collection[int], as_batch: bool = False) -> None:
+    """Holds every thread of this process to `cpus`. A batch thread waits its turn on waking."""
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(OSError, AttributeError):  # it ended, or this is macOS
+            os.sched_setaffinity(thread.id, cpus)
+            if as_batch:
+                os.sched_setscheduler(thread.id, os.SCHED_BATCH, os.sched_param(0))
 
 
 def usable_cores() -> int:

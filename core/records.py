@@ -1,7 +1,7 @@
 """The records that commands return and store. docs/run-format.md describes every key."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from crosspath.kernel_records import KernelListing, Limit, Roofline
 
@@ -13,6 +13,7 @@ Status = Literal[
 Stage = Literal["build", "export", "lowering", "compile", "run"]
 Versus = Literal["faster", "slower", "tie"]
 BreakCost = Literal["resumed", "rest_skipped", "nothing_compiled"]
+CHEAPEST_FIRST: tuple[BreakCost, ...] = get_args(BreakCost)
 
 # A row with one of these ran to the end, and so has figures.
 RAN: tuple[Status, ...] = ("ok", "wrong", "unverified")

@@ -1,11 +1,10 @@
 """How a sequence of calls varies, for the paths that compile for given shapes."""
 
-from typing import Any
-
 from torch import Tensor
 from torch.export import ExportedProgram
 
 from crosspath.models.workload.slots import SCALARS
+from crosspath.models.workload.tree import form
 from crosspath.paths.contract import Inputs, Unsupported, Workload
 
 Axes = list[list[int]]
@@ -33,18 +32,12 @@ def best_example(workload: Workload, axes: Axes) -> Inputs:
 def form_of(workload: Workload, inputs: Inputs) -> dict[str, str]:
     """All that a static graph depends on: each tensor's dtype and shape, each other value."""
     named = workload.named_inputs(inputs)
-    return {name: _form(leaf) for name, leaf in named if isinstance(leaf, (Tensor, *SCALARS))}
+    return {name: form(leaf) for name, leaf in named if isinstance(leaf, (Tensor, *SCALARS))}
 
 
 def first_difference(before: dict[str, str], now: dict[str, str]) -> str | None:
-    changed = (f"{name} is now {form}" for name, form in now.items() if before.get(name) != form)
+    changed = (f"{name} is now {new}" for name, new in now.items() if before.get(name) != new)
     return next(changed, None) if before else None
-
-
-def _form(leaf: Any) -> str:
-    if isinstance(leaf, Tensor):
-        return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
-    return repr(leaf)
 
 
 class AcceptedShapes:
@@ -67,7 +60,7 @@ class AcceptedShapes:
         ):
             name = self._names[position]
             if (given.dtype, given.ndim) != (traced.dtype, traced.ndim):
-                raise Unsupported(f"refused: the graph takes {name} as {_form(traced)}")
+                raise Unsupported(f"refused: the graph takes {name} as {form(traced)}")
             for axis, size in enumerate(traced.shape):
                 if str(size).isdigit() and given.shape[axis] != int(size):
                     fixed = f"{name}.shape[{axis}] = {size}"

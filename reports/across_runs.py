@@ -126,7 +126,7 @@ def _cell(entry: Entry | None) -> str:
     row = entry.row
     if row.status != "ok" or row.latency_ms is None:
         return "not timed" if row.status == "ok" else row.status
-    speed = f" ({figures.speed(row)})" if row.speedup else ""
+    speed = f" ({figures.speed(row.speedup)})" if row.speedup else ""
     return figures.latency(row.latency_ms) + speed
 
 

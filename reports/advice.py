@@ -19,7 +19,16 @@ _TROUBLE = {
 
 
 def advise(rows: Sequence[RunResult]) -> str:
-    return " ".join(filter(None, [_what_to_use(rows), _what_bounds(rows), _what_went_wrong(rows)]))
+    sentences = (_what_to_use, _doubt, _what_bounds, _what_went_wrong)
+    return " ".join(filter(None, (sentence(rows) for sentence in sentences)))
+
+
+def _doubt(rows: Sequence[RunResult]) -> str:
+    """With one of its cores taken, a pool of spinning threads can lose a factor of ten."""
+    timed = [row for row in rows if row.latency_ms]
+    if timed[1:] and any(text.startswith("disturbed") for row in timed for text in row.warnings):
+        return "Other work disturbed the timing, so run it again before you rely on that."
+    return ""
 
 
 def _what_bounds(rows: Sequence[RunResult]) -> str:

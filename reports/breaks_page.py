@@ -18,9 +18,10 @@ def page(run: Run) -> list[Block]:
 def summary(row: BreaksResult) -> str:
     if row.breaks is None or row.graphs is None:
         return f"Its breaks are unknown: {figures.problem(row)}."
+    gradients = "with gradients" if row.train else "under no_grad"
     return (
         f"{plural(len(row.breaks), 'break')} and {plural(row.graphs, 'graph')}, in {row.mode} mode "
-        f"under no_grad. {row.ops_outside_graphs} of {plural(row.ops or 0, 'op')} "
+        f"{gradients}. {row.ops_outside_graphs} of {plural(row.ops or 0, 'op')} "
         f"({row.uncompiled_share or 0:.0%}) ran outside any graph."
     )
 

@@ -2,7 +2,7 @@
 
 from crosspath.records import CheckResult, Run
 from crosspath.reports.document import Block, Bullets, Paragraph, Table
-from crosspath.reports.figures import MISSING, plural
+from crosspath.reports.figures import MISSING, plural, without_empty_columns
 
 _HEADER = ("model", "result", "breaks", "graphs", "compiles", "exports", "kernels")
 
@@ -12,12 +12,10 @@ def page(run: Run) -> list[Block]:
     several_devices = len({row.device for row in run.results}) > 1
     named = [(f"{r.model} on {r.device}" if several_devices else r.model, r) for r in run.results]
     cells = [[name, *_cells(row)] for name, row in named]
-    shown = [i for i in range(len(_HEADER)) if i < 4 or any(row[i] != MISSING for row in cells)]
-    header, *rows = ([row[i] for i in shown] for row in (_HEADER, *cells))
     changes = [f"{name}: {change.located()}" for name, row in named for change in row.changes]
     changes += [f"{key}: in the baseline, but not checked" for key in about.get("stale", ())]
     return [
-        Table(header, rows, "wlrrrrr"[: len(shown)]),
+        without_empty_columns(Table(_HEADER, cells, "wlrrrrr"), always=4),
         Bullets(changes),
         Paragraph(verdict(run)),
     ]

@@ -86,8 +86,8 @@ def _named(row: RunResult, wanted: str) -> list[Kernel]:
 def facts(kernel: Kernel) -> list[str]:
     said = [f"computes {words.ops(kernel.ops)}" if kernel.ops else "computes no op of the model's"]
     if kernel.bytes_moved is not None:
-        said.append(f"reads {words.size(kernel.bytes_read)}")
-        said.append(f"writes {words.size(kernel.bytes_written)}")
+        said.append(f"reads {figures.size(kernel.bytes_read)}")
+        said.append(f"writes {figures.size(kernel.bytes_written)}")
     if kernel.time_ms is not None:
         said.append(f"takes {words.microseconds(kernel.time_ms)} µs")
     if used := kernel.resources:

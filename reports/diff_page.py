@@ -58,10 +58,8 @@ def _table(rows: Sequence[DiffResult]) -> list[Block]:
     if len(rows) > _MOST_ROWS:
         listed = sorted(rows, key=lambda row: (row.passed, not row.changes))[:_MOST_ROWS]
     cells = [[row.model, _path(row, rows), *_cells(row)] for row in listed]
-    shown = [i for i in range(len(_HEADER)) if any(line[i] != MISSING for line in cells)]
-    header, *lines = ([line[i] for i in shown] for line in (_HEADER, *cells))
     more = f"{len(rows) - len(listed)} more rows are in --format json." if rows[_MOST_ROWS:] else ""
-    return [Table(header, lines, "wllrrrrr"[: len(shown)]), Paragraph(more)]
+    return [figures.without_empty_columns(Table(_HEADER, cells, "wllrrrrr")), Paragraph(more)]
 
 
 def _cells(row: DiffResult) -> list[str]:
@@ -98,9 +96,8 @@ def _remarks(row: DiffResult) -> Iterator[str]:
 
 
 def _first_of(items: Sequence[str]) -> Bullets:
-    more = [f"and {len(items) - _MOST_CHANGES} more, in --format json"]
-    shown = [_cut(item, 2 * _LINE_WIDTH) for item in items[:_MOST_CHANGES]]
-    return Bullets(shown + (more if items[_MOST_CHANGES:] else []))
+    cut = [_cut(item, 2 * _LINE_WIDTH) for item in items]
+    return figures.first_of(cut, _MOST_CHANGES, "and {} more, in --format json")
 
 
 def _code(name: str, change: Difference) -> Folded:

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from crosspath.records import Interval, Result, Run, RunResult
-from crosspath.reports.document import Block, Bullets, Paragraph
+from crosspath.measure import stats
+from crosspath.records import Interval, Result, Run
+from crosspath.reports.document import Block, Bullets, Paragraph, Table
 
 MISSING = "–"
 OVERLAPPED = "* Compiled beside other paths; --jobs 1 gives clean times."
@@ -27,17 +28,19 @@ def latency(interval: Interval | None) -> str:
     return f"{significant(interval.median)} ±{max(reach, 0.01):.0%}"
 
 
-def speed(row: RunResult) -> str:
-    if row.speedup is None:
+def speed(ratio: Interval | None) -> str:
+    if ratio is None:
         return MISSING
-    return "tie" if row.versus_eager == "tie" else f"{row.speedup.median:.2f}×"
+    return "tie" if stats.verdict(ratio) == "tie" else f"{ratio.median:.2f}×"
 
 
 def seconds(value: float) -> str:
     return f"{value:.0f} s" if value >= 99.95 else f"{value:.1f} s"
 
 
-def size(count: int) -> str:
+def size(count: int | None) -> str:
+    if count is None:
+        return MISSING
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= 0.9995 * scale:
             return f"{count / scale:.{1 if count < 9.95 * scale else 0}f} {unit}"
@@ -50,6 +53,27 @@ def plural(count: int, noun: str) -> str:
 
 def listing(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def first_of(items: Sequence[str], most: int, rest: str = "and {} more") -> Bullets:
+    return Bullets([*items[:most], *([rest.format(len(items) - most)] if items[most:] else [])])
+
+
+def without_empty_columns(table: Table, always: int = 0) -> Table:
+    """The first `always` columns stay, even with no figure in them."""
+    shown = [
+        column
+        for column in range(len(table.header))
+        if column < always or any(row[column] != MISSING for row in table.rows)
+    ]
+    header, layout, *rows = (
+        [r[i] for i in shown] for r in (table.header, table.layout, *table.rows)
+    )
+    return Table(header, rows, "".join(layout))
 
 
 def assignments(values: Mapping[str, Any]) -> str:
@@ -78,7 +102,7 @@ def remarks(rows: Sequence[Result], texts: Mapping[str, Iterable[str]]) -> Bulle
             paths_of.setdefault(text, []).append(path)
     general = [text for text, paths in paths_of.items() if len(paths) == len(rows)]
     particular = [f"{', '.join(p)}: {text}" for text, p in paths_of.items() if text not in general]
-    return Bullets([*(text[0].upper() + text[1:] for text in general), *particular])
+    return Bullets([*map(capitalised, general), *particular])
 
 
 def problem(row: Result) -> str:

@@ -7,7 +7,7 @@ from crosspath.kernel_records import Kernel
 from crosspath.records import Run, RunResult
 from crosspath.reports import figures
 from crosspath.reports import kernel_words as words
-from crosspath.reports.document import Block, Bullets, Heading, Paragraph, Table
+from crosspath.reports.document import Block, Heading, Paragraph, Table
 from crosspath.reports.figures import MISSING, plural
 
 SIDES = ("line", "module")
@@ -119,7 +119,7 @@ def _totals(row: RunResult, rows: Sequence[RunResult]) -> list[str]:
         row.path,
         str(len(kernels)),
         words.microseconds(_time(kernels)),
-        words.size(moved),
+        figures.size(moved),
         saved,
         f"{placed} of {placed + sum(not op.folded for op in row.loose_ops)}",
         row.bound_by or MISSING,
@@ -144,7 +144,8 @@ def _disagreements(cells: Map, rows: Sequence[RunResult], side: str) -> list[Blo
         "Where the compilers disagree, largest difference first. Times are estimates where a "
         f"kernel holds several {side}s, since it is split evenly among them:"
     )
-    return [Paragraph(heading), _first_of([text for _, text in found])] if found else []
+    listed = figures.first_of([text for _, text in found], _MOST_LISTED)
+    return [Paragraph(heading), listed] if found else []
 
 
 def _reasons(rows: Sequence[RunResult]) -> list[Block]:
@@ -154,13 +155,5 @@ def _reasons(rows: Sequence[RunResult]) -> list[Block]:
             pair = [k for k in row.kernels or () if k.number in (apart.first, apart.second)]
             named = " and ".join(f"#{k.number} ({words.places(k.lines)})" for k in pair)
             said[f"{row.path}, {named}: {apart.reason}"] = None
-    return (
-        [Paragraph("Why Inductor did not fuse, in its words:"), _first_of(list(said))]
-        if said
-        else []
-    )
-
-
-def _first_of(items: Sequence[str]) -> Bullets:
-    more = len(items) - _MOST_LISTED
-    return Bullets([*items[:_MOST_LISTED], *([f"and {more} more"] if more > 0 else [])])
+    heading = Paragraph("Why Inductor did not fuse, in its words:")
+    return [heading, figures.first_of(list(said), _MOST_LISTED)] if said else []

@@ -29,12 +29,8 @@ def bytes_moved(kernels: Sequence[Kernel]) -> int | None:
     return None if None in counts else sum(filter(None, counts))
 
 
-def size(count: int | None) -> str:
-    return MISSING if count is None else figures.size(count)
-
-
 def flops(count: float | None) -> str:
-    return size(None if count is None else int(count)).replace(" ", "").removesuffix("B")
+    return figures.size(None if count is None else int(count)).replace(" ", "").removesuffix("B")
 
 
 def places(lines: Iterable[str]) -> str:

@@ -28,7 +28,7 @@ def page(run: Run) -> list[Block]:
 
 
 def listing(row: RunResult) -> list[Block]:
-    remarks = Bullets([text[0].upper() + text[1:] for text in words.remarks(row)])
+    remarks = Bullets([figures.capitalised(text) for text in words.remarks(row)])
     if row.kernels is None:
         return [remarks]
     shown = len(_HEADER) - (2 if row.generated_only else 0)
@@ -55,7 +55,7 @@ def _cells(kernel: Kernel) -> list[str]:
         "copy" if kernel.kind == "copy" else maker.replace("ONNX Runtime", "ORT"),
         ops + (" (backward)" if kernel.backward else ""),
         _first_lines(kernel.lines),
-        words.size(kernel.bytes_moved),
+        figures.size(kernel.bytes_moved),
         words.flops(kernel.flops),
         words.microseconds(kernel.time_ms),
         f"{share:.0%} {_LIMITS[kernel.limit]}" if share and kernel.limit else MISSING,

@@ -12,7 +12,7 @@ def page(run: Run) -> list[Block]:
         for answer in row.answers:
             sentence, *evidence = said(answer)
             blocks += [Paragraph(f"{answer.question} {sentence}"), Bullets(evidence)]
-        blocks += [Paragraph(text[0].upper() + text[1:]) for text in row.warnings]
+        blocks += [Paragraph(figures.capitalised(text)) for text in row.warnings]
     return blocks + figures.footer(run, ("torch", "triton", "onnxruntime", "jax"))
 
 
@@ -20,4 +20,4 @@ def said(answer: Answer) -> list[str]:
     """The answer as a sentence, then its evidence."""
     text = answer.answer or "not measured here"
     measure = [f"to measure it: {answer.command}"] if answer.command else []
-    return [f"{text[0].upper()}{text[1:]}.", *answer.evidence, *measure]
+    return [f"{figures.capitalised(text)}.", *answer.evidence, *measure]

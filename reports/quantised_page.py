@@ -15,7 +15,7 @@ def beside_unquantised(rows: Sequence[RunResult]) -> list[Block]:
     quantised = [row for row in rows if row.quantize and row.status in RAN]
     if not quantised:
         return []
-    before = next(row.weight_bytes for row in rows if not row.quantize) or 0
+    before = next((row.weight_bytes for row in rows if not row.quantize), None)
     table = Table(_HEADER, [_cells(row) for row in quantised], "lrrrrw")
     sentences = [f"Unquantised, the weights take {figures.size(before)}."]
     for widened, why in (
@@ -34,17 +34,13 @@ def beside_unquantised(rows: Sequence[RunResult]) -> list[Block]:
 
 
 def _cells(row: RunResult) -> list[str]:
-    speed, share = row.speedup_by_quantizing, row.low_precision_share
+    share = row.low_precision_share
     products = f"{share:.0%} in narrow kernels" if share else "widened again"
     return [
         row.path,
-        figures.size(row.weight_bytes or 0),
+        figures.size(row.weight_bytes),
         figures.error(row.quantization_error),
         figures.error(row.error),
-        MISSING
-        if speed is None
-        else "tie"
-        if stats.verdict(speed) == "tie"
-        else f"{speed.median:.2f}×",
+        figures.speed(row.speedup_by_quantizing),
         MISSING if share is None else products,
     ]

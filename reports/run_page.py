@@ -7,7 +7,7 @@ from crosspath.reports import collectives_page, figures, quantised_page
 from crosspath.reports.advice import advise
 from crosspath.reports.document import Block, Bullets, Heading, Paragraph, Table
 from crosspath.reports.figures import MISSING, plural
-from crosspath.reports.kernel_words import bytes_moved, size
+from crosspath.reports.kernel_words import bytes_moved
 
 _HEADER = (
     "path",
@@ -59,10 +59,10 @@ def _cells(row: RunResult) -> list[str]:
         verdict,
         figures.error(row.error),
         figures.latency(row.latency_ms),
-        figures.speed(row),
+        figures.speed(row.speedup),
         figures.seconds(row.compile_s) + overlapped if row.compile_s else MISSING,
         _payback(row),
-        MISSING if row.peak_memory_bytes is None else figures.size(row.peak_memory_bytes),
+        figures.size(row.peak_memory_bytes),
         _kernels(row),
     ]
 
@@ -82,7 +82,7 @@ def _bandwidth(row: RunResult) -> list[str]:
     times = (row.latency_ms and row.latency_ms.median, row.kernel_ms)
     whole, busy = (f"{least_ms / ms:.0%}" if least_ms and ms else MISSING for ms in times)
     return [
-        size(moved),
+        figures.size(moved),
         whole,
         figures.significant(row.kernel_ms) if row.kernel_ms else MISSING,
         busy,

@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import fx
 
 from crosspath.capture.kernels import aten_work, fx_ops, hlo_text, hlo_work, matching
-from crosspath.capture.kernels.drafts import Draft, Findings
+from crosspath.capture.kernels.drafts import Draft, Findings, Origin
 from crosspath.capture.kernels.hlo_collectives import exchanges_in
 from crosspath.capture.kernels.hlo_text import NO_WORK, Instruction
 from crosspath.capture.launches import Launch
@@ -137,7 +137,7 @@ class HloKernels:
         self._home[node] = draft
         draft.computes.append(fx_ops.origin_of(node))
 
-    def _users_ops(self, instruction: Instruction) -> Iterator[list]:
+    def _users_ops(self, instruction: Instruction) -> Iterator[list[Origin]]:
         for user in instruction.users:
             if draft := self._drafts.get(user):
                 yield draft.computes or draft.serves

@@ -41,9 +41,8 @@ def traffic(instruction: Instruction) -> tuple[int | None, int | None]:
     operands = instruction.operands[instruction.opcode in _UPDATES :]
     read = sum(operand.size for operand in set(operands))
     # A library's further results are its workspace.
-    return read, instruction.results[0].size if is_product(instruction) else _written_by(
-        instruction
-    )
+    written = instruction.results[0].size if is_product(instruction) else _written_by(instruction)
+    return read, written
 
 
 def flops(instruction: Instruction) -> int | None:

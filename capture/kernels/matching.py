@@ -3,8 +3,9 @@
 import difflib
 import itertools
 import re
+from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from crosspath.capture.kernels.drafts import Draft, Findings
 from crosspath.capture.launches import Launch
@@ -20,6 +21,14 @@ _COPY = re.compile(r"[Mm]em(cpy|set)|void at::native.*multi_tensor_apply.*Copy")
 # Launches that prepare for a library's main kernel, and those that finish after it.
 _PREPARES = re.compile(r"^[Mm]emset|nchwToNhwc|[pP]adding|convertTensor|compute_dot_do_o")
 _FINISHES = re.compile(r"splitKreduce|nhwcToNchw|reduce_1Block|convert_dq|fmha_reduce")
+
+
+@dataclass
+class _Gap:
+    """Drafts and calls, by position, that lie between two stretches that match."""
+
+    drafts: list[int]
+    calls: list[int]
 
 
 def library_of(launch: str) -> str | None:
@@ -43,47 +52,71 @@ def by_names(drafts: Sequence[Draft], symbols: Sequence[str], plain: Sequence[La
     """Generated kernels are known by their symbols, and the rest by their order between those."""
     known = set(symbols)
     calls = _calls(plain, known)
-    names = [plain[call[-1]].name for call in calls]
-    ran = _runs([n if n in known else "copy" if _COPY.match(n) else "library" for n in names])
-    planned = _runs(
-        [
-            s if d.kernel.kind == "generated" else d.kernel.kind
-            for d, s in zip(drafts, symbols, strict=True)
-        ]
-    )
-    # Two runs of library calls match only if they are equally long; otherwise order proves nothing.
-    ours, theirs = ([(token, len(run)) for token, run in side] for side in (planned, ran))
-    matcher = difflib.SequenceMatcher(None, ours, theirs, autojunk=False)
-    draft_of: dict[int, int] = {}
-    gaps = []
-    for change, start, stop, first, last in matcher.get_opcodes():
-        wanted = [index for _, run in planned[start:stop] for index in run]
-        seen = [index for _, run in ran[first:last] for index in run]
-        if change == "equal":
-            draft_of |= zip(seen, wanted, strict=True)
-        else:
-            gaps.append((wanted, seen))
-    # Kernels that run side by side may start out of order.
-    for call in (call for _, seen in gaps for call in seen):
-        waiting = (i for wanted, _ in gaps for i in wanted if i not in draft_of.values())
-        if (index := next((i for i in waiting if symbols[i] == names[call]), None)) is not None:
-            draft_of[call] = index
-    # XLA runs identical kernels under the first one's symbol, and some slices as plain copies.
-    for wanted, seen in gaps:
-        left = (
-            [i for i in wanted if i not in draft_of.values()],
-            [c for c in seen if c not in draft_of],
-        )
-        for index, call in zip(*left, strict=True) if len(left[0]) == len(left[1]) else ():
-            is_library = names[call] not in known and not _COPY.match(names[call])
-            if is_library == (drafts[index].kernel.kind == "library"):
-                draft_of[call] = index
+    ran = [
+        name if name in known else "copy" if _COPY.match(name) else "library"
+        for name in (plain[call[-1]].name for call in calls)
+    ]
+    planned = [
+        symbol if draft.kernel.kind == "generated" else draft.kernel.kind
+        for draft, symbol in zip(drafts, symbols, strict=True)
+    ]
+    draft_of, gaps = _in_order(planned, ran)
+    draft_of |= _out_of_order(gaps, symbols, ran)
+    draft_of |= _under_other_names(gaps, planned, ran)
     owners = [
         drafts[draft_of[number]] if number in draft_of else None
         for number, call in enumerate(calls)
         for _ in call
     ]
     return _one_for_each(plain, owners)
+
+
+def _in_order(planned: Sequence[str], ran: Sequence[str]) -> tuple[dict[int, int], list[_Gap]]:
+    """Two runs of library calls match only if equally long; otherwise order proves nothing."""
+    ours, theirs = _runs(planned), _runs(ran)
+    left, right = ([(token, len(run)) for token, run in side] for side in (ours, theirs))
+    matcher = difflib.SequenceMatcher(None, left, right, autojunk=False)
+    draft_of: dict[int, int] = {}
+    gaps = []
+    for change, start, stop, first, last in matcher.get_opcodes():
+        wanted = [index for _, run in ours[start:stop] for index in run]
+        seen = [index for _, run in theirs[first:last] for index in run]
+        if change == "equal":
+            draft_of |= zip(seen, wanted, strict=True)
+        else:
+            gaps.append(_Gap(wanted, seen))
+    return draft_of, gaps
+
+
+def _out_of_order(gaps: list[_Gap], symbols: Sequence[str], ran: Sequence[str]) -> dict[int, int]:
+    """Kernels that run side by side may start in any order. Those found leave their gaps."""
+    waiting: dict[str, deque[int]] = defaultdict(deque)
+    for index in (index for gap in gaps for index in gap.drafts):
+        waiting[symbols[index]].append(index)
+    draft_of = {
+        call: waiting[ran[call]].popleft()
+        for gap in gaps
+        for call in gap.calls
+        if waiting[ran[call]]
+    }
+    found = set(draft_of.values())
+    for gap in gaps:
+        gap.drafts = [index for index in gap.drafts if index not in found]
+        gap.calls = [call for call in gap.calls if call not in draft_of]
+    return draft_of
+
+
+def _under_other_names(
+    gaps: list[_Gap], planned: Sequence[str], ran: Sequence[str]
+) -> dict[int, int]:
+    """XLA runs identical kernels under the first one's symbol, and some slices as plain copies."""
+    return {
+        call: index
+        for gap in gaps
+        if len(gap.drafts) == len(gap.calls)
+        for index, call in zip(gap.drafts, gap.calls, strict=True)
+        if (ran[call] == "library") == (planned[index] == "library")
+    }
 
 
 def _runs(tokens: Sequence[str]) -> list[tuple[str, list[int]]]:

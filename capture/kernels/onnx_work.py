@@ -72,23 +72,20 @@ def kernel_for(ran: Ran, node: onnx.NodeProto, weights: Mapping[str, onnx.Tensor
         read = written = 0
     elif ran.op.startswith(("Gather", "Slice")):
         read -= max(0, inputs[0].size - written)
-    on_cpu, moves = ran.provider == _CPU, ran.op in MOVES
-    library = "MLAS" if on_cpu and PRODUCT.search(ran.op) else "ONNX Runtime"
+    on_cpu, moves, multiplies = ran.provider == _CPU, ran.op in MOVES, PRODUCT.search(ran.op)
+    library = ran.provider.removesuffix("ExecutionProvider")
+    if on_cpu:
+        library = "MLAS" if multiplies else "ONNX Runtime"
+    is_narrow = any(form.size <= math.prod(form.shape) for form in inputs[:2])
     return Kernel(
         name=f"{ran.op} {ran.name}",
         kind="copy" if moves else "library",
-        library=None
-        if moves
-        else library
-        if on_cpu
-        else ran.provider.removesuffix("ExecutionProvider"),
+        library=None if moves else library,
         language="onnx",
         bytes_read=read,
         bytes_written=written,
         flops=_flops(ran.op, node, inputs, ran.outputs),
-        low_precision=any(form.size <= math.prod(form.shape) for form in inputs[:2])
-        if PRODUCT.search(ran.op)
-        else None,
+        low_precision=is_narrow if multiplies else None,
         time_ms=ran.milliseconds if on_cpu else None,
     )
 

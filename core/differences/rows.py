@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
-from typing import Any, get_args
+from typing import Any
 
 from crosspath.differences.kernels import kernel_changes
 from crosspath.differences.latency import judge_latency
 from crosspath.records import (
-    BreakCost,
+    CHEAPEST_FIRST,
     Difference,
     DiffResult,
     GraphBreak,
@@ -22,7 +22,6 @@ from crosspath.reports.likeness import Entry
 
 # The other statuses are all as bad as each other.
 _RANK = {"ok": 2, "unverified": 1}
-_COST_ORDER = get_args(BreakCost)
 _NOT_KEY = ("notes", "warnings", "missing", "traceback")
 
 
@@ -106,7 +105,7 @@ def _break_changes(
         where = f"in {found.function} ({found.kind}): {found.source}"
         if key not in old:
             yield Difference("new-break", True, f"new graph break {where}", found.file, found.line)
-        elif _COST_ORDER.index(found.cost) > _COST_ORDER.index(old[key].cost):
+        elif CHEAPEST_FIRST.index(found.cost) > CHEAPEST_FIRST.index(old[key].cost):
             cost = COSTS[found.cost].format(found.costs_function)
             message = f"{cost}, because of the break {where}"
             yield Difference("uncompiled", True, message, found.file, found.line)

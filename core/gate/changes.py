@@ -1,13 +1,10 @@
 """What differs between a traced model and its entry in the baseline."""
 
 from collections.abc import Iterator
-from typing import get_args
 
 from crosspath.gate.baseline import Entry, breaks_by_statement, entry_for
-from crosspath.records import BreakCost, Change, CheckResult
+from crosspath.records import CHEAPEST_FIRST, Change, CheckResult
 from crosspath.reports.figures import COSTS, plural, problem
-
-_COST_ORDER = get_args(BreakCost)
 
 
 def find_changes(row: CheckResult, known: Entry | None, update_with: str) -> list[Change]:
@@ -37,7 +34,7 @@ def _break_changes(row: CheckResult, known: Entry) -> Iterator[Change]:
             yield Change("new-break", True, message, found.file, found.line)
             continue
         unmatched.remove(match)
-        if _COST_ORDER.index(found.cost) > _COST_ORDER.index(match.cost):
+        if CHEAPEST_FIRST.index(found.cost) > CHEAPEST_FIRST.index(match.cost):
             cost = COSTS[found.cost].format(found.costs_function)
             message = f"{cost}, because of the known break {where}"
             yield Change("uncompiled", True, message, found.file, found.line)

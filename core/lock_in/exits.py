@@ -13,7 +13,6 @@ from crosspath.measure.bench import Bench
 from crosspath.measure.plans import Plan
 from crosspath.paths import exported
 from crosspath.paths.onnx.translation import on_cpu, write_onnx
-from crosspath.paths.xla import narrow_products  # noqa: F401  (adds its rules)
 from crosspath.paths.xla.arrays import jax_dtype
 from crosspath.paths.xla.lowering import Lowering
 from crosspath.workers.messages import reason_for

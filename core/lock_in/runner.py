@@ -60,21 +60,34 @@ def conclude(run: Run, recipes: Sequence[Recipe], settings: Settings) -> list[Po
     for row in run.results:
         groups.setdefault((row.model, row.device), []).append(row)
     return [
-        _result(rows, [g for g in generated if g.model == model])
+        _result(rows, [g for g in generated if g.model == model], settings)
         for (model, _), rows in groups.items()
     ]
 
 
-def _result(rows: list[RunResult], generated: list[RunResult]) -> PortabilityResult:
+def _result(
+    rows: list[RunResult], generated: list[RunResult], settings: Settings
+) -> PortabilityResult:
     first = rows[0]
     key = {field.name: getattr(first, field.name) for field in fields(Result)}
     result = replace(PortabilityResult(**key), path="portability", notes=[], missing={})
     if any(row.status != "not_run" for row in rows[1:]):
         result.status, result.reason, result.stage = "ok", None, None
-    again = ["crosspath", "portability", first.model, "--device", "cuda", "--dtype", first.dtype]
-    again += [part for name, value in first.params.items() for part in ("--set", f"{name}={value}")]
-    again += ["--ranks", str(first.ranks)] if first.ranks > 1 else []
     routes = first.details.pop("routes")
-    result.answers = Evidence(rows, generated, routes, shlex.join(again)).answers()
+    result.answers = Evidence(rows, generated, routes, command_for_gpu(first, settings)).answers()
     result.rows = [replace(row, files={}) for row in (*rows, *generated)]
     return result
+
+
+def command_for_gpu(row: Result, settings: Settings) -> str:
+    """The same question about the same workload."""
+    words = ["crosspath", "portability", row.model, "--device", "cuda", "--dtype", row.dtype]
+    for flag, values in (("--set", row.params), ("--compile-option", settings.compile_options)):
+        words += [word for key, value in values.items() for word in (flag, f"{key}={value}")]
+    switches = ["autocast", "train"]
+    switches += ["random_weights", "trust_remote_code"] if row.model.startswith("hf:") else []
+    words += [f"--{name.replace('_', '-')}" for name in switches if getattr(settings, name)]
+    words += ["--quantize", settings.quantize] if settings.quantize else []
+    words += ["--inputs", settings.inputs] if settings.inputs else []
+    words += ["--ranks", str(row.ranks)] if row.ranks > 1 else []
+    return shlex.join(words)

@@ -1,13 +1,10 @@
 """A path with a model loaded, in its worker. `run` and `shapes` both work at this bench."""
 
-import contextlib
 import gc
 import importlib
-import os
 import time
 from typing import Any
 
-import psutil
 import torch
 
 from crosspath import machine
@@ -90,9 +87,7 @@ class Bench:
         """From here on, every worker runs on the same cores. Compiling may use them all."""
         cpus = machine.allowed_cpus()
         if self.target.device.type == "cpu" and self.settings.threads < len(cpus):
-            for thread in psutil.Process().threads():
-                with contextlib.suppress(OSError, AttributeError):  # it ended, or this is macOS
-                    os.sched_setaffinity(thread.id, cpus[: self.settings.threads])
+            machine.pin_threads(cpus[: self.settings.threads])
 
     def ready(self, inputs: Inputs, bound: Any) -> Any:
         """Undoes the last call's effects, so that each timed call does the same work."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from crosspath.models.workload.tree import form
 from crosspath.models.workload.workload import Outcome
 from crosspath.records import OutputCheck, Status
 
@@ -102,22 +103,16 @@ def _compare_form(name: str, got: Outcome, expected: Expected) -> tuple[Status, 
     if name in expected.random:
         return "unverified", f"{RANDOM} from run to run, so no path is to blame"
     value, eager = got[name], expected.eager[name]
-    if _form(value) == _form(eager):
+    if form(value) == form(eager):
         return "ok", None
     truth = expected.truth.get(name)
     if (
         isinstance(eager, Tensor)
         and isinstance(truth, Tensor)
-        and _form(value) == _form(truth.to(eager.dtype))
+        and form(value) == form(truth.to(eager.dtype))
     ):
         return "unverified", "a near-tie changed its shape, which matches the reference's"
-    return "wrong", f"{_form(value)} where eager gives {_form(eager)}"
-
-
-def _form(value: Tensor | str | None) -> str:
-    if isinstance(value, Tensor):
-        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-    return repr(value)
+    return "wrong", f"{form(value)} where eager gives {form(eager)}"
 
 
 def _compare_exactly(

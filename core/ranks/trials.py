@@ -1,12 +1,9 @@
 """Trials of a split model: one rank among several processes, or all ranks as a JAX mesh."""
 
-import contextlib
 import importlib
-import os
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
 import torch
 
 from crosspath import machine
@@ -106,12 +103,9 @@ class RankTrial(SplitTrial):
         cpus = machine.allowed_cpus()[: self.settings.threads]
         first = self._rank * self.own_threads
         own = {cpus[(first + offset) % len(cpus)] for offset in range(self.own_threads)}
-        for thread in psutil.Process().threads():
-            with contextlib.suppress(OSError, AttributeError):  # it ended, or this is macOS
-                os.sched_setaffinity(thread.id, own)
-                # Otherwise gloo's network thread, on waking, takes the core from a thread that it
-                # then has to wait for, and a collective takes about four times as long.
-                os.sched_setscheduler(thread.id, os.SCHED_BATCH, os.sched_param(0))
+        # Otherwise gloo's network thread, on waking, takes the core from a thread that it then
+        # has to wait for, and a collective takes about four times as long.
+        machine.pin_threads(own, as_batch=True)
 
 
 class MeshTrial(SplitTrial):

@@ -32,6 +32,13 @@ def tensors(value: Any) -> list[Tensor]:
     return [leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
+def form(leaf: Any) -> str:
+    """`float32[2, 3]` for a tensor, and the repr of anything else."""
+    if isinstance(leaf, Tensor):
+        return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
+    return repr(leaf)
+
+
 def map_tensors(value: Any, change: Callable[[Tensor], Any], above: tuple[int, ...] = ()) -> Any:
     """A copy of the containers, with `change` applied to tensors in the order of `leaves`."""
     if isinstance(value, Tensor):

@@ -11,6 +11,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from crosspath.capture.kernels.fx_ops import all_nodes
 from crosspath.errors import first_line
 from crosspath.paths.contract import Unsupported
 from crosspath.paths.exported import list_ops, source_of
@@ -34,13 +35,7 @@ class Lowering:
         self.program = program = program.run_decompositions(table)
         self._on_gpu = on_gpu
         self.remarks: dict[str, None] = {}
-        nodes = [
-            node
-            for module in program.graph_module.modules()
-            if isinstance(module, fx.GraphModule)
-            for node in module.graph.nodes
-            if node.op == "call_function"
-        ]
+        nodes = [node for node in all_nodes(program.graph_module) if node.op == "call_function"]
         _refuse_what_has_no_rule(nodes)
         self.draws_random = any(map(_draws_random, nodes))
         held = {**program.state_dict, **program.constants}

@@ -9,7 +9,9 @@ import jax
 import torch
 
 from crosspath.capture import launches
+from crosspath.capture.kernels import hlo_text
 from crosspath.capture.kernels.hlo_kernels import HloKernels
+from crosspath.capture.kernels.hlo_thunks import thunk_times
 from crosspath.errors import first_line
 from crosspath.measure.memory import release_free_memory
 from crosspath.models.workload.training import cotangent
@@ -28,11 +30,9 @@ from crosspath.paths.contract import (
     Unsupported,
     Workload,
 )
-from crosspath.paths.xla import hlo, narrow_products  # noqa: F401  (adds its rules)
 from crosspath.paths.xla.arrays import to_jax, to_torch
 from crosspath.paths.xla.gradients import training_step
 from crosspath.paths.xla.lowering import Lowering
-from crosspath.paths.xla.thunks import thunk_times
 
 VARIANTS = {
     "xla": {
@@ -127,7 +127,7 @@ class Xla(Compiled):
         if (
             is_half
             and self._device.platform == "cpu"
-            and any(map(hlo.multiplies_in_float32, texts))
+            and any(map(hlo_text.multiplies_in_float32, texts))
         ):
             facts.notes.append(f"widens {self._target.dtype} to float32 for matrix products")
         return facts
@@ -138,7 +138,7 @@ class Xla(Compiled):
     def count_kernels(self, bound: Bound) -> KernelCount:
         if self._target.on_gpu:
             return launches.on_gpu(lambda: self.call(bound))
-        count = hlo.count_instructions(bound.program.executable.as_text())
+        count = hlo_text.count_instructions(bound.program.executable.as_text())
         if not count:
             raise NotMeasured("no instruction was found in XLA's optimised program")
         return KernelCount(count, "thunks")

@@ -96,7 +96,7 @@ def latency(rows: Sequence[RunResult], series: Sequence[str]) -> Bars:
         if found := row.latency_ms:
             ends = f"{significant(found.low)}–{significant(found.high)}"
             said = [f"{significant(found.median)} ms ({ends})"]
-            said += [figures.speed(row)] if row.speedup else []
+            said += [figures.speed(row.speedup)] if row.speedup else []
             text = ", ".join(said + ([] if row.status == "ok" else [row.status]))
         bars.append(Bar(row.path, series.index(row.path), text, found, row.status != "ok"))
     return Bars("Median latency of a call, with its 95% interval. Shorter is better.", bars)

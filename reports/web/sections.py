@@ -76,7 +76,7 @@ class Contents:
         for run in self.runs:
             if run.command in ("check", "diff"):
                 said = (check_page if run.command == "check" else diff_page).verdict(run)
-                yield Panel(run.command, "", [Verdict(said[0].upper() + said[1:], run.passed)])
+                yield Panel(run.command, "", [Verdict(figures.capitalised(said), run.passed)])
         # Where paths were timed, that is the answer; the other commands have their sections.
         answered = {workload.title for workload in self.timed}
         for workload in self._of(*_WITH_KERNELS, "breaks", "shapes", "portability"):

@@ -1,8 +1,10 @@
 import crosspath
 from crosspath.kernel_records import Kernel
 from crosspath.lock_in.answers import Evidence
+from crosspath.lock_in.runner import command_for_gpu
 from crosspath.measure.runner import confirm_no_library
 from crosspath.records import Interval, RunResult
+from crosspath.settings import read_options
 
 CUSTOM_OP = """
 @torch.library.custom_op("mine::squash", mutates_args=())
@@ -29,9 +31,20 @@ def test_a_custom_op_is_named_as_what_blocks_each_way_out(project):
     assert [answers[key].lines for key in ("onnx", "stablehlo", "tpu")] == [[line]] * 3
     assert answers["assembly"].answer == "yes" and answers["collectives"].answer == "none"
     assert answers["triton_only"].answer is None
+    assert crosspath.fusion("run").results[0].kernels
     page = crosspath.report("run", format="html")
     assert all(f'id="{section}"' in page for section in ("latency", "fusion", "portability"))
     assert "Not measured here" in done.stdout and "portability net.py --device cuda" in done.stdout
+
+
+def test_the_command_for_a_gpu_asks_about_the_same_workload():
+    row = gpu_row("eager", 1.0)
+    row.model, row.params = "hf:my model", {"layers": 2}
+    settings = read_options({"quantize": "int8", "random_weights": True})
+    assert command_for_gpu(row, settings) == (
+        "crosspath portability 'hf:my model' --device cuda --dtype bfloat16 --set layers=2 "
+        "--random-weights --quantize int8"
+    )
 
 
 def gpu_row(path, milliseconds, *kernels):

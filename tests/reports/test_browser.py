@@ -5,7 +5,6 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from crosspath import diff, report
 
@@ -18,6 +17,8 @@ def browser():
     program = named or next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
     if program is None:
         pytest.skip("there is no chromium on PATH, and CROSSPATH_TEST_BROWSER names none")
+    from playwright.sync_api import sync_playwright  # a machine with no browser need not have it
+
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=[*OFFLINE, "--disable-quic"])
 

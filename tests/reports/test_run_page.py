@@ -40,6 +40,14 @@ def test_only_a_verified_path_that_clearly_wins_is_recommended(others, advice):
     assert advice in advise(rows)
 
 
+def test_advice_from_a_disturbed_run_says_not_to_rely_on_it():
+    rows = [timed("eager", 10), timed("xla", 5)]
+    compare_with_eager(rows)
+    assert "disturbed" not in advise(rows)
+    rows[0].warnings.append("disturbed: other processes kept 1.0 cores busy during timing")
+    assert "calls. Other work disturbed the timing, so run it again" in advise(rows)
+
+
 def test_the_widest_table_fits_100_columns():
     run = load(STORED)
     for row in run.results:

@@ -51,10 +51,8 @@ def convolution(
     return result if bias is None else result + _per_channel(bias, result)
 
 
-@rule("rms_norm", takes_op=True)
-def rms_norm(
-    op: Op, x: Array, shape: Ints, weight: Array | None = None, eps: float | None = None
-) -> Array:
+@rule("rms_norm")
+def rms_norm(x: Array, shape: Ints, weight: Array | None = None, eps: float | None = None) -> Array:
     wide = widened(x)
     eps = float(jnp.finfo(wide.dtype).eps) if eps is None else eps
     mean_square = jnp.square(wide).mean(tuple(range(-len(shape), 0)), keepdims=True)
