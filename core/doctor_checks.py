@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from crosspath import machine
+from crosspath.progress import Progress
 from crosspath.settings import read_options
 from crosspath.workers.crew import Crew
 from crosspath.workers.messages import Failure
@@ -34,9 +35,10 @@ _ON_GPU = (
 )
 
 
-def doctor() -> list[Finding]:
+def doctor(progress: bool = False) -> list[Finding]:
     """What works on this machine, and how to get the rest."""
-    with Crew(read_options({})) as crew:
+    settings = read_options({})
+    with Crew(settings) as crew, Progress(progress, settings.started) as shown:
 
         def examine(device: str) -> list[Finding]:
             findings: list[Finding] = []
@@ -45,6 +47,7 @@ def doctor() -> list[Finding]:
                 if findings and not findings[0].works:
                     findings.append(Finding(subject, False, f"It needs {findings[0].subject}."))
                     continue
+                shown.show(device, f"trying {subject}")
                 worker = worker or crew.spawn(
                     "crosspath.probes:Probes", device, on_gpu=device != "cpu"
                 )

@@ -38,8 +38,9 @@ class CrosspathError(Exception):
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence to append for a near miss, or nothing."""
     meant = _OTHER_NAMES.get(word.lower(), word.lower())
-    close = difflib.get_close_matches(meant, list(choices), n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(meant, by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
 
 
 def one_of(choices: Collection[str], name: str, kind: str) -> str:

@@ -12,9 +12,8 @@ from crosspath.reports.document import printable
 
 
 class Progress:
-    def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled
-        self._started = time.monotonic()
+    def __init__(self, enabled: bool, started: float) -> None:
+        self._enabled, self._started = enabled, started
         self._lock = threading.Lock()
         self._tasks: dict[str, rich_progress.TaskID] = {}
         self._live: rich_progress.Progress | None = None
@@ -47,9 +46,14 @@ class Progress:
                 if subject not in self._tasks:
                     self._tasks[subject] = self._live.add_task(subject, total=1, activity="")
                 self._live.update(self._tasks[subject], activity=activity, completed=int(done))
-            elif self._enabled:
-                elapsed = time.monotonic() - self._started
-                print(f"[{elapsed:5.1f}s] {subject}: {activity}", file=sys.stderr, flush=True)
+            else:
+                self.say(f"{subject}: {activity}")
+
+    def say(self, line: str) -> None:
+        """A line that stays, on a terminal too."""
+        if self._enabled:
+            elapsed = time.monotonic() - self._started
+            print(f"[{elapsed:5.1f}s] {printable(line)}", file=sys.stderr, flush=True)
 
     def clear(self) -> None:
         with self._lock:

@@ -35,7 +35,7 @@ def open_session(command: str, settings: Settings) -> Iterator[Session]:
     with (
         RunFolder(settings.out) as folder,
         Crew(settings) as crew,
-        Progress(settings.progress) as progress,
+        Progress(settings.progress, settings.started) as progress,
     ):
         session = Session(settings, run, folder, crew, progress)
         yield session
@@ -45,7 +45,7 @@ def open_session(command: str, settings: Settings) -> Iterator[Session]:
 
 def _environment(settings: Settings) -> dict[str, object]:
     recorded = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
-    for name in ("out", "progress", "seed", "resume", "shard"):
+    for name in ("out", "progress", "seed", "resume", "shard", "started"):
         del recorded[name]
     recorded["cache"] = "kept" if settings.cache else "cold"
     return {

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,6 +18,10 @@ DTYPES = ("float32", "tf32", "bfloat16", "float16")
 QUANTISATIONS = ("int8", "int4", "fp8")
 DEFAULT_TIMEOUT_S = 600.0
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+_SHAPE_THE_WORKLOAD = (
+    *("dtype", "autocast", "quantize", "train", "ranks"),
+    *("inputs", "random_weights", "trust_remote_code", "seed"),
+)
 _DO_NOT_GO_WITH = {
     "--autocast": ("quantize",),
     "--locate": ("ranks",),
@@ -88,6 +93,8 @@ class Settings:
     ranks: int = 1
     shard: tuple[int, int] | None = None
     resume: bool = False
+    # Progress counts from here, through every part of a command.
+    started: float = field(default_factory=time.monotonic, compare=False)
 
     def clash(self, other: str) -> str | None:
         """An option in use that does not go with this command or flag."""
@@ -97,6 +104,17 @@ class Settings:
     def refuse_clash(self, other: str) -> None:
         if name := self.clash(other):
             raise CrosspathError(f"--{name} does not go with {other}.", f"Leave --{name} out.")
+
+    def workload_flags(self) -> list[str]:
+        """The flags that would make the same workload, for a command that we suggest."""
+        words = []
+        for flag, values in (("--set", self.params), ("--compile-option", self.compile_options)):
+            words += [word for key, value in values.items() for word in (flag, f"{key}={value}")]
+        for name in _SHAPE_THE_WORKLOAD:
+            value, flag = getattr(self, name), f"--{name.replace('_', '-')}"
+            if value != getattr(Settings, name):
+                words += [flag] if value is True else [flag, str(value)]
+        return words
 
     def recipes(
         self, models: Any, root: Path | None = None, optional: Iterable[str] = ()

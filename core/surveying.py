@@ -9,6 +9,7 @@ from crosspath.errors import CrosspathError
 from crosspath.lock_in.runner import PortabilityContest, conclude
 from crosspath.measure.runner import run_recipes
 from crosspath.models.workload.recipe import Recipe
+from crosspath.progress import Progress
 from crosspath.records import Run
 from crosspath.session import open_session
 from crosspath.settings import Settings
@@ -44,4 +45,6 @@ def _sweep(recipe: Recipe, sweep: Sweep, settings: Settings) -> list[Run]:
     try:
         return [sweep_recipes([recipe], sweep, settings)]
     except NoCalls:
+        with Progress(settings.progress, settings.started) as progress:
+            progress.say(f"{recipe.name} has no calls to send, so shapes is left out; see --sweep")
         return []

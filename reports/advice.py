@@ -35,6 +35,9 @@ def _what_bounds(rows: Sequence[RunResult]) -> str:
     rated = [row for row in rows if row.status == "ok" and row.latency_ms and not row.quantize]
     if not rated:
         return ""
+    # Where nothing beats eager, the advice is about eager.
+    if not any(row.versus_eager == "faster" for row in rated):
+        rated = [row for row in rated if row.path == "eager"] or rated
     fastest = min(rated, key=lambda row: row.latency_ms.median if row.latency_ms else 0)
     return f"On {fastest.path} the model is {bound(fastest)}." if fastest.bound_by else ""
 

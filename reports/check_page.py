@@ -31,6 +31,7 @@ def _cells(row: CheckResult) -> list[str]:
 def verdict(run: Run) -> str:
     about = run.environment.get("check", {})
     baseline, updated = about.get("baseline", "the baseline"), about.get("updated", False)
+    update_with = about.get("update_with", "crosspath check --update")
     failed = sum(not row.passed for row in run.results)
     if not run.complete:
         return "This check was stopped before it finished."
@@ -39,9 +40,9 @@ def verdict(run: Run) -> str:
     if failed:
         return (
             f"{failed} of {plural(len(run.results), 'model')} failed against {baseline}. "
-            "If a change is intended, accept it with `crosspath check --update`."
+            f"If a change is intended, accept it with `{update_with}`."
         )
     improved = any(row.changes for row in run.results)
     return f"No regression against {baseline}." + (
-        " Run `crosspath check --update` to lock the improvement in." if improved else ""
+        f" Run `{update_with}` to lock the improvement in." if improved else ""
     )

@@ -49,7 +49,8 @@ def _name(row: DiffResult, rows: Sequence[DiffResult]) -> str:
 
 def _path(row: DiffResult, rows: Sequence[DiffResult]) -> str:
     device = f" on {row.device}" if any(other.device != row.device for other in rows) else ""
-    command = f" ({row.command})" if any(other.command != row.command for other in rows) else ""
+    is_mixed = row.path != row.command and any(other.command != row.command for other in rows)
+    command = f" ({row.command})" if is_mixed else ""
     return row.path + device + command
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tabulate import simple_separated_format, tabulate
 
 WIDTH = 100
+_NARROWEST_WRAPPED, _NARROWEST_SHORTENED, _LONGEST_WORD = 9, 12, 20
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-](?=.)")
 
@@ -32,7 +33,8 @@ class Bullets:
 class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
-    # One letter a column: l(eft), r(ight), or w for the one that wraps if the table is too wide.
+    # One letter a column: l(eft) or r(ight); or, for a table that is too wide, the one that
+    # w(raps) and any that are s(hortened).
     layout: str
 
 
@@ -61,6 +63,13 @@ Block = Heading | Paragraph | Bullets | Table | Code | Folded
 def printable(text: str) -> str:
     """Users' text cannot move the cursor or start a line."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def shortened(text: str, width: int) -> str:
+    """The start says what kind it is, and the end which one."""
+    if len(text) <= width:
+        return text
+    return f"{text[: width // 2]}…{text[width // 2 + 1 - width :]}"
 
 
 def to_text(blocks: Sequence[Block], colour: bool = False) -> str:
@@ -120,14 +129,15 @@ def _wrap(text: str, first: str = "", rest: str = "", width: int = WIDTH) -> str
 def _text_table(table: Table) -> str:
     rows = [[printable(cell) for cell in row] for row in (table.header, *table.rows)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    spare = WIDTH - sum(widths)
     wrapping = table.layout.find("w")
     is_prose = wrapping == len(widths) - 1
-    gap = 2 if is_prose or spare >= 2 * (len(widths) - 1) else 1
-    if (excess := gap * (len(widths) - 1) - spare) > 0 and wrapping >= 0:
-        widths[wrapping] = max(widths[wrapping] - excess, 9)
-        for row in rows:
-            row[wrapping] = _wrap(row[wrapping], width=widths[wrapping])
+    gap = 2 if is_prose or WIDTH - sum(widths) >= 2 * (len(widths) - 1) else 1
+    _narrow(widths, WIDTH - gap * (len(widths) - 1), table.layout, rows)
+    for row in rows:
+        for column, (letter, width) in enumerate(zip(table.layout, widths, strict=True)):
+            if len(row[column]) > width:
+                fit = _wrap if letter == "w" else shortened
+                row[column] = fit(row[column], width=width)
     rows.insert(1, ["-" * width for width in widths])
     text = tabulate(
         [line for row in rows for line in _physical_lines(row)],
@@ -136,6 +146,23 @@ def _text_table(table: Table) -> str:
         colalign=["right" if letter == "r" else "left" for letter in table.layout],
     )
     return "\n".join(line.rstrip() for line in text.splitlines())
+
+
+def _narrow(widths: list[int], room: int, layout: str, rows: Sequence[Sequence[str]]) -> None:
+    """Wraps between words first, then shortens names, and only then breaks a word."""
+
+    def take(letter: str, narrowest: int) -> None:
+        columns = [column for column, own in enumerate(layout) if own == letter]
+        while columns and sum(widths) > room:
+            widest = max(columns, key=widths.__getitem__)
+            if widths[widest] <= narrowest:
+                return
+            widths[widest] -= 1
+
+    words = (word for row in rows if "w" in layout for word in row[layout.index("w")].split())
+    take("w", max(_NARROWEST_WRAPPED, min(max(map(len, words), default=0), _LONGEST_WORD)))
+    take("s", _NARROWEST_SHORTENED)
+    take("w", _NARROWEST_WRAPPED)
 
 
 def _physical_lines(row: list[str]) -> list[list[str]]:

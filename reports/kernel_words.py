@@ -1,5 +1,6 @@
 """What the pages on kernels say alike."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
@@ -10,6 +11,8 @@ from crosspath.reports import figures
 from crosspath.reports.figures import MISSING, plural
 
 _MOST_OPS_NAMED = 8
+# The parts of an op's name that tell a reader nothing.
+_PADDING = re.compile(r"scaled_dot_product_|^native_|_legit(_no_training|_functional)?$|_for_cpu$")
 
 
 def microseconds(milliseconds: float | None) -> str:
@@ -43,7 +46,7 @@ def places(lines: Iterable[str]) -> str:
 
 
 def ops(names: Sequence[str]) -> str:
-    counts = Counter(name.strip("_").replace("scaled_dot_product_", "") for name in names)
+    counts = Counter(_PADDING.sub("", name.strip("_")) for name in names)
     return " ".join(name if count == 1 else f"{name}×{count}" for name, count in counts.items())
 
 
@@ -83,10 +86,10 @@ def roofline(rows: Sequence[RunResult]) -> str:
     found = next((row.roofline for row in rows if row.roofline), None)
     if found is None:
         return ""
+    bandwidth, rate = (figures.size(int(n)) for n in (found.bytes_per_s, found.flops_per_s))
     return (
-        f"This device was measured at {figures.size(int(found.bytes_per_s))}/s and "
-        f"{flops(found.flops_per_s)} FLOP/s. Bytes and FLOPs are counted from shapes, so a kernel "
-        "whose data stays in a cache can pass 100% of its limit."
+        f"This device was measured at {bandwidth}/s and {rate[:-1]}FLOP/s. Bytes and FLOPs are "
+        "counted from shapes, so a kernel whose data stays in a cache can pass 100% of its limit."
     )
 
 

@@ -1,10 +1,12 @@
 """The list of `kernels`."""
 
+from collections.abc import Sequence
+
 from crosspath.kernel_records import Kernel
 from crosspath.records import Run, RunResult
 from crosspath.reports import code_page, figures
 from crosspath.reports import kernel_words as words
-from crosspath.reports.document import Block, Bullets, Heading, Paragraph, Table
+from crosspath.reports.document import Block, Bullets, Heading, Paragraph, Table, shortened
 from crosspath.reports.figures import MISSING
 
 _HEADER = ("#", "kernel", "by", "ops", "lines", "moved", "FLOPs", "µs", "of limit")
@@ -12,6 +14,7 @@ _RESOURCES = ("#", "Triton kernel", "blocks", "warps", "registers", "spills", "s
 _LANGUAGES = {"triton": "Triton", "cpp": "C++", "hlo": "XLA"}
 _LIMITS = {"compute": "FLOP", "memory": "mem", "launches": "launch"}
 _NAME_WIDTH, _LINES_WIDTH = 20, 16
+_READ_AT_A_GLANCE, _MOST_SUMMED = 40, 8
 
 
 def page(run: Run) -> list[Block]:
@@ -33,11 +36,12 @@ def listing(row: RunResult) -> list[Block]:
         return [remarks]
     shown = len(_HEADER) - (2 if row.generated_only else 0)
     cells = [_cells(kernel)[:shown] for kernel in row.kernels]
-    blocks: list[Block] = [Table(_HEADER[:shown], cells, "rllwlrrrr"[:shown])]
+    blocks: list[Block] = [Table(_HEADER[:shown], cells, "rslwsrrrr"[:shown])]
     triton = {kernel.name: kernel for kernel in reversed(row.kernels) if kernel.resources}
     if triton:
         kernels = sorted(triton.values(), key=lambda kernel: kernel.number)
         blocks.append(Table(_RESOURCES, [_resources(kernel) for kernel in kernels], "rlwrrrrr"))
+    blocks += _where_time_goes(row.kernels)
     moved = words.bytes_moved(row.kernels)
     total = figures.plural(len(row.kernels), "kernel")
     total += "." if moved is None else f", moving {figures.size(moved)}."
@@ -46,13 +50,12 @@ def listing(row: RunResult) -> list[Block]:
 
 
 def _cells(kernel: Kernel) -> list[str]:
-    maker = kernel.library or _LANGUAGES.get(kernel.language or "", "?")
     share = kernel.share_of_limit
     ops = f"(part of {kernel.part_of})" if kernel.part_of else words.ops(kernel.ops) or MISSING
     return [
         str(kernel.number),
-        _shortened(kernel.name, _NAME_WIDTH),
-        "copy" if kernel.kind == "copy" else maker.replace("ONNX Runtime", "ORT"),
+        shortened(kernel.name, _NAME_WIDTH),
+        _maker(kernel),
         ops + (" (backward)" if kernel.backward else ""),
         _first_lines(kernel.lines),
         figures.size(kernel.bytes_moved),
@@ -60,6 +63,36 @@ def _cells(kernel: Kernel) -> list[str]:
         words.microseconds(kernel.time_ms),
         f"{share:.0%} {_LIMITS[kernel.limit]}" if share and kernel.limit else MISSING,
     ]
+
+
+def _maker(kernel: Kernel) -> str:
+    maker = kernel.library or _LANGUAGES.get(kernel.language or "", "?")
+    brief = maker.replace("ONNX Runtime", "ORT").replace(" or ", "/")
+    return "copy" if kernel.kind == "copy" else brief
+
+
+def _where_time_goes(kernels: Sequence[Kernel]) -> list[Block]:
+    """A whole model's list is too long to read, and repeats itself layer by layer."""
+    total = sum(kernel.time_ms or 0 for kernel in kernels)
+    if len(kernels) <= _READ_AT_A_GLANCE or not total:
+        return []
+    alike: dict[tuple[str, str, str], list[Kernel]] = {}
+    for kernel in kernels:
+        key = (_maker(kernel), words.ops(kernel.ops) or MISSING, _first_lines(kernel.lines))
+        alike.setdefault(key, []).append(kernel)
+    spent = {key: sum(k.time_ms or 0 for k in group) for key, group in alike.items()}
+    lines = [
+        [
+            str(max(alike[key], key=lambda kernel: kernel.time_ms or 0).number),
+            *key,
+            str(len(alike[key])),
+            words.microseconds(spent[key]),
+            f"{spent[key] / total:.0%}",
+        ]
+        for key in sorted(spent, key=spent.__getitem__, reverse=True)[:_MOST_SUMMED]
+    ]
+    header = ("slowest #", "by", "ops", "lines", "kernels", "µs", "of time")
+    return [Paragraph("Where most of the time goes:"), Table(header, lines, "rlwsrrr")]
 
 
 def _first_lines(lines: list[str]) -> str:
@@ -75,7 +108,7 @@ def _resources(kernel: Kernel) -> list[str]:
     assert used
     return [
         str(kernel.number),
-        _shortened(kernel.name, _NAME_WIDTH + 4),
+        shortened(kernel.name, _NAME_WIDTH + 4),
         figures.assignments(used.block_sizes),
         str(used.warps),
         str(used.registers),
@@ -83,11 +116,6 @@ def _resources(kernel: Kernel) -> list[str]:
         figures.size(used.shared_bytes),
         MISSING if used.occupancy is None else f"{used.occupancy:.0%}",
     ]
-
-
-def _shortened(text: str, width: int) -> str:
-    """The start says what kind it is, and the end which one."""
-    return text if len(text) <= width else f"{text[: width // 2]}…{text[1 - width // 2 :]}"
 
 
 def _what_next(run: Run) -> str:

@@ -51,7 +51,14 @@ def does_work(node: fx.Node) -> bool:
 
 def computes(node: fx.Node) -> bool:
     """Copies, casts and fills are work that a compiler may rightly do away with."""
-    return does_work(node) and not aten_work.only_copies(aten_work.op_name(node.target))
+    name = aten_work.op_name(node.target)
+    # Its arguments are the input, the rate, and whether it is training.
+    drops_nothing = name.rstrip("_").endswith("dropout") and not all(node.args[1:3])
+    return does_work(node) and not (aten_work.only_copies(name) or drops_nothing)
+
+
+def is_product(node: fx.Node) -> bool:
+    return aten_work.is_product(aten_work.op_name(node.target))
 
 
 def flops_of(node: fx.Node) -> int | None:

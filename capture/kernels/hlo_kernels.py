@@ -1,6 +1,7 @@
 """XLA's kernels: the instructions of its optimised program, tied to the ops that were lowered."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -27,6 +28,7 @@ class HloKernels:
         self._home: dict[fx.Node, Draft] = {}
         entry = hlo_text.parse(text)
         self._drafts = {i: self._draft(i) for i in entry.instructions if i.opcode not in NO_WORK}
+        self._place_unnamed_products()
         self._place_merged_products()
         self._place_epilogues()
         for instruction, draft in reversed(self._drafts.items()):
@@ -101,19 +103,26 @@ class HloKernels:
 
     def _product_finished_after(self, instruction: Instruction) -> fx.Node | None:
         """A product that XLA rewrote has no scope, but a scaling or a bias after it still has."""
-        for user in instruction.users:
-            if user.opcode in hlo_work.MOVES and (node := self._product_finished_after(user)):
-                return node
-            for member in _members(user):
-                node = self._node_of(member)
-                is_a_step = member.opcode not in hlo_work.MOVES and not _multiplies(member)
-                if node and is_a_step and aten_work.is_product(aten_work.op_name(node.target)):
-                    return node
-        return None
+        nodes = (self._node_of(step) for step in _first_steps(instruction) if not _multiplies(step))
+        return next((node for node in nodes if node and fx_ops.is_product(node)), None)
+
+    def _place_unnamed_products(self) -> None:
+        """With no scope even after it, a product is known by FLOPs that no other stray has."""
+        drafts, nodes = defaultdict(list), defaultdict(list)
+        for draft in self._drafts.values():
+            multiplies = draft.kernel.low_precision is not None
+            if multiplies and not any(aten_work.is_product(o.op) for o in draft.computes):
+                drafts[draft.kernel.flops].append(draft)
+        for node in filter(fx_ops.is_product, self._nodes):
+            if node not in self._home:
+                nodes[fx_ops.flops_of(node)].append(node)
+        for flops, alike in drafts.items():
+            if flops and len(alike) == len(nodes[flops]) == 1:
+                self._place(nodes[flops][0], alike[0])
 
     def _place_merged_products(self) -> None:
         """XLA joins products that share an operand, and keeps only one's name."""
-        products = [n for n in self._nodes if aten_work.is_product(aten_work.op_name(n.target))]
+        products = list(filter(fx_ops.is_product, self._nodes))
         for node in (node for node in products if node not in self._home):
             for sibling in products:
                 draft = self._home.get(sibling)
@@ -149,6 +158,18 @@ def _multiplies(member: Instruction) -> bool:
     """XLA writes a product with a vector as a multiply and a sum."""
     by_hand = member.opcode == "multiply" and _scope(member).endswith("dot_general")
     return by_hand or hlo_work.is_product(member)
+
+
+def _first_steps(value: Instruction) -> Iterator[Instruction]:
+    """The first arithmetic that is done with a value, past any moves and inside any fusion."""
+    for user in value.users:
+        if user.opcode in hlo_work.MOVES:
+            yield from _first_steps(user)
+        elif user.opcode != "fusion":
+            yield user
+        else:
+            inside = [step for given in user.parameters_for(value) for step in _first_steps(given)]
+            yield from inside or _first_steps(user)
 
 
 def _shares_an_operand(node: fx.Node, other: fx.Node) -> bool:

@@ -50,6 +50,11 @@ class Instruction:
     def numbers(self, pattern: str) -> list[int]:
         return [int(number) for number in re.findall(r"\d+", self.attribute(pattern))]
 
+    def parameters_for(self, operand: "Instruction") -> list["Instruction"]:
+        """What stands for an operand inside this fusion."""
+        marks = [f" parameter({at})" for at, given in enumerate(self.operands) if given is operand]
+        return [m for m in self.bodies[0].instructions if any(mark in m.text for mark in marks)]
+
     def within(self) -> Iterator["Instruction"]:
         """The instructions of a fusion, through any nested ones; otherwise itself."""
         if self.opcode not in ("fusion", "call"):

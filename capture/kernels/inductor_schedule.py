@@ -45,7 +45,7 @@ def library_call(step: Any) -> Scheduled | None:
 def generated_kernel(name: str, steps: Sequence[Any], language: str) -> Scheduled:
     nodes = sorted({node for step in steps for node in _computed_by(step)})
     kernel = Kernel(name=name, kind="generated", language=language)
-    for product in filter(_is_product, nodes):  # a template
+    for product in filter(fx_ops.is_product, nodes):  # a template
         operands = fx_ops.operands_of(product)
         whole = aten_work.kernel_for(product.target, *operands, product.meta.get("val"))
         kernel.low_precision = whole.low_precision
@@ -95,13 +95,9 @@ def _computed_by(step: Any) -> set[fx.Node]:
     return {
         node
         for node in seen
-        if fx_ops.does_work(node) and (step.is_template() or not _is_product(node))
+        if fx_ops.does_work(node) and (step.is_template() or not fx_ops.is_product(node))
         if not collective_ops.kind_of(node.target)
     }
-
-
-def _is_product(node: fx.Node) -> bool:
-    return aten_work.is_product(aten_work.op_name(node.target))
 
 
 def _owner(buffer: Any) -> fx.Node | None:

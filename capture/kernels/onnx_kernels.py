@@ -14,7 +14,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from crosspath.capture.kernels import aten_work, fx_ops
-from crosspath.capture.kernels.drafts import Draft, Findings
+from crosspath.capture.kernels.drafts import Draft, Findings, Origin
 from crosspath.capture.kernels.onnx_work import MOVES, PRODUCT, Ran, kernel_for
 
 _MARK = '  File "<crosspath>", line {}, in op\n'
@@ -46,6 +46,7 @@ class OnnxKernels:
         """`in_place` names the scatters whose output is their input's own buffer."""
         positions = {node.name: i for i, node in enumerate(self._optimised)}
         findings, placed = Findings(), dict[fx.Node, Draft]()
+        drafts: dict[int, Draft] = {}
         for step in (step for step in ran if step.name in positions):
             position = positions[step.name]
             draft = Draft(kernel_for(step, self._optimised[position], self._weights))
@@ -65,8 +66,10 @@ class OnnxKernels:
                         held[node, name] = None
                         placed.setdefault(node, draft)
             draft.computes = [replace(fx_ops.origin_of(node), op=op) for node, op in held]
-            findings.drafts.append(draft)
+            drafts[position] = draft
+        findings.drafts = list(drafts.values())
         self._place_rewritten(placed)
+        self._lend_lines(drafts)
         inputs = set(self._program.graph_signature.user_inputs)
         varying = {n for n in self._nodes if n.op == "placeholder" and n.name in inputs}
         fx_ops.account_for(findings, self._nodes, placed, varying)
@@ -92,7 +95,7 @@ class OnnxKernels:
             if "batch_norm" in aten_work.op_name(node.target):  # into the weights before it
                 draft = placed.get(fx_ops.behind_moves(node.all_input_nodes[0]))
                 draft = draft if draft and PRODUCT.search(draft.kernel.name) else None
-            elif draft and aten_work.is_product(aten_work.op_name(node.target)):
+            elif draft and fx_ops.is_product(node):
                 is_free = not any(aten_work.is_product(origin.op) for origin in draft.computes)
                 draft = draft if is_free and PRODUCT.search(draft.kernel.name) else None
             elif draft and not _PATTERNS.match(draft.kernel.name):
@@ -100,6 +103,21 @@ class OnnxKernels:
             if draft:
                 placed[node] = draft
                 draft.computes.insert(0, fx_ops.origin_of(node))
+
+    def _lend_lines(self, drafts: dict[int, Draft]) -> None:
+        """A change of layout that the runtime added works for the node that it was added to."""
+        maker: dict[str, list[Origin]] = {}
+        reader: dict[str, list[Origin]] = {}
+        for position, draft in drafts.items():
+            if origins := draft.computes or draft.serves:
+                maker |= dict.fromkeys(self._optimised[position].output, origins)
+                reader |= dict.fromkeys(self._optimised[position].input, origins)
+        for position, draft in drafts.items():
+            node = self._optimised[position]
+            beside = [*map(reader.get, node.output), *map(maker.get, node.input)]
+            if "output" in node.name.lower():
+                beside.reverse()
+            draft.serves = draft.serves or next(filter(None, beside), [])
 
     def _marked(self, source: onnx.NodeProto) -> list[fx.Node]:
         traces = "".join(p.value for p in source.metadata_props if p.key.endswith("stack_trace"))

@@ -67,7 +67,7 @@ def run(
 @app.command()
 @flags.shared(without=(*_NOT_FOR_TRACING, "cache"))
 def breaks(models: flags.Models, **shared: Any) -> None:
-    """Where does torch.compile break the graph, and what do I do about it?"""
+    """Where does torch.compile break the graph, and why?"""
     exit_by_status(answer(partial(crosspath.breaks, models), shared, store=False), shared["strict"])
 
 
@@ -88,7 +88,7 @@ def shapes(
 def check(
     models: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[MODEL]...", help="Default: those in [tool.crosspath]."),
+        typer.Argument(metavar="MODEL", help="Default: those in [tool.crosspath]."),
     ] = None,
     update: Annotated[bool, typer.Option("--update", help="Write the baseline.")] = False,
     baseline: Annotated[
@@ -130,7 +130,10 @@ def kernels(
     ] = None,
     **shared: Any,
 ) -> None:
-    """What code did each compiler generate? Inductor's, unless --paths says otherwise."""
+    """What code did each compiler generate?
+
+    Inductor's, unless --paths says otherwise.
+    """
     command = partial(crosspath.kernels, models, target=target)
     run = answer(command, shared | {"show": show, "stage": stage}, store=not stored_run(models))
     exit_by_status(run, shared["strict"])
@@ -140,7 +143,7 @@ def kernels(
 @flags.shared()
 def fusion(
     models: flags.ModelsOrRun,
-    by: Annotated[str, typer.Option(metavar="SIDE", help="line or module.")] = "line",
+    by: flags.By = "line",
     **shared: Any,
 ) -> None:
     """Which of my lines did each compiler put in which kernel?"""
@@ -160,11 +163,12 @@ def portability(models: flags.Models, **shared: Any) -> None:
 def survey(
     model: Annotated[str, typer.Argument(help="As for `run`.")],
     sweep: flags.Sweep = None,
+    by: flags.By = "line",
     **shared: Any,
 ) -> None:
     """Gather everything about one model, for --format html."""
     command = partial(crosspath.survey, model, sweep=flags.parse_sweep(sweep))
-    exit_by_status(answer(command, shared), shared["strict"])
+    exit_by_status(answer(command, shared | {"by": by}), shared["strict"])
 
 
 @app.command()
@@ -172,12 +176,13 @@ def survey(
 def report(
     runs: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[RUN]...", help="A run's folder or file. Default: the latest."),
+        typer.Argument(metavar="RUN", help="A run's folder or file. Default: the latest."),
     ] = None,
+    by: flags.By = "line",
     **shared: Any,
 ) -> None:
     """Show stored runs again."""
-    print(crosspath.report(*runs or [latest_run()], format=shared["format"]), end="")
+    print(crosspath.report(*runs or [latest_run()], format=shared["format"], by=by), end="")
 
 
 @app.command()
@@ -201,8 +206,8 @@ def models(**shared: Any) -> None:
 
 
 @app.command()
-@flags.shared("format", "traceback")
+@flags.shared("format", "quiet", "traceback")
 def doctor(**shared: Any) -> None:
     """What works on this machine, and how do I get the rest?"""
     format = check_format(shared["format"])
-    print(listings.render_findings(crosspath.doctor(), format), end="")
+    print(listings.render_findings(crosspath.doctor(not shared["quiet"]), format), end="")

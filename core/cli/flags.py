@@ -14,7 +14,7 @@ from crosspath.reports import FORMATS
 Models = Annotated[
     list[str],
     typer.Argument(
-        metavar="MODEL...",
+        metavar="MODEL",
         help="A reference block, FILE.py[:FUNCTION], package.module:FUNCTION, hf:ID or FILE.pt2.",
     ),
 ]
@@ -25,8 +25,9 @@ Sweep = Annotated[
         help="The sizes to call with. Keys with equally many values move together.",
     ),
 ]
+By = Annotated[str, typer.Option(metavar="SIDE", help="The fusion map's rows: line or module.")]
 ModelsOrRun = Annotated[
-    list[str], typer.Argument(metavar="MODEL...", help="Models as for `run`, or one stored run.")
+    list[str], typer.Argument(metavar="MODEL", help="Models as for `run`, or one stored run.")
 ]
 
 
@@ -46,7 +47,7 @@ _SHARED = {
         "inductor:triton-only, onnx, onnx:PROVIDER, xla and torch:BACKEND.",
         "A,B",
     ),
-    "device": _flag(str, "cpu, cuda or cuda:N. Default: the GPU if there is one.", "A,B"),
+    "device": _flag(str, "cpu, cuda, cuda:N or xpu. Default: the GPU if there is one.", "A,B"),
     "dtype": _flag(str, "float32, tf32, bfloat16 or float16. Default: as built.", "NAME"),
     "autocast": _switch("Keep float32 weights, and autocast to --dtype.", "--autocast"),
     "quantize": _flag(str, "Quantise the linear layers: int8, int4 or fp8.", "NAME"),

@@ -1,6 +1,7 @@
 """`check`: trace, then compare with the baseline or write it."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +26,6 @@ from crosspath.session import open_session
 from crosspath.settings import Options, Settings, read_options, split_names
 
 GATES = ("export", "kernels")
-_UPDATE = "crosspath check --update"
 
 
 def check_models(models: Any, update: bool, baseline: Any, gates: Any, options: Options) -> Run:
@@ -48,6 +48,11 @@ def check_models(models: Any, update: bool, baseline: Any, gates: Any, options: 
     file = Path(baseline).absolute() if baseline else config.baseline
     chosen = choose_gates(gates or config.table.gates or None)
     known = read_baseline(file) or Baseline(BASELINE_FORMAT, {})
+    named = [recipe.name for recipe in recipes] if models else []
+    elsewhere = ["--baseline", os.fspath(baseline)] if baseline else []
+    flags = [*settings.workload_flags(), *(["--gate", ",".join(chosen)] if gates else [])]
+    flags += [] if settings.devices == ("cpu",) else ["--device", ",".join(settings.devices)]
+    update_with = shlex.join(["crosspath", "check", "--update", *named, *elsewhere, *flags])
     with open_session("check", settings) as session:
         trace_all(session, recipes, CheckResult, "check", config.root, chosen)
         by_name = {recipe.name: recipe for recipe in recipes}
@@ -60,7 +65,7 @@ def check_models(models: Any, update: bool, baseline: Any, gates: Any, options: 
         # Entries for another device or dtype are some other job's, so they stay.
         dropped = [key for key in stale if update and not _has_settings(key)]
         for key, row in rows:
-            settle(row, known.models.get(key), update, _UPDATE)
+            settle(row, known.models.get(key), update, update_with)
         if update:
             with editing(file) as written:
                 record(written.models, rows)
@@ -70,6 +75,7 @@ def check_models(models: Any, update: bool, baseline: Any, gates: Any, options: 
             "baseline": os.path.relpath(file),
             "root": os.path.relpath(config.root),
             "updated": update,
+            "update_with": update_with,
             "stale": [key for key in stale if key not in dropped],
         }
     return session.run

@@ -81,13 +81,8 @@ def _result(
 
 def command_for_gpu(row: Result, settings: Settings) -> str:
     """The same question about the same workload."""
-    words = ["crosspath", "portability", row.model, "--device", "cuda", "--dtype", row.dtype]
-    for flag, values in (("--set", row.params), ("--compile-option", settings.compile_options)):
-        words += [word for key, value in values.items() for word in (flag, f"{key}={value}")]
-    switches = ["autocast", "train"]
-    switches += ["random_weights", "trust_remote_code"] if row.model.startswith("hf:") else []
-    words += [f"--{name.replace('_', '-')}" for name in switches if getattr(settings, name)]
-    words += ["--quantize", settings.quantize] if settings.quantize else []
-    words += ["--inputs", settings.inputs] if settings.inputs else []
-    words += ["--ranks", str(row.ranks)] if row.ranks > 1 else []
-    return shlex.join(words)
+    own = replace(settings, dtype=row.dtype, params=row.params)
+    if not row.model.startswith("hf:"):
+        own = replace(own, random_weights=False, trust_remote_code=False)
+    command = ["crosspath", "portability", row.model, "--device", "cuda"]
+    return shlex.join([*command, *own.workload_flags()])

@@ -136,7 +136,7 @@ class Builder:
                 each = fitting.IDLE_WORKER_BYTES + plan.data_bytes
                 plan.working_bytes += (sharding.ranks - 1) * each
         reference.save(reference_file)
-        plan.notes += _remarks(reference)
+        plan.notes += reference.remarks()
         if self._settings.quantize:
             plan.quantised = self._quantised_plan(plan, reference, target)
         return plan
@@ -152,7 +152,7 @@ class Builder:
         snapshot.save_snapshot(workload, plan.snapshot)
         reference = Oracle(workload, plan.snapshot, target).reference()
         reference.save(plan.reference)
-        plan.notes, truth = _remarks(reference), unquantised.expected(1).truth
+        plan.notes, truth = reference.remarks(), unquantised.expected(1).truth
         rounded: Outcome = {
             name: value
             for name, value in reference.expected(1).truth.items()
@@ -198,20 +198,3 @@ def _check_gpu(device: str, ranks: int) -> None:
             f"--ranks {ranks} needs {ranks} GPUs from {device} on, and torch sees {count - first}.",
             "Give fewer ranks, or use --device cpu.",
         )
-
-
-def _remarks(reference: Reference) -> list[str]:
-    remarks, effects = [], reference.effects
-    if reference.name != "float64":
-        remarks.append(f"the reference is {reference.name}")
-    if state := [f"self.{slot}" for slot in effects.state + effects.python_state]:
-        listed = ", ".join(state[:4]) + (f" and {len(state) - 4} more" if state[4:] else "")
-        remarks.append(f"the model keeps state between calls: {listed}")
-    if effects.inputs:
-        remarks.append("the model changes its inputs in place")
-    values = [v for v in reference.calls[0].eager.values() if isinstance(v, Tensor)]
-    floats = [v for v in values if v.is_floating_point() and v.element_size() > 1]
-    tests = {"NaN": torch.isnan, "inf": torch.isposinf, "-inf": torch.isneginf}
-    if found := [name for name, test in tests.items() if any(test(v).any() for v in floats)]:
-        remarks.append(f"eager itself gives {' and '.join(found)}; an ok row gives the same")
-    return remarks

@@ -36,6 +36,11 @@ class Reference:
         """A model without state has one entry, which stands for every call."""
         return self.calls[min(call, len(self.calls)) - 1]
 
+    def remarks(self) -> list[str]:
+        """What each row should say about the model, and about how far it can be checked."""
+        remarks = [] if self.name == "float64" else [f"the reference is {self.name}"]
+        return [*remarks, *_on_effects(self.effects), *_on_outputs(self.calls[0])]
+
     def save(self, file: Path) -> None:
         torch.save(self, file)
 
@@ -153,6 +158,27 @@ class Oracle:
     def _rng_state(self) -> Tensor:
         gpus = [torch.get_device_module(self._target.device)] if self._target.on_gpu else []
         return torch.cat([source.get_rng_state() for source in (torch, *gpus)])
+
+
+def _on_effects(effects: Effects) -> Iterator[str]:
+    if state := [f"self.{slot}" for slot in effects.state + effects.python_state]:
+        listed = ", ".join(state[:4]) + (f" and {len(state) - 4} more" if state[4:] else "")
+        yield f"the model keeps state between calls: {listed}"
+    if effects.inputs:
+        yield "the model changes its inputs in place"
+
+
+def _on_outputs(call: Expected) -> Iterator[str]:
+    values = {name: value for name, value in call.eager.items() if isinstance(value, Tensor)}
+    reshaped = [n for n, v in values.items() if v.shape != getattr(call.truth.get(n), "shape", 0)]
+    if reshaped and not call.random.issuperset(reshaped):
+        yield f"the reference for {reshaped[0]} is eager, since rounding decides its shape"
+    if values and not any(value.numel() for value in values.values()):
+        yield "every output is empty, so only shapes and dtypes are checked"
+    floats = [v for v in values.values() if v.is_floating_point() and v.element_size() > 1]
+    tests = {"NaN": torch.isnan, "inf": torch.isposinf, "-inf": torch.isneginf}
+    if found := [name for name, test in tests.items() if any(test(v).any() for v in floats)]:
+        yield f"eager itself gives {' and '.join(found)}; an ok row gives the same"
 
 
 def _scales_for_zero_gradients(truth: Outcome) -> dict[str, float]:

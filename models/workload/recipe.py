@@ -17,6 +17,7 @@ INPUT_SUFFIXES = (".safetensors", ".npz")
 FORMS = (
     "A model is a reference block, FILE.py[:FUNCTION], package.module:FUNCTION, hf:ID or FILE.pt2."
 )
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _DOTTED_NAME = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 
 
@@ -134,6 +135,8 @@ def parse_recipe(name: str, root: Path | None = None) -> Recipe:
     if colon and function and _DOTTED_NAME.fullmatch(source):
         return Recipe(name, "module", source, function, import_path=(str(root), *sys.path))
     nearby = [*blocks(), *(file.name for file in root.glob("*.py"))]
+    if _HUB_ID.fullmatch(name) or os.path.isfile(root / name / "config.json"):  # noqa: PTH113
+        nearby = [f"hf:{name}"]
     raise CrosspathError(
         f"there is no model {name!r}.{suggest(name, nearby)}",
         f"{FORMS} `crosspath models` lists the blocks.",

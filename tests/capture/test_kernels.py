@@ -174,3 +174,25 @@ def test_a_convolution_is_found_after_its_batch_norm_is_folded_into_it():
     found = listing("onnx", model, (torch.randn(1, 16, 8, 8),))
     (kernel,) = [k for k in found.kernels if "conv2d" in k.ops]
     assert kernel.library == "MLAS" and len(kernel.ops) == 3 and not found.loose_ops
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix, self.proj = nn.Conv2d(16, 64, 1, bias=False), nn.Linear(64, 64)
+        self.dropout = nn.Dropout()
+
+    def forward(self, image):
+        x = self.mix(image).flatten(2).mT.reshape(4, -1, 64)
+        return x + self.dropout(self.proj(x.sin()))
+
+
+@pytest.mark.parametrize("path", ["onnx", "xla"])
+def test_a_product_is_not_taken_for_another_that_is_added_to_it(path):
+    found = listing(path, Residual(), (torch.randn(1, 16, 8, 8),))
+    products = [k for k in found.kernels if any(map(aten_work.is_product, k.ops))]
+    assert [(k.modules[0], k.flops) for k in products] == [
+        ("mix", 2 * 64 * 16 * 64),
+        ("proj", 2 * 64 * 64 * 64),
+    ]
+    assert not found.loose_ops and all(kernel.lines for kernel in found.kernels)

@@ -10,6 +10,7 @@ from crosspath import machine
 STORED = Path(__file__).parent.parent / "data" / "run-format-1.json"
 BAD_FLAGS = [
     ("lama", "Did you mean 'llama'?"),
+    ("openai/whisper-tiny", "Did you mean 'hf:openai/whisper-tiny'?"),
     ("nett.py", "Did you mean 'net.py'?"),
     ("missing.pt2", "there is no file missing.pt2"),
     ("llama --paths eager,inducter", "Did you mean 'inductor'?"),

@@ -42,8 +42,8 @@ def test_the_command_for_a_gpu_asks_about_the_same_workload():
     row.model, row.params = "hf:my model", {"layers": 2}
     settings = read_options({"quantize": "int8", "random_weights": True})
     assert command_for_gpu(row, settings) == (
-        "crosspath portability 'hf:my model' --device cuda --dtype bfloat16 --set layers=2 "
-        "--random-weights --quantize int8"
+        "crosspath portability 'hf:my model' --device cuda --set layers=2 --dtype bfloat16 "
+        "--quantize int8 --random-weights"
     )
 
 

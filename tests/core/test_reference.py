@@ -40,6 +40,13 @@ def test_a_reference_other_than_float64_is_named(tmp_path):
     assert reference.name.startswith("eager in float32 (float64 could not run: RuntimeError")
 
 
+def test_a_row_says_when_its_check_is_weaker_than_float64(tmp_path):
+    empty = reference_of(tmp_path, lambda _, x: x[x > 99])
+    assert empty.remarks() == ["every output is empty, so only shapes and dtypes are checked"]
+    reshaped = reference_of(tmp_path, lambda _, x: x[x + 1e-10 == x], torch.arange(3.0))
+    assert "the reference for output is eager" in reshaped.remarks()[0]
+
+
 def test_state_is_found_however_it_is_written(tmp_path):
     def forward(self, x):
         self.ring = self.ring.roll(1)

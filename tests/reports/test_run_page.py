@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from crosspath import load, report
+from crosspath.kernel_records import Kernel
 from crosspath.measure.runner import compare_with_eager
 from crosspath.records import Interval, RunResult
 from crosspath.reports.advice import advise
@@ -55,6 +56,22 @@ def test_the_widest_table_fits_100_columns():
         row.kernel_count, row.payback_calls, row.compile_s = 12345, 87_654_321, 1234.5
         row.latency_ms, row.reason = Interval(123456.7, 10, 300000), "why" * 99
     assert max(map(len, report(run).splitlines())) <= 100
+
+
+def test_a_long_list_of_kernels_breaks_no_name_and_is_summed_up():
+    run, row = load(STORED), timed("xla", 5)
+    run.command, run.results = "kernels", [row]
+    line = "timm/a_module_with_a_very_long_name.py:250"
+    figures = {"bytes_read": 10**6, "bytes_written": 0, "flops": 10**5, "share_of_limit": 1.0}
+    like = {"kind": "library", "library": "oneDNN or ATen", "lines": [line], "limit": "launches"}
+    row.kernels = [
+        Kernel(number=n, name="x" * 60, ops=[op], time_ms=n / 1000, **like, **figures)
+        for n, op in enumerate(["upsample_bilinear2d", "_native_batch_norm_legit"] * 50, 1)
+    ]
+    listed, summed = report(run).split("Where most of the time goes")
+    assert max(map(len, report(run).splitlines())) <= 100
+    assert listed.count("upsample_bilinear2d") == 50 and listed.count(":250") == 100
+    assert summed.splitlines()[4].split()[::2][:2] == ["100", "batch_norm"]
 
 
 def test_a_figure_that_was_not_measured_is_shown_as_missing_with_its_reason():
