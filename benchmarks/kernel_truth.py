@@ -12,7 +12,7 @@ from tabulate import tabulate
 
 import crosspath
 
-BLOCKS = ["llama", "gpt2", "bert", "vit", "t5", "attention", "attention-naive", "mlp", "rmsnorm"]
+BLOCKS = [block.name for block in crosspath.list_models() if not block.preset_of]
 
 
 def outline(row) -> list[str]:

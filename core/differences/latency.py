@@ -15,7 +15,9 @@ from crosspath.reports.likeness import Entry
 # Wider than within a run, whose paths take turns on the machine as it is at that moment.
 MARGIN, MARGIN_UNCALIBRATED = 1.08, 1.15
 # Tight loops feel a busy core the most. A model's drift lies between these powers of theirs.
-_FELT = (0.8, 1.0)
+_FELT = (0.6, 1.0)
+# The fixed work can move this far while a model stands still.
+_JITTER = 1.18
 # Each kind of fixed work, and the limit that it stands for.
 _KINDS = {"python": "launches", "matmul": "compute", "memory": "memory"}
 
@@ -43,7 +45,7 @@ def judge_latency(old: Entry, new: Entry, result: DiffResult) -> None:
     margin = MARGIN if result.drift else MARGIN_UNCALIBRATED
     result.slowdown = stats.ratio(raw, drift)
     # Load that comes and goes can mislead either view, but seldom both in the same direction.
-    views = ((raw.median, drift), (moved, usual_drift))
+    views = ((raw.median, _or_none(drift)), (moved, _or_none(usual_drift)))
     slower = all(ratio / own.high > margin for ratio, own in views) and raw.low > drift.low
     faster = all(ratio / own.low < 1 / margin for ratio, own in views) and raw.high < drift.high
     if slower or faster:
@@ -55,9 +57,9 @@ def judge_latency(old: Entry, new: Entry, result: DiffResult) -> None:
             f"{significant(quiet_after.median)} ms in its quietest rounds{allowed}"
         )
         result.changes.append(Difference(kind, slower, message))
-    elif max(raw.median / drift.high, moved / usual_drift.high) > margin:
+    elif any(ratio / own.high > margin for ratio, own in views):
         result.unclear = "it may be slower, but the machine was too unsteady to tell"
-    elif max(own.high / own.low for _, own in views) > margin:
+    elif min(own.high / own.low for _, own in views) > _JITTER:
         result.unclear = "the machine's own speed moved so far that a change could be hidden"
     elif not 1 / margin <= moved <= margin:
         result.notes.append(
@@ -65,6 +67,13 @@ def judge_latency(old: Entry, new: Entry, result: DiffResult) -> None:
             f"moved by {raw.median - 1:+z.0%}"
             + (f", and the machine's own by {drift.median - 1:+z.0%}" if result.drift else "")
         )
+
+
+def _or_none(drift: Interval) -> Interval:
+    """A small drift may be none at all, so it can excuse a change and never make one."""
+    low = min(drift.low, 1) if drift.low < _JITTER else drift.low
+    high = max(drift.high, 1) if drift.high > 1 / _JITTER else drift.high
+    return Interval(drift.median, low, high)
 
 
 def _quiet(row: RunResult) -> Interval:

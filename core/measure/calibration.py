@@ -7,11 +7,13 @@ and it adds nothing to a worker's memory.
 import contextlib
 import os
 import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from statistics import median
 
-_REPEATS = 5
+_REPEATS = 7
+_WAKING_S = 0.01
 # Small enough that BLAS keeps each product on one thread.
 _MATRICES = (8, 48, 48)
 _BEYOND_A_CORES_CACHE = 1 << 22
@@ -32,18 +34,19 @@ class Calibration:
             "memory": partial(np.copyto, sink, source),
         }
 
-    def add_round(self, milliseconds: dict[str, list[float]]) -> None:
+    def measure(self) -> dict[str, float]:
+        """Milliseconds for each kind."""
         with _on(self._cpus):
-            for name, work in self._work.items():
-                work()
-                times = [_milliseconds(work) for _ in range(_REPEATS)]
-                milliseconds.setdefault(name, []).append(median(times))
+            # A core that has just slept runs a tight loop up to a fifth slower for a while.
+            awake = time.perf_counter() + _WAKING_S
+            while time.perf_counter() < awake:
+                self._work["matmul"]()
+            return {name: _milliseconds(work) for name, work in self._work.items()}
 
 
 def _milliseconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter_ns()
     work()
-    return (time.perf_counter_ns() - start) / 1e6
+    return 1000 * median(timeit.repeat(work, repeat=_REPEATS, number=1))
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import psutil
 
@@ -63,10 +64,11 @@ def time_in_rounds(
         shift = done % len(running)  # so that no path is always first
         for runner in running[shift:] + running[:shift]:
             runner.samples.append(ask(runner, "time_round", _ROUND_S))
-            if runner.calibration is not None:
-                started = time.monotonic()
-                calibration.add_round(runner.calibration)
-                end += time.monotonic() - started
+        if records := [r.calibration for r in running if r.calibration is not None]:
+            started = time.monotonic()
+            for (name, milliseconds), record in product(calibration.measure().items(), records):
+                record.setdefault(name, []).append(milliseconds)
+            end += time.monotonic() - started
     foreign = load.cores()
     spare = max(0, len(machine.allowed_cpus()) - (1 if plan.on_gpu else settings.threads))
     if foreign > spare + _TOLERATED_FOREIGN_CORES:

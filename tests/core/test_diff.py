@@ -50,7 +50,10 @@ def test_a_fifth_more_work_is_found_on_every_path():
     "model, machine, kinds",
     [
         (1.2, 1, {"slower"}),
-        (1.2, 1 / 1.2, {"slower"}),
+        (1.5, 1 / 1.5, {"slower"}),
+        # The row took as long as before, and only the fixed work moved a little.
+        (1.2, 1 / 1.2, set()),
+        (1 / 1.2, 1.2, set()),
         (1, 1.2, set()),
         (1.04, 1, set()),
         (0.8, 1, {"faster"}),

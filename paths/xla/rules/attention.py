@@ -7,6 +7,7 @@ from crosspath.errors import first_line
 from crosspath.paths.xla.table import Array, CannotLower, Op, compute_dtype, rule
 
 # On an H200, 4 queries a head on 2048 keys took cuDNN 44 µs, and 14 more to transpose the keys.
+# With few keys too the kernels tie, but a call into cuDNN costs the host more.
 _FEW_QUERIES = 16
 
 
@@ -40,8 +41,8 @@ def attention(
 def _fused(q: Array, k: Array, v: Array, mask: Array | None, causal: bool, scale: float) -> Array:
     if q.dtype not in (jnp.bfloat16, jnp.float16):
         raise NotImplementedError("cuDNN fuses only bfloat16 and float16")
-    if q.shape[-2] <= _FEW_QUERIES < k.shape[-2] // _FEW_QUERIES:
-        raise NotImplementedError("that is faster for a few queries on many keys")
+    if q.shape[-2] <= _FEW_QUERIES:
+        raise NotImplementedError("that is faster for a few queries")
     if q.ndim != 4 or (causal and q.shape[-2] != k.shape[-2]):
         raise NotImplementedError("it needs four dimensions, and a square causal mask")
     bias = None
