@@ -13,6 +13,7 @@ from crosspath.errors import is_model_code
 
 # Under `meta["custom"]`, where export's own stack traces would leave out helper functions.
 SITE = "crosspath_site"
+_LONGEST_REWRITE = 6
 
 
 def site_of(node: fx.Node) -> tuple[str, int] | None:
@@ -34,7 +35,12 @@ def module_of(node: fx.Node) -> str:
 
 
 def origin_of(node: fx.Node) -> Origin:
-    return Origin(aten_work.op_name(node.target), site_of(node), module_of(node))
+    """A node that a compiler's rewrite made has no line, and takes that of one that it feeds."""
+    source = node
+    for _ in range(_LONGEST_REWRITE):
+        if not {"stack_trace", "custom"} & source.meta.keys():
+            source = next(iter(source.users), source)
+    return Origin(aten_work.op_name(node.target), site_of(source), module_of(source))
 
 
 def does_work(node: fx.Node) -> bool:
@@ -96,5 +102,5 @@ def account_for(
             varies.add(node)
         if computes(node) and node in placed:
             findings.placed += 1
-        elif computes(node):
+        elif computes(node) and (node.users or node.is_impure()):
             (findings.unplaced if node in varies else findings.folded).append(origin_of(node))

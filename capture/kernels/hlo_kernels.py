@@ -35,7 +35,7 @@ class HloKernels:
             draft.serves = draft.serves or next(self._users_ops(instruction), [])
 
     def on_gpu(self, launches: Sequence[Launch]) -> Findings:
-        symbols = [re.sub(r"\W", "_", instruction.name) for instruction in self._drafts]
+        symbols = list(map(_symbol, self._drafts))
         return self._completed(matching.by_names(list(self._drafts.values()), symbols, launches))
 
     def on_cpu(self, milliseconds: dict[str, float]) -> Findings:
@@ -152,6 +152,12 @@ class HloKernels:
                 yield draft.computes or draft.serves
             else:
                 yield from self._users_ops(user)
+
+
+def _symbol(instruction: Instruction) -> str:
+    """The name under which it is launched. A fused sort goes by that of the sort itself."""
+    sorts = (member for member in instruction.within() if member.opcode == "sort")
+    return re.sub(r"\W", "_", next(sorts, instruction).name)
 
 
 def _multiplies(member: Instruction) -> bool:

@@ -23,7 +23,7 @@ from crosspath.capture.patching import wrapped
 from crosspath.errors import describe
 
 # Changes whenever the notes do, so that a kept cache never serves older ones.
-_VERSION = "crosspath-notes-3"
+_VERSION = "crosspath-notes-4"
 Original = Callable[..., Any]
 
 

@@ -43,7 +43,8 @@ def library_call(step: Any) -> Scheduled | None:
 
 
 def generated_kernel(name: str, steps: Sequence[Any], language: str) -> Scheduled:
-    nodes = sorted({node for step in steps for node in _computed_by(step)})
+    computed = {step: _computed_by(step) for step in steps}
+    nodes = sorted(set().union(*computed.values()))
     kernel = Kernel(name=name, kind="generated", language=language)
     for product in filter(fx_ops.is_product, nodes):  # a template
         operands = fx_ops.operands_of(product)
@@ -57,7 +58,9 @@ def generated_kernel(name: str, steps: Sequence[Any], language: str) -> Schedule
     try:
         kernel.bytes_read = sum(map(_bytes_read, nests.values()))
         kernel.bytes_written = sum(map(_bytes_written, nests.values()))
-        kernel.flops = total([fx_ops.flops_of(node) for node in nodes])
+        # An op in several stages, such as a split sum, has its FLOPs in the first.
+        begun = {node for step in steps if not _is_later_stage(step) for node in computed[step]}
+        kernel.flops = total([fx_ops.flops_of(node) for node in begun])
     except UnknownSize:
         kernel.bytes_read = kernel.bytes_written = None
     served = [owner for step in steps if (owner := _owner(step.node))]
@@ -71,8 +74,7 @@ def _computed_by(step: Any) -> set[fx.Node]:
     owner = _owner(step.node)
     if owner is None:
         return set()
-    reads, origins = _reads([step]), set(step.node.origins)
-    loaded = {_owner(V.graph.try_get_buffer(name)) for name in reads}
+    reads, origins, loaded = _reads([step]), set(step.node.origins), _loaded_by(step)
 
     def is_inlined(node: fx.Node) -> bool:
         return node not in loaded and (node in origins or not fx_ops.does_work(node))
@@ -87,8 +89,12 @@ def _computed_by(step: Any) -> set[fx.Node]:
     # An op may have a buffer made for each operand, and each then lists the others' origins.
     is_pointwise = torch.Tag.pointwise in getattr(owner.target, "tags", ())
     pending = [n for n in owner.all_input_nodes if is_pointwise or has_all_operands(n)]
+    if _scatters(step):
+        pending = [node for node in pending if node is not owner.args[0]]  # an earlier step made it
+    elif _is_later_stage(step):
+        pending = []
     seen = {owner}
-    while pending and owner not in loaded:
+    while pending:
         if is_inlined(node := pending.pop()) and node not in seen:
             seen.add(node)
             pending += node.all_input_nodes
@@ -98,6 +104,18 @@ def _computed_by(step: Any) -> set[fx.Node]:
         if fx_ops.does_work(node) and (step.is_template() or not fx_ops.is_product(node))
         if not collective_ops.kind_of(node.target)
     }
+
+
+def _loaded_by(step: Any) -> set[fx.Node | None]:
+    return {_owner(V.graph.try_get_buffer(name)) for name in _reads([step])}
+
+
+def _scatters(step: Any) -> bool:
+    return isinstance(getattr(step.node, "data", None), ir.Scatter)
+
+
+def _is_later_stage(step: Any) -> bool:
+    return _owner(step.node) in _loaded_by(step) and not _scatters(step)
 
 
 def _owner(buffer: Any) -> fx.Node | None:

@@ -52,10 +52,7 @@ def by_names(drafts: Sequence[Draft], symbols: Sequence[str], plain: Sequence[La
     """Generated kernels are known by their symbols, and the rest by their order between those."""
     known = set(symbols)
     calls = _calls(plain, known)
-    ran = [
-        name if name in known else "copy" if _COPY.match(name) else "library"
-        for name in (plain[call[-1]].name for call in calls)
-    ]
+    ran = [_known_as([plain[index].name for index in call], known) for call in calls]
     planned = [
         symbol if draft.kernel.kind == "generated" else draft.kernel.kind
         for draft, symbol in zip(drafts, symbols, strict=True)
@@ -69,6 +66,13 @@ def by_names(drafts: Sequence[Draft], symbols: Sequence[str], plain: Sequence[La
         for _ in call
     ]
     return _one_for_each(plain, owners)
+
+
+def _known_as(launches: Sequence[str], symbols: set[str]) -> str:
+    """A call's symbol, or else its kind."""
+    if launches[0] in symbols:
+        return launches[0]
+    return "copy" if _COPY.match(launches[-1]) else "library"
 
 
 def _in_order(planned: Sequence[str], ran: Sequence[str]) -> tuple[dict[int, int], list[_Gap]]:
@@ -130,7 +134,10 @@ def _calls(plain: Sequence[Launch], symbols: set[str]) -> list[list[int]]:
     for index, launch in enumerate(plain):
         before = plain[index - 1].name
         in_library = index and not {before, launch.name} & symbols
-        if in_library and (_PREPARES.search(before) or _FINISHES.search(launch.name)):
+        is_a_step = in_library and (_PREPARES.search(before) or _FINISHES.search(launch.name))
+        # A long sort runs as NAME, NAME__1, NAME__2 and so on.
+        is_a_pass = launch.name not in symbols and launch.name.rpartition("__")[0] in symbols
+        if calls and (is_a_step or is_a_pass):
             calls[-1].append(index)
         else:
             calls.append([index])
@@ -165,8 +172,10 @@ def _further_launch(launch: Launch, owner: Draft | None) -> Draft:
     )
     if owner is None:
         return Draft(kernel)
+    is_generated = owner.kernel.kind == "generated" and kernel.kind == "library"
     kernel = replace(
         kernel,
+        kind="generated" if is_generated else kernel.kind,
         library=None if kernel.kind == "copy" else owner.kernel.library,
         outside_graphs=owner.kernel.outside_graphs,
         backward=owner.kernel.backward,

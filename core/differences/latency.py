@@ -18,6 +18,8 @@ MARGIN, MARGIN_UNCALIBRATED = 1.08, 1.15
 _FELT = (0.6, 1.0)
 # The fixed work can move this far while a model stands still.
 _JITTER = 1.18
+# Where the drift could hide a slow-down of this size, the result is unclear.
+_MUST_SHOW = 1.2
 # Each kind of fixed work, and the limit that it stands for.
 _KINDS = {"python": "launches", "matmul": "compute", "memory": "memory"}
 
@@ -59,7 +61,7 @@ def judge_latency(old: Entry, new: Entry, result: DiffResult) -> None:
         result.changes.append(Difference(kind, slower, message))
     elif any(ratio / own.high > margin for ratio, own in views):
         result.unclear = "it may be slower, but the machine was too unsteady to tell"
-    elif min(own.high / own.low for _, own in views) > _JITTER:
+    elif max(own.high / own.low for _, own in views) > _MUST_SHOW / MARGIN:
         result.unclear = "the machine's own speed moved so far that a change could be hidden"
     elif not 1 / margin <= moved <= margin:
         result.notes.append(

@@ -196,3 +196,14 @@ def test_a_product_is_not_taken_for_another_that_is_added_to_it(path):
         ("proj", 2 * 64 * 64 * 64),
     ]
     assert not found.loose_ops and all(kernel.lines for kernel in found.kernels)
+
+
+class Scatters(nn.Module):
+    def forward(self, x, index):
+        values = x.sin()
+        return torch.zeros(4, 8).scatter(-1, index, values)
+
+
+def test_what_a_scatter_computes_on_the_way_is_in_its_kernel():
+    found = listing("inductor", Scatters(), (torch.randn(4, 2), torch.tensor([[0, 5]] * 4)))
+    assert holding(found, line_of(Scatters, "sin")) and not found.loose_ops

@@ -21,7 +21,7 @@ RECORDED = Path(__file__).parent.parent / "data" / "gpu"
 
 
 @torch.no_grad()
-def replay(name, monkeypatch):
+def replay(name, monkeypatch, whole=True):
     monkeypatch.setattr("sys.argv", [])
     workload = Maker(parse_recipe(name), 0).make(from_snapshot_of=1 << 40)
     workload.module.to(torch.bfloat16)
@@ -32,7 +32,7 @@ def replay(name, monkeypatch):
     graph = Lowering(program, on_gpu=True).program.graph_module
     found = HloKernels((RECORDED / f"{name}.hlo").read_text(), graph).on_gpu(launches).listing()
     assert [kernel.launch for kernel in found.kernels] == [launch.name for launch in launches]
-    assert not found.loose_ops and not found.kernel_notes
+    assert not (whole and (found.loose_ops or found.kernel_notes))
     return found.kernels
 
 
@@ -63,6 +63,12 @@ def test_a_convolution_keeps_the_launches_that_prepare_for_it(monkeypatch):
     assert "fprop" in convolution.launch
     assert sum(k.part_of == convolution.number for k in kernels) == 4
     assert convolution.flops == 2 * (2 * 8 * 8 * 256) * (3 * 16 * 16)
+
+
+def test_every_pass_of_a_sort_belongs_to_its_op(monkeypatch):
+    passes = [k for k in replay("sampler", monkeypatch, whole=False) if "sort" in k.launch]
+    assert len(passes) == 10 and {k.kind for k in passes} == {"generated"}
+    assert [k.ops for k in passes if not k.part_of] == [["topk"]]
 
 
 def test_a_launch_that_watching_did_not_see_is_listed_with_no_op():
