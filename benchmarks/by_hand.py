@@ -106,6 +106,8 @@ def with_onnx(layer: Layer, inputs: list[Tensor], flags: argparse.Namespace) -> 
 
     file, options = flags.folder / "layer.onnx", ort.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
+    if getattr(flags, "interleaved", False):  # or its pool spins on, into the next path's round
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     place, opset = ("webgpu", 20) if flags.device == "cuda" else ("cpu", flags.opset)
     torch.onnx.export(layer, tuple(inputs), file, opset_version=opset, verbose=False)
     if place == "webgpu":

@@ -21,7 +21,11 @@ class ByHand(Compiled):
             layer.get_submodule(theirs).weight = workload.module.get_submodule(ours).weight
         path, _, opset = target.variant.partition("-")
         flags = Namespace(
-            path=path, device="cpu", opset=int(opset or 0), folder=Path(tempfile.mkdtemp())
+            path=path,
+            device="cpu",
+            opset=int(opset or 0),
+            folder=Path(tempfile.mkdtemp()),
+            interleaved=True,
         )
         prepare = {"onnx": by_hand.with_onnx, "xla": by_hand.with_jax}.get(path, by_hand.with_torch)
         self._call, self._read = prepare(layer, inputs, flags)

@@ -1,18 +1,20 @@
 """The examples in the docs run."""
 
+import os
 import re
 import shlex
 from pathlib import Path
 
-import typer.main
-
-from crosspath.cli.commands import app
+import pytest
 
 DOCS = Path(__file__).parent.parent / "docs"
+RUNS = Path(__file__).parent / "data" / "runs"
+AS_WRITTEN = os.environ.get("CROSSPATH_TEST_DOCS") == "as-written"
 
 
-def first_example(page):
-    return re.search(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)[1]
+def first_example(page, language="python", containing=""):
+    blocks = re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+    return next(block for block in blocks if containing in block)
 
 
 def test_the_example_path_runs_the_example_model(project):
@@ -24,16 +26,61 @@ def test_the_example_path_runs_the_example_model(project):
     assert row["missing"]["kernel_count"] == "this path does not count its kernels"
 
 
-def commands(text):
+def commands(page):
     """The arguments of each crosspath command in a page's shell blocks."""
-    blocks = re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
-    found = re.findall(r"(?:^|[ /])crosspath ([a-z][^&>#\n]*)", "\n".join(blocks), re.MULTILINE)
+    blocks = re.findall(r"```sh\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+    found = re.findall(r"(?:^|/)crosspath ([a-z][^&>#\n]*)", "\n".join(blocks), re.MULTILINE)
     return [shlex.split(command) for command in found]
 
 
-def test_every_command_in_the_docs_has_flags_that_exist():
-    pages = [DOCS.parent / "README.md", *DOCS.glob("*.md")]
-    listed = [command for page in pages for command in commands(page.read_text())]
-    assert len(listed) > 15
-    for name, *arguments in listed:
-        typer.main.get_command(app).commands[name].make_context(name, arguments)
+def with_models_to_gate(project):
+    project.write("pyproject.toml", first_example("gate.md", "toml"), prelude="")
+    project.write("nets/encoder.py", "def build(): return nn.Linear(4, 4).eval(), torch.ones(4)")
+    project.write("nets/decoder.py", "def build_small(): return nn.GELU().eval(), torch.ones(4)")
+
+
+def with_checkpoints(project):
+    """A folder named as a model's ID is taken for it, so nothing is downloaded."""
+    import numpy
+    import transformers as hf
+
+    sizes = {"vocab_size": 32, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
+    t5 = hf.T5Config(d_ff=16, d_kv=8, num_decoder_layers=1, **sizes)
+    llama = hf.LlamaForCausalLM(hf.LlamaConfig(intermediate_size=16, **sizes))
+    hf.T5ForConditionalGeneration(t5).save_pretrained("google-t5/t5-small")
+    llama.config.save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    llama.save_pretrained("my-checkpoint")
+    ids = numpy.ones((1, 4), int)
+    exec(first_example("models.md", containing="savez"), {"numpy": numpy, "ids": ids, "mask": ids})
+
+
+def with_stored_runs(project):
+    runs = {"h200": "h200-fusion", "laptop": "cpu-quiet"}
+    for folder, name in (runs | {"before": "cpu-quiet", "after": "cpu-added-op"}).items():
+        project.write(f"{folder}/run.json", (RUNS / f"{name}.json").read_text(), prelude="")
+
+
+# What each page takes the reader to have.
+GIVEN = {
+    "gate.md": with_models_to_gate,
+    "models.md": with_checkpoints,
+    "report.md": with_stored_runs,
+}
+PAGES = [
+    name for name in ("../README.md", *sorted(p.name for p in DOCS.glob("*.md"))) if commands(name)
+]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_pages_commands_run_in_order(project, page):
+    GIVEN.get(page, lambda _: None)(project)
+    for arguments in commands(page):
+        # Other tests cover the compilers. Here they would take ten minutes.
+        if arguments[0] in ("run", "shapes", "fusion") and not AS_WRITTEN:
+            arguments += ["--paths", "eager", "--strict"]
+        done = project.cli(*arguments, env={"CUDA_VISIBLE_DEVICES": ""})
+        assert done.returncode == 0 and done.stdout, (arguments, done.stderr)
+
+
+def test_the_commands_are_found():
+    assert len(PAGES) >= 6 and commands("../README.md")[0] == ["run", "llama"]
