@@ -7,6 +7,7 @@ from crosspath.records import RunResult
 from crosspath.reports.figures import listing
 from crosspath.reports.kernel_words import bound
 
+_ALIKE = 1.001
 _TROUBLE = {
     "wrong": "gave a wrong answer",
     "unverified": "could not be verified",
@@ -19,7 +20,7 @@ _TROUBLE = {
 
 
 def advise(rows: Sequence[RunResult]) -> str:
-    sentences = (_what_to_use, _doubt, _what_bounds, _what_went_wrong)
+    sentences = (_what_to_use, _doubt, _what_bounds, _what_went_wrong, _wrong_alike)
     return " ".join(filter(None, (sentence(rows) for sentence in sentences)))
 
 
@@ -80,3 +81,12 @@ def _what_went_wrong(rows: Sequence[RunResult]) -> str:
     if hollow := [row.path for row in rows if row.status == "ok" and not row.took_effect]:
         clauses.append(f"{listing(hollow)} did not fully take effect")
     return f"Note that {'; '.join(clauses)}." if clauses else ""
+
+
+def _wrong_alike(rows: Sequence[RunResult]) -> str:
+    traced = [row for row in rows if row.compiles and not row.quantize]
+    errors = [row.error for row in traced if row.status == "wrong" and row.error]
+    compilers = {row.path.partition(":")[0] for row in traced}
+    if len(compilers) < 2 or len(errors) < len(traced) or max(errors) > _ALIKE * min(errors):
+        return ""
+    return "They are wrong by the same amount, so the model probably acts otherwise when traced."

@@ -15,7 +15,7 @@ from crosspath.measure.reference import Reference
 from crosspath.models.workload.making import Maker
 from crosspath.models.workload.quantised import quantise
 from crosspath.models.workload.snapshot import load_snapshot
-from crosspath.models.workload.workload import Inputs, Outcome
+from crosspath.models.workload.workload import Inputs, Outcome, Workload
 from crosspath.paths.contract import Compiled, Target
 from crosspath.paths.registry import PathInfo
 from crosspath.ranks.lockstep import agreed
@@ -81,6 +81,11 @@ class Bench:
         starts_right = all(check.status == "ok" for check in checks if check.call == 1)
         if status == "wrong" and frozen and exports and starts_right:
             reason = f"{reason}; self.{frozen[0]} is Python state, which an exported graph freezes"
+        elif status == "wrong" and _may_skip_padding(self.workload):
+            reason = (
+                f"{reason}; in eager alone, nn.TransformerEncoder gives zeros for padding, "
+                "unless it is built with enable_nested_tensor=False"
+            )
         return status, reason
 
     def settle_on_cores(self) -> None:
@@ -121,3 +126,8 @@ class Bench:
         finally:
             gc.enable()
         return times if self.compiled.compiles() == compiles else []
+
+
+def _may_skip_padding(workload: Workload) -> bool:
+    encoders = (m for m in workload.module.modules() if isinstance(m, torch.nn.TransformerEncoder))
+    return any(getattr(m, "use_nested_tensor", False) and not m.training for m in encoders)

@@ -1,5 +1,6 @@
 """ONNX Runtime."""
 
+import re
 import tempfile
 from collections import Counter
 from dataclasses import dataclass, field
@@ -49,6 +50,7 @@ VARIANTS = {
         "weight_copies": 3,
     },
 }
+_CPP_FUNCTION = re.compile(r"/\S+:\d+ [^()]*\([^()]*\)( const)?( \[with [^]]*])? ")
 _WEIGHTS_FILE = "session.optimized_model_external_initializers_file_name"
 
 
@@ -244,8 +246,8 @@ class Onnx(Compiled):
 
 
 def _plain(error: Exception) -> str:
-    """Without ONNX Runtime's prefix of status codes."""
-    return first_line(str(error).split(" : ", 3)[-1])
+    """Without ONNX Runtime's status codes, and the C++ function that raised."""
+    return first_line(_CPP_FUNCTION.sub("", str(error).split(" : ", 3)[-1]))
 
 
 def prepare(workload: Workload, target: Target) -> Compiled:

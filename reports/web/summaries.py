@@ -16,11 +16,9 @@ def verdict(workload: Workload) -> Verdict:
     if command == "breaks":
         return Verdict(breaks_page.summary(rows[0]), is_good and not rows[0].breaks, warnings)
     if command == "shapes":
-        said = "As shapes change, " + "; ".join(
-            f"{row.path} is {row.status}"
-            + ("" if row.compiles is None else f" with {plural(row.compiles, 'compile')}")
-            for row in rows
-        )
+        right = sum(row.status == "ok" for row in rows)
+        said = f"As shapes change, {right} of {plural(len(rows), 'path')} got every call right"
+        said += "".join(f"; {row.path} is {row.status}" for row in rows if row.status != "ok")
     elif command == "portability":
         answers = rows[0].answers
         measured = sum(answer.answer is not None for answer in answers)

@@ -206,3 +206,18 @@ def test_other_load_on_the_machine_is_flagged(project):
             hog.kill()
             hog.wait()
     assert run.results[0].warnings[0].startswith("disturbed: other processes")
+
+
+def test_a_model_that_acts_otherwise_when_traced_is_not_blamed_on_the_compilers(project):
+    source = """
+        def build():
+            layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+            padding = {"src_key_padding_mask": torch.arange(4) >= torch.tensor([[4], [2]])}
+            return nn.TransformerEncoder(layer, 1).eval(), (torch.randn(2, 4, 8),), padding
+    """
+    project.write("net.py", source)
+    said = " ".join(
+        project.cli("run", "net.py", "--paths", "onnx,xla", "--device", "cpu").stdout.split()
+    )
+    assert "wrong by the same amount" in said and "enable_nested_tensor=False" in said
+    assert "onnxruntime::" not in said
