@@ -76,7 +76,7 @@ def test_a_pages_commands_run_in_order(project, page):
     GIVEN.get(page, lambda _: None)(project)
     for arguments in commands(page):
         # Other tests cover the compilers. Here they would take ten minutes.
-        if arguments[0] in ("run", "shapes", "fusion") and not AS_WRITTEN:
+        if arguments[0] in ("run", "survey", "fusion") and not AS_WRITTEN:
             arguments += ["--paths", "eager", "--strict"]
         done = project.cli(*arguments, env={"CUDA_VISIBLE_DEVICES": ""})
         assert done.returncode == 0 and done.stdout, (arguments, done.stderr)
