@@ -7,12 +7,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import crosspath
 from crosspath import CrosspathError
 from crosspath.measure.runner import run_recipes
 from crosspath.models.workload.making import Maker
 from crosspath.models.workload.recipe import parse_recipes, with_loading_options
 from crosspath.settings import read_options
-from crosspath.sweep.runner import sweep_recipes
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -60,8 +60,12 @@ def test_the_workers_run_on_them_and_the_row_says_so():
     (row,) = run_recipes(recipes("llama", "x.npz", dim=8, seq=2), settings).results
     assert row.status == "ok" and "inputs from x.npz: x; as built: cos, sin" in row.notes
     assert any("gives NaN" in note for note in row.notes)
-    with pytest.raises(CrosspathError, match="shapes needs a sequence"):
-        sweep_recipes(recipes("llama", "x.npz"), {}, settings)
+
+
+def test_shapes_refuses_them_because_one_file_is_one_shape():
+    numpy.savez("x.npz", x=numpy.ones((1, 2, 8)))
+    with pytest.raises(CrosspathError, match="--inputs does not go with shapes"):
+        crosspath.shapes("llama", inputs="x.npz")
 
 
 class Trap:
