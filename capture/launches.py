@@ -1,5 +1,6 @@
 """What one call runs: launches on a GPU, ops on the CPU."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from statistics import median, median_high
 from typing import Any, NamedTuple
@@ -72,17 +73,30 @@ def launches_by_range(call: Callable[[], object]) -> list[tuple[str, int | None]
     with profile(activities=supported_activities()) as profiler:
         call()
     on_cpu = [e for e in profiler.events() or () if e.device_type == DeviceType.CPU]
-    ranges = [e for e in on_cpu if e.name.startswith(_RANGE)]
+    spans = [
+        (e.time_range.start, e.time_range.end, int(e.name.removeprefix(_RANGE)))
+        for e in on_cpu
+        if e.name.startswith(_RANGE)
+    ]
     asked_at = {
         e.id: e.time_range.start for e in on_cpu if e.name.startswith(("cu", "hip", "ur", "ze"))
     }
+    range_at = span_finder(spans)
+    return [(e.name, range_at(asked_at.get(e.id, -1))) for e in _gpu_events(profiler)]
 
-    def range_of(launch: Any) -> int | None:
-        moment = asked_at.get(launch.id, -1)
-        inside = (e for e in ranges if e.time_range.start <= moment <= e.time_range.end)
-        return next((int(e.name.removeprefix(_RANGE)) for e in inside), None)
 
-    return [(launch.name, range_of(launch)) for launch in _gpu_events(profiler)]
+def span_finder(spans: list[tuple[float, float, int]]) -> Callable[[float], int | None]:
+    """From (start, end, index) triples, the index of the outermost span that holds a moment."""
+    outer: list[tuple[float, float, int]] = []
+    for start, end, index in sorted(spans, key=lambda span: (span[0], -span[1])):
+        if not outer or end > outer[-1][1]:
+            outer.append((start, end, index))
+
+    def find(moment: float) -> int | None:
+        place = bisect_left(outer, moment, key=lambda span: span[1])
+        return outer[place][2] if place < len(outer) and outer[place][0] <= moment else None
+
+    return find
 
 
 def _profiled_calls(call: Callable[[], object]) -> list[list[Launch]]:

@@ -9,7 +9,7 @@ from crosspath.capture.kernels import matching
 from crosspath.capture.kernels.chips import CHIPS
 from crosspath.capture.kernels.drafts import Draft, Origin
 from crosspath.capture.kernels.hlo_kernels import HloKernels
-from crosspath.capture.launches import Launch
+from crosspath.capture.launches import Launch, span_finder
 from crosspath.kernel_records import Kernel
 from crosspath.models.workload.making import Maker
 from crosspath.models.workload.recipe import parse_recipe
@@ -90,3 +90,10 @@ def test_a_launch_that_watching_did_not_see_is_listed_with_no_op():
 )
 def test_occupancy_follows_the_scarcest_resource(registers, shared, warps, occupancy):
     assert CHIPS["sm_90"].occupancy(registers, shared, warps) == occupancy
+
+
+def test_a_launch_belongs_to_the_outermost_range_that_was_open():
+    find = span_finder([(10, 20, 1), (12, 14, 2), (0, 5, 0), (20, 30, 3)])
+    moments = [-1, 0, 5, 7, 13, 15, 20, 21, 30, 31]
+    assert [find(moment) for moment in moments] == [None, 0, 0, None, 1, 1, 1, 3, 3, None]
+    assert span_finder([])(1) is None
