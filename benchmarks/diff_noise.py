@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import crosspath
@@ -27,8 +28,8 @@ class Net(nn.Module):
         return x
 
 
-def build():
-    return Net().eval(), (torch.randn(64, 256),)
+def build(batch=64):
+    return Net().eval(), (torch.randn(batch, 256),)
 """
 VERSIONS = {
     "same": MODEL.format(layers=10, extra="pass"),
@@ -39,11 +40,14 @@ VERSIONS = {
 }
 
 
-def stored(folder: Path, version: str, label: object, python: str = sys.executable) -> Path:
+def store(
+    folder: Path, batch: int, version: str, label: object, python: str = sys.executable
+) -> Path:
     out = folder / f"{version}-{label}"
     if not (out / "run.json").exists():
         (folder / "net.py").write_text(VERSIONS[version])
         flags = ["--paths", "eager,inductor", "--device", "cpu", "--jobs", "1", "--threads", "1"]
+        flags += ["--set", f"batch={batch}"]
         command = [python, "-B", "-m", "crosspath", "run", "net.py", *flags, "--out", out.name]
         subprocess.run([*command, "--quiet"], cwd=folder, check=True, stdout=subprocess.DEVNULL)
     return out
@@ -58,13 +62,14 @@ def count(what: str, outcomes: Sequence[bool]) -> None:
     print(f"{what}: {sum(outcomes)} of {len(outcomes)}")
 
 
-def measure(folder: Path, tries: int, other_python: str | None) -> None:
-    same, slower = [stored(folder, "same", 0)], []
+def measure(folder: Path, batch: int, tries: int, other_python: str | None) -> None:
+    stored = partial(store, folder, batch)
+    same, slower = [stored("same", 0)], []
     for index in range(tries):
-        same.append(stored(folder, "same", index + 1))
-        slower.append(stored(folder, "slower", index + 1))
-    added_op, added_break = stored(folder, "op", 0), stored(folder, "break", 0)
-    other = stored(folder, "same", "other", other_python) if other_python else None
+        same.append(stored("same", index + 1))
+        slower.append(stored("slower", index + 1))
+    added_op, added_break = stored("op", 0), stored("break", 0)
+    other = stored("same", "other", other_python) if other_python else None
 
     count("nothing found, run after run", [not kinds(*pair) for pair in itertools.pairwise(same)])
     count("nothing found, any two", [not kinds(*p) for p in itertools.combinations(same, 2)])
@@ -87,13 +92,14 @@ def measure(folder: Path, tries: int, other_python: str | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tries", type=int, default=10)
+    parser.add_argument("--batch", type=int, default=64, help="a larger one makes a call longer")
     parser.add_argument("--keep", type=Path, help="keep the runs here, and use those already there")
     parser.add_argument("--other-python", help="an interpreter with another torch, to diff against")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = flags.keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        measure(folder, flags.tries, flags.other_python)
+        measure(folder, flags.batch, flags.tries, flags.other_python)
 
 
 if __name__ == "__main__":

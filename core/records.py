@@ -109,6 +109,11 @@ class Result:
     missing: dict[str, str] = field(default_factory=dict)
     traceback: str | None = None
 
+    @property
+    def disturbed(self) -> bool:
+        """Whether other work was seen on the machine while this row was timed."""
+        return any(warning.startswith("disturbed") for warning in self.warnings)
+
 
 @dataclass(kw_only=True)
 class RunResult(KernelListing, Result):

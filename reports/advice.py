@@ -27,7 +27,7 @@ def advise(rows: Sequence[RunResult]) -> str:
 def _doubt(rows: Sequence[RunResult]) -> str:
     """With one of its cores taken, a pool of spinning threads can lose a factor of ten."""
     timed = [row for row in rows if row.latency_ms]
-    if timed[1:] and any(text.startswith("disturbed") for row in timed for text in row.warnings):
+    if timed[1:] and any(row.disturbed for row in timed):
         return "Other work disturbed the timing, so run it again before you rely on that."
     return ""
 

@@ -4,7 +4,9 @@ Eager is no control for that: whatever slows the whole model down slows eager to
 """
 
 from collections.abc import Callable, Sequence
-from statistics import mean, median
+from functools import partial
+from math import ceil
+from statistics import geometric_mean, mean, median
 
 from crosspath.measure import stats
 from crosspath.records import Difference, DiffResult, Interval, RunResult
@@ -18,6 +20,8 @@ MARGIN, MARGIN_UNCALIBRATED = 1.08, 1.15
 _FELT = (0.6, 1.0)
 # The fixed work can move this far while a model stands still.
 _JITTER = 1.18
+# About how long a stretch of the machine's time one sample of the fixed work covers.
+_MS_A_SAMPLE = 3.0
 # Where the drift could hide a slow-down of this size, the result is unclear.
 _MUST_SHOW = 1.2
 # Each kind of fixed work, and the limit that it stands for.
@@ -35,53 +39,58 @@ def judge_latency(old: Entry, new: Entry, result: DiffResult) -> None:
     if unlike := likeness.unlike_for_timing(old, new):
         result.missing["slowdown"] = f"the runs differ in {listing(unlike)}"
         return
-    quiet_before, quiet_after = _quiet(before), _quiet(after)
-    raw = stats.ratio(quiet_after, quiet_before)
+    floors = _floor(before), _floor(after)
+    fastest = stats.ratio(floors[1], floors[0])
     moved = after.latency_ms.median / before.latency_ms.median
     drift = usual_drift = Interval(1, 1, 1)
     if all(row.calibration_ms.get(name) for row in (before, after) for name in _KINDS):
-        drift = result.drift = _drift(old, new, lambda times: stats.quietest(times).median)
+        drift = result.drift = _drift(old, new, partial(_at_best, call_ms=floors[0].median))
         usual_drift = _drift(old, new, median)
     else:
         result.missing["drift"] = "a run holds no calibration"
     margin = MARGIN if result.drift else MARGIN_UNCALIBRATED
-    result.slowdown = stats.ratio(raw, drift)
-    # Load that comes and goes can mislead either view, but seldom both in the same direction.
-    views = ((raw.median, _or_none(drift)), (moved, _or_none(usual_drift)))
-    slower = all(ratio / own.high > margin for ratio, own in views) and raw.low > drift.low
-    faster = all(ratio / own.low < 1 / margin for ratio, own in views) and raw.high < drift.high
-    if slower or faster:
+    slowdown = result.slowdown = stats.ratio(fastest, drift)
+    usual = stats.ratio(Interval(moved, moved, moved), usual_drift)
+    # The fastest calls have to prove a change, and the medians have to allow it.
+    slower = slowdown.low > margin and usual.high > margin
+    faster = slowdown.high < 1 / margin and usual.low < 1 / margin
+    if (slower and _interrupted(after)) or (faster and _interrupted(before)):
+        result.unclear = "other work disturbed the slower run"
+    elif slower or faster:
         kind = "slower" if slower else "faster"
-        factor = max(result.slowdown.median, 1 / result.slowdown.median)
+        factor = max(slowdown.median, 1 / slowdown.median)
         allowed = f", on a machine that took {drift.median:.2f}× as long" if result.drift else ""
         message = (
-            f"{factor:.2f}× {kind}: from {significant(quiet_before.median)} to "
-            f"{significant(quiet_after.median)} ms in its quietest rounds{allowed}"
+            f"{factor:.2f}× {kind}: its fastest call went from {significant(floors[0].median)} to "
+            f"{significant(floors[1].median)} ms{allowed}"
         )
         result.changes.append(Difference(kind, slower, message))
-    elif any(ratio / own.high > margin for ratio, own in views):
+    elif max(fastest.median / drift.high, usual.low) > margin:
         result.unclear = "it may be slower, but the machine was too unsteady to tell"
-    elif max(own.high / own.low for _, own in views) > _MUST_SHOW / MARGIN:
+    elif slowdown.high > _MUST_SHOW:
         result.unclear = "the machine's own speed moved so far that a change could be hidden"
     elif not 1 / margin <= moved <= margin:
         result.notes.append(
-            f"its median moved by {moved - 1:+z.0%}, which counts as noise: its quietest rounds "
-            f"moved by {raw.median - 1:+z.0%}"
+            f"its median moved by {moved - 1:+z.0%}, which counts as noise: its fastest call "
+            f"moved by {fastest.median - 1:+z.0%}"
             + (f", and the machine's own by {drift.median - 1:+z.0%}" if result.drift else "")
         )
 
 
-def _or_none(drift: Interval) -> Interval:
-    """A small drift may be none at all, so it can excuse a change and never make one."""
-    low = min(drift.low, 1) if drift.low < _JITTER else drift.low
-    high = max(drift.high, 1) if drift.high > 1 / _JITTER else drift.high
-    return Interval(drift.median, low, high)
-
-
-def _quiet(row: RunResult) -> Interval:
-    rounds = [median(calls) for calls in row.samples_ms if calls]
+def _floor(row: RunResult) -> Interval:
+    calls = [call for calls in row.samples_ms for call in calls]
     assert row.latency_ms
-    return stats.quietest(rounds) if rounds else row.latency_ms
+    return stats.floor(calls) if calls else row.latency_ms
+
+
+def _interrupted(row: RunResult) -> bool:
+    """Sharing a core or a GPU holds up every long call, and the short fixed work hardly at all."""
+    return row.disturbed and (row.device != "cpu" or _floor(row).median > _MS_A_SAMPLE)
+
+
+def _at_best(times: Sequence[float], call_ms: float) -> float:
+    """A short call fits between a neighbour's bursts, and a long one takes in more of them."""
+    return mean(sorted(times)[: ceil(call_ms / _MS_A_SAMPLE)])
 
 
 def _drift(old: Entry, new: Entry, summary: Callable[[Sequence[float]], float]) -> Interval:
@@ -97,12 +106,14 @@ def _drift(old: Entry, new: Entry, summary: Callable[[Sequence[float]], float]) 
     if after.device != "cpu":  # the host's speed tells only on launches
         felt = 1 + (by_limit["launches"] - 1) * before.time_by_limit.get("launches", 0)
         by_limit |= {"compute": felt, "memory": felt}
-    middle = median(by_limit.values())
-    if before.bound_by == "compute":
-        guesses = [by_limit["compute"]]
-    elif before.bound_by:  # small kernels, or ones whose data is in a cache, behave as neither
-        guesses = [by_limit[before.bound_by], middle]
-    else:
-        guesses = [middle, *by_limit.values()]
+    # No model is all of one kind, and small kernels behave as none of them.
+    blend = geometric_mean(by_limit.values())
+    guesses = [by_limit[before.bound_by], blend] if before.bound_by else [blend, *by_limit.values()]
     bounds = [guess**power for guess in guesses for power in _FELT]
-    return Interval(guesses[0] ** mean(_FELT), min(bounds), max(bounds))
+    low, high = min(bounds), max(bounds)
+    # A small drift may be none at all, so it can excuse a change and never make one.
+    low, high = (
+        (low if low > _JITTER else min(low, 1)),
+        (high if high < 1 / _JITTER else max(high, 1)),
+    )
+    return Interval(guesses[0] ** mean(_FELT), low, high)

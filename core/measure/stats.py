@@ -34,10 +34,13 @@ def ratio(above: Interval, below: Interval) -> Interval:
     return Interval(above.median / below.median, above.low / below.high, above.high / below.low)
 
 
-def quietest(values: Sequence[float]) -> Interval:
-    """The median and range of the lowest quarter. Other load only ever adds time."""
-    lowest = sorted(values)[: max(3, len(values) // 4)]
-    return Interval(median(lowest), lowest[0], lowest[-1])
+def floor(values: Sequence[float]) -> Interval:
+    """The time on a quiet machine, since other load only ever adds to it.
+
+    The further the lowest value stands from the next ones, the lower still the truth may be.
+    """
+    lowest = sorted(values)[:3]
+    return Interval(lowest[0], lowest[0] * (lowest[0] / lowest[-1]) ** 2, lowest[0])
 
 
 def verdict(ratio: Interval) -> Versus:

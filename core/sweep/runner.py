@@ -74,7 +74,7 @@ class SweepContest(Contest[ShapesResult]):
             for entrant in timed:
                 step = entrant.row.steps[index]
                 step.latency_ms = stats.latency_if_steady(step.samples_ms)
-                if disturbance and not any("disturbed" in text for text in entrant.row.warnings):
+                if disturbance and not entrant.row.disturbed:
                     entrant.row.warnings.append(disturbance)
             self.session.save()
 

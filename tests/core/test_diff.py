@@ -7,6 +7,7 @@ import pytest
 
 from crosspath import CrosspathError, diff, load, report
 from crosspath.differences.source import code_diff, meaning
+from crosspath.measure import stats
 from crosspath.records import Interval
 
 DATA = Path(__file__).parent.parent / "data"
@@ -63,6 +64,37 @@ def test_the_machines_drift_is_told_from_the_models(model, machine, kinds):
     before, after = stored("cpu-quiet"), scaled(stored("cpu-quiet"), model, machine)
     assert found(before, after) == {(path, k) for path in ("eager", "inductor") for k in kinds}
     assert diff(before, after).passed == ("slower" not in kinds)
+
+
+def timed(calls, warnings=()):
+    """A run with these calls on every path, while the fixed work stands still."""
+    run = stored("cpu-quiet")
+    for row in run.results:
+        row.samples_ms, row.warnings = [[call] for call in calls], list(warnings)
+        row.latency_ms = stats.latency(row.samples_ms)
+    return run
+
+
+def test_a_few_quiet_calls_are_enough_to_see_through_a_neighbours_bursts():
+    quiet, bursts = [1.0, 1.01, 1.02], [1.5] * 30
+    before = timed(quiet * 10)
+    assert found(before, timed(quiet + bursts)) == set()
+    assert ("eager", "slower") in found(before, timed([1.2 * t for t in quiet + bursts]))
+
+
+def test_long_calls_that_scatter_prove_no_change():
+    steady, scattered = timed([43, 43.2, 43.5, 44, 45]), timed([52, 57, 59, 63, 66])
+    assert found(steady, scattered) == found(scattered, steady) == set()
+    assert all(row.unclear for row in diff(steady, scattered).results)
+    assert not diff(steady, timed([104, 114, 118, 126, 132])).passed
+
+
+def test_a_disturbed_run_cannot_be_the_slower_one_unless_its_calls_are_short():
+    warning = ["disturbed: other processes kept 1.2 cores busy during timing"]
+    assert found(timed([40] * 5), timed([80] * 5, warning)) == set()
+    assert found(timed([80] * 5, warning), timed([40] * 5)) == set()
+    assert not diff(timed([40] * 5, warning), timed([80] * 5)).passed
+    assert not diff(timed([1] * 5), timed([2] * 5, warning)).passed
 
 
 def test_a_faster_eager_does_not_make_the_other_paths_slower():
