@@ -50,6 +50,7 @@ def with_crosspath(flags: argparse.Namespace, folder: Path) -> tuple[float, Figu
     return seconds, {
         row["path"]: {
             "latency_ms": row["latency_ms"]["median"],
+            "fastest_ms": min(call for calls in row["samples_ms"] for call in calls),
             "kernel_ms": row["kernel_ms"],
             "peak_bytes": row["worker_peak_bytes"],
         }
@@ -114,6 +115,7 @@ def main() -> None:
     for key, name, scale in (
         ("kernel_ms", "kernel time, ms", 1),
         ("latency_ms", "latency, ms", 1),
+        ("fastest_ms", "fastest call, ms", 1),
         ("peak_bytes", "peak memory, MB", 1e6),
     ):
         for path in (path for path, row in theirs[0][1].items() if key in row):

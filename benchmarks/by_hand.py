@@ -134,7 +134,7 @@ def with_onnx(layer: Layer, inputs: list[Tensor], flags: argparse.Namespace) -> 
     return call, lambda _: torch.from_numpy(binding.copy_outputs_to_cpu()[0])
 
 
-def latency_ms(call: Callable[[], Any]) -> float:
+def calls_ms(call: Callable[[], Any]) -> list[float]:
     for _ in range(10):
         call()
     times, end = [], time.perf_counter() + 1.5
@@ -142,7 +142,7 @@ def latency_ms(call: Callable[[], Any]) -> float:
         start = time.perf_counter()
         call()
         times.append(1000 * (time.perf_counter() - start))
-    return statistics.median(times)
+    return times
 
 
 def kernel_ms(call: Callable[[], Any]) -> float:
@@ -177,7 +177,8 @@ def main() -> None:
     prepare = {"onnx": with_onnx, "xla": with_jax}.get(flags.path.partition(":")[0], with_torch)
     call, read = prepare(layer, inputs, flags)
     output = read(call())
-    row = {"latency_ms": latency_ms(call)}
+    times = calls_ms(call)
+    row = {"latency_ms": statistics.median(times), "fastest_ms": min(times)}
     row["peak_bytes"] = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if flags.device == "cuda" and flags.path != "onnx":
         row["kernel_ms"] = kernel_ms(call)

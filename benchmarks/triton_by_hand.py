@@ -3,10 +3,11 @@
 Set it against `kernel_ms` of `crosspath run llama-8b --paths inductor:triton-only`.
 """
 
+from statistics import median
 from unittest import mock
 
 import torch
-from by_hand import Layer, kernel_ms, latency_ms
+from by_hand import Layer, calls_ms, kernel_ms
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 DIM, HEAD, SEQ = 4096, 128, 2048
@@ -32,7 +33,7 @@ def main() -> None:
         torch.cuda.synchronize()
 
     with mock.patch("torch.nn.functional.scaled_dot_product_attention", attend):
-        print(f"latency {latency_ms(call):.3f} ms, {kernel_ms(call):.3f} ms in kernels")
+        print(f"latency {median(calls_ms(call)):.3f} ms, {kernel_ms(call):.3f} ms in kernels")
 
 
 if __name__ == "__main__":
