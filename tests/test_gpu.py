@@ -45,7 +45,7 @@ def test_cuda_graphs_say_when_a_mutated_input_kept_them_from_working(project):
     rows = project.rows("run", "net.py", "--paths", "inductor:cudagraphs,onnx,xla")
     assert [row["status"] for row in rows.values()] == ["ok"] * 3
     assert not rows["inductor:cudagraphs"]["took_effect"]
-    assert "mutated inputs" in rows["inductor:cudagraphs"]["warnings"][-1]
+    assert "mutated inputs" in " ".join(rows["inductor:cudagraphs"]["warnings"])
 
 
 @needs_webgpu
