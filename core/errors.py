@@ -21,6 +21,8 @@ _OTHER_NAMES = {
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 _COMPILERS = ("torch", "jax", "jaxlib", "onnx", "onnx_ir", "onnxscript", "onnxruntime", "sympy")
 _TOOLING = re.compile(rf"/(site|dist)-packages/({'|'.join(_COMPILERS)})/")
+# Inductor names what it generates by a hash, wherever its cache is.
+_GENERATED = re.compile(r"/[a-z2-7]{2}/c[a-z2-7]{51}\.py$")
 _STANDARD_LIBRARY = re.compile(r"/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)")
 
 
@@ -88,6 +90,8 @@ def is_model_code(file: str) -> bool:
     if file.startswith("<"):
         return file.startswith(("<string>", "<stdin>", "<ipython", "<python-input"))
     if _TOOLING.search(file) or _STANDARD_LIBRARY.search(file) or file.endswith(".pyx"):
+        return False
+    if _GENERATED.search(file):
         return False
     for name in ("torch", "crosspath"):
         if (package := sys.modules.get(name)) and file.startswith(f"{package.__path__[0]}/"):

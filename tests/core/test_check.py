@@ -201,3 +201,21 @@ def test_hits_that_could_not_be_counted_are_missing(project):
     project.model("net.py", forward)
     (row,) = crosspath.breaks("net.py", device="cpu").results
     assert [found.hits for found in row.breaks] == [None]
+
+
+def test_a_training_gate_passes_on_unchanged_code_and_on_a_baseline_that_names_generated_files(
+    project,
+):
+    calls = "def calls(): return [(torch.randn(3, 4),)]"
+    project.model(
+        "net.py", "def forward(self, x):\n    return self.proj(x).tanh().sum()", more=calls
+    )
+    assert crosspath.check("net.py", train=True, update=True).passed
+    file = project.root / "crosspath-baseline.json"
+    stored = json.loads(file.read_text())
+    (entry,) = stored["models"].values()
+    assert "uncompiled" not in entry
+    entry["uncompiled"] = {f"/tmp/gone/inductor/hw/chw{'a' * 49}.py:Runner.call": 1}
+    file.write_text(json.dumps(stored))
+    (row,) = crosspath.check("net.py", train=True).results
+    assert row.passed and not row.changes
