@@ -83,4 +83,9 @@ def prepare(workload: Workload, target: Target) -> Compiled:
         )
     target.enter("compile")
     options = CompileOptions(target.compile_options)
+    if options.inductor and target.variant != "inductor":
+        raise Unsupported(
+            f"the backend {target.variant} does not read Inductor's settings, so it cannot take "
+            f"the compile option {next(iter(options.inductor))}"
+        )
     return Backend(workload, target, options, options.compile(workload.module, target.variant))

@@ -115,7 +115,8 @@ class Assertions:
             shipped(workload, settings.params) as recipe,
             open_session("check", settings) as session,
         ):
-            trace_all(session, [recipe], CheckResult, "check", config.root, tuple(gates))
+            recipes = settings.applied_to([recipe])
+            trace_all(session, recipes, CheckResult, "check", config.root, tuple(gates))
         row: CheckResult = session.run.results[0]
         if row.status != "ok":
             raise AssertionError(f"{row.model} cannot be traced: {problem(row)}")

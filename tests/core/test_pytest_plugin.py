@@ -80,3 +80,15 @@ def test_a_path_that_is_not_ok_fails_agreement(crosspath):
     assert crosspath.assert_paths_agree(Sine().eval(), torch.ones(3), paths="eager").passed
     with pytest.raises(AssertionError, match="eager: unverified"):
         crosspath.assert_paths_agree(nn.Dropout(), torch.ones(99), paths="eager")
+
+
+class BreaksInTraining(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        return y * y.sum().item() if self.training else y
+
+
+def test_the_assertions_follow_train(crosspath):
+    module, x = BreaksInTraining(2, 2).eval(), torch.ones(2)
+    with pytest.raises(AssertionError, match="breaks the graph"):
+        crosspath.assert_no_breaks(module, x, train=True)

@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from crosspath.paths import dynamo
+from crosspath.paths.contract import Inputs, Target, Unsupported, Workload
 from crosspath.paths.triton_attention import triton_attention
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "crosspath-openvino"
@@ -76,3 +78,10 @@ def test_the_causal_blocks_are_those_that_torch_finds():
         ours = _causal_blocks(queries, keys, torch.device("cpu"))
         assert ours.to_dense().equal(found.to_dense())
         assert ours.full_kv_num_blocks.equal(found.full_kv_num_blocks)
+
+
+def test_a_backend_refuses_a_setting_that_only_inductor_reads():
+    workload = Workload(torch.nn.ReLU(), Inputs((torch.ones(2),)))
+    target = Target(torch.device("cpu"), "float32", False, 1, "aot_eager", {"max_autotune": True})
+    with pytest.raises(Unsupported, match="cannot take the compile option max_autotune"):
+        dynamo.prepare(workload, target)
