@@ -137,6 +137,8 @@ class Crew:
         search = os.pathsep.join(filter(None, sys.path[0 if sys.flags.safe_path else 1 :]))
         gpu = "rocm" if machine.torch_built_with("hip") else "cuda"
         return {
+            # Its official builds report usage unless this is set before they load.
+            "ORT_DISABLE_TELEMETRY": "1",
             **inherited,
             **ALLOCATOR_SETTINGS,
             FOLDER_VARIABLE: str(folder),

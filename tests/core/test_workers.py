@@ -82,3 +82,13 @@ def test_ending_the_parent_leaves_no_process_or_folder_and_keeps_finished_rows(p
     assert [row.status for row in kept.results] == ["ok", "not_run"] and not kept.complete
     assert "Traceback" not in stderr
     assert parent.returncode == (130 if ending == signal.SIGINT else -ending)
+
+
+@pytest.mark.parametrize("given, seen", [(None, "1"), ("0", "0")])
+def test_onnx_runtimes_telemetry_is_off_unless_the_user_chose(project, monkeypatch, given, seen):
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", given or "")
+    if given is None:
+        monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    project.write("net.py", "import os\nraise KeyError(os.environ['ORT_DISABLE_TELEMETRY'])")
+    with pytest.raises(crosspath.CrosspathError, match=f"KeyError: '{seen}'"):
+        crosspath.breaks("net.py")
