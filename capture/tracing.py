@@ -12,7 +12,8 @@ from crosspath.capture.break_kinds import classify
 from crosspath.capture.dynamo_internals import DynamoHooks, Stop
 from crosspath.capture.launches import OpCounter
 from crosspath.capture.sites import site_at
-from crosspath.errors import calling_site, first_line, is_model_code, short_path
+from crosspath.errors import first_line
+from crosspath.frames import calling_site, is_model_code, owner_of, short_path
 from crosspath.records import CHEAPEST_FIRST, GraphBreak, Uncompiled
 
 
@@ -159,7 +160,7 @@ def _blamed_frame(stop: Stop) -> traceback.FrameSummary:
     for frame in reversed(stop.callers + stop.stack):
         if is_model_code(frame.filename):
             return frame
-        if "/crosspath/" in frame.filename and "/capture/" not in frame.filename:
+        if owner_of(frame.filename) == "crosspath":
             break
     return stop.stack[-1]
 

@@ -1,13 +1,11 @@
 """The error that users see, and how other errors are put into words."""
 
 import difflib
-import functools
-import os
 import re
-import sys
 import traceback
 from collections.abc import Collection, Iterable
-from pathlib import Path
+
+from crosspath.frames import is_model_code, short_path
 
 _LONGEST_MESSAGE = 300
 # What people type for a choice whose name looks nothing like it.
@@ -19,11 +17,6 @@ _OTHER_NAMES = {
     "ort": "onnx",
 }
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
-_COMPILERS = ("torch", "jax", "jaxlib", "onnx", "onnx_ir", "onnxscript", "onnxruntime", "sympy")
-_TOOLING = re.compile(rf"/(site|dist)-packages/({'|'.join(_COMPILERS)})/")
-# Inductor names what it generates by a hash, wherever its cache is.
-_GENERATED = re.compile(r"/[a-z2-7]{2}/c[a-z2-7]{51}\.py$")
-_STANDARD_LIBRARY = re.compile(r"/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)")
 
 
 class CrosspathError(Exception):
@@ -74,39 +67,3 @@ def raised_at(error: BaseException) -> str | None:
         if is_model_code(frame.filename):
             return f"{short_path(frame.filename)}:{frame.lineno}"
     return None
-
-
-def calling_site() -> tuple[str, int] | None:
-    """The innermost line of the model's code that is running now."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        if is_model_code(frame.f_code.co_filename):
-            return frame.f_code.co_filename, line
-    return None
-
-
-@functools.cache
-def is_model_code(file: str) -> bool:
-    """False for the compilers, the standard library and crosspath's own machinery."""
-    if file.startswith("<"):
-        return file.startswith(("<string>", "<stdin>", "<ipython", "<python-input"))
-    if _TOOLING.search(file) or _STANDARD_LIBRARY.search(file) or file.endswith(".pyx"):
-        return False
-    if _GENERATED.search(file):
-        return False
-    for name in ("torch", "crosspath"):
-        if (package := sys.modules.get(name)) and file.startswith(f"{package.__path__[0]}/"):
-            return name == "crosspath" and Path(file).parent.name == "models"
-    return True
-
-
-def short_path(file: str, root: Path | None = None) -> str:
-    """A path that reads the same on another machine: from its package, or from the project."""
-    _, marker, inside = file.rpartition("-packages/")
-    if marker:
-        return inside
-    file, root = os.path.normpath(file), root or Path.cwd()
-    ours = Path(__file__).parent.parent
-    for base in (ours,) if file.startswith(f"{ours}/crosspath/") else (root, root.resolve()):
-        if Path(file).is_relative_to(base):
-            return Path(file).relative_to(base).as_posix()
-    return file

@@ -20,7 +20,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from crosspath.capture.kernels.fx_ops import SITE, origin_of
-from crosspath.errors import calling_site, raised_at
+from crosspath.errors import raised_at
+from crosspath.frames import calling_site
 from crosspath.models.workload import training
 from crosspath.models.workload.slots import Checkpoint, read_slot, write_slot
 from crosspath.models.workload.tree import map_tensors, tensors

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from crosspath.capture.sites import site_at
-from crosspath.errors import short_path
+from crosspath.frames import short_path
 from crosspath.kernel_records import Kernel, KernelListing, LooseOp, NotFused, SourceLine
 from crosspath.records import Collective
 

@@ -9,7 +9,7 @@ from torch import fx
 
 from crosspath.capture.kernels import aten_work
 from crosspath.capture.kernels.drafts import Findings, Origin
-from crosspath.errors import is_model_code
+from crosspath.frames import is_model_code
 
 # Under `meta["custom"]`, where export's own stack traces would leave out helper functions.
 SITE = "crosspath_site"

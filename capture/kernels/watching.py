@@ -14,7 +14,7 @@ from torch import nn
 from crosspath.capture import autograd_internals, launches
 from crosspath.capture.kernels import aten_work, collective_ops, matching
 from crosspath.capture.kernels.drafts import Draft, Findings, Origin
-from crosspath.errors import calling_site
+from crosspath.frames import calling_site
 from crosspath.ranks.lockstep import agreed
 
 _TIMING_S = 0.3

@@ -1,7 +1,7 @@
 """The worker behind `--locate`. It compiles the model once more, with taps on it."""
 
 from crosspath.capture.sites import site_at
-from crosspath.errors import short_path
+from crosspath.frames import short_path
 from crosspath.locate.taps import Place, Taps
 from crosspath.measure.bench import Bench
 from crosspath.measure.judge import judge

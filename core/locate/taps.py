@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from crosspath.errors import calling_site, is_model_code
+from crosspath.frames import calling_site, is_model_code
 
 _TAP, _RESULT = "_crosspath_tap", "_crosspath_result"
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr)

@@ -13,7 +13,8 @@ from typing import Any
 import cloudpickle
 from torch import nn
 
-from crosspath.errors import CrosspathError, describe, is_model_code
+from crosspath.errors import CrosspathError, describe
+from crosspath.frames import is_model_code
 from crosspath.models.workload.recipe import Recipe, refuse_unknown_params
 from crosspath.models.workload.tree import map_tensors
 from crosspath.models.workload.user_code import as_inputs, unpack_calls

@@ -164,3 +164,17 @@ def test_a_statement_reads_the_same_however_it_is_formatted(tmp_path):
     )
     a, b = site_at(str(tmp_path / "a.py"), 3, "f"), site_at(str(tmp_path / "b.py"), 5, "f")
     assert (a.function, a.statement) == (b.function, b.statement) == ("A.f", "if g(x, 'a'):")
+
+
+def test_breaks_inside_a_stock_encoder_belong_to_each_line_that_calls_one():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+    first, second = (nn.TransformerEncoder(layer, 1).eval() for _ in range(2))
+
+    def encode(x, mask):
+        x = first(x + 1, mask=mask)  # here
+        x = second(x + 1, mask=mask)  # here
+        return x.sin()
+
+    mask = nn.Transformer.generate_square_subsequent_mask(4)
+    found = trace(encode, (torch.ones(2, 4, 8), mask)).breaks()
+    assert ["# here" in each.source for each in found] == [True, True]
