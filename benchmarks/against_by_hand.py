@@ -13,8 +13,8 @@ from typing import Any
 
 from tabulate import tabulate
 
-from crosspath import machine
-from crosspath.workers.crew import ALLOCATOR_SETTINGS
+from crosspath.runtime import machine
+from crosspath.runtime.pool import ALLOCATOR_SETTINGS
 
 SIZES = {
     "llama": {"dim": 512, "head": 64, "seq": 128},

@@ -15,13 +15,13 @@ import transformers
 from tabulate import tabulate
 from torch import nn
 
-from crosspath.errors import first_line
-from crosspath.measure.judge import Tolerance, judge, overall, worst_error
-from crosspath.measure.reference import Oracle
+from crosspath.base.errors import first_line
 from crosspath.models.workload import snapshot
 from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.contract import Target, Unsupported
 from crosspath.paths.xla.path import prepare
+from crosspath.worker.judge import Tolerance, judge, overall, worst_error
+from crosspath.worker.reference import Oracle
 
 BATCH, LENGTH, VOCABULARY = 2, 12, 128
 LAYERS = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}

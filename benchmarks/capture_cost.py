@@ -5,7 +5,7 @@ import argparse
 from planting import planted
 
 import crosspath
-from crosspath.measure import stats
+from crosspath.base import stats
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from planting import planted
 from tabulate import tabulate
 
 import crosspath
-from crosspath.measure import stats
+from crosspath.base import stats
 
 TWINS = {
     "eager": ["hand:eager"],

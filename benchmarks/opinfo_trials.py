@@ -10,12 +10,12 @@ import torch
 from opinfo_samples import Case
 from torch import Tensor, nn
 
-from crosspath.errors import first_line
-from crosspath.measure.judge import Expected, Tolerance, judge, overall
+from crosspath.base.errors import first_line
 from crosspath.models.workload.workload import Outcome, to_outcome
 from crosspath.paths.contract import Unsupported
 from crosspath.paths.xla.arrays import to_jax, to_torch
 from crosspath.paths.xla.lowering import Lowering
+from crosspath.worker.judge import Expected, Tolerance, judge, overall
 
 _CALLS_TO_A_GRAPH = 48
 # The position of `dim` among the arguments.

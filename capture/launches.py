@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, supported_activities
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from crosspath.capture.kernels.aten_work import does_work
-from crosspath.paths.contract import KernelCount, NotMeasured
+from crosspath.base.errors import NotMeasured
+from crosspath.base.kernel_records import KernelCount
+from crosspath.capture.internals.aten_work import does_work
+from crosspath.capture.internals.names import TorchDispatchMode
 
 PROFILED_CALLS = 20
 _RANGE = "crosspath#"

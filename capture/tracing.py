@@ -8,13 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from crosspath.base.errors import first_line
+from crosspath.base.frames import calling_site, is_model_code, owner_of, short_path
+from crosspath.base.notices import Notice, notice
+from crosspath.base.records import CHEAPEST_FIRST, GraphBreak, Uncompiled
 from crosspath.capture.break_kinds import classify
-from crosspath.capture.dynamo_internals import DynamoHooks, Stop
+from crosspath.capture.internals.dynamo_hooks import DynamoHooks, Stop
 from crosspath.capture.launches import OpCounter
 from crosspath.capture.sites import site_at
-from crosspath.errors import first_line
-from crosspath.frames import calling_site, is_model_code, owner_of, short_path
-from crosspath.records import CHEAPEST_FIRST, GraphBreak, Uncompiled
 
 
 class Tally(NamedTuple):
@@ -78,16 +79,13 @@ class Tracing(contextlib.ExitStack):
         sites = (site_at(code.co_filename, code.co_firstlineno, code.co_name) for code in codes)
         return sorted({site.function for site in sites})
 
-    def limit_warning(self) -> str | None:
+    def limit_notice(self) -> Notice | None:
         hit = next((attempt for attempt in self._hooks.attempts if attempt.hit_limit), None)
         if hit is None:
             return None
         compiles = sum(a.code is hit.code for a in self._hooks.attempts) - 1
-        return (
-            f"{', '.join(self.limited_functions())} hit the recompile limit after {compiles} "
-            f"compiles, on the guard {_plain_guard(hit.failed_guard or '')}; "
-            "later calls that fail the guards run uncompiled"
-        )
+        functions, guard = ", ".join(self.limited_functions()), _plain_guard(hit.failed_guard or "")
+        return notice("recompile-limit", functions=functions, compiles=compiles, guard=guard)
 
     def breaks(self) -> list[GraphBreak]:
         """Each line once, with the worst that it cost."""

@@ -4,24 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from crosspath.api import (
-        breaks,
-        check,
-        compare,
-        fusion,
-        kernels,
-        portability,
-        run,
-        shapes,
-        survey,
-    )
-    from crosspath.differences import diff
-    from crosspath.doctor_checks import doctor
-    from crosspath.errors import CrosspathError
-    from crosspath.models.workload.catalog import list_models
-    from crosspath.records import Run
+    from crosspath.base.errors import CrosspathError
+    from crosspath.base.records import Run
+    from crosspath.commands.breaks import breaks
+    from crosspath.commands.check.command import check
+    from crosspath.commands.diff.command import diff
+    from crosspath.commands.doctor import doctor
+    from crosspath.commands.kernels import fusion, kernels
+    from crosspath.commands.portability.command import portability
+    from crosspath.commands.run import compare, run
+    from crosspath.commands.shapes import shapes
+    from crosspath.commands.survey import survey
+    from crosspath.engine.catalog import list_models
     from crosspath.reports import report
-    from crosspath.store import load
+    from crosspath.storage.runs import load
 
 __all__ = [
     "CrosspathError",
@@ -44,12 +40,12 @@ __all__ = [
 
 # Imported on first use: every worker and every pytest run imports this package.
 _HOMES = {
-    "CrosspathError": "errors",
-    "Run": "records",
-    "diff": "differences",
-    "doctor": "doctor_checks",
-    "list_models": "models.workload.catalog",
-    "load": "store",
+    "CrosspathError": "base.errors",
+    "Run": "base.records",
+    "compare": "commands.run",
+    "doctor": "commands.doctor",
+    "list_models": "engine.catalog",
+    "load": "storage.runs",
     "report": "reports",
 }
 
@@ -57,4 +53,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'crosspath' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"crosspath.{_HOMES.get(name, 'api')}"), name)
+    commands = importlib.import_module("crosspath.commands.registry").all_commands()
+    if name in commands:
+        return commands[name].function
+    return getattr(importlib.import_module(f"crosspath.{_HOMES[name]}"), name)

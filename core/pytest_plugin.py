@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from crosspath.gate.asserting import Assertions
+    from crosspath.commands.check.assertions import Assertions
 
 _PROPERTY = "crosspath"
 
@@ -22,7 +22,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.fixture(name="crosspath")
 def crosspath_fixture(request: pytest.FixtureRequest) -> Iterator["Assertions"]:
     """Asserts that a module has no graph breaks or recompiles, or that the paths agree on it."""
-    from crosspath.gate.asserting import Assertions
+    from crosspath.commands.check.assertions import Assertions
 
     config = request.config
     assertions = Assertions(

@@ -22,7 +22,7 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         self.experts, self.top_k = experts, top_k
         self.router = nn.Linear(dim, experts, bias=False)
-        # The experts lie side by side, so each projection is one matrix product.
+        # The experts lie side by side, so each projection is one matmul.
         self.gate = nn.Linear(dim, experts * hidden, bias=False)
         self.up = nn.Linear(dim, experts * hidden, bias=False)
         self.down = nn.Linear(experts * hidden, dim, bias=False)

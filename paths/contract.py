@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from crosspath.kernel_records import Kernel, KernelListing
+from crosspath.base.errors import NotMeasured, Unsupported
+from crosspath.base.kernel_records import Kernel, KernelCount, KernelListing
+from crosspath.base.notices import Notice, notice
+from crosspath.base.records import GraphBreak, StageListener
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
-from crosspath.records import GraphBreak
-from crosspath.workers.messages import StageListener, Unsupported
 
 __all__ = [
     "CallFacts",
@@ -30,10 +31,6 @@ __all__ = [
     "Workload",
     "to_outcome",
 ]
-
-
-class NotMeasured(Exception):
-    """A figure cannot be had on this path. The text says why."""
 
 
 @dataclass(frozen=True)
@@ -63,15 +60,6 @@ class Target:
         return torch.autocast(self.device.type, getattr(torch, self.dtype))
 
 
-@dataclass(frozen=True)
-class KernelCount:
-    count: int
-    # What was counted, in the plural: "launches", "ops", "nodes".
-    unit: str
-    # Their time on a GPU, for one call.
-    milliseconds: float | None = None
-
-
 @dataclass
 class Facts:
     """What a path says about how it ran."""
@@ -82,6 +70,12 @@ class Facts:
     took_effect: bool = True
     graphs: int | None = None
     breaks: list[GraphBreak] | None = None
+    # For what crosspath has a code for. A path's own words go in `notes` and `warnings`.
+    notices: list[Notice] = field(default_factory=list)
+
+    def all_notices(self) -> list[Notice]:
+        own = (("path-note", self.notes), ("path-warning", self.warnings))
+        return [notice(code, text=text) for code, texts in own for text in texts] + self.notices
 
 
 @dataclass(frozen=True)
@@ -98,6 +92,9 @@ class CallFacts:
 
 class Compiled(ABC):
     """A workload, ready to be called on one path."""
+
+    # Whether `gpu_memory` is worked out, and not measured.
+    estimates_gpu_memory = False
 
     @abstractmethod
     def bind(self, inputs: Inputs) -> Any:

@@ -5,12 +5,20 @@ from typing import Any
 
 import torch
 
-from crosspath.capture.compile_options import CompileOptions
+from crosspath.base.errors import suggest
+from crosspath.base.notices import notice
+from crosspath.capture.internals.compile_options import CompileOptions
 from crosspath.capture.launches import OpCounter
 from crosspath.capture.tracing import Tracing
-from crosspath.errors import suggest
 from crosspath.paths.contract import CallFacts, Compiled, Facts, Target, Unsupported, Workload
 from crosspath.paths.eager import TorchCallable
+
+CAPABILITIES = {
+    "compiler": "torch",
+    "takes_compile_options": True,
+    "more_variants": "any",
+    "ranks": "processes",
+}
 
 
 class Dynamo(TorchCallable):
@@ -45,12 +53,12 @@ class Dynamo(TorchCallable):
         if not tracing.graphs:
             raise Unsupported(tracing.why_nothing_compiled())
         facts = Facts(graphs=tracing.graphs, breaks=breaks)
-        if limit := tracing.limit_warning():
-            facts.warnings.append(limit)
+        if limit := tracing.limit_notice():
+            facts.notices.append(limit)
             facts.took_effect = False
         elif tracing.recompiles and not self.workload.calls:
             guards = "; ".join(dict.fromkeys(tracing.recompiles[:2]))
-            facts.notes.append(f"compiled again when a guard failed: {guards}")
+            facts.notices.append(notice("recompiled", guards=guards))
         return facts
 
 
@@ -68,9 +76,9 @@ class Backend(Dynamo):
         self.reset()
         left, in_eager = counts
         facts.details["ops_left_to_torch"] = left
-        said = f"{left} ops still run in PyTorch's own kernels, where eager runs {in_eager}"
+        code = "left-to-torch" if left < in_eager else "all-left-to-torch"
         facts.took_effect &= left < in_eager
-        (facts.notes if left < in_eager else facts.warnings).append(said)
+        facts.notices.append(notice(code, left=left, eager=in_eager))
         return facts
 
 

@@ -11,13 +11,13 @@ from crosspath.models.workload.slots import Checkpoint
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
 from crosspath.paths.contract import Compiled, KernelCount, KernelListing, Target
 
+CAPABILITIES = {"compiler": "eager", "ranks": "processes", "weight_copies": 1}
 VARIANTS = {
     "eager": {
         "summary": "PyTorch as written, one op at a time",
         "default_on": ("cpu", "cuda"),
         "strategy": "none",
         "compile_effort": 0,
-        "weight_copies": 1,
     }
 }
 

@@ -10,25 +10,24 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch._dynamo  # export needs it; loaded now, it counts as neither compile time nor memory
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.traceback import annotate, preserve_node_meta
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
-from crosspath.capture.kernels.fx_ops import SITE, origin_of
-from crosspath.errors import raised_at
-from crosspath.frames import calling_site
+from crosspath.base.errors import Explained, Unsupported, raised_at
+from crosspath.base.frames import calling_site
+from crosspath.capture.internals.fx_ops import SITE, origin_of
+from crosspath.capture.internals.names import load_dynamo, tree_map_only
 from crosspath.models.workload import training
 from crosspath.models.workload.slots import Checkpoint, read_slot, write_slot
 from crosspath.models.workload.tree import map_tensors, tensors
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
 from crosspath.paths.contract import Target
-from crosspath.workers.messages import Explained, Unsupported
 
+load_dynamo()  # export needs it; loaded now, it counts as neither compile time nor memory
 _SYMBOLIC_DTYPES = {
     torch.SymInt: torch.int64,
     torch.SymFloat: torch.float64,

@@ -1,15 +1,17 @@
 """`torch.compile` with TorchInductor: Triton on a GPU, C++ on the CPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from crosspath.capture import inductor_internals, launches
-from crosspath.capture.compile_options import CompileOptions
+from crosspath.base.notices import Notice, notice
+from crosspath.capture import launches
+from crosspath.capture.internals import inductor_hooks
+from crosspath.capture.internals.compile_options import CompileOptions
+from crosspath.capture.internals.inductor_annotations import Annotating
+from crosspath.capture.internals.patching import Moved
 from crosspath.capture.kernels.inductor_kernels import InductorKernels
-from crosspath.capture.kernels.inductor_notes import Noting
-from crosspath.capture.patching import Moved
 from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.contract import (
     Compiled,
@@ -23,6 +25,13 @@ from crosspath.paths.contract import (
 from crosspath.paths.dynamo import Dynamo
 from crosspath.paths.triton_attention import triton_attention
 
+CAPABILITIES = {
+    "compiler": "inductor",
+    "takes_compile_options": True,
+    "more_variants": "declared",
+    "ranks": "processes",
+    "compile_effort": 4,
+}
 VARIANTS = {
     "inductor:static": {
         "summary": "compiles for each shape (dynamic=False)",
@@ -34,26 +43,23 @@ VARIANTS = {
         "summary": "torch.compile as it comes",
         "default_on": ("cpu", "cuda"),
         "strategy": "automatic",
-        "compile_effort": 4,
     },
     "inductor:dynamic": {
         "summary": "compiles for any shape from the start (dynamic=True)",
         "strategy": "dynamic",
         "shapes_only": True,
-        "compile_effort": 4,
     },
     "inductor:cudagraphs": {
         "summary": "replays the kernels as one CUDA graph",
         "default_on": ("cuda",),
-        "compile_effort": 4,
     },
-    "inductor:freezing": {"summary": "treats the weights as constants", "compile_effort": 4},
+    "inductor:freezing": {"summary": "treats the weights as constants"},
     "inductor:max-autotune": {
         "summary": "times candidate kernels and keeps the best",
         "autotunes": True,
     },
     "inductor:triton-only": {
-        "summary": "no vendor library: products, convolutions and attention from Triton",
+        "summary": "no vendor library: matmuls, convolutions and attention from Triton",
         "autotunes": True,
         "forbids_libraries": True,
     },
@@ -76,10 +82,10 @@ class Inductor(Dynamo):
     def __init__(self, workload: Workload, target: Target) -> None:
         own = target.variant_options or _VARIANT_OPTIONS.get(target.variant, {})
         options = CompileOptions(target.compile_options, own)
-        self._effects = inductor_internals.Effects().__enter__()
+        self._effects = inductor_hooks.Effects().__enter__()
         self._cannot_list: str | None = None
         try:
-            self._noting = Noting().__enter__()
+            self._effects.enter_context(Annotating())
         except Moved as error:
             self._cannot_list = str(error)
         self._wants_cudagraphs = options.uses_cudagraphs and target.device.type == "cuda"
@@ -94,34 +100,34 @@ class Inductor(Dynamo):
         try:
             return super().call(bound)
         except Exception as error:
-            inductor_internals.raise_if_toolchain_is_missing(error)
+            inductor_hooks.raise_if_toolchain_is_missing(error)
             raise
 
     def facts(self) -> Facts:
         facts = super().facts()
         if self._wants_freezing and self._effects.froze:
-            facts.notes.append("weights are constants, folded into the compiled code")
+            facts.notices.append(notice("frozen"))
         for proof in self._shortfalls():
-            facts.warnings.append(proof)
+            facts.notices.append(proof)
             facts.took_effect = False
         if self.target.variant == "max-autotune":
             facts.details["autotuned_ops"] = self._effects.autotuned
         return facts
 
-    def _shortfalls(self) -> list[str]:
+    def _shortfalls(self) -> Iterator[Notice]:
         """Where a variant did not do what its name says."""
-        found, effects = [], self._effects
+        effects = self._effects
         # A graph that came from a kept cache went through neither pass in this process.
         compiled_here = not effects.cache_hits
         if self._wants_cudagraphs and (effects.cudagraph_skips or not effects.has_cudagraphs()):
             why = "; ".join(dict.fromkeys(effects.cudagraph_skips)) or "none was recorded"
-            some = " for part of the model" if effects.has_cudagraphs() else ""
-            found.append(f"CUDA graphs did not take effect{some}: {why}")
+            yield notice(
+                "some-cudagraphs" if effects.has_cudagraphs() else "no-cudagraphs", why=why
+            )
         if self._wants_freezing and compiled_here and not effects.froze:
-            found.append("freezing did not take effect: Inductor did not run that pass")
+            yield notice("not-frozen")
         if self.target.variant == "max-autotune" and compiled_here and not effects.autotuned:
-            found.append("autotuning did not take effect: no op had candidate kernels to time")
-        return found
+            yield notice("not-autotuned")
 
     def count_kernels(self, bound: Inputs) -> KernelCount:
         return count_kernels(lambda: self.call(bound), self.target)
@@ -141,7 +147,7 @@ def count_kernels(call: Callable[[], object], target: Target) -> KernelCount:
     counter = launches.OpCounter()
     with (
         counter,
-        inductor_internals.routing_kernel_calls(lambda _, run: counter.run_op(run, (), {})),
+        inductor_hooks.routing_kernel_calls(lambda _, run: counter.run_op(run, (), {})),
     ):
         call()
     return KernelCount(counter.count, "calls")

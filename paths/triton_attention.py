@@ -55,7 +55,7 @@ def attend(
     if not torch.compiler.is_dynamo_compiling():
         return _FUSED(*operands, *settings, scale=scale, enable_gqa=enable_gqa)
     if dropout_p or query.ndim != 4 or min(query.shape[-1], value.shape[-1]) < _SMALLEST_HEAD:
-        # Beyond flex_attention. As plain ops, its two products come from Triton templates.
+        # Beyond flex_attention. As plain ops, its two matmuls come from Triton templates.
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             return _FUSED(*operands, *settings, scale=scale, enable_gqa=enable_gqa)
     queries, keys = query.shape[2], key.shape[2]

@@ -1,27 +1,14 @@
 """Records rendered for a person or a program. Nothing here imports torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
-from crosspath.errors import CrosspathError, one_of
-from crosspath.kernel_records import STAGES
-from crosspath.records import Run
-from crosspath.reports import (
-    across_runs,
-    breaks_page,
-    check_page,
-    code_page,
-    diff_page,
-    document,
-    flat,
-    fusion_page,
-    kernels_page,
-    portability_page,
-    run_page,
-    shapes_page,
-)
-from crosspath.store import Source, load_all, to_json
+from crosspath.base.errors import CrosspathError, one_of
+from crosspath.base.kernel_records import STAGES
+from crosspath.base.records import Run, RunResult
+from crosspath.reports import across_runs, code_page, document, flat, fusion_page
+from crosspath.reports.pages import PAGES
+from crosspath.storage.runs import Source, load_all, to_json
 
 FORMATS = ("table", "markdown", "csv", "json", "html")
 
@@ -72,10 +59,15 @@ def render_blocks(blocks: Sequence[document.Block], format: str, colour: bool = 
     return document.to_text(blocks, colour) if format == "table" else document.to_markdown(blocks)
 
 
-def for_notebook(run: Run) -> str:
+def _shown(run: Run, format: str) -> str:
+    if format != "notebook":
+        return render([run], format)
     from crosspath.reports import web
 
     return web.fragment(_page(run, View(), None))
+
+
+Run.render = _shown
 
 
 def _to_json(runs: Sequence[Run], warnings: list[str]) -> str:
@@ -85,20 +77,10 @@ def _to_json(runs: Sequence[Run], warnings: list[str]) -> str:
 
 
 def _page(run: Run, view: View, wanted: str | None) -> list[document.Block]:
-    pages: dict[str, Callable[[Run], list[document.Block]]] = {
-        "run": run_page.page,
-        "breaks": breaks_page.page,
-        "diff": diff_page.page,
-        "check": check_page.page,
-        "shapes": shapes_page.page,
-        "kernels": kernels_page.page,
-        "portability": portability_page.page,
-        "fusion": lambda run: fusion_page.page(run, view.by),
-    }
-    if wanted:
-        code = partial(code_page.page, wanted=wanted, stage=view.stage or "source")
-        pages |= dict.fromkeys(("run", "kernels", "fusion"), code)
-    return pages[run.command](run)
+    page = PAGES[run.command]
+    if wanted and all(isinstance(row, RunResult) for row in run.results):
+        return code_page.page(run, wanted, view.stage or "source")
+    return page.blocks(run, view.by) if page.has_sides else page.blocks(run)
 
 
 def report(

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from crosspath.records import Run, RunResult
+from crosspath.base.records import Run, RunResult
+from crosspath.base.text import listing
 from crosspath.reports import figures, likeness
 from crosspath.reports.document import Block, Bullets, Heading, Paragraph, Table
 from crosspath.reports.figures import MISSING
@@ -76,7 +77,7 @@ def columns(runs: Sequence[Run]) -> list[Column]:
 def warnings(sides: Sequence[Column]) -> list[str]:
     held = {column.label: dict.fromkeys(row.model for row in column.rows) for column in sides}
     found = [
-        f"The runs differ in their models: {label} has no {figures.listing(absent)}."
+        f"The runs differ in their models: {label} has no {listing(absent)}."
         for label, own in held.items()
         if (absent := sorted({model for models in held.values() for model in models} - set(own)))
     ]

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from crosspath.measure import stats
-from crosspath.records import RunResult
-from crosspath.reports.figures import listing
+from crosspath.base import stats
+from crosspath.base.records import RunResult
+from crosspath.base.text import listing
 from crosspath.reports.kernel_words import bound
 
 _ALIKE = 1.001
@@ -38,7 +38,7 @@ def _what_bounds(rows: Sequence[RunResult]) -> str:
         return ""
     # Where nothing beats eager, the advice is about eager.
     if not any(row.versus_eager == "faster" for row in rated):
-        rated = [row for row in rated if row.path == "eager"] or rated
+        rated = [row for row in rated if row.is_eager] or rated
     fastest = min(rated, key=lambda row: row.latency_ms.median if row.latency_ms else 0)
     return f"On {fastest.path} the model is {bound(fastest)}." if fastest.bound_by else ""
 
@@ -52,7 +52,7 @@ def _what_to_use(rows: Sequence[RunResult]) -> str:
     if len(eligible) == 1:
         only = "the only path that qualifies" if len(rows) > 1 else "but nothing was set beside it"
         return f"{'Use' if len(rows) > 1 else 'Verified'} {eligible[0].path}, {only}."
-    eager = next((row for row in eligible if row.path == "eager"), None)
+    eager = next((row for row in eligible if row.is_eager), None)
     winners = [row for row in eligible if row.versus_eager == "faster"] if eager else eligible
     if not winners:
         return "Use eager: no verified path is clearly faster."
@@ -61,10 +61,10 @@ def _what_to_use(rows: Sequence[RunResult]) -> str:
     tie = f" ({listing(tied)} {'ties' if len(tied) == 1 else 'tie'} with it)" if tied else ""
     if eager is None or best.speedup is None:
         return f"Use {best.path}{tie}: it is the fastest verified path."
-    repaid = (
-        f", which repays its compile in {best.payback_calls:,} calls" if best.payback_calls else ""
+    break_even = (
+        f", with break-even after {best.payback_calls:,} calls" if best.payback_calls else ""
     )
-    return f"Use {best.path}{tie}: {best.speedup.median:.2f}× eager's speed{repaid}."
+    return f"Use {best.path}{tie}: {best.speedup.median:.2f}× eager's speed{break_even}."
 
 
 def _beats(row: RunResult, other: RunResult) -> bool:
@@ -86,7 +86,7 @@ def _what_went_wrong(rows: Sequence[RunResult]) -> str:
 def _wrong_alike(rows: Sequence[RunResult]) -> str:
     traced = [row for row in rows if row.compiles and not row.quantize]
     errors = [row.error for row in traced if row.status == "wrong" and row.error]
-    compilers = {row.path.partition(":")[0] for row in traced}
+    compilers = {row.compiler for row in traced}
     if len(compilers) < 2 or len(errors) < len(traced) or max(errors) > _ALIKE * min(errors):
         return ""
     return "They are wrong by the same amount, so the model probably acts otherwise when traced."

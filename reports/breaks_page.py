@@ -1,9 +1,10 @@
 """The report of `breaks`."""
 
-from crosspath.records import BreaksResult, GraphBreak, Run
+from crosspath.base.records import BreaksResult, GraphBreak, Run
+from crosspath.base.text import plural
 from crosspath.reports import figures
 from crosspath.reports.document import Block, Heading, Paragraph, Table
-from crosspath.reports.figures import COSTS, plural
+from crosspath.reports.figures import COSTS
 
 
 def page(run: Run) -> list[Block]:

@@ -1,8 +1,9 @@
 """The report of `check`."""
 
-from crosspath.records import CheckResult, Run
+from crosspath.base.records import CheckResult, Run
+from crosspath.base.text import plural
 from crosspath.reports.document import Block, Bullets, Paragraph, Table
-from crosspath.reports.figures import MISSING, plural, without_empty_columns
+from crosspath.reports.figures import MISSING, without_empty_columns
 
 _HEADER = ("model", "result", "breaks", "graphs", "compiles", "exports", "kernels")
 

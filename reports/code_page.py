@@ -3,9 +3,10 @@
 import re
 from dataclasses import replace
 
-from crosspath.errors import CrosspathError
-from crosspath.kernel_records import STAGES, Kernel
-from crosspath.records import Run, RunResult
+from crosspath.base.errors import CrosspathError
+from crosspath.base.kernel_records import STAGES, Kernel
+from crosspath.base.records import Run, RunResult
+from crosspath.base.text import listing
 from crosspath.reports import figures
 from crosspath.reports import kernel_words as words
 from crosspath.reports.document import Block, Bullets, Code, Heading, Paragraph, Table
@@ -101,7 +102,7 @@ def _about(row: RunResult, kernel: Kernel) -> list[Block]:
         for at in kernel.lines
         if at in row.source_lines
     ]
-    about = Paragraph(f"Kernel {kernel.number}, {kernel.name}, {figures.listing(facts(kernel))}.")
+    about = Paragraph(f"Kernel {kernel.number}, {kernel.name}, {listing(facts(kernel))}.")
     return [about, Table(("from", "source"), lines, "lw")] if lines else [about]
 
 
@@ -109,7 +110,7 @@ def _stage(row: RunResult, kernel: Kernel, stage: str) -> Block:
     if stage in kernel.files:
         return _code(row, kernel.files[stage])
     if kernel.files:
-        return Paragraph(f"It has no {stage}, only {figures.listing(list(kernel.files))}.")
+        return Paragraph(f"It has no {stage}, only {listing(list(kernel.files))}.")
     inside = f"{kernel.library}'s own code" if kernel.library else "a plain copy"
     launch = f" It is launched as {kernel.launch}." if kernel.launch else ""
     return Paragraph(f"This is {inside}, so there is nothing generated to read.{launch}")

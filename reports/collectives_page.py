@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from crosspath.records import RAN, Collective, RunResult
+from crosspath.base.records import RAN, Collective, RunResult
 from crosspath.reports import figures
 from crosspath.reports.document import Block, Paragraph, Table
 from crosspath.reports.figures import MISSING

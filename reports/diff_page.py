@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from crosspath.records import Difference, DiffResult, Run
+from crosspath.base.records import Difference, DiffResult, Run
+from crosspath.base.text import plural
 from crosspath.reports import figures, likeness
 from crosspath.reports.document import Block, Bullets, Code, Folded, Heading, Paragraph, Table
-from crosspath.reports.figures import MISSING, plural
+from crosspath.reports.figures import MISSING
 
 _HEADER = ("model", "path", "status", "latency ms", "change", "kernels", "breaks", "compiles")
 # These keep a comment within GitHub's 65,536 characters.

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from tabulate import simple_separated_format, tabulate
 
+from crosspath.base.text import printable
+
 WIDTH = 100
 _NARROWEST_WRAPPED, _NARROWEST_SHORTENED, _LONGEST_WORD = 9, 12, 20
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-](?=.)")
 
 
@@ -58,11 +59,6 @@ class Folded:
 
 
 Block = Heading | Paragraph | Bullets | Table | Code | Folded
-
-
-def printable(text: str) -> str:
-    """Users' text cannot move the cursor or start a line."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def shortened(text: str, width: int) -> str:

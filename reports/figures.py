@@ -1,10 +1,11 @@
 """Numbers and keys as people read them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from crosspath.measure import stats
-from crosspath.records import Interval, Result, Run
+from crosspath.base import stats
+from crosspath.base.records import Interval, Result, Run, RunResult
+from crosspath.base.text import assignments
 from crosspath.reports.document import Block, Bullets, Paragraph, Table
 
 MISSING = "–"
@@ -47,14 +48,6 @@ def size(count: int | None) -> str:
     return f"{count} B"
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}" + ("" if count == 1 else "s")
-
-
-def listing(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
-
-
 def capitalised(text: str) -> str:
     return text[:1].upper() + text[1:]
 
@@ -76,10 +69,6 @@ def without_empty_columns(table: Table, always: int = 0) -> Table:
     return Table(header, rows, "".join(layout))
 
 
-def assignments(values: Mapping[str, Any]) -> str:
-    return " ".join(f"{key}={value}" for key, value in values.items())
-
-
 def by_workload(rows: Iterable[Row]) -> dict[str, list[Row]]:
     """Rows that belong in one table, under its title."""
     groups: dict[str, list[Row]] = {}
@@ -87,10 +76,12 @@ def by_workload(rows: Iterable[Row]) -> dict[str, list[Row]]:
         model = f"{row.model} ({assignments(row.params)})" if row.params else row.model
         dtype = f"autocast to {row.dtype}" if row.autocast else row.dtype
         dtype += ", forward and backward" if row.train else ""
-        dtype += f", {row.quantize}" if row.quantize and "+" not in row.path else ""
+        dtype += f", {row.quantize}" if row.quantize and not isinstance(row, RunResult) else ""
         dtype += f", {row.ranks} ranks" if row.ranks > 1 else ""
         relation = "generated for" if getattr(row, "generated_only", False) else "on"
-        groups.setdefault(f"{model} {relation} {row.device}, {dtype}", []).append(row)
+        groups.setdefault(
+            f"{model} {relation} {row.device}, {dtype}".removesuffix(", "), []
+        ).append(row)
     return groups
 
 

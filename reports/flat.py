@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from crosspath.records import Result, Run
-from crosspath.reports.document import printable
-from crosspath.reports.figures import assignments
+from crosspath.base.records import Result, Run
+from crosspath.base.text import assignments, printable
+from crosspath.reports.pages import PAGES
 
 _INTERVALS = ("latency_ms", "speedup", "drift", "slowdown", "latency_ms_before", "latency_ms_after")
 _BEFORE_AND_AFTER = {
@@ -20,6 +20,7 @@ _BEFORE_AND_AFTER = {
     "compile_counts": "compiles",
 }
 _TOO_DEEP = (
+    "notices",
     "outputs",
     "samples_ms",
     "calibration_ms",
@@ -31,13 +32,6 @@ _TOO_DEEP = (
     "rows",
     "answers",
 )
-_LINE_FOR_EACH = {
-    "diff": ("changes", "change_"),
-    "portability": ("answers", ""),
-    "shapes": ("steps", "step_"),
-    "kernels": ("kernels", "kernel."),
-    "fusion": ("kernels", "kernel."),
-}
 
 
 def to_csv(runs: Sequence[Run], marks: Mapping[int, dict[str, str]] | None = None) -> str:
@@ -54,7 +48,7 @@ def to_csv(runs: Sequence[Run], marks: Mapping[int, dict[str, str]] | None = Non
 
 def _lines(result: Result, command: str) -> list[dict[str, Any]]:
     row = msgspec.to_builtins(result, enc_hook=repr)
-    key, prefix = _LINE_FOR_EACH.get(command, ("", ""))
+    key, prefix = PAGES[command].csv_lines
     parts = [{prefix + k: v for k, v in flatten(part).items()} for part in row.get(key) or ()]
     for name, pair in _BEFORE_AND_AFTER.items() if command == "diff" else ():
         before, after = row.pop(name)

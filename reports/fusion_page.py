@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from crosspath.kernel_records import Kernel
-from crosspath.records import Run, RunResult
+from crosspath.base.kernel_records import Kernel
+from crosspath.base.records import Run, RunResult
+from crosspath.base.text import plural
 from crosspath.reports import figures
 from crosspath.reports import kernel_words as words
 from crosspath.reports.document import Block, Heading, Paragraph, Table
-from crosspath.reports.figures import MISSING, plural
+from crosspath.reports.figures import MISSING
 
 SIDES = ("line", "module")
 _TOTALS = ("path", "kernels", "kernel µs", "moved", "saved", "ops placed", "bound by")
@@ -110,7 +111,7 @@ def _time(kernels: Sequence[Kernel], split_by: str | None = None) -> float | Non
 
 def _totals(row: RunResult, rows: Sequence[RunResult]) -> list[str]:
     kernels, placed = row.kernels or [], row.placed_ops or 0
-    eager = next((other for other in rows if other.path == "eager" and other is not row), None)
+    eager = next((other for other in rows if other.is_eager and other is not row), None)
     moved, before = words.bytes_moved(kernels), eager and words.bytes_moved(eager.kernels or [])
     saved = MISSING
     if moved is not None and before:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from crosspath.records import Run
+from crosspath.base.records import Run
 
 _IN_MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _IN_PROPERTY = _IN_MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 
-from crosspath.kernel_records import Kernel, LooseOp
-from crosspath.records import RunResult
+from crosspath.base.kernel_records import Kernel, LooseOp
+from crosspath.base.records import RunResult
+from crosspath.base.text import plural
 from crosspath.reports import figures
-from crosspath.reports.figures import MISSING, plural
+from crosspath.reports.figures import MISSING
 
 _MOST_OPS_NAMED = 8
 # The parts of an op's name that tell a reader nothing.

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from crosspath.kernel_records import Kernel
-from crosspath.records import Run, RunResult
+from crosspath.base.kernel_records import Kernel
+from crosspath.base.records import Run, RunResult
+from crosspath.base.text import assignments, plural
 from crosspath.reports import code_page, figures
 from crosspath.reports import kernel_words as words
 from crosspath.reports.document import Block, Bullets, Heading, Paragraph, Table, shortened
@@ -43,7 +44,7 @@ def listing(row: RunResult) -> list[Block]:
         blocks.append(Table(_RESOURCES, [_resources(kernel) for kernel in kernels], "rlwrrrrr"))
     blocks += _where_time_goes(row.kernels)
     moved = words.bytes_moved(row.kernels)
-    total = figures.plural(len(row.kernels), "kernel")
+    total = plural(len(row.kernels), "kernel")
     total += "." if moved is None else f", moving {figures.size(moved)}."
     bound = words.bound(row)
     return [*blocks, Paragraph(f"{total} It is {bound}." if bound else total), remarks]
@@ -109,7 +110,7 @@ def _resources(kernel: Kernel) -> list[str]:
     return [
         str(kernel.number),
         shortened(kernel.name, _NAME_WIDTH + 4),
-        figures.assignments(used.block_sizes),
+        assignments(used.block_sizes),
         str(used.warps),
         str(used.registers),
         figures.size(used.spill_bytes),

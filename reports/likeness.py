@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from crosspath.records import Result, Run
-from crosspath.reports.figures import assignments
+from crosspath.base.records import Result, Run
+from crosspath.base.text import assignments
 
 _PACKAGES = ("torch", "onnxruntime", "jax")
 
@@ -76,5 +76,5 @@ def _task(entry: Entry) -> dict[str, str]:
 
 def _software(entry: Entry) -> dict[str, str]:
     versions = entry.run.environment.get("versions", {})
-    own = {"onnx": "onnxruntime", "xla": "jax"}.get(entry.row.path.partition(":")[0], "torch")
+    own = {"onnx": "onnxruntime", "xla": "jax"}.get(entry.row.compiler, "torch")
     return {name: versions[name] for name in ("torch", own) if name in versions}

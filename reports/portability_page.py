@@ -1,7 +1,7 @@
 """The answers of `portability`, each with its evidence."""
 
-from crosspath.records import Answer, Run
-from crosspath.reports import figures
+from crosspath.base.records import Answer, Run
+from crosspath.reports import figures, run_page
 from crosspath.reports.document import Block, Bullets, Heading, Paragraph
 
 
@@ -9,6 +9,13 @@ def page(run: Run) -> list[Block]:
     blocks: list[Block] = []
     for title, (row, *_) in figures.by_workload(run.results).items():
         blocks.append(Heading(title))
+        blocks += (
+            []
+            if row.status == "ok"
+            else [Paragraph(f"{figures.capitalised(figures.problem(row))}.")]
+        )
+        ran = [own for own in row.rows if not own.generated_only]
+        blocks += [] if row.answers else run_page.tables(ran)
         for answer in row.answers:
             sentence, *evidence = said(answer)
             blocks += [Paragraph(f"{answer.question} {sentence}"), Bullets(evidence)]

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from crosspath.measure import stats
-from crosspath.records import RAN, RunResult
+from crosspath.base import stats
+from crosspath.base.records import RAN, RunResult
+from crosspath.base.text import listing
 from crosspath.reports import figures
 from crosspath.reports.document import Block, Paragraph, Table
-from crosspath.reports.figures import MISSING, listing
+from crosspath.reports.figures import MISSING
 
-_HEADER = ("path", "weights", "quantising error", "compiler error", "vs unquantised", "products")
+_HEADER = ("path", "weights", "quantising error", "compiler error", "vs unquantised", "matmuls")
 
 
 def beside_unquantised(rows: Sequence[RunResult]) -> list[Block]:
@@ -18,15 +19,15 @@ def beside_unquantised(rows: Sequence[RunResult]) -> list[Block]:
     before = next((row.weight_bytes for row in rows if not row.quantize), None)
     table = Table(_HEADER, [_cells(row) for row in quantised], "lrrrrw")
     sentences = [f"Unquantised, the weights take {figures.size(before)}."]
-    for widened, why in (
-        (True, "its weights are widened again"),
-        (False, "its narrow kernels lose"),
+    for upcast, why in (
+        (True, "its weights are upcast again"),
+        (False, "its low-precision kernels lose"),
     ):
         slower = [
             row.path
             for row in quantised
             if row.speedup_by_quantizing and stats.verdict(row.speedup_by_quantizing) == "slower"
-            if row.low_precision_share is not None and (not row.low_precision_share) == widened
+            if row.low_precision_share is not None and (not row.low_precision_share) == upcast
         ]
         if slower:
             sentences.append(f"On {listing(slower)} the model is smaller and slower: {why}.")
@@ -35,12 +36,12 @@ def beside_unquantised(rows: Sequence[RunResult]) -> list[Block]:
 
 def _cells(row: RunResult) -> list[str]:
     share = row.low_precision_share
-    products = f"{share:.0%} in narrow kernels" if share else "widened again"
+    matmuls = f"{share:.0%} low-precision" if share else "upcast"
     return [
         row.path,
         figures.size(row.weight_bytes),
         figures.error(row.quantization_error),
         figures.error(row.error),
         figures.speed(row.speedup_by_quantizing),
-        MISSING if share is None else products,
+        MISSING if share is None else matmuls,
     ]

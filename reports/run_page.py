@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from crosspath.records import RAN, Run, RunResult
+from crosspath.base.records import RAN, Run, RunResult
+from crosspath.base.text import assignments, plural
 from crosspath.reports import collectives_page, figures, quantised_page
 from crosspath.reports.advice import advise
 from crosspath.reports.document import Block, Bullets, Heading, Paragraph, Table
-from crosspath.reports.figures import MISSING, plural
+from crosspath.reports.figures import MISSING
 from crosspath.reports.kernel_words import bytes_moved
 
 _HEADER = (
@@ -16,7 +17,7 @@ _HEADER = (
     "latency ms",
     "vs eager",
     "compile",
-    "repaid",
+    "break-even",
     "memory",
     "kernels",
 )
@@ -61,7 +62,7 @@ def _cells(row: RunResult) -> list[str]:
         figures.latency(row.latency_ms),
         figures.speed(row.speedup),
         figures.seconds(row.compile_s) + overlapped if row.compile_s else MISSING,
-        _payback(row),
+        _break_even(row),
         figures.size(row.peak_memory_bytes),
         _kernels(row),
     ]
@@ -98,7 +99,7 @@ def _kernels(row: RunResult) -> str:
     return f"{row.kernel_count} {unit}"
 
 
-def _payback(row: RunResult) -> str:
+def _break_even(row: RunResult) -> str:
     calls = row.payback_calls
     if calls is None:
         return "never" if row.compile_s and row.versus_eager else MISSING
@@ -122,10 +123,10 @@ def _remarks(row: RunResult) -> Iterator[str]:
         yield f"{plural(row.graphs, 'graph')}, {plural(len(row.breaks), 'break')}{where}"
     yield from row.notes
     if row.options:
-        yield f"compiled with {figures.assignments(row.options)}"
+        yield f"compiled with {assignments(row.options)}"
     if row.warm_compile_s is not None:
         yield f"compiles in {figures.seconds(row.warm_compile_s)} in a new process, caches warm"
-    if row.memory_basis and row.memory_basis.startswith("estimate"):
+    if row.notice("memory-estimated"):
         yield f"memory is an {row.memory_basis}"
     for key, name in _FIGURE_NAMES.items():
         if row.status in RAN and key in row.missing:

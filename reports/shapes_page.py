@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from crosspath.measure.stats import MARGIN
-from crosspath.records import Run, ShapesResult, Step
+from crosspath.base.records import Run, ShapesResult, Step
+from crosspath.base.stats import MARGIN
 from crosspath.reports import figures
 from crosspath.reports.document import Block, Heading, Paragraph, Table
 from crosspath.reports.figures import MISSING

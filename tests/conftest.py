@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from crosspath import machine
+from crosspath.commands.registry import all_commands
+from crosspath.runtime import machine
 
+all_commands()  # stored runs open once their commands are registered
 PRELUDE = "import torch\nfrom torch import nn\nfrom torch.nn import functional as F\n"
 
 
@@ -23,8 +25,8 @@ def keep_a_roofline(cache):
     """Tests disturb each other, so no run would keep one, and each would measure its own."""
     import torch
 
-    from crosspath.measure.roofline import roofline_of
     from crosspath.paths.contract import Target
+    from crosspath.worker.roofline import roofline_of
 
     roofline_of(
         Target(torch.device("cpu"), "float32", threads=machine.default_threads()), cache, True
@@ -123,11 +125,11 @@ def in_process():
 
     import torch
 
-    from crosspath.measure.effects import find_effects
-    from crosspath.measure.judge import Expected, Tolerance, judge, overall
+    from crosspath.engine.paths import known_paths
     from crosspath.models.workload.workload import Inputs, Workload, to_outcome
     from crosspath.paths.contract import Target
-    from crosspath.paths.registry import known_paths
+    from crosspath.worker.effects import find_effects
+    from crosspath.worker.judge import Expected, Tolerance, judge, overall
 
     @torch.no_grad()
     def check(

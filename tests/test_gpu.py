@@ -131,7 +131,7 @@ def test_training_is_right_and_its_backward_launches_have_lines(project):
 
 
 @pytest.mark.parametrize("scheme", ["int8", "fp8", "int4"])
-def test_torch_runs_real_narrow_kernels(project, scheme):
+def test_torch_runs_real_low_precision_kernels(project, scheme):
     arguments = ("--quantize", scheme, "--dtype", "bfloat16", "--paths", "inductor")
     rows = project.rows("run", "mlp", "--set", "seq=4", *arguments)
     assert [row["reason"] for row in rows.values()] == [None] * 2

@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from torch import fx
 
-from crosspath.capture.kernels import aten_work, fx_ops, hlo_text, hlo_work, matching
-from crosspath.capture.kernels.drafts import Draft, Findings, Origin
+from crosspath.base.kernel_records import Kernel
+from crosspath.capture.drafts import Draft, Findings, Origin
+from crosspath.capture.internals import aten_work, fx_ops
+from crosspath.capture.kernels import hlo_text, hlo_work, matching
 from crosspath.capture.kernels.hlo_collectives import exchanges_in
 from crosspath.capture.kernels.hlo_text import NO_WORK, Instruction
 from crosspath.capture.launches import Launch
-from crosspath.kernel_records import Kernel
 
 _LIBRARIES = {"cublas": "cuBLAS", "cudnn": "cuDNN", "onednn": "oneDNN", "ynn": "YNNPACK"}
 _LIBRARIES |= {"xnn": "XNNPACK", "cub": "CUB", "lapack": "LAPACK"}
@@ -68,13 +69,13 @@ class HloKernels:
         draft = Draft(kernel, code={"source": _source(instruction)}, exchanges=exchanges)
         members = list(_members(instruction))
         if any(map(_multiplies, members)):
-            kernel.low_precision = hlo_work.reads_narrow_operand(instruction)
+            kernel.low_precision = hlo_work.reads_low_precision(instruction)
         kernel.backward = any("transpose(jvp(" in _scope(member) for member in members)
         held: dict[tuple[fx.Node, str], None] = {}
         for member in members:
             node = self._node_of(member)
-            if node is None and hlo_work.is_product(member):
-                node = self._product_finished_after(instruction)
+            if node is None and hlo_work.is_matmul(member):
+                node = self._matmul_finished_after(instruction)
             if node and member.opcode not in NO_WORK:
                 draft.serves.append(fx_ops.origin_of(node))
                 if op := self._op_computed(member, node, draft):
@@ -83,11 +84,11 @@ class HloKernels:
         return draft
 
     def _op_computed(self, member: Instruction, node: fx.Node, draft: Draft) -> str | None:
-        """The node's op, or XLA's own name for a step around a product, such as adding a bias."""
+        """The node's op, or XLA's own name for a step around a matmul, such as adding a bias."""
         name = aten_work.op_name(node.target)
         if not fx_ops.does_work(node):
             return None
-        if aten_work.is_product(name):
+        if aten_work.is_matmul(name):
             if not _multiplies(member):
                 return None if member.opcode in hlo_work.MOVES else member.opcode
         elif member.opcode in ("broadcast", "convert") and fx_ops.computes(node):
@@ -101,19 +102,19 @@ class HloKernels:
             (self._by_name[s] for s in reversed(list(scopes)[:-1]) if s in self._by_name), None
         )
 
-    def _product_finished_after(self, instruction: Instruction) -> fx.Node | None:
-        """A product that XLA rewrote has no scope, but a scaling or a bias after it still has."""
+    def _matmul_finished_after(self, instruction: Instruction) -> fx.Node | None:
+        """A matmul that XLA rewrote has no scope, but a scaling or a bias after it still has."""
         nodes = (self._node_of(step) for step in _first_steps(instruction) if not _multiplies(step))
-        return next((node for node in nodes if node and fx_ops.is_product(node)), None)
+        return next((node for node in nodes if node and fx_ops.is_matmul(node)), None)
 
     def _place_unnamed_products(self) -> None:
-        """With no scope even after it, a product is known by FLOPs that no other stray has."""
+        """With no scope even after it, a matmul is known by FLOPs that no other stray has."""
         drafts, nodes = defaultdict(list), defaultdict(list)
         for draft in self._drafts.values():
             multiplies = draft.kernel.low_precision is not None
-            if multiplies and not any(aten_work.is_product(o.op) for o in draft.computes):
+            if multiplies and not any(aten_work.is_matmul(o.op) for o in draft.computes):
                 drafts[draft.kernel.flops].append(draft)
-        for node in filter(fx_ops.is_product, self._nodes):
+        for node in filter(fx_ops.is_matmul, self._nodes):
             if node not in self._home:
                 nodes[fx_ops.flops_of(node)].append(node)
         for flops, alike in drafts.items():
@@ -121,13 +122,13 @@ class HloKernels:
                 self._place(nodes[flops][0], alike[0])
 
     def _place_merged_products(self) -> None:
-        """XLA joins products that share an operand, and keeps only one's name."""
-        products = list(filter(fx_ops.is_product, self._nodes))
-        for node in (node for node in products if node not in self._home):
-            for sibling in products:
+        """XLA joins matmuls that share an operand, and keeps only one's name."""
+        matmuls = list(filter(fx_ops.is_matmul, self._nodes))
+        for node in (node for node in matmuls if node not in self._home):
+            for sibling in matmuls:
                 draft = self._home.get(sibling)
                 if draft and _shares_an_operand(node, sibling):
-                    held = [node, *(n for n in products if self._home.get(n) is draft)]
+                    held = [node, *(n for n in matmuls if self._home.get(n) is draft)]
                     if sum(fx_ops.flops_of(n) or 0 for n in held) <= (draft.kernel.flops or 0):
                         self._place(node, draft)
                         break
@@ -161,9 +162,9 @@ def _symbol(instruction: Instruction) -> str:
 
 
 def _multiplies(member: Instruction) -> bool:
-    """XLA writes a product with a vector as a multiply and a sum."""
+    """XLA writes a matmul with a vector as a multiply and a sum."""
     by_hand = member.opcode == "multiply" and _scope(member).endswith("dot_general")
-    return by_hand or hlo_work.is_product(member)
+    return by_hand or hlo_work.is_matmul(member)
 
 
 def _first_steps(value: Instruction) -> Iterator[Instruction]:

@@ -104,7 +104,7 @@ def count_instructions(text: str) -> int:
 
 
 def multiplies_in_float32(text: str) -> bool:
-    """Whether a matrix product or a convolution has float32 operands."""
+    """Whether a matmul or a convolution has float32 operands."""
     dtypes = dict(re.findall(r"(%[\w.\-]+) = (\w+)\[", text))
     operands = re.findall(r" (?:dot|convolution)\((%[\w.\-]+)", text)
     return any(dtypes.get(operand) == "f32" for operand in operands)

@@ -2,7 +2,7 @@
 
 import math
 
-from crosspath.capture.kernels import arithmetic
+from crosspath.capture import arithmetic
 from crosspath.capture.kernels.hlo_text import NO_WORK, Computation, Instruction
 
 MOVES = NO_WORK | {
@@ -18,12 +18,12 @@ def target_of(instruction: Instruction) -> str:
     return instruction.attribute(r'custom_call_target="([^"]*)"')
 
 
-def is_product(instruction: Instruction) -> bool:
+def is_matmul(instruction: Instruction) -> bool:
     named = any(part in target_of(instruction) for part in ("gemm", "matmul", "conv", "fmha"))
     return named or instruction.opcode in ("dot", "convolution", "ragged-dot", "scaled-dot")
 
 
-def reads_narrow_operand(instruction: Instruction) -> bool:
+def reads_low_precision(instruction: Instruction) -> bool:
     arrays = (array for operand in instruction.operands for array in operand.results)
     return any(a.dtype != "pred" and len(a.shape) > 1 and a.size <= a.count for a in arrays)
 
@@ -41,7 +41,7 @@ def traffic(instruction: Instruction) -> tuple[int | None, int | None]:
     operands = instruction.operands[instruction.opcode in _UPDATES :]
     read = sum(operand.size for operand in set(operands))
     # A library's further results are its workspace.
-    written = instruction.results[0].size if is_product(instruction) else _written_by(instruction)
+    written = instruction.results[0].size if is_matmul(instruction) else _written_by(instruction)
     return read, written
 
 
@@ -63,7 +63,7 @@ def _shares_needed(body: Computation) -> dict[Instruction, float]:
         if user.operands[0] is value and user.opcode in _TAKES_PART:
             return shares[user] * user.size / max(value.size, 1)
         one_for_one = [a.count for a in user.results] == [a.count for a in value.results]
-        in_step = user.opcode == "reduce" or (one_for_one and not is_product(user))
+        in_step = user.opcode == "reduce" or (one_for_one and not is_matmul(user))
         return shares[user] if in_step else 1.0
 
     for value in reversed(body.instructions):
@@ -90,7 +90,7 @@ def _own_flops(member: Instruction) -> int | None:
             return None
         filters = member.operands[1].results[0]
         return 2 * member.results[0].count * filters.count // filters.shape[labels.index("o")]
-    if is_product(member):
+    if is_matmul(member):
         axes = member.numbers(r'lhs_contracting_dim\w+"?[=:][{\[]([^}\]]*)')
         left = member.operands[0].results[0].shape
         return 2 * member.results[0].count * math.prod(left[axis] for axis in axes)

@@ -9,23 +9,24 @@ from typing import Any
 
 from torch import nn
 
-from crosspath.capture import inductor_internals, launches
+from crosspath.base.kernel_records import Kernel
+from crosspath.capture import launches
+from crosspath.capture.drafts import Draft, Findings
+from crosspath.capture.internals import inductor_hooks
 from crosspath.capture.kernels import matching, triton_binaries
-from crosspath.capture.kernels.drafts import Draft, Findings
 from crosspath.capture.kernels.watching import Watcher, count_own_ops
-from crosspath.capture.kernels.wrappers import Wrapper
-from crosspath.kernel_records import Kernel
+from crosspath.capture.wrappers import Wrapper
 
 
 class InductorKernels:
     def __init__(self, root: nn.Module) -> None:
-        self._modules = {str(m.__file__): m for m in inductor_internals.wrapper_modules()}
+        self._modules = {str(m.__file__): m for m in inductor_hooks.wrapper_modules()}
         # Those that ran, in the order in which they first did.
         self._wrappers: dict[str, Wrapper] = {}
         self._watcher = Watcher(root, self._explain)
 
     def watched(self, call: Callable[[], object], on_gpu: bool, stages: bool) -> Findings:
-        with inductor_internals.routing_kernel_calls(self._run_generated):
+        with inductor_hooks.routing_kernel_calls(self._run_generated):
             findings = self._watcher.findings(call, on_gpu)
         count_own_ops(findings, [d for d in findings.drafts if d.kernel.outside_graphs])
         return self._completed(findings, stages)

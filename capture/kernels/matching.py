@@ -7,9 +7,9 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from crosspath.capture.kernels.drafts import Draft, Findings
+from crosspath.base.kernel_records import Kernel
+from crosspath.capture.drafts import Draft, Findings
 from crosspath.capture.launches import Launch
-from crosspath.kernel_records import Kernel
 
 _LIBRARIES = {
     "NCCL": r"nccl",

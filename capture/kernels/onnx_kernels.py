@@ -13,9 +13,9 @@ import onnx
 from torch import fx
 from torch.export import ExportedProgram
 
-from crosspath.capture.kernels import aten_work, fx_ops
-from crosspath.capture.kernels.drafts import Draft, Findings, Origin
-from crosspath.capture.kernels.onnx_work import MOVES, PRODUCT, Ran, kernel_for
+from crosspath.capture.drafts import Draft, Findings, Origin
+from crosspath.capture.internals import aten_work, fx_ops
+from crosspath.capture.kernels.onnx_work import MATMUL, MOVES, Ran, kernel_for
 
 _MARK = '  File "<crosspath>", line {}, in op\n'
 _PATTERNS = re.compile(r"\w*(Normalization|Gelu|RotaryEmbedding|HardSwish) ")
@@ -59,7 +59,7 @@ class OnnxKernels:
                 for node in self._marked(source):
                     draft.serves.append(fx_ops.origin_of(node))
                     name = aten_work.op_name(node.target)
-                    if aten_work.is_product(name) and not PRODUCT.search(source.op_type):
+                    if aten_work.is_matmul(name) and not MATMUL.search(source.op_type):
                         if source.op_type not in MOVES:  # a step around it, such as a bias
                             held[node, source.op_type.lower()] = None
                     elif fx_ops.does_work(node):
@@ -94,10 +94,10 @@ class OnnxKernels:
             draft = found.pop() if len(found) == 1 else None
             if "batch_norm" in aten_work.op_name(node.target):  # into the weights before it
                 draft = placed.get(fx_ops.behind_moves(node.all_input_nodes[0]))
-                draft = draft if draft and PRODUCT.search(draft.kernel.name) else None
-            elif draft and fx_ops.is_product(node):
-                is_free = not any(aten_work.is_product(origin.op) for origin in draft.computes)
-                draft = draft if is_free and PRODUCT.search(draft.kernel.name) else None
+                draft = draft if draft and MATMUL.search(draft.kernel.name) else None
+            elif draft and fx_ops.is_matmul(node):
+                is_free = not any(aten_work.is_matmul(origin.op) for origin in draft.computes)
+                draft = draft if is_free and MATMUL.search(draft.kernel.name) else None
             elif draft and not _PATTERNS.match(draft.kernel.name):
                 draft = None
             if draft:
@@ -140,10 +140,10 @@ class OnnxKernels:
         for position, values in enumerate(anchors):
             behind = self._behind([v for v in values if self._maker[v] not in home], boundary)
             node = self._optimised[position]
-            first_product = next((i for i in behind if self._is_product(i)), -1)
+            first_matmul = next((i for i in behind if self._is_product(i)), -1)
             for index in behind:
                 source = self._exported[index]
-                before = index < first_product and source.op_type not in ("Mul", "Div")
+                before = index < first_matmul and source.op_type not in ("Mul", "Div")
                 if source.op_type not in MOVES and (before or node.op_type in MOVES):
                     # This node cannot have done that, so it was the epilogue of an earlier one.
                     earlier = [home.get(self._maker.get(v, -1), -1) for v in source.input]
@@ -163,4 +163,4 @@ class OnnxKernels:
         return sorted(found)
 
     def _is_product(self, index: int) -> bool:
-        return bool(PRODUCT.search(self._exported[index].op_type))
+        return bool(MATMUL.search(self._exported[index].op_type))

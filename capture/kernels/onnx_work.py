@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from crosspath.capture.kernels import arithmetic
-from crosspath.kernel_records import Kernel
+from crosspath.base.kernel_records import Kernel
+from crosspath.capture import arithmetic
 
 _VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Shape"}
 MOVES = _VIEWS | {
     *("Transpose", "Concat", "Split", "Slice", "Cast", "Expand", "Pad", "Tile", "ConstantOfShape"),
     *("ReorderInput", "ReorderOutput", "MemcpyFromHost", "MemcpyToHost"),
 }
-PRODUCT = re.compile(r"Gemm|MatMul|Conv|Attention|Einsum")
+MATMUL = re.compile(r"Gemm|MatMul|Conv|Attention|Einsum")
 _UNCOUNTED = {"If", "Loop", "Scan", "TopK", "Einsum", "LSTM", "GRU", "RNN", "DFT", "Resize"}
 _CPU = "CPUExecutionProvider"
 
@@ -72,11 +72,11 @@ def kernel_for(ran: Ran, node: onnx.NodeProto, weights: Mapping[str, onnx.Tensor
         read = written = 0
     elif ran.op.startswith(("Gather", "Slice")):
         read -= max(0, inputs[0].size - written)
-    on_cpu, moves, multiplies = ran.provider == _CPU, ran.op in MOVES, PRODUCT.search(ran.op)
+    on_cpu, moves, multiplies = ran.provider == _CPU, ran.op in MOVES, MATMUL.search(ran.op)
     library = ran.provider.removesuffix("ExecutionProvider")
     if on_cpu:
         library = "MLAS" if multiplies else "ONNX Runtime"
-    is_narrow = any(form.size <= math.prod(form.shape) for form in inputs[:2])
+    is_low_precision = any(form.size <= math.prod(form.shape) for form in inputs[:2])
     return Kernel(
         name=f"{ran.op} {ran.name}",
         kind="copy" if moves else "library",
@@ -85,7 +85,7 @@ def kernel_for(ran: Ran, node: onnx.NodeProto, weights: Mapping[str, onnx.Tensor
         bytes_read=read,
         bytes_written=written,
         flops=_flops(ran.op, node, inputs, ran.outputs),
-        low_precision=is_narrow if multiplies else None,
+        low_precision=is_low_precision if multiplies else None,
         time_ms=ran.milliseconds if on_cpu else None,
     )
 
@@ -123,7 +123,7 @@ def _flops(op: str, node: onnx.NodeProto, inputs: list[Form], outputs: list[Form
     if "Conv" in op:
         spread = math.prod(shapes[0]) if "Transpose" in op else count
         return 2 * spread * math.prod(shapes[2 if op == "QLinearConv" else 1][1:])
-    if PRODUCT.search(op):
+    if MATMUL.search(op):
         transposed = any(a.name == "transA" and a.i for a in node.attribute)
         return 2 * count * shapes[0][-2 if transposed else -1]
     each = arithmetic.flops_an_element(op)

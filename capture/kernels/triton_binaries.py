@@ -5,16 +5,15 @@ import re
 import subprocess
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from crosspath import machine
-from crosspath.capture import inductor_internals
-from crosspath.capture.kernels.chips import CHIPS
-from crosspath.capture.kernels.drafts import Draft, Findings
-from crosspath.errors import describe
-from crosspath.kernel_records import STAGES, Resources
+from crosspath.base.chips import CHIPS
+from crosspath.base.errors import describe
+from crosspath.base.kernel_records import STAGES, Resources
+from crosspath.capture.drafts import Binary, Draft, Findings
+from crosspath.capture.internals import inductor_hooks
+from crosspath.runtime import machine
 
 # Temporary paths would spoil a diff. Debug sections hold them too, spelled as bytes.
 _GENERATED_FILE = re.compile(r'"[^"\n]*/inductor/[^"\n]*"|"c[a-z2-7]{51}\.py"|c[a-z2-7]{51}\.py')
@@ -24,18 +23,10 @@ _DEBUG_SECTION = re.compile(
 _INSTALLED = re.compile(r"/[^\s\"]*-packages/")
 
 
-@dataclass(frozen=True)
-class Binary:
-    """Triton's cache folder for one kernel, and the block sizes that it was built with."""
-
-    folder: Path
-    block_sizes: dict[str, int]
-
-
 def as_run(launcher: Any) -> Binary:
     from triton import knobs
 
-    key, block_sizes = inductor_internals.chosen_binary(launcher)
+    key, block_sizes = inductor_hooks.chosen_binary(launcher)
     return Binary(Path(knobs.cache.dir, key), block_sizes)
 
 

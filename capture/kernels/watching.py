@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from crosspath.capture import autograd_internals, launches
-from crosspath.capture.kernels import aten_work, collective_ops, matching
-from crosspath.capture.kernels.drafts import Draft, Findings, Origin
-from crosspath.frames import calling_site
-from crosspath.ranks.lockstep import agreed
+from crosspath.base.frames import calling_site
+from crosspath.capture import launches
+from crosspath.capture.drafts import Draft, Findings, Origin
+from crosspath.capture.internals import aten_work, autograd, collective_ops
+from crosspath.capture.kernels import matching
+from crosspath.capture.lockstep import agreed
 
 _TIMING_S = 0.3
 _FEWEST_CALLS, _MOST_CALLS = 3, 20
@@ -47,17 +48,14 @@ class Watcher(launches.OpCounter):
         return found
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            self._drafts is not None
-            and (step := autograd_internals.latest_step()) not in self._forward
-        ):
+        if self._drafts is not None and (step := autograd.latest_step()) not in self._forward:
             self._forward[step] = calling_site(), self._running_module()
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def run_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         def describe(result: Any, module: str) -> Draft:
             kernel = aten_work.kernel_for(op, args, kwargs, result)
-            step = autograd_internals.running_step()
+            step = autograd.running_step()
             kernel.backward = step is not None
             site, module = self._forward.get(step, (calling_site(), module))
             return Draft(kernel, [Origin(kernel.name, site, module)])

@@ -5,21 +5,21 @@ import signal
 import sys
 import traceback
 
-from crosspath.errors import CrosspathError
+from crosspath.base.errors import CrosspathError
 
 BAD_INPUT = 2
 
 
 def main() -> None:
-    from crosspath.cli.commands import app
-    from crosspath.reports.document import printable
+    from crosspath.base.text import printable
+    from crosspath.cli.app import make_app
 
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
-        app(prog_name="crosspath")
+        make_app()(prog_name="crosspath")
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:

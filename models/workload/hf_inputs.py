@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from crosspath.errors import CrosspathError
-from crosspath.models.workload.recipe import HF_SIZES
+from crosspath.base.cases import HF_SIZES
+from crosspath.base.errors import CrosspathError
 
 # For a network such as ResNet, whose config names no size.
 _IMAGE_SIZE = 224

@@ -10,13 +10,14 @@ import transformers
 from torch import Tensor, nn
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from crosspath import machine
-from crosspath.errors import CrosspathError, first_line
+from crosspath.base.cases import HF_SIZES, Recipe
+from crosspath.base.errors import CrosspathError, first_line
+from crosspath.base.notices import Notice, notice
 from crosspath.models.workload import hf_layers
 from crosspath.models.workload.hf_inputs import InputMaker
 from crosspath.models.workload.own_inputs import refuse_unknown_names
-from crosspath.models.workload.recipe import HF_SIZES, Recipe
 from crosspath.models.workload.workload import Inputs
+from crosspath.runtime import machine
 
 _DECODER_INPUTS = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
 
@@ -66,7 +67,7 @@ class HuggingFaceModel:
             return None
         return sum(given[key].numel() for key in ("input_ids", "decoder_input_ids") if key in given)
 
-    def load(self, layers: int | None, with_weights: bool) -> tuple[nn.Module, list[str]]:
+    def load(self, layers: int | None, with_weights: bool) -> tuple[nn.Module, list[Notice]]:
         """The model in float32, and notes on its weights."""
         recipe, config = self._recipe, copy.deepcopy(self._config)
         if layers:
@@ -76,7 +77,7 @@ class HuggingFaceModel:
             return self._load_checkpoint(config, layers)
         if with_weights:
             self._require_memory(config)
-        notes = ["the weights are random, made from the config"] if recipe.random_weights else []
+        notes = [notice("random-weights")] if recipe.random_weights else []
         return self._from_config(config), notes
 
     def _from_config(self, config: Any) -> nn.Module:
@@ -94,7 +95,7 @@ class HuggingFaceModel:
                 "Take fewer layers, as with --set layers=2.",
             )
 
-    def _load_checkpoint(self, config: Any, layers: int | None) -> tuple[nn.Module, list[str]]:
+    def _load_checkpoint(self, config: Any, layers: int | None) -> tuple[nn.Module, list[Notice]]:
         recipe = self._recipe
         if layers and layers > (stored := min(hf_layers.stack_depths(self._config))):
             raise CrosspathError(
@@ -116,7 +117,7 @@ class HuggingFaceModel:
             ) from error
         if missing := sorted(report["missing_keys"]):
             more = f" and {len(missing) - 1} more" if missing[1:] else ""
-            return model, [f"weights that the checkpoint lacks are random: {missing[0]}{more}"]
+            return model, [notice("missing-weights", names=missing[0] + more)]
         return model, []
 
 

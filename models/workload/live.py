@@ -13,9 +13,10 @@ from typing import Any
 import cloudpickle
 from torch import nn
 
-from crosspath.errors import CrosspathError, describe
-from crosspath.frames import is_model_code
-from crosspath.models.workload.recipe import Recipe, refuse_unknown_params
+from crosspath.base.cases import Recipe, refuse_unknown_params
+from crosspath.base.errors import CrosspathError, describe
+from crosspath.base.frames import is_model_code
+from crosspath.capture.internals.names import loaded_dynamo_config
 from crosspath.models.workload.tree import map_tensors
 from crosspath.models.workload.user_code import as_inputs, unpack_calls
 from crosspath.models.workload.workload import Workload
@@ -84,7 +85,7 @@ class _Pickler(cloudpickle.Pickler):
 
 def _dynamo_settings() -> dict[str, Any]:
     """Dynamo's switches and limits as the caller has set them, for the workers to follow."""
-    config = sys.modules.get("torch._dynamo.config")
+    config = loaded_dynamo_config()
     settings = config.get_config_copy() if config else {}
     silent_fallbacks = ("disable", "suppress_errors")
     return {k: v for k, v in settings.items() if isinstance(v, int) and k not in silent_fallbacks}

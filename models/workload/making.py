@@ -14,9 +14,11 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from crosspath.errors import CrosspathError, describe, first_line
+from crosspath.base.cases import Recipe
+from crosspath.base.errors import CrosspathError, describe, first_line
+from crosspath.base.notices import Notice, notice
+from crosspath.capture.internals.names import loaded_dynamo_config
 from crosspath.models.workload import own_inputs, user_code
-from crosspath.models.workload.recipe import Recipe
 from crosspath.models.workload.training import mark_inputs, start_training
 from crosspath.models.workload.workload import Inputs, Workload
 
@@ -42,7 +44,7 @@ class Maker:
         self._source: Any = None
         self._hf: HuggingFaceModel | None = None
         # What a row should say about where the last workload's weights and inputs came from.
-        self.notes: list[str] = []
+        self.notices: list[Notice] = []
         sys.path[:] = dict.fromkeys([*recipe.import_path, *sys.path])
         seed_everything(seed)
         if recipe.kind in ("block", "file", "module"):
@@ -64,7 +66,7 @@ class Maker:
         given = own_inputs.read(recipe.inputs_file) if recipe.inputs_file else {}
         if on_meta:
             given = {name: tensor.to("meta") for name, tensor in given.items()}
-        self.notes = []
+        self.notices = []
         with torch.device("meta") if on_meta else contextlib.nullcontext():
             if recipe.kind == "live":
                 workload = self._unpickle()
@@ -75,12 +77,12 @@ class Maker:
             else:
                 workload = Workload(*self.build(overrides or {}))
         if given:
-            self.notes.append(own_inputs.install(workload, given, recipe))
+            self.notices.append(own_inputs.install(workload, given, recipe))
         workload.tokens = self._count_tokens(workload.inputs)
         workload.train = recipe.train
         # Nobody can edit an `hf:` model, and with dropout no gradient could be checked.
         if recipe.train and start_training(workload.module, recipe.kind == "hf"):
-            self.notes.append("dropout is turned off, so that gradients can be checked")
+            self.notices.append(notice("dropout-off"))
         mark_inputs(workload.module, workload.inputs.tensors() if recipe.train else [])
         return workload
 
@@ -143,7 +145,7 @@ class Maker:
         # Inputs come first, so that bad ones are refused before a download.
         inputs = self._hf.inputs_beside(given) if given else self.inputs_for(overrides)
         with self._blamed_on("loading it"):
-            module, self.notes = self._hf.load(self._sizes(overrides).get("layers"), with_weights)
+            module, self.notices = self._hf.load(self._sizes(overrides).get("layers"), with_weights)
         return Workload(module, inputs)
 
     def _count_tokens(self, inputs: Inputs) -> int | None:
@@ -161,9 +163,9 @@ class Maker:
                 f"{self.recipe.name} could not be rebuilt in a worker process: {describe(error)}",
                 "Put a build() function in a file, and pass that file to crosspath.run.",
             ) from error
-        if dynamo_settings and "torch._dynamo" in sys.modules:
+        if config := loaded_dynamo_config():
             for name, value in dynamo_settings.items():
-                setattr(sys.modules["torch._dynamo.config"], name, value)
+                setattr(config, name, value)
         return workload
 
     @contextlib.contextmanager
@@ -177,7 +179,7 @@ class Maker:
                 raise CrosspathError(f"{self.recipe.name}: {error}.") from error
             raise CrosspathError(
                 f"{self.recipe.name}: {action} raised {describe(error)}",
-                "Mend that and run again; --traceback shows the whole stack.",
+                "Fix that and run again; --traceback shows the whole stack.",
             ) from error
 
 

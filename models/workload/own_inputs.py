@@ -9,8 +9,9 @@ import numpy
 import torch
 from torch import Tensor
 
-from crosspath.errors import CrosspathError, first_line, suggest
-from crosspath.models.workload.recipe import Recipe
+from crosspath.base.cases import Recipe
+from crosspath.base.errors import CrosspathError, first_line, suggest
+from crosspath.base.notices import Notice, notice
 from crosspath.models.workload.tree import map_tensors
 from crosspath.models.workload.workload import Inputs, Workload, positional_names
 
@@ -42,8 +43,8 @@ def refuse_unknown_names(given: Iterable[str], known: Collection[str], recipe: R
             )
 
 
-def install(workload: Workload, given: Mapping[str, Tensor], recipe: Recipe) -> str:
-    """Inputs that `given` does not name stay as built. Returns a note for the model's rows."""
+def install(workload: Workload, given: Mapping[str, Tensor], recipe: Recipe) -> Notice:
+    """Inputs that `given` does not name stay as built."""
     names = workload.input_names(workload.inputs)
     built = dict(zip(names, workload.inputs.tensors(), strict=True))
     parameters = inspect.signature(workload.module.forward).parameters.values()
@@ -61,9 +62,9 @@ def install(workload: Workload, given: Mapping[str, Tensor], recipe: Recipe) -> 
         else:
             kwargs[name] = fitted[name]
     workload.inputs = Inputs(tuple(args), kwargs)
-    note = f"inputs from {Path(recipe.inputs_file or '').name}: {', '.join(given)}"
+    file = Path(recipe.inputs_file or "").name
     kept = [name for name in workload.input_names(workload.inputs) if name not in given]
-    return f"{note}; as built: {', '.join(kept)}" if kept else note
+    return notice("own-inputs", file=file, given=", ".join(given), kept=", ".join(kept))
 
 
 def _fitted(tensor: Tensor, replaced: Tensor | None, workload: Workload) -> Tensor:

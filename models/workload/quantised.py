@@ -1,4 +1,4 @@
-"""Linear layers with narrow weights. Every path gets the same integers, and its own kernel.
+"""Linear layers with low-precision weights. Every path gets the same integers, and its own kernel.
 
 docs/workloads.md gives the three schemes.
 """
@@ -6,6 +6,8 @@ docs/workloads.md gives the three schemes.
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from crosspath.capture.internals import names
 
 GROUP = 128
 _SMALL_GROUP = 32
@@ -15,12 +17,12 @@ _ALIGNMENT = 16
 _FEWEST_INT8_ROWS = 32
 
 
-def _wide(x: Tensor) -> Tensor:
+def _upcast(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _scale(x: Tensor, largest: float, dim: int | tuple[int, ...]) -> Tensor:
-    return _wide(x.abs().amax(dim, keepdim=True)).clamp(min=1e-12) / largest
+    return _upcast(x.abs().amax(dim, keepdim=True)).clamp(min=1e-12) / largest
 
 
 class QuantisedLinear(nn.Module):
@@ -53,14 +55,14 @@ class QuantisedLinear(nn.Module):
 class Int8Linear(QuantisedLinear):
     def encode(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         scales = _scale(weight, 127, -1).to(weight.dtype)
-        return (_wide(weight) / scales).round().clamp(-127, 127).to(torch.int8), scales[:, 0]
+        return (_upcast(weight) / scales).round().clamp(-127, 127).to(torch.int8), scales[:, 0]
 
     def multiply(self, rows: Tensor) -> Tensor:
         scales, count = _scale(rows, 127, -1), rows.shape[0]
         codes = (rows / scales).round().to(torch.int8)
         if rows.is_cuda and count < _FEWEST_INT8_ROWS:
             codes = F.pad(codes, (0, 0, 0, _FEWEST_INT8_ROWS - count))
-        return torch._int_mm(codes, self.codes.T)[:count] * scales * self.scales
+        return names.int_mm(codes, self.codes.T)[:count] * scales * self.scales
 
 
 class Fp8Linear(QuantisedLinear):
@@ -69,7 +71,7 @@ class Fp8Linear(QuantisedLinear):
     def encode(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         # A power of two is exact in every dtype that the model may be cast to.
         scale = _scale(weight, self.LARGEST, (0, 1)).log2().ceil().exp2().clamp(min=2**-24)
-        return (_wide(weight) / scale).to(self.DTYPE), scale.to(weight.dtype)
+        return (_upcast(weight) / scale).to(self.DTYPE), scale.to(weight.dtype)
 
     def prepare(self) -> None:
         too_old = self.codes.is_cuda and torch.cuda.get_device_capability() < (8, 9)
@@ -81,7 +83,7 @@ class Fp8Linear(QuantisedLinear):
         if not self.has_kernel:
             return F.linear(codes.to(scale.dtype), self.codes.to(scale.dtype)) * scale * self.scales
         scales = scale.reshape(()), self.scales.float().reshape(())
-        return torch._scaled_mm(codes, self.codes.T, *scales, out_dtype=rows.dtype)
+        return names.scaled_mm(codes, self.codes.T, *scales, out_dtype=rows.dtype)
 
 
 def unpack_int4(codes: Tensor) -> Tensor:
@@ -91,8 +93,8 @@ def unpack_int4(codes: Tensor) -> Tensor:
 
 @torch.library.custom_op("crosspath::int4_linear", mutates_args=())
 def int4_linear(rows: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-    """One op in an exported graph, for a compiler to match. As written here, it widens."""
-    return _widened_int4_linear(rows, codes, scales)
+    """One op in an exported graph, for a compiler to match. As written here, it upcasts."""
+    return _upcast_int4_linear(rows, codes, scales)
 
 
 @int4_linear.register_fake
@@ -100,7 +102,7 @@ def _(rows: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
     return rows.new_empty(rows.shape[0], codes.shape[0])
 
 
-def _widened_int4_linear(rows: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+def _upcast_int4_linear(rows: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
     groups = (unpack_int4(codes).to(scales.dtype) - 8).unflatten(1, (scales.shape[1], -1))
     return F.linear(rows, (groups * scales[..., None]).flatten(1))
 
@@ -108,7 +110,7 @@ def _widened_int4_linear(rows: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
 class Int4Linear(QuantisedLinear):
     def encode(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         self.group = _SMALL_GROUP if self.in_features % GROUP else GROUP
-        groups = _wide(weight).unflatten(1, (-1, self.group))
+        groups = _upcast(weight).unflatten(1, (-1, self.group))
         scales = _scale(groups, 7.5, -1).to(weight.dtype)
         codes = ((groups / scales).round().clamp(-8, 7) + 8).to(torch.uint8).flatten(1)
         return codes[:, 0::2] | codes[:, 1::2] << 4, scales[..., 0]
@@ -121,13 +123,9 @@ class Int4Linear(QuantisedLinear):
         if self.has_kernel:
             if on_gpu:
                 tiles = 8 if self.group == GROUP else 2
-                weights = torch._convert_weight_to_int4pack(
-                    self.codes << 4 | self.codes >> 4, tiles
-                )
+                weights = names.pack_int4(self.codes << 4 | self.codes >> 4, tiles)
             else:
-                weights = torch._convert_weight_to_int4pack_for_cpu(
-                    unpack_int4(self.codes).int(), 1
-                )
+                weights = names.pack_int4_for_cpu(unpack_int4(self.codes).int(), 1)
             self.packed = weights, torch.stack([self.scales.T, 0 * self.scales.T], -1).contiguous()
 
     def multiply(self, rows: Tensor) -> Tensor:
@@ -135,8 +133,8 @@ class Int4Linear(QuantisedLinear):
         if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
             return int4_linear(rows, self.codes, self.scales)
         if self.packed is None:
-            return _widened_int4_linear(rows, self.codes, self.scales)
-        kernel = torch._weight_int4pack_mm if rows.is_cuda else torch._weight_int4pack_mm_for_cpu
+            return _upcast_int4_linear(rows, self.codes, self.scales)
+        kernel = names.int4_mm if rows.is_cuda else names.int4_mm_for_cpu
         return kernel(rows.contiguous(), self.packed[0], self.group, self.packed[1])
 
 
@@ -148,19 +146,19 @@ def quantise(module: nn.Module, scheme: str) -> tuple[int, int]:
     alignment = _SMALL_GROUP if scheme == "int4" else _ALIGNMENT
     made: dict[nn.Module, nn.Module | None] = {}
     for parent in list(module.modules()):
-        for name, child in list(parent._modules.items()):
+        for name, child in list(names.registries(parent)[2].items()):
             # Transformers' Conv1D is a linear layer with its weight transposed.
             is_conv1d = type(child).__name__ == "Conv1D" and hasattr(child, "nf")
             if type(child) is not nn.Linear and not is_conv1d:
                 continue
-            layer: torch.nn.Linear = child  # type: ignore[assignment]
+            layer: torch.nn.Linear = child
             if layer not in made:
                 weight = layer.weight.T.contiguous() if is_conv1d else layer.weight
                 fits = not (weight.shape[0] % _ALIGNMENT or weight.shape[1] % alignment)
                 made[layer] = (
                     _SCHEMES[scheme](weight, layer.bias).train(layer.training) if fits else None
                 )
-            parent._modules[name] = made[layer] or layer
+            parent.add_module(name, made[layer] or layer)
     return sum(new is not None for new in made.values()), len(made)
 
 

@@ -7,6 +7,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from crosspath.capture.internals.names import registries
 from crosspath.models.workload.tree import leaves, map_tensors, tensors
 
 SCALARS = (bool, int, float, str, type(None))
@@ -30,7 +31,7 @@ def write_slot(module: nn.Module, name: str, value: Any) -> None:
     prefix, _, attribute = name.rpartition(".")
     owner = module.get_submodule(prefix)
     # setattr would refuse a traced tensor as a parameter, and register a stray Parameter.
-    for registry in (owner._parameters, owner._buffers):
+    for registry in registries(owner)[:2]:
         if attribute in registry:
             registry[attribute] = value
             return

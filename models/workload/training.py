@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from crosspath.errors import CrosspathError
+from crosspath.base.errors import CrosspathError
 from crosspath.models.workload.tree import leaves
 
 GRADIENT = "gradient of "

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from crosspath.errors import CrosspathError, suggest
-from crosspath.models.workload.recipe import Recipe, refuse_unknown_params
+from crosspath.base.cases import Recipe, refuse_unknown_params
+from crosspath.base.errors import CrosspathError, suggest
 from crosspath.models.workload.workload import Inputs
 
 _CONTRACT = "it must return (module, args) or (module, args, kwargs)"

@@ -11,10 +11,10 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from crosspath.base.sharding import Sharding
 from crosspath.models.workload.slots import read_slot
 from crosspath.models.workload.training import GRADIENT, Trained, with_gradients
 from crosspath.models.workload.tree import leaves, tensors
-from crosspath.ranks.sharding import Sharding
 
 # Everything that a call returned or changed, by name: "output['logits']", "self.total", "input x".
 Outcome = dict[str, Tensor | str | None]

@@ -12,10 +12,11 @@ import onnxruntime as ort
 import onnxscript.optimizer  # noqa: F401  (loaded now, so that it is not counted as compiling)
 import torch
 
+from crosspath.base.errors import UnsupportedDtype, first_line
+from crosspath.base.notices import notice
 from crosspath.capture.kernels.onnx_kernels import OnnxKernels, mark_nodes
 from crosspath.capture.kernels.onnx_work import read_profile
 from crosspath.capture.kernels.watching import repeated
-from crosspath.errors import first_line
 from crosspath.paths import exported, varying
 from crosspath.paths.contract import (
     CallFacts,
@@ -34,20 +35,24 @@ from crosspath.paths.onnx.in_place import scatters_in_place
 from crosspath.paths.onnx.providers import CPU_PROVIDER, choose_provider
 from crosspath.paths.onnx.translation import input_name, on_cpu, write_onnx
 
+CAPABILITIES = {
+    "compiler": "onnx",
+    "exports": True,
+    "more_variants": "any",
+    "no_ranks": "standard ONNX has no collective ops, so it cannot take --ranks",
+    "compile_effort": 3,
+    "weight_copies": 3,
+}
 VARIANTS = {
     "onnx": {
         "summary": "ONNX Runtime, on the exported graph",
         "default_on": ("cpu", "cuda"),
         "strategy": "static",
-        "compile_effort": 3,
-        "weight_copies": 3,
     },
     "onnx:dynamic": {
         "summary": "one graph, with the axes that change left open",
         "strategy": "dynamic",
         "shapes_only": True,
-        "compile_effort": 3,
-        "weight_copies": 3,
     },
 }
 _CPP_FUNCTION = re.compile(r"/\S+:\d+ [^()]*\([^()]*\)( const)?( \[with [^]]*])? ")
@@ -138,7 +143,9 @@ class Onnx(Compiled):
         if provider.caveat:
             facts.notes.append(provider.caveat)
         if any(node.name.startswith("InsertedPrecisionFreeCast") for node in self._nodes):
-            facts.notes.append("widens float16 to float32 for ops that have no float16 kernel")
+            facts.notices.append(
+                notice("upcasts", dtype="float16", ops="ops that have no float16 kernel")
+            )
         if copied := len(self._signature.fed_back) - len(self._in_place):
             facts.notes.append(f"copies {copied} of its changed tensors whole on each call")
         if baked := exported.baked_inputs(self._workload, self._example):
@@ -208,7 +215,7 @@ class Onnx(Compiled):
         except Exception as error:
             if "NOT_IMPLEMENTED" in str(error) or "Type 'tensor(bfloat16)'" in str(error):
                 why = f"ONNX Runtime lacks a kernel in {self._target.dtype}: {_plain(error)}"
-                raise Unsupported(why) from error
+                raise UnsupportedDtype(why) from error
             raise
         names = [[x.name for x in xs] for xs in (session.get_inputs(), session.get_outputs())]
         self._inputs = dict(zip(names[0], session.get_input_memory_infos(), strict=True))

@@ -11,7 +11,7 @@ import onnxruntime as ort
 import psutil
 import torch
 
-from crosspath.errors import first_line
+from crosspath.base.errors import UnsupportedDtype, first_line
 from crosspath.paths.contract import Target, Unsupported
 
 CPU_PROVIDER = "CPUExecutionProvider"
@@ -96,7 +96,7 @@ class WebGpu(Provider):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         if target.dtype not in ("float32", "float16"):
-            raise Unsupported(
+            raise UnsupportedDtype(
                 f"WebGPU has no {target.dtype}; use float16 or float32, or install onnxruntime-gpu "
                 "in place of onnxruntime"
             )

@@ -8,11 +8,11 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
-from crosspath.errors import first_line
+from crosspath.base.errors import Explained, first_line
+from crosspath.capture.internals.names import OpOverload
 from crosspath.paths.contract import Unsupported
 from crosspath.paths.exported import list_ops, source_of
-from crosspath.paths.onnx.narrow_products import TRANSLATIONS
-from crosspath.workers.messages import Explained
+from crosspath.paths.onnx.low_precision import TRANSLATIONS
 
 
 def input_name(position: int) -> str:
@@ -52,7 +52,7 @@ def _explain(error: BaseException, program: ExportedProgram) -> Exception:
     # The exporter stops at the first; no op from outside PyTorch has a translation either.
     sites: dict[str, list[str | None]] = defaultdict(list, {untranslated[1].replace(".", "::"): []})
     for node in program.graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload):
+        if isinstance(node.target, OpOverload):
             name = node.target.name().partition(".")[0]
             if name in sites or not name.startswith(("aten", "prims", "torchvision", "quantized")):
                 sites[name].append(source_of(node))

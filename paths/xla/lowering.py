@@ -11,15 +11,15 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from crosspath.capture.kernels.fx_ops import all_nodes
-from crosspath.errors import first_line
+from crosspath.base.errors import Explained, first_line
+from crosspath.capture.internals.fx_ops import all_nodes
+from crosspath.capture.internals.names import OperatorBase
 from crosspath.paths.contract import Unsupported
 from crosspath.paths.exported import list_ops, source_of
 from crosspath.paths.xla import rules
 from crosspath.paths.xla.arrays import jax_dtype
 from crosspath.paths.xla.table import Array, CannotLower, Op, Rule, compute_dtype, find_rule
 from crosspath.paths.xla.user_rules import ops_with_user_rules
-from crosspath.workers.messages import Explained
 
 _COND = torch.ops.higher_order.cond
 
@@ -113,7 +113,7 @@ def _refuse_what_has_no_rule(nodes: list[fx.Node]) -> None:
     missing: dict[str, list[str | None]] = defaultdict(list)
     writing: dict[str, list[str | None]] = defaultdict(list)
     for node in nodes:
-        is_op = isinstance(node.target, torch._ops.OperatorBase) and node.target is not _COND
+        is_op = isinstance(node.target, OperatorBase) and node.target is not _COND
         if node.meta.get("unbacked_bindings") and node.target is not _COND:
             unshaped[str(node.target)].append(source_of(node))
         elif is_op and str(node.target).startswith("auto_functionalized"):

@@ -8,8 +8,10 @@ import numpy
 import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from crosspath.capture.kernels.collective_ops import NAMESPACE
+from crosspath.base.sharding import SEQUENCE_AXIS
+from crosspath.capture.internals.collective_ops import NAMESPACE
 from crosspath.capture.kernels.hlo_kernels import HloKernels
+from crosspath.models.workload.splitting import split_inputs, split_module
 from crosspath.paths.contract import (
     Compiled,
     Inputs,
@@ -22,8 +24,6 @@ from crosspath.paths.contract import (
 from crosspath.paths.xla.arrays import to_jax
 from crosspath.paths.xla.path import Bound, Program, Xla, find_device
 from crosspath.paths.xla.table import Array, rule
-from crosspath.ranks.sharding import SEQUENCE_AXIS
-from crosspath.ranks.splitting import split_inputs, split_module
 
 _AXIS = "ranks"
 _MIXED_LAUNCHES = "the profiler mixes the launches of all the mesh's GPUs"

@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import torch
 
+from crosspath.base.errors import first_line
+from crosspath.base.notices import notice
 from crosspath.capture import launches
 from crosspath.capture.kernels import hlo_text
 from crosspath.capture.kernels.hlo_kernels import HloKernels
 from crosspath.capture.kernels.hlo_thunks import thunk_times
-from crosspath.errors import first_line
-from crosspath.measure.memory import release_free_memory
 from crosspath.models.workload.training import cotangent
 from crosspath.paths import exported, varying
 from crosspath.paths.buckets import Padded
@@ -33,21 +33,26 @@ from crosspath.paths.contract import (
 from crosspath.paths.xla.arrays import to_jax, to_torch
 from crosspath.paths.xla.gradients import training_step
 from crosspath.paths.xla.lowering import Lowering
+from crosspath.runtime.memory import release_free_memory
 
+CAPABILITIES = {
+    "compiler": "xla",
+    "exports": True,
+    "more_variants": "declared",
+    "ranks": "mesh",
+    "compile_effort": 2,
+    "weight_copies": 2.5,
+}
 VARIANTS = {
     "xla": {
         "summary": "JAX and XLA, through crosspath's lowering of the exported graph",
         "default_on": ("cpu", "cuda"),
         "strategy": "static",
-        "compile_effort": 2,
-        "weight_copies": 2.5,
     },
     "xla:buckets": {
         "summary": "pads the axes that change to a power of two, so that fewer shapes compile",
         "strategy": "buckets",
         "shapes_only": True,
-        "compile_effort": 2,
-        "weight_copies": 2.5,
     },
 }
 
@@ -71,6 +76,8 @@ class Bound:
 
 
 class Xla(Compiled):
+    estimates_gpu_memory = True
+
     def __init__(self, workload: Workload, target: Target) -> None:
         self._workload, self._target = workload, target
         self._device = find_device(target.device)
@@ -129,7 +136,7 @@ class Xla(Compiled):
             and self._device.platform == "cpu"
             and any(map(hlo_text.multiplies_in_float32, texts))
         ):
-            facts.notes.append(f"widens {self._target.dtype} to float32 for matrix products")
+            facts.notices.append(notice("upcasts", dtype=self._target.dtype, ops="matmuls"))
         return facts
 
     def latest_call(self) -> CallFacts:

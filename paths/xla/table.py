@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import torch
 
+from crosspath.capture.internals.names import OpOverload
 from crosspath.paths.xla.arrays import jax_dtype
 from crosspath.paths.xla.user_rules import USER_RULES
 
@@ -93,7 +94,7 @@ def rule(
 
 
 def find_rule(target: Any) -> Rule | None:
-    if not isinstance(target, torch._ops.OpOverload):
+    if not isinstance(target, OpOverload):
         return None
     names = str(target), str(target.overloadpacket)
     if function := USER_RULES.get(names[0]) or USER_RULES.get(names[1]):
@@ -102,11 +103,11 @@ def find_rule(target: Any) -> Rule | None:
 
 
 def compute_dtype(dtype: Any) -> Any:
-    is_narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
-    return jnp.float32 if is_narrow else dtype
+    is_low_precision = jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
+    return jnp.float32 if is_low_precision else dtype
 
 
-def widened(x: Array) -> Array:
+def upcast(x: Array) -> Array:
     return x.astype(compute_dtype(x.dtype))
 
 

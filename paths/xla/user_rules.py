@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from crosspath.capture.internals.names import OpOverload, OpOverloadPacket
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # By "library.name", or by "library.name.overload".
@@ -28,13 +30,13 @@ def jax_rule(op: Any) -> Callable[[Function], Function]:
     return register
 
 
-def ops_with_user_rules() -> list[torch._ops.OpOverload]:
+def ops_with_user_rules() -> list[OpOverload]:
     found = [_resolve(name.replace(".", "::", 1)) for name in USER_RULES]
     return [overload for op in found for overload in _overloads(op)]
 
 
-def _overloads(op: Any) -> list[torch._ops.OpOverload]:
-    if isinstance(op, torch._ops.OpOverload):
+def _overloads(op: Any) -> list[OpOverload]:
+    if isinstance(op, OpOverload):
         return [op]
     return [getattr(op, name) for name in op.overloads()]
 
@@ -42,7 +44,7 @@ def _overloads(op: Any) -> list[torch._ops.OpOverload]:
 def _resolve(op: Any) -> Any:
     if isinstance(op, torch.library.CustomOpDef):
         op = op._qualname
-    if isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(op, OpOverload | OpOverloadPacket):
         return op
     if not isinstance(op, str) or "::" not in op:
         raise TypeError(

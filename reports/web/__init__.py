@@ -10,10 +10,10 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from crosspath.records import Run
-from crosspath.reports import figures
+from crosspath.base.records import Run
+from crosspath.base.text import listing, plural, printable
 from crosspath.reports.across_runs import Column
-from crosspath.reports.document import Block, printable
+from crosspath.reports.document import Block
 from crosspath.reports.web.sections import Contents
 
 _MOST_MODELS_NAMED = 3
@@ -21,11 +21,7 @@ _MOST_MODELS_NAMED = 3
 
 def report(runs: Sequence[Run], sides: Sequence[Column], by: str) -> str:
     models = list(dict.fromkeys(row.model for run in runs for row in run.results))
-    named = (
-        figures.plural(len(models), "model")
-        if models[_MOST_MODELS_NAMED:]
-        else figures.listing(models)
-    )
+    named = plural(len(models), "model") if models[_MOST_MODELS_NAMED:] else listing(models)
     return _page(title=named, sections=Contents(runs, sides, by).sections())
 
 

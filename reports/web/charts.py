@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from crosspath.kernel_records import Kernel
-from crosspath.records import Interval, RunResult, ShapesResult
+from crosspath.base.kernel_records import Kernel
+from crosspath.base.records import Interval, RunResult, ShapesResult
+from crosspath.base.text import plural
 from crosspath.reports import figures
 from crosspath.reports import kernel_words as words
-from crosspath.reports.figures import plural, significant
+from crosspath.reports.figures import significant
 
 _MOST_TICKS = 6
 _PADDING = 1.5
@@ -104,23 +105,23 @@ def latency(rows: Sequence[RunResult], series: Sequence[str]) -> Bars:
 
 def compile_time(rows: Sequence[RunResult], series: Sequence[str]) -> Bars:
     bars = []
-    for row in (row for row in rows if row.path != "eager" and row.compile_s != 0):
+    for row in (row for row in rows if row.compiler != "eager" and row.compile_s != 0):
         text, extent = f"missing: {why_missing(row, 'compile_s')}", None
         if seconds := row.compile_s:
             extent = Interval(seconds, seconds, seconds)
-            text = f"{figures.seconds(seconds)}{'*' * bool(row.compile_overlapped)}, {_repaid(row)}"
+            text = f"{figures.seconds(seconds)}{'*' * bool(row.compile_overlapped)}, {_break_even(row)}"
         bars.append(Bar(row.path, series.index(row.path), text, extent, row.status != "ok"))
-    caption = "Compile time. Payback is an estimate: that time over what a call saves on eager."
+    caption = "Compile time. Break-even is an estimate: that over what each call saves."
     overlapped = any(row.compile_s and row.compile_overlapped for row in rows)
     return Bars(f"{caption} {figures.OVERLAPPED}" if overlapped else caption, bars)
 
 
-def _repaid(row: RunResult) -> str:
+def _break_even(row: RunResult) -> str:
     if row.payback_calls:
-        return f"repaid in about {row.payback_calls:,} calls"
+        return f"break-even after about {row.payback_calls:,} calls"
     if row.versus_eager:
-        return "never repaid: not faster than eager"
-    return f"payback missing: {why_missing(row, 'versus_eager')}"
+        return "no break-even: not faster than eager"
+    return f"break-even missing: {why_missing(row, 'versus_eager')}"
 
 
 def roofline(rows: Sequence[RunResult], series: Sequence[str]) -> Plot | None:

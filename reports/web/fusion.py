@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from crosspath.kernel_records import Kernel
-from crosspath.records import RunResult
+from crosspath.base.kernel_records import Kernel
+from crosspath.base.records import RunResult
+from crosspath.base.text import printable
 from crosspath.reports import code_page, fusion_page
 from crosspath.reports import kernel_words as words
-from crosspath.reports.document import Code, printable
+from crosspath.reports.document import Code
 
 
 @dataclass(frozen=True)

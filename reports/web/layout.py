@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from crosspath.records import Run
+from crosspath.base.records import Run
 
 
 @dataclass(frozen=True)

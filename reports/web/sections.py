@@ -1,9 +1,10 @@
 """Which sections a report has, and what goes in each."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from crosspath.records import Run, RunResult
+from crosspath.base.records import Run, RunResult
+from crosspath.base.text import plural
 from crosspath.reports import (
     across_runs,
     breaks_page,
@@ -18,13 +19,15 @@ from crosspath.reports import (
     shapes_page,
 )
 from crosspath.reports import kernel_words as words
-from crosspath.reports.document import Block, Bullets, Folded, Paragraph
-from crosspath.reports.figures import plural
+from crosspath.reports.document import Bullets, Folded, Paragraph
+from crosspath.reports.pages import PAGES
 from crosspath.reports.web import break_sites, charts, summaries
 from crosspath.reports.web.fusion import fusion_map
 from crosspath.reports.web.layout import Answers, Panel, Section, Verdict, Workload
 
 _WITH_KERNELS = ("run", "kernels", "fusion")
+# Any other command's page is a section as it is.
+_LAID_OUT = (*_WITH_KERNELS, "diff", "shapes", "breaks", "portability")
 
 
 class Contents:
@@ -47,8 +50,12 @@ class Contents:
             Section(key, title, list(panels))
             for key, title, panels in (
                 ("verdict", "Verdict", self._verdicts()),
-                ("diff", "Changes", self._whole("diff", diff_page.page)),
-                ("check", "Check", self._whole("check", check_page.page)),
+                ("diff", "Changes", self._whole("diff")),
+                *(
+                    (name, name.capitalize(), self._whole(name))
+                    for name in PAGES
+                    if name not in _LAID_OUT
+                ),
                 ("latency", "Latency", self._latency()),
                 ("compile", "Compile time", self._compile_time()),
                 ("fusion", "Fusion map", self._fusion()),
@@ -64,8 +71,10 @@ class Contents:
     def _of(self, *commands: str) -> list[Workload]:
         return [workload for workload in self.workloads if workload.run.command in commands]
 
-    def _whole(self, command: str, page: Callable[[Run], list[Block]]) -> Iterator[Panel]:
-        return (Panel("", "", page(run)) for run in self.runs if run.command == command)
+    def _whole(self, command: str) -> Iterator[Panel]:
+        return (
+            Panel("", "", PAGES[command].blocks(run)) for run in self.runs if run.command == command
+        )
 
     def _verdicts(self) -> Iterator[Panel]:
         cautions = across_runs.warnings(self.sides)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from crosspath.base.text import assignments, plural
 from crosspath.reports import breaks_page, figures
 from crosspath.reports.advice import advise
 from crosspath.reports.document import Table
-from crosspath.reports.figures import plural
 from crosspath.reports.web.layout import Verdict, Workload
 
 
@@ -48,7 +48,7 @@ def environment_table(environment: dict[str, Any]) -> Table:
             f"{gpu['name']}, driver {gpu.get('driver', '?')}" for gpu in hardware.get("gpus", [])
         ),
         "software": ", ".join(f"{k} {v}" for k, v in environment.get("versions", {}).items()),
-        "settings": figures.assignments(chosen | {"seed": environment.get("seed")}),
-        "allocator": figures.assignments(environment.get("allocator", {})),
+        "settings": assignments(chosen | {"seed": environment.get("seed")}),
+        "allocator": assignments(environment.get("allocator", {})),
     }
     return Table(("what", "as recorded"), [[k, str(v)] for k, v in facts.items() if v], "lw")

@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch import nn
 
-from crosspath.capture.kernels import aten_work
+from crosspath.capture.internals import aten_work
+from crosspath.engine.paths import known_paths
 from crosspath.models import attention, attention_naive, bert, llama, rmsnorm, vit
 from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.contract import Target
-from crosspath.paths.registry import known_paths
 
 PATHS = ["eager", "inductor", "onnx", "xla"]
 M, K, N = 64, 96, 80
@@ -29,7 +29,7 @@ def listing(path, module, args):
         count = compiled.count_kernels(bound).count
         found = compiled.kernels(bound, False)
     finally:
-        for stack in ("_noting", "_effects", "tracing"):
+        for stack in ("_effects", "tracing"):
             if hasattr(compiled, stack):
                 getattr(compiled, stack).close()
     assert len(found.kernels) == count
@@ -45,23 +45,23 @@ def holding(found, line):
     return [k for k in found.kernels if any(at.endswith(f":{line}") for at in k.lines) and k.ops]
 
 
-class ProductThenChain(nn.Module):
+class MatmulThenChain(nn.Module):
     def forward(self, a, b, c):
-        product = a @ b
-        scaled = product * c
+        matmul = a @ b
+        scaled = matmul * c
         return scaled.sin() + c
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_a_product_and_a_chain_match_arithmetic(path):
+def test_a_matmul_and_a_chain_match_arithmetic(path):
     found = listing(
-        path, ProductThenChain(), (torch.randn(M, K), torch.randn(K, N), torch.randn(M, N))
+        path, MatmulThenChain(), (torch.randn(M, K), torch.randn(K, N), torch.randn(M, N))
     )
-    (product,) = [k for k in found.kernels if any(map(aten_work.is_product, k.ops))]
-    assert holding(found, line_of(ProductThenChain, "a @ b")) == [product]
-    assert (product.kind, product.flops) == ("library", 2 * M * K * N)
-    assert (product.bytes_read, product.bytes_written) == (4 * (M * K + K * N), 4 * M * N)
-    chain = [k for k in found.kernels if k is not product]
+    (matmul,) = [k for k in found.kernels if any(map(aten_work.is_matmul, k.ops))]
+    assert holding(found, line_of(MatmulThenChain, "a @ b")) == [matmul]
+    assert (matmul.kind, matmul.flops) == ("library", 2 * M * K * N)
+    assert (matmul.bytes_read, matmul.bytes_written) == (4 * (M * K + K * N), 4 * M * N)
+    chain = [k for k in found.kernels if k is not matmul]
     assert sorted(op for k in chain for op in k.ops) == ["add", "mul", "sin"]
     assert sum(k.flops for k in chain) == 3 * M * N
     # Fused, the chain reads two tensors and writes one. Unfused, it reads five and writes three.
@@ -75,12 +75,12 @@ def test_a_product_and_a_chain_match_arithmetic(path):
 def test_attention_matches_arithmetic(path):
     heads, seq, size = 2, 32, 16
     found = listing(path, *attention.build(dim=heads * size, seq=seq, heads=heads))
-    products = [k for k in found.kernels if any(map(aten_work.is_product, k.ops))]
+    matmuls = [k for k in found.kernels if any(map(aten_work.is_matmul, k.ops))]
     # Torch's fused kernel skips the masked half; the others work all of it out.
     pairs = seq * (seq + 1) // 2 if path in ("eager", "inductor") else seq * seq
-    assert sum(k.flops for k in products) == 4 * heads * pairs * size
+    assert sum(k.flops for k in matmuls) == 4 * heads * pairs * size
     if path != "xla":
-        (fused,) = products
+        (fused,) = matmuls
         each = 4 * heads * seq * size
         assert (fused.bytes_read, fused.bytes_written) == (3 * each, each)
 
@@ -95,17 +95,17 @@ def test_the_score_matrix_makes_traffic_grow_with_the_square():
 
 @pytest.mark.parametrize("path", PATHS[1:])
 @pytest.mark.parametrize(
-    ("block", "sizes", "products"),
+    ("block", "sizes", "matmuls"),
     [(llama, {"seq": 8}, 7), (bert, {"seq": 8}, 6), (vit, {"image": 32}, 7), (rmsnorm, {}, 0)],
     ids=lambda value: getattr(value, "__name__", "").rpartition(".")[2],
 )
-def test_every_op_is_placed_and_only_products_are_credited_with_them(path, block, sizes, products):
+def test_every_op_is_placed_and_only_matmuls_are_credited_with_them(path, block, sizes, matmuls):
     found = listing(path, *block.build(dim=64, **sizes))
     assert found.placed_ops and not found.loose_ops
-    credited = [k for k in found.kernels if any(map(aten_work.is_product, k.ops))]
+    credited = [k for k in found.kernels if any(map(aten_work.is_matmul, k.ops))]
     attends = [k for k in credited if "attention" in " ".join(k.ops)]
-    assert len(credited) - len(attends) == products
-    assert len(attends) in ((1, 2) if products else (0,))  # fused, or as its two products
+    assert len(credited) - len(attends) == matmuls
+    assert len(attends) in ((1, 2) if matmuls else (0,))  # fused, or as its two matmuls
     assert all(k.kind == "library" for k in credited)
 
 
@@ -154,7 +154,7 @@ def test_kernels_on_both_sides_of_a_break_come_in_order():
     assert {"wrapper-1.py", "wrapper-2.py", "graph-1.fx", "graph-2.fx"} <= found.files.keys()
 
 
-def test_noting_changes_nothing_in_the_wrapper_but_comments():
+def test_annotating_changes_nothing_in_the_wrapper_but_comments():
     from torch._inductor.utils import run_and_get_code
 
     def code(text):
@@ -188,10 +188,10 @@ class Residual(nn.Module):
 
 
 @pytest.mark.parametrize("path", ["onnx", "xla"])
-def test_a_product_is_not_taken_for_another_that_is_added_to_it(path):
+def test_a_matmul_is_not_taken_for_another_that_is_added_to_it(path):
     found = listing(path, Residual(), (torch.randn(1, 16, 8, 8),))
-    products = [k for k in found.kernels if any(map(aten_work.is_product, k.ops))]
-    assert [(k.modules[0], k.flops) for k in products] == [
+    matmuls = [k for k in found.kernels if any(map(aten_work.is_matmul, k.ops))]
+    assert [(k.modules[0], k.flops) for k in matmuls] == [
         ("mix", 2 * 64 * 16 * 64),
         ("proj", 2 * 64 * 64 * 64),
     ]

@@ -5,14 +5,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from crosspath.base.chips import CHIPS
+from crosspath.base.kernel_records import Kernel
+from crosspath.capture.drafts import Draft, Origin
 from crosspath.capture.kernels import matching
-from crosspath.capture.kernels.chips import CHIPS
-from crosspath.capture.kernels.drafts import Draft, Origin
 from crosspath.capture.kernels.hlo_kernels import HloKernels
 from crosspath.capture.launches import Launch, span_finder
-from crosspath.kernel_records import Kernel
+from crosspath.engine.recipes import parse_recipe
 from crosspath.models.workload.making import Maker
-from crosspath.models.workload.recipe import parse_recipe
 from crosspath.paths import exported
 from crosspath.paths.contract import Target
 from crosspath.paths.xla.lowering import Lowering
@@ -36,10 +36,10 @@ def replay(name, monkeypatch, whole=True):
     return found.kernels
 
 
-def test_merged_and_split_products_are_credited_to_the_kernel_that_multiplies(monkeypatch):
-    products = [k for k in replay("llama", monkeypatch) if "linear" in k.ops]
-    assert all(k.name.startswith("gemm_fusion") for k in products)
-    assert [k.modules for k in products] == [
+def test_merged_and_split_matmuls_are_credited_to_the_kernel_that_multiplies(monkeypatch):
+    matmuls = [k for k in replay("llama", monkeypatch) if "linear" in k.ops]
+    assert all(k.name.startswith("gemm_fusion") for k in matmuls)
+    assert [k.modules for k in matmuls] == [
         ["query", "key", "value"],
         ["out"],
         ["mlp.gate", "mlp.up"],

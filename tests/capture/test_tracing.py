@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from crosspath.capture import patching
-from crosspath.capture.compile_options import CompileOptions
+from crosspath.base.errors import CrosspathError
+from crosspath.capture.internals import patching
+from crosspath.capture.internals.compile_options import CompileOptions
 from crosspath.capture.sites import site_at
 from crosspath.capture.tracing import Tracing
-from crosspath.errors import CrosspathError
 
 LOGGER = logging.getLogger("model")
 
@@ -139,7 +139,7 @@ def test_recompiles_name_their_guard_and_the_limit_is_not_a_break():
     tracing = trace(lambda x: x.sin(), *calls, dynamic=False, recompile_limit=2)
     assert (tracing.graphs, tracing.breaks()) == (2, [])
     assert (
-        "size mismatch" in tracing.recompiles[0] and "after 2 compiles" in tracing.limit_warning()
+        "size mismatch" in tracing.recompiles[0] and tracing.limit_notice().figures["compiles"] == 2
     )
 
 

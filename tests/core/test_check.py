@@ -10,8 +10,8 @@ import torch
 
 import crosspath
 from crosspath import CrosspathError
-from crosspath.config import find_config
-from crosspath.gate.baseline import read_baseline
+from crosspath.engine.config import find_config
+from crosspath.storage.baseline import read_baseline
 
 FORWARD = """
 def forward(self, x):

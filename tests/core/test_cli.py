@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from crosspath import machine
+from crosspath.runtime import machine
 
 STORED = Path(__file__).parent.parent / "data" / "run-format-1.json"
 BAD_FLAGS = [

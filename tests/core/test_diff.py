@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from crosspath import CrosspathError, diff, load, report
-from crosspath.differences.source import code_diff, meaning
-from crosspath.measure import stats
-from crosspath.records import Interval
+from crosspath.base import stats
+from crosspath.base.notices import notice
+from crosspath.base.records import Interval
+from crosspath.commands.diff.source import code_diff, meaning
 
 DATA = Path(__file__).parent.parent / "data"
 
@@ -66,11 +67,11 @@ def test_the_machines_drift_is_told_from_the_models(model, machine, kinds):
     assert diff(before, after).passed == ("slower" not in kinds)
 
 
-def timed(calls, warnings=()):
+def timed(calls, notices=()):
     """A run with these calls on every path, while the fixed work stands still."""
     run = stored("cpu-quiet")
     for row in run.results:
-        row.samples_ms, row.warnings = [[call] for call in calls], list(warnings)
+        row.samples_ms, row.notices = [[call] for call in calls], list(notices)
         row.latency_ms = stats.latency(row.samples_ms)
     return run
 
@@ -90,7 +91,7 @@ def test_long_calls_that_scatter_prove_no_change():
 
 
 def test_a_disturbed_run_cannot_be_the_slower_one_unless_its_calls_are_short():
-    warning = ["disturbed: other processes kept 1.2 cores busy during timing"]
+    warning = [notice("disturbed", cores=1.2)]
     assert found(timed([40] * 5), timed([80] * 5, warning)) == set()
     assert found(timed([80] * 5, warning), timed([40] * 5)) == set()
     assert not diff(timed([40] * 5, warning), timed([80] * 5)).passed

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from crosspath import CrosspathError, load
-from crosspath.config import find_config
-from crosspath.gate.baseline import read_baseline
+from crosspath.engine.config import find_config
+from crosspath.storage.baseline import read_baseline
 
 DATA = Path(__file__).parent.parent / "data"
 READERS = {

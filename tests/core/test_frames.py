@@ -2,7 +2,7 @@
 
 import pytest
 
-from crosspath import frames
+from crosspath.base import frames
 
 CLONE, PARTS = "/src/crosspath", ("capture", "models", "paths", "reports")
 SITE = f"{CLONE}/.venv/lib/python3.11/site-packages"

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 import crosspath
-from crosspath.kernel_records import Kernel, Roofline
-from crosspath.measure import limits
-from crosspath.records import Interval, RunResult
+from crosspath.base.kernel_records import Kernel, Roofline
+from crosspath.base.records import Interval, RunResult
+from crosspath.engine import limits
 
 FORWARD = """
 def forward(self, x):

@@ -1,10 +1,10 @@
 import crosspath
-from crosspath.kernel_records import Kernel
-from crosspath.lock_in.answers import Evidence
-from crosspath.lock_in.runner import command_for_gpu
-from crosspath.measure.runner import confirm_no_library
-from crosspath.records import Interval, RunResult
-from crosspath.settings import read_options
+from crosspath.base.kernel_records import Kernel
+from crosspath.base.records import Interval, RunResult
+from crosspath.commands.portability.answers import Evidence
+from crosspath.commands.portability.command import command_for_gpu
+from crosspath.engine.ratios import confirm_no_library
+from crosspath.engine.settings import read_options
 
 CUSTOM_OP = """
 @torch.library.custom_op("mine::squash", mutates_args=())
@@ -55,11 +55,11 @@ def gpu_row(path, milliseconds, *kernels):
 
 
 def test_time_is_shared_out_by_who_made_each_kernel():
-    product = {"name": "mm", "kind": "library", "library": "cuBLAS", "time_ms": 5.0}
+    matmul = {"name": "mm", "kind": "library", "library": "cuBLAS", "time_ms": 5.0}
     fused = {"name": "triton_0", "kind": "generated", "language": "triton", "time_ms": 2.0}
     memset = {"name": "Memset", "kind": "copy", "part_of": 1, "time_ms": 1.0}
-    default = gpu_row("inductor", 8.0, product, memset, fused)
-    only = gpu_row("inductor:triton-only", 10.0, fused, product)
+    default = gpu_row("inductor", 8.0, matmul, memset, fused)
+    only = gpu_row("inductor:triton-only", 10.0, fused, matmul)
     confirm_no_library(only)
     routes = dict.fromkeys(("onnx", "stablehlo", "tpu"), (True, "whole"))
     shares, cost, *_ = Evidence([default, only], [], routes, "").answers()

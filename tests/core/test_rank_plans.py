@@ -6,12 +6,15 @@ import pytest
 import torch
 
 import crosspath
+from crosspath.base.errors import CrosspathError
 from crosspath.capture.kernels.hlo_collectives import exchanges_in
 from crosspath.capture.kernels.hlo_text import parse
-from crosspath.errors import CrosspathError
-from crosspath.measure.builder import Builder, check_settings
+from crosspath.engine.paths import known_paths
+from crosspath.engine.settings import read_options
 from crosspath.models import llama, llama_tp
-from crosspath.settings import read_options
+from crosspath.runtime.requests.building import Build, MakePlan
+from crosspath.worker import building
+from crosspath.worker.devices import check_gpu
 
 TWO_LAYERS = """
 class Net(nn.Sequential):
@@ -36,9 +39,10 @@ def plan_for(project, monkeypatch):
     def build(plan, given="x", ranks=2):
         project.write("split_net.py", TWO_LAYERS.format(plan=plan, given=given))
         settings = read_options({"ranks": ranks, "device": "cpu"})
-        builder = Builder(lambda stage: None, *settings.recipes("split_net.py"), settings)
-        builder.build(project.root / "snapshot")
-        return builder.plan("cpu", project.root / "reference")
+        case = settings.case(*settings.recipes("split_net.py"), known_paths()["eager"], "cpu")
+        builder = building.Builder(lambda stage: None, case)
+        building.build(builder, Build(snapshot=project.root / "snapshot"))
+        return building.make_plan(builder, MakePlan("cpu", project.root / "reference"))
 
     with torch.no_grad():
         yield build
@@ -100,9 +104,9 @@ def test_more_ranks_than_gpus_are_refused(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
-    check_settings(read_options({"ranks": 2, "device": "cuda"}))
+    check_gpu("cuda", 2)
     with pytest.raises(CrosspathError, match="needs 2 GPUs from cuda:1 on, and torch sees 1"):
-        check_settings(read_options({"ranks": 2, "device": "cuda:1"}))
+        check_gpu("cuda:1", 2)
 
 
 def test_unsplit_the_block_is_the_llama_layer():

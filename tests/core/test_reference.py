@@ -1,10 +1,11 @@
 import torch
 from torch import nn
 
-from crosspath.measure.reference import Oracle
+from crosspath.base.notices import notice
 from crosspath.models.workload.snapshot import save_snapshot
 from crosspath.models.workload.workload import Effects, Inputs, Workload
 from crosspath.paths.contract import Target
+from crosspath.worker.reference import Oracle
 
 
 class Net(nn.Module):
@@ -42,9 +43,9 @@ def test_a_reference_other_than_float64_is_named(tmp_path):
 
 def test_a_row_says_when_its_check_is_weaker_than_float64(tmp_path):
     empty = reference_of(tmp_path, lambda _, x: x[x > 99])
-    assert empty.remarks() == ["every output is empty, so only shapes and dtypes are checked"]
+    assert empty.notices() == [notice("empty-outputs")]
     reshaped = reference_of(tmp_path, lambda _, x: x[x + 1e-10 == x], torch.arange(3.0))
-    assert "the reference for output is eager" in reshaped.remarks()[0]
+    assert reshaped.notices()[0] == notice("shape-by-rounding", output="output")
 
 
 def test_state_is_found_however_it_is_written(tmp_path):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import crosspath
-from crosspath import machine
+from crosspath.runtime import machine
 
 FAULTY = """
 from crosspath.paths.eager import Eager

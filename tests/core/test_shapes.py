@@ -1,9 +1,9 @@
 import pytest
 
 import crosspath
-from crosspath.models.workload.recipe import parse_recipes
-from crosspath.sweep.runner import sweep_steps
-from crosspath.sweep.traces import default_steps, room_for_largest
+from crosspath.commands.shapes import sweep_steps
+from crosspath.engine.recipes import parse_recipes
+from crosspath.worker.sweep_sizes import default_steps, room_for_largest
 
 ROWWISE = """
 class Net(nn.Module):

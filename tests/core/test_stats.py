@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from crosspath.measure import stats
+from crosspath.base import stats
 
 
 def rounds(scale, seed, drift=0.3):

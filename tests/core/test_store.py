@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from crosspath import CrosspathError, load, report
-from crosspath.store import RunFolder, load_all, to_json
+from crosspath.storage.runs import RunFolder, load_all, to_json
 
 DATA = Path(__file__).parent.parent / "data"
 STORED = DATA / "run-format-1.json"

@@ -3,14 +3,16 @@ import json
 import pytest
 
 import crosspath
-from crosspath.suites import share_of
+from crosspath.engine.settings import read_options
 
 SMALL = ("--set", "dim=16", "--set", "seq=4", "--paths", "eager", "--device", "cpu")
 
 
 def test_shards_cover_each_model_once():
-    shards = [share_of("abcde", (index, 3)) for index in (1, 2, 3)]
-    assert shards == [["a", "d"], ["b", "e"], ["c"]]
+    shards = [
+        read_options({"shard": f"{index}/2"}).recipes(["mlp", "vit", "t5"]) for index in (1, 2)
+    ]
+    assert [[recipe.name for recipe in shard] for shard in shards] == [["mlp", "t5"], ["vit"]]
 
 
 @pytest.mark.parametrize("options", [{"shard": "0/2"}, {"shard": "1/3"}, {"resume": True}])

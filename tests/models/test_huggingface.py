@@ -8,12 +8,15 @@ import torch
 import transformers as hf
 from safetensors.torch import save_file
 
+import crosspath
 from crosspath import CrosspathError
-from crosspath.measure.runner import run_recipes
+from crosspath.base.cases import Case
+from crosspath.engine.paths import known_paths
+from crosspath.engine.recipes import parse_recipes, with_loading_options
 from crosspath.models.workload.making import Maker
-from crosspath.models.workload.recipe import parse_recipes, with_loading_options
-from crosspath.settings import Settings, read_options
-from crosspath.sweep.builder import SweepBuilder
+from crosspath.reports.notices import sentence
+from crosspath.runtime.requests.building import Build
+from crosspath.worker.building import Builder, build
 
 ENCODER = {
     "hidden_size": 16,
@@ -118,7 +121,7 @@ def test_fewer_layers_keep_the_checkpoints_first_ones_and_more_are_refused():
     saved = save("T5ForConditionalGeneration", weights=True).state_dict()
     cut = maker({"layers": 1})
     kept = cut.make().module.state_dict()
-    assert len(kept) < len(saved) and cut.notes == []
+    assert len(kept) < len(saved) and cut.notices == []
     torch.testing.assert_close(kept, {name: saved[name] for name in kept})
     with pytest.raises(CrosspathError, match=r"(?s)stack of 2.*--random-weights"):
         maker({"layers": 3}).make()
@@ -130,7 +133,7 @@ def test_weights_that_the_checkpoint_lacks_are_named():
     save("BertForMaskedLM")
     headless = maker()
     headless.make()
-    assert "the checkpoint lacks are random: cls.predictions" in headless.notes[0]
+    assert "the checkpoint lacks are random: cls.predictions" in sentence(headless.notices[0])
 
 
 def test_a_model_too_large_for_memory_is_refused_but_builds_on_the_meta_device():
@@ -186,9 +189,9 @@ def test_trusted_code_runs_in_the_workers_and_each_row_says_its_weights_are_rand
 ):
     write_remote_model(project, "own")
     monkeypatch.setenv("HF_MODULES_CACHE", str(project.root / "modules"))
-    recipes = parse_recipes("hf:./tiny", {})
-    recipes = with_loading_options(recipes, random_weights=True, remote_code=True)
-    run = run_recipes(recipes, read_options({"paths": "eager", "device": "cpu"}))
+    run = crosspath.run(
+        "hf:./tiny", random_weights=True, trust_remote_code=True, paths="eager", device="cpu"
+    )
     assert run.passed and Path("it-ran").exists()
     assert "weights are random" in str(run)
 
@@ -227,7 +230,8 @@ def test_given_inputs_that_do_not_suit_the_model_are_refused(name, params, messa
 def test_a_vision_model_is_swept_over_its_batch_and_never_over_its_layers():
     save("ViTForImageClassification", weights=True)
     (recipe,) = parse_recipes("hf:tiny", {})
-    model = SweepBuilder(print, recipe, Settings(), []).build(Path("snapshot.pt"))
+    builder = Builder(print, Case(recipe, known_paths()["eager"]))
+    model = build(builder, Build(sweep=[]))
     assert model.dynamic_axes == {"pixel_values": [0]} and model.step_labels[0] == "batch=2"
     with pytest.raises(CrosspathError, match="has other weights at layers=2"):
-        SweepBuilder(print, recipe, Settings(), [{"layers": 1}, {"layers": 2}]).build(Path("x.pt"))
+        build(builder, Build(sweep=[{"layers": 1}, {"layers": 2}]))

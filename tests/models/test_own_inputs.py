@@ -9,10 +9,8 @@ from safetensors.torch import save_file
 
 import crosspath
 from crosspath import CrosspathError
-from crosspath.measure.runner import run_recipes
+from crosspath.engine.recipes import parse_recipes, with_loading_options
 from crosspath.models.workload.making import Maker
-from crosspath.models.workload.recipe import parse_recipes, with_loading_options
-from crosspath.settings import read_options
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -56,8 +54,10 @@ def test_tokens_are_counted_from_the_given_inputs():
 
 def test_the_workers_run_on_them_and_the_row_says_so():
     numpy.savez("x.npz", x=numpy.full((1, 2, 8), numpy.nan))
-    settings = read_options({"paths": "eager", "device": "cpu"})
-    (row,) = run_recipes(recipes("llama", "x.npz", dim=8, seq=2), settings).results
+    sizes = {"dim": 8, "seq": 2}
+    (row,) = crosspath.run(
+        "llama", inputs="x.npz", params=sizes, paths="eager", device="cpu"
+    ).results
     assert row.status == "ok" and "inputs from x.npz: x; as built: cos, sin" in row.notes
     assert any("gives NaN" in note for note in row.notes)
 

@@ -11,9 +11,9 @@ from torch.nn import functional as F
 from torch.profiler import profile
 
 import crosspath
+from crosspath.engine.recipes import parse_recipes
 from crosspath.models import decode, llama, llama_model, moe, paged_attention, sampler, speculative
 from crosspath.models.workload.making import Maker
-from crosspath.models.workload.recipe import parse_recipes
 
 SMALL = {"dim": 64, "heads": 4, "kv_heads": 2, "hidden": 96}
 # transformers is renaming this parameter.

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from crosspath.base.errors import Explained
 from crosspath.paths.contract import Unsupported
-from crosspath.workers.messages import Explained
 
 on_both = pytest.mark.parametrize("path", ["onnx", "xla"])
 
@@ -103,7 +103,9 @@ def test_autocast_is_traced_into_the_graph(in_process, path):
     net = Net(lambda self, x: self.proj(x).softmax(-1))
     verdict, compiled = in_process(path, net, torch.randn(3, 4), dtype="float16", autocast=True)
     assert verdict == ("ok", None)
-    assert any("widens float16" in note for note in compiled.facts().notes)
+    assert [(n.code, n.figures["dtype"]) for n in compiled.facts().notices] == [
+        ("upcasts", "float16")
+    ]
 
 
 def test_onnx_says_when_it_has_no_kernel_for_the_dtype(in_process):

@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch import nn
 
+from crosspath.base.errors import Explained
 from crosspath.paths.contract import Unsupported
 from crosspath.paths.xla import jax_rule
 from crosspath.paths.xla.user_rules import USER_RULES
-from crosspath.workers.messages import Explained
 
 PAGE = Path(__file__).parents[2] / "docs" / "xla.md"
 EXAMPLE = re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]

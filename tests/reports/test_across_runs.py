@@ -14,7 +14,7 @@ RUNS = Path(__file__).parent.parent / "data" / "runs"
 WITHOUT_TORCH = """
 import json, sys
 import crosspath
-from crosspath.cli import commands
+from crosspath.cli import app
 from crosspath.reports import FORMATS
 pages = {name: crosspath.report(*sys.argv[1:], format=name) for name in FORMATS}
 crosspath.diff(*sys.argv[1:])

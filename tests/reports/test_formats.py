@@ -6,7 +6,8 @@ import json
 import pytest
 
 from crosspath import diff, report
-from crosspath.records import CheckResult, Collective, Interval, Location, Run
+from crosspath.base.notices import notice
+from crosspath.base.records import CheckResult, Collective, Interval, Location, Run
 
 
 @pytest.fixture
@@ -48,6 +49,7 @@ def test_html_says_what_the_text_page_says(stored):
     inductor.path, inductor.quantize, inductor.quantization_error = "inductor+int8", "int8", 0.0123
     inductor.latency_ms, inductor.missing = None, {"latency_ms": "it kept compiling"}
     inductor.memory_basis, inductor.notes = "estimate, from XLA", ["a note"]
+    inductor.notices = [notice("memory-estimated")]
     xla.status, xla.reason, xla.location = "wrong", "off", Location("mlp.up", "by a lot")
     xla.speedup, xla.warnings = Interval(2, 2, 2), ["disturbed"]
     text, page = report(run), html.unescape(report(run, format="html"))

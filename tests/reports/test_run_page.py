@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from crosspath import load, report
-from crosspath.kernel_records import Kernel
-from crosspath.measure.runner import compare_with_eager
-from crosspath.records import Interval, RunResult
+from crosspath.base.kernel_records import Kernel
+from crosspath.base.notices import notice
+from crosspath.base.records import Interval, RunResult
+from crosspath.engine.ratios import compare_with_eager
 from crosspath.reports.advice import advise
 
 STORED = Path(__file__).parent.parent / "data" / "run-format-1.json"
@@ -19,6 +20,7 @@ def timed(path, milliseconds, status="ok", **more):
     rounds = [[milliseconds * (1 + step / 1000)] for step in range(10)]
     latency = Interval(milliseconds, milliseconds, milliseconds)
     key = {"model": "m", "path": path, "device": "cpu", "dtype": "float32", "interleaved": True}
+    key["compiler"] = path.split()[0]
     return RunResult(
         **key, status=status, samples_ms=rounds, latency_ms=latency, compile_s=2.0, **more
     )
@@ -27,7 +29,7 @@ def timed(path, milliseconds, status="ok", **more):
 @pytest.mark.parametrize(
     "others, advice",
     [
-        ([timed("xla", 5)], "Use xla: 2.00× eager's speed, which repays its compile in 400 calls."),
+        ([timed("xla", 5)], "Use xla: 2.00× eager's speed, with break-even after 400 calls."),
         ([timed("xla", 9.8)], "Use eager: no verified path is clearly faster."),
         ([timed("xla", 5), timed("onnx", 5.1)], "Use xla (onnx ties with it)"),
         ([timed("xla", 1, "wrong")], "clearly faster. Note that xla gave a wrong answer"),
@@ -45,7 +47,7 @@ def test_advice_from_a_disturbed_run_says_not_to_rely_on_it():
     rows = [timed("eager", 10), timed("xla", 5)]
     compare_with_eager(rows)
     assert "disturbed" not in advise(rows)
-    rows[0].warnings.append("disturbed: other processes kept 1.0 cores busy during timing")
+    rows[0].notices.append(notice("disturbed", cores=1.0))
     assert "calls. Other work disturbed the timing, so run it again" in advise(rows)
 
 

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from crosspath.errors import first_line
+from crosspath.base.errors import first_line
 from crosspath.paths.xla.table import Array, CannotLower, Op, compute_dtype, rule
 
 # On an H200, 4 queries a head on 2048 keys took cuDNN 44 µs, and 14 more to transpose the keys.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from crosspath.paths.xla.rules.layers import convolution
 from crosspath.paths.xla.rules.pooling import adaptive_average_pool, average_pool
-from crosspath.paths.xla.table import Array, rule, widened
+from crosspath.paths.xla.table import Array, rule, upcast
 
 
 def _pulled_back(function: Callable[..., Array], upstream: Array, *operands: Array) -> Any:
@@ -21,7 +21,7 @@ def convolution_backward(
 ) -> list[Array | None]:
     *settings, wanted = rest
     found = _pulled_back(lambda x, w: convolution(x, w, None, *settings), upstream, x, weight)
-    of_bias = widened(upstream).sum((0, *range(2, upstream.ndim)))
+    of_bias = upcast(upstream).sum((0, *range(2, upstream.ndim)))
     return [g if keep else None for g, keep in zip((*found, of_bias), wanted, strict=True)]
 
 
@@ -39,5 +39,5 @@ def adaptive_average_pool_backward(upstream: Array, x: Array) -> Array:
 def max_pool_backward(upstream: Array, x: Array, *settings: Any) -> Array:
     indices, area = settings[-1], x.shape[-2] * x.shape[-1]
     planes = jnp.arange(x.size // area).reshape(*x.shape[:-2], 1, 1)
-    total = widened(jnp.zeros(x.size, x.dtype)).at[planes * area + indices].add(upstream)
+    total = upcast(jnp.zeros(x.size, x.dtype)).at[planes * area + indices].add(upstream)
     return total.reshape(x.shape)

@@ -9,14 +9,14 @@ import numpy
 from crosspath.paths.xla.arrays import jax_dtype
 from crosspath.paths.xla.rules.pointwise import absolute, power
 from crosspath.paths.xla.rules.reductions import Dims, axes
-from crosspath.paths.xla.table import Array, rule, widened
+from crosspath.paths.xla.table import Array, rule, upcast
 
 
 @rule("linalg_vector_norm")
 def vector_norm(
     x: Array, order: Any = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None
 ) -> Array:
-    x = widened(x) if dtype is None else widened(x.astype(jax_dtype(dtype)))
+    x = upcast(x) if dtype is None else upcast(x.astype(jax_dtype(dtype)))
     sizes = x if order == 2 and not jnp.iscomplexobj(x) else absolute(x)
     over: dict[str, Any] = {"axis": axes(x, dim), "keepdims": keepdim}
     if order == 0:
@@ -30,13 +30,13 @@ def vector_norm(
 
 @rule("_cdist_forward")
 def all_distances(a: Array, b: Array, order: float, _compute_mode: int | None) -> Array:
-    return vector_norm(widened(a)[..., :, None, :] - b[..., None, :, :], order, -1)
+    return vector_norm(upcast(a)[..., :, None, :] - b[..., None, :, :], order, -1)
 
 
 @rule("_pdist_forward")
 def distances_within(x: Array, order: float = 2) -> Array:
     first, second = numpy.triu_indices(x.shape[0], 1)
-    return vector_norm(widened(x)[first] - x[second], order, -1)
+    return vector_norm(upcast(x)[first] - x[second], order, -1)
 
 
 def _power(x: Array, exponent: float) -> Array:

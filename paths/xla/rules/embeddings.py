@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from crosspath.paths.xla.table import Array, CannotLower, Op, rule, widened
+from crosspath.paths.xla.table import Array, CannotLower, Op, rule, upcast
 
 
 @rule("embedding")
@@ -39,7 +39,7 @@ def embedding_bag(
     if any(op.used_results):
         raise CannotLower("the results that torch keeps for its backward kernel")
     how, count = ("sum", "mean", "max")[mode], op.shape[0]
-    rows = widened(embedding(table, ids, scale_grad_by_freq=scale_grad_by_freq))
+    rows = upcast(embedding(table, ids, scale_grad_by_freq=scale_grad_by_freq))
     if per_sample_weights is not None:
         rows = rows * per_sample_weights[:, None]
     bags = jnp.searchsorted(offsets, jnp.arange(len(ids)), side="right") - 1

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from crosspath.paths.xla.table import Array, CannotLower, rule, widened
+from crosspath.paths.xla.table import Array, CannotLower, rule, upcast
 
 
 # transformers has an op of its own for the dtypes that torch's cannot be traced in.
@@ -28,7 +28,7 @@ def grouped_product(
 
 @rule("histc.default")
 def histogram(x: Array, bins: int = 100, min: Any = 0, max: Any = 0) -> Array:
-    x = widened(x).reshape(-1)
+    x = upcast(x).reshape(-1)
     low, high = jnp.asarray(min, x.dtype), jnp.asarray(max, x.dtype)
     if min == max and x.size:
         low, high = x.min(), x.max()

@@ -1,4 +1,4 @@
-"""Matrix products, convolutions and norms."""
+"""Matmuls, convolutions and norms."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from crosspath.paths.xla.table import Array, Op, rule, widened
+from crosspath.paths.xla.table import Array, Op, rule, upcast
 
 Ints = Sequence[int]
 
@@ -53,7 +53,7 @@ def convolution(
 
 @rule("rms_norm")
 def rms_norm(x: Array, shape: Ints, weight: Array | None = None, eps: float | None = None) -> Array:
-    wide = widened(x)
+    wide = upcast(x)
     eps = float(jnp.finfo(wide.dtype).eps) if eps is None else eps
     mean_square = jnp.square(wide).mean(tuple(range(-len(shape), 0)), keepdims=True)
     return _affine(wide * lax.rsqrt(mean_square + eps), weight, None)
@@ -96,8 +96,8 @@ def batch_norm_from_running(
     _momentum: float,
     eps: float,
 ) -> tuple[Array, ...]:
-    scale = lax.rsqrt(widened(variance) + eps)
-    normal = (widened(x) - _per_channel(mean, x)) * _per_channel(scale, x)
+    scale = lax.rsqrt(upcast(variance) + eps)
+    normal = (upcast(x) - _per_channel(mean, x)) * _per_channel(scale, x)
     result = _affine(normal, _per_channel(weight, x), _per_channel(bias, x))
     (saved,) = op.shapes[1]  # on the CPU, torch saves no statistics here
     return result, mean[:saved], scale[:saved]
@@ -127,9 +127,9 @@ def batch_norm_updating(
     if not training:
         return *batch_norm_from_running(op, x, weight, bias, mean, variance, 0, eps), mean, variance
     result, batch_mean, scale = batch_norm_from_batch(x, weight, bias, True, 0, eps)
-    batch_variance = widened(x).var((0, *range(2, x.ndim)), ddof=1)
-    mean = (1 - momentum) * widened(mean) + momentum * batch_mean
-    variance = (1 - momentum) * widened(variance) + momentum * batch_variance
+    batch_variance = upcast(x).var((0, *range(2, x.ndim)), ddof=1)
+    mean = (1 - momentum) * upcast(mean) + momentum * batch_mean
+    variance = (1 - momentum) * upcast(variance) + momentum * batch_variance
     return result, batch_mean, scale, mean, variance
 
 
@@ -143,7 +143,7 @@ def _per_channel(values: Any, like: Array) -> Any:
 
 
 def _standardise(x: Array, axes: tuple[int, ...], eps: float) -> tuple[Array, Array, Array]:
-    wide = widened(x)
+    wide = upcast(x)
     mean = wide.mean(axes, keepdims=True)
     scale = lax.rsqrt(jnp.square(wide - mean).mean(axes, keepdims=True) + eps)
     return (wide - mean) * scale, mean, scale

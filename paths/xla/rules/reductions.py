@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from crosspath.paths.xla.table import Array, Casting, rule, widened
+from crosspath.paths.xla.table import Array, Casting, rule, upcast
 
 Dims = int | Sequence[int] | None
 
@@ -78,12 +78,12 @@ def cumprod(x: Array, dim: int, dtype: Any = None) -> Array:
 
 @rule("_softmax")
 def softmax(x: Array, dim: int, half_to_float: bool) -> Array:
-    return jax.nn.softmax(widened(x), axes(x, dim))
+    return jax.nn.softmax(upcast(x), axes(x, dim))
 
 
 @rule("_log_softmax")
 def log_softmax(x: Array, dim: int, half_to_float: bool) -> Array:
-    return jax.nn.log_softmax(widened(x), axes(x, dim))
+    return jax.nn.log_softmax(upcast(x), axes(x, dim))
 
 
 @rule("sort")

@@ -1,0 +1,84 @@
+"""`--compile-option`: the user's own `torch.compile` settings, sorted by who reads them."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch._dynamo.config
+
+from crosspath.base.errors import CrosspathError, suggest
+
+_KEYWORDS = ("dynamic", "fullgraph")
+
+
+class CompileOptions:
+    """Later layers win. A key is one of `torch.compile`'s, or a Dynamo or Inductor setting."""
+
+    def __init__(self, *layers: Mapping[str, Any]) -> None:
+        self.keywords: dict[str, Any] = {}
+        self.dynamo: dict[str, Any] = {}
+        self.inductor: dict[str, Any] = {}
+        for layer in layers:
+            for key, value in layer.items():
+                self._add(key, value)
+
+    @property
+    def uses_cudagraphs(self) -> bool:
+        return bool(self.inductor.get("triton.cudagraphs"))
+
+    def compile(self, function: Callable[..., Any], backend: Any = "inductor") -> Any:
+        options = self.inductor if backend == "inductor" else None
+        return torch.compile(function, backend=backend, options=options or None, **self.keywords)
+
+    def applied(self) -> contextlib.ExitStack:
+        """The settings that Dynamo reads from the process rather than from the call."""
+        stack = contextlib.ExitStack()
+        stack.enter_context(torch._dynamo.config.patch(self.dynamo))
+        if "freezing" in self.inductor:
+            from torch._inductor import config
+
+            stack.enter_context(config.patch(freezing=self.inductor["freezing"]))
+        return stack
+
+    def apply_to_process(self) -> None:
+        self._for_good = self.applied()
+
+    def _add(self, key: str, value: Any) -> None:
+        if key in _KEYWORDS:
+            self.keywords[key] = _like(True, key, value)
+            return
+        dynamo_keys = torch._dynamo.config.get_config_copy()
+        if key in dynamo_keys:
+            self.dynamo[key] = _like(dynamo_keys[key], key, value)
+            return
+        from torch._inductor import config, list_mode_options
+
+        inductor_keys = config.get_config_copy()
+        if key == "mode":
+            modes = list_mode_options()
+            if not isinstance(value, str) or value not in modes:
+                raise CrosspathError(
+                    f"torch.compile has no mode {value!r}.{suggest(str(value), modes)}",
+                    f"The modes are: {', '.join(modes)}.",
+                )
+            self.inductor.update(modes[value])
+        elif key in inductor_keys:
+            self.inductor[key] = _like(inductor_keys[key], key, value)
+        else:
+            close = suggest(key, ["mode", *_KEYWORDS, *dynamo_keys, *inductor_keys])
+            raise CrosspathError(
+                f"there is no compile option {key!r}.{close}",
+                "Use mode, dynamic, fullgraph, or a setting of Dynamo's or Inductor's config.",
+            )
+
+
+def _like(default: Any, key: str, value: Any) -> Any:
+    if isinstance(default, bool) and value in (0, 1):
+        return bool(value)
+    if value is None or not isinstance(default, bool | int | float):
+        return value
+    if isinstance(default, bool) or not isinstance(value, int | float):
+        wanted = "true or false" if isinstance(default, bool) else "a number"
+        raise CrosspathError(f"the compile option {key} is {value!r}.", f"Give {wanted}.")
+    return value

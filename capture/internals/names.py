@@ -1,0 +1,31 @@
+"""Private names of torch's that code outside this package needs. Importing one that moved fails."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+from torch._ops import OperatorBase as OperatorBase
+from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket as OpOverloadPacket
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+int_mm, scaled_mm = torch._int_mm, torch._scaled_mm
+pack_int4, int4_mm = torch._convert_weight_to_int4pack, torch._weight_int4pack_mm
+pack_int4_for_cpu = torch._convert_weight_to_int4pack_for_cpu
+int4_mm_for_cpu = torch._weight_int4pack_mm_for_cpu
+
+
+def registries(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """Its parameters, buffers and children, without the checks of setattr."""
+    return module._parameters, module._buffers, module._modules
+
+
+def load_dynamo() -> None:
+    import torch._dynamo  # noqa: F401
+
+
+def loaded_dynamo_config() -> Any:
+    """None in a process that has not needed Dynamo."""
+    return sys.modules.get("torch._dynamo.config")

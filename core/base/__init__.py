@@ -1,0 +1,1 @@
+"""What both processes share: records, cases, notices, errors and statistics."""

@@ -1,0 +1,107 @@
+"""A case is one configuration: a workload on a path, at a precision, on a device."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from crosspath.base.errors import CrosspathError, suggest
+
+HF_SIZES = {"batch": 1, "seq": 64, "layers": None}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to make a model, as far as that is known without running anything."""
+
+    name: str
+    kind: Literal["block", "file", "module", "hf", "pt2", "live"]
+    source: str
+    function: str = "build"
+    params: dict[str, Any] = field(default_factory=dict, hash=False)
+    # The keys that `params` may hold, where they are known without importing the user's code.
+    sizes: Mapping[str, Any] | None = field(default=None, hash=False)
+    import_path: tuple[str, ...] = ()
+    # Keys that it may lack: among several models, a `--set` key need only suit one.
+    optional: frozenset[str] = frozenset()
+    # For `hf:` models: build from the config alone; let the repository's own Python run.
+    random_weights: bool = False
+    remote_code: bool = False
+    # A file of tensors, named after the parameters of `forward`.
+    inputs_file: str | None = None
+    train: bool = False
+
+
+@dataclass(frozen=True)
+class PathInfo:
+    """What a path declares: its file's `CAPABILITIES`, and one entry of its `VARIANTS`."""
+
+    name: str
+    module: str
+    summary: str
+    # Shared by the variants of one file.
+    compiler: str
+    # The kinds of device on which it runs unless --paths says otherwise.
+    default_on: tuple[str, ...] = ()
+    # None for a path from another package, which is handed them and may read them or not.
+    takes_compile_options: bool | None = False
+    # It runs a graph from `torch.export`, which freezes Python state.
+    exports: bool = False
+    # What may follow its colon besides `VARIANTS`: any name, or one from [tool.crosspath.variants].
+    more_variants: Literal["any", "declared"] | None = None
+    # How it runs a model that is split over ranks, or else why it cannot.
+    ranks: Literal["processes", "mesh"] | None = None
+    no_ranks: str = "only the eager, inductor, torch: and xla paths can take --ranks"
+    # It times its own candidates while compiling, and so needs the device to itself.
+    autotunes: bool = False
+    # For `shapes`: how it meets new shapes, and whether it exists for that command alone.
+    strategy: str = "default"
+    shapes_only: bool = False
+    # Rough needs, used only to plan: start the slowest first, and see what fits in memory.
+    compile_effort: int = 1
+    weight_copies: float = 2
+    # Its name promises that every kernel is generated, which the profiler has to confirm.
+    forbids_libraries: bool = False
+    # For a variant from `[tool.crosspath.variants]`.
+    options: dict[str, Any] = field(default_factory=dict, hash=False)
+
+    @property
+    def variant(self) -> str:
+        return self.name.partition(":")[2]
+
+
+@dataclass(frozen=True)
+class Case:
+    recipe: Recipe
+    path: PathInfo
+    device: str = "cpu"
+    # None leaves the model as it was built.
+    dtype: str | None = None
+    autocast: bool = False
+    quantize: str | None = None
+    compile_options: dict[str, Any] = field(default_factory=dict, hash=False)
+    threads: int = 1
+    ranks: int = 1
+    seed: int = 0
+    tolerance: float | None = None
+    # Counts the rows of a path that was named more than once.
+    repeat: int = 1
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
+
+    @property
+    def label(self) -> str:
+        """For people: nothing reads it back."""
+        repeat = f" #{self.repeat}" if self.repeat > 1 else ""
+        return self.path.name + repeat + (f"+{self.quantize}" if self.quantize else "")
+
+
+def refuse_unknown_params(given: Iterable[str], known: Iterable[str], names: Sequence[str]) -> None:
+    keys = list(dict.fromkeys(known))
+    for key in given:
+        if key not in keys:
+            raise CrosspathError(
+                f"{', '.join(names)}: there is no setting {key!r}.{suggest(key, keys)}",
+                f"The keys are: {', '.join(keys)}." if keys else "It takes no settings.",
+            )

@@ -1,0 +1,138 @@
+"""Reading and writing files that people keep."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import secrets
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from crosspath.base.errors import CrosspathError
+
+MOST_LEVELS = 64
+# tomllib takes quadratic time and memory over a long dotted key, so one is looked for first.
+_TOO_DEEP_A_KEY = re.compile(
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MOST_LEVELS}}}"""
+)
+
+
+def write_atomically(file: Path, text: str, make_way: Callable[[], None] | None = None) -> None:
+    """A reader sees the old content or the new, whenever we are stopped.
+
+    `make_way` is called once the new content is safely on the disk.
+    """
+    file = file.resolve()  # through a link, not over it
+    partial = file.with_name(f".{file.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("x", encoding="utf-8", errors="replace", newline="") as stream:
+            stream.write(text)
+            stream.flush()
+            os.fsync(stream.fileno())
+        if make_way:
+            make_way()
+        partial.replace(file)
+    except OSError as error:
+        raise CrosspathError(
+            f"{file} could not be written: {error.strerror}.",
+            "Check that the folder exists, is writable and has room.",
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_new(file: Path, text: str) -> None:
+    """Never over a file that says something else."""
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        is_taken = file.is_symlink() or (file.exists() and file.read_bytes() != text.encode())
+    except OSError as error:
+        raise CrosspathError(f"{file} could not be written: {error.strerror}.") from error
+    if is_taken:
+        raise CrosspathError(
+            f"{file} exists, and crosspath did not write it.",
+            "It was left alone, and run.json is saved. Give --out another folder.",
+        )
+    write_atomically(file, text)
+
+
+def read_json(file: Path, most_megabytes: int) -> Any:
+    """Raises ValueError if it is not JSON."""
+    data = _read(file, most_megabytes)
+    if not data.strip():
+        raise ValueError("it is empty")
+    return _parse(file, lambda: json.loads(data))
+
+
+def read_toml(file: Path, most_megabytes: int) -> Any:
+    """Raises ValueError if it is not TOML."""
+
+    def loads() -> Any:
+        text = data.decode(json.detect_encoding(data))
+        if _TOO_DEEP_A_KEY.search(text):
+            raise _too_deep(file)
+        return tomllib.loads(re.sub(r"\r\n?", "\n", text))
+
+    data = _read(file, most_megabytes)
+    return _parse(file, loads)
+
+
+def digest(file: str) -> str | None:
+    with contextlib.suppress(OSError), Path(file).open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()[:16]
+    return None
+
+
+def refuse_newer_format(file: Path, stored: Any, newest: int) -> None:
+    version = stored.get("format") if isinstance(stored, dict) else None
+    if isinstance(version, int) and version > newest:
+        raise CrosspathError(
+            f"{file} has format {version}, and this crosspath reads up to {newest}.",
+            "Upgrade crosspath.",
+        )
+
+
+def _read(file: Path, most_megabytes: int) -> bytes:
+    try:
+        if not file.is_file():  # a pipe or a device has no size, and may never end
+            raise CrosspathError(f"{file} is not an ordinary file.", "Name a file.")
+        if (size := file.stat().st_size) > most_megabytes * 1_000_000:
+            raise CrosspathError(
+                f"{file} has {size:,} bytes, and the limit for such a file is {most_megabytes} MB.",
+                "Check that it is the right file, or split it.",
+            )
+        return file.read_bytes()
+    except OSError as error:
+        raise CrosspathError(f"{file} could not be read: {error.strerror}.") from error
+
+
+def _parse(file: Path, loads: Callable[[], Any]) -> Any:
+    try:
+        parsed = loads()
+    except RecursionError:
+        raise _too_deep(file) from None
+    except UnicodeDecodeError as error:
+        cause = f"{file} is not {error.encoding.upper()} text, or is cut short."
+        raise CrosspathError(cause, "Save it whole, as UTF-8.") from error
+    level = [[parsed]]
+    for _ in range(MOST_LEVELS + 1):
+        level = [
+            list(inner.values()) if isinstance(inner, dict) else inner
+            for outer in level
+            for inner in outer
+            if isinstance(inner, (dict, list))
+        ]
+    if level:
+        raise _too_deep(file)
+    return parsed
+
+
+def _too_deep(file: Path) -> CrosspathError:
+    return CrosspathError(
+        f"{file} is nested more than {MOST_LEVELS} levels deep, which is the limit.",
+        "Check that it is the right file.",
+    )

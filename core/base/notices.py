@@ -1,0 +1,14 @@
+"""A notice is a code and its figures. `reports/notices.py` has the sentence for each code."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Notice:
+    code: str
+    figures: dict[str, Any] = field(default_factory=dict, hash=False)
+
+
+def notice(code: str, /, **figures: Any) -> Notice:
+    return Notice(code, figures)

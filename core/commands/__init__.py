@@ -1,0 +1,1 @@
+"""One module or package a command. Each is found by `registry.all_commands`."""

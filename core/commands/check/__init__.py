@@ -1,0 +1,1 @@
+"""`check`, and the same gate as pytest assertions."""

@@ -1,0 +1,1 @@
+"""`diff`: what changed between two stored runs."""

@@ -1,0 +1,120 @@
+"""Whether a row's latency changed by more than the machine's own speed did.
+
+Eager is no control for that: whatever slows the whole model down slows eager too.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import ceil
+from statistics import geometric_mean, mean, median
+
+from crosspath.base import stats
+from crosspath.base.records import Difference, DiffResult, Interval, RunResult
+from crosspath.base.text import listing
+from crosspath.reports import likeness
+from crosspath.reports.figures import significant
+from crosspath.reports.likeness import Entry
+
+# Wider than within a run, whose paths take turns on the machine as it is at that moment.
+MARGIN, MARGIN_UNCALIBRATED = 1.08, 1.15
+# Tight loops feel a busy core the most. A model's drift lies between these powers of theirs.
+_FELT = (0.6, 1.0)
+# The fixed work can move this far while a model stands still.
+_JITTER = 1.18
+# About how long a stretch of the machine's time one sample of the fixed work covers.
+_MS_A_SAMPLE = 3.0
+# Where the drift could hide a slow-down of this size, the result is unclear.
+_MUST_SHOW = 1.2
+# Each kind of fixed work, and the limit that it stands for.
+_KINDS = {"python": "launches", "matmul": "compute", "memory": "memory"}
+
+
+def judge_latency(old: Entry, new: Entry, result: DiffResult) -> None:
+    before, after = old.row, new.row
+    result.latencies_ms = (before.latency_ms, after.latency_ms)
+    if before.latency_ms and not after.latency_ms and after.status == "ok":
+        why = after.missing.get("latency_ms", "no reason was recorded")
+        result.changes.append(Difference("untimed", True, f"it has no latency any more: {why}"))
+    if not (before.latency_ms and after.latency_ms):
+        return
+    if unlike := likeness.unlike_for_timing(old, new):
+        result.missing["slowdown"] = f"the runs differ in {listing(unlike)}"
+        return
+    floors = _floor(before), _floor(after)
+    fastest = stats.ratio(floors[1], floors[0])
+    moved = after.latency_ms.median / before.latency_ms.median
+    drift = usual_drift = Interval(1, 1, 1)
+    if all(row.calibration_ms.get(name) for row in (before, after) for name in _KINDS):
+        drift = result.drift = _drift(old, new, partial(_at_best, call_ms=floors[0].median))
+        usual_drift = _drift(old, new, median)
+    else:
+        result.missing["drift"] = "a run holds no calibration"
+    margin = MARGIN if result.drift else MARGIN_UNCALIBRATED
+    slowdown = result.slowdown = stats.ratio(fastest, drift)
+    usual = stats.ratio(Interval(moved, moved, moved), usual_drift)
+    # The fastest calls have to prove a change, and the medians have to allow it.
+    slower = slowdown.low > margin and usual.high > margin
+    faster = slowdown.high < 1 / margin and usual.low < 1 / margin
+    if (slower and _interrupted(after)) or (faster and _interrupted(before)):
+        result.unclear = "other work disturbed the slower run"
+    elif slower or faster:
+        kind = "slower" if slower else "faster"
+        factor = max(slowdown.median, 1 / slowdown.median)
+        allowed = f", on a machine that took {drift.median:.2f}× as long" if result.drift else ""
+        message = (
+            f"{factor:.2f}× {kind}: its fastest call went from {significant(floors[0].median)} to "
+            f"{significant(floors[1].median)} ms{allowed}"
+        )
+        result.changes.append(Difference(kind, slower, message))
+    elif max(fastest.median / drift.high, usual.low) > margin:
+        result.unclear = "it may be slower, but the machine was too unsteady to tell"
+    elif slowdown.high > _MUST_SHOW:
+        result.unclear = "the machine's own speed moved so far that a change could be hidden"
+    elif not 1 / margin <= moved <= margin:
+        result.notes.append(
+            f"its median moved by {moved - 1:+z.0%}, which counts as noise: its fastest call "
+            f"moved by {fastest.median - 1:+z.0%}"
+            + (f", and the machine's own by {drift.median - 1:+z.0%}" if result.drift else "")
+        )
+
+
+def _floor(row: RunResult) -> Interval:
+    calls = [call for calls in row.samples_ms for call in calls]
+    assert row.latency_ms
+    return stats.floor(calls) if calls else row.latency_ms
+
+
+def _interrupted(row: RunResult) -> bool:
+    """Sharing a core or a GPU holds up every long call, and the short fixed work hardly at all."""
+    return row.disturbed and (row.device != "cpu" or _floor(row).median > _MS_A_SAMPLE)
+
+
+def _at_best(times: Sequence[float], call_ms: float) -> float:
+    """A short call fits between a neighbour's bursts, and a long one takes in more of them."""
+    return mean(sorted(times)[: ceil(call_ms / _MS_A_SAMPLE)])
+
+
+def _drift(old: Entry, new: Entry, summary: Callable[[Sequence[float]], float]) -> Interval:
+    """The change in the kind of fixed work that bounds the row, with room for doubt."""
+    before, after = old.row, new.row
+    by_limit = {
+        limit: summary(after.calibration_ms[name]) / summary(before.calibration_ms[name])
+        for name, limit in _KINDS.items()
+    }
+    pythons = (entry.run.environment.get("versions", {}).get("python", "") for entry in (old, new))
+    if len({version.rpartition(".")[0] for version in pythons}) > 1:
+        by_limit["launches"] = by_limit["compute"]  # another interpreter is other work
+    if after.device != "cpu":  # the host's speed tells only on launches
+        felt = 1 + (by_limit["launches"] - 1) * before.time_by_limit.get("launches", 0)
+        by_limit |= {"compute": felt, "memory": felt}
+    # No model is all of one kind, and small kernels behave as none of them.
+    blend = geometric_mean(by_limit.values())
+    guesses = [by_limit[before.bound_by], blend] if before.bound_by else [blend, *by_limit.values()]
+    bounds = [guess**power for guess in guesses for power in _FELT]
+    low, high = min(bounds), max(bounds)
+    # A small drift may be none at all, so it can excuse a change and never make one.
+    low, high = (
+        (low if low > _JITTER else min(low, 1)),
+        (high if high < 1 / _JITTER else max(high, 1)),
+    )
+    return Interval(guesses[0] ** mean(_FELT), low, high)

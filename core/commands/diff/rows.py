@@ -1,0 +1,148 @@
+"""Every difference between a row and its earlier self."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
+from typing import Any
+
+from crosspath.base.records import (
+    CHEAPEST_FIRST,
+    Difference,
+    DiffResult,
+    GraphBreak,
+    PortabilityResult,
+    Result,
+    RunResult,
+    ShapesResult,
+)
+from crosspath.base.text import plural
+from crosspath.commands.diff.kernels import kernel_changes
+from crosspath.commands.diff.latency import judge_latency
+from crosspath.reports.figures import COSTS, problem
+from crosspath.reports.likeness import Entry
+
+# The other statuses are all as bad as each other.
+_RANK = {"ok": 2, "unverified": 1}
+_NOT_KEY = ("notices", "notes", "warnings", "missing", "traceback")
+
+
+def compare_rows(old: Entry | None, new: Entry | None) -> DiffResult:
+    entry = new or old
+    assert entry
+    before, after = (side.row if side else None for side in (old, new))
+    result = DiffResult(
+        **{f.name: getattr(entry.row, f.name) for f in fields(Result) if f.name not in _NOT_KEY},
+        command=entry.run.command,
+        statuses=(before and before.status, after and after.status),
+        latencies_ms=(getattr(before, "latency_ms", None), getattr(after, "latency_ms", None)),
+        kernel_counts=(_count(before, "kernels"), _count(after, "kernels")),
+        break_counts=(_count(before, "breaks"), _count(after, "breaks")),
+        compile_counts=(_count(before, "compiles"), _count(after, "compiles")),
+    )
+    if not (old and new):
+        kind, which = ("row-appeared", "second") if new else ("row-vanished", "first")
+        result.changes.append(Difference(kind, False, f"only the {which} run has this row"))
+        return result
+    result.changes += _status_changes(old.row, new.row)
+    if isinstance(new.row, RunResult):
+        judge_latency(old, new, result)
+    result.changes += _tracing_changes(old.row, new.row, result)
+    if None not in result.kernel_counts:
+        result.changes += kernel_changes(old.row, new.row)
+    elif isinstance(new.row, ShapesResult):
+        result.changes += _step_changes(old.row, new.row)
+    elif isinstance(new.row, PortabilityResult):
+        result.changes += _portability_changes(old.row, new.row)
+    for name, counts in (("kernels", result.kernel_counts), ("breaks", result.break_counts)):
+        if counts.count(None) == 1 and result.statuses == ("ok", "ok"):
+            result.warnings.append(f"its {name} were not compared, because one run lacks them")
+    result.passed = not any(change.regression for change in result.changes)
+    return result
+
+
+def _count(row: Result | None, figure: str) -> int | None:
+    value = getattr(row, figure, None)
+    return len(value) if isinstance(value, list) else value
+
+
+def _status_changes(before: Any, after: Any, subject: str = "it") -> Iterator[Difference]:
+    """For rows, and for the steps of a sweep."""
+    if before.status != after.status:
+        worse = _RANK.get(after.status, 0) < _RANK.get(before.status, 0)
+        worse |= after.status == "wrong" and before.status != "not_run"
+        now = "ok" if after.status == "ok" else f"{after.status}: {after.reason}"
+        if after.status != "ok" and isinstance(after, Result):
+            now = problem(after)
+        yield Difference("status", worse, f"{subject} was {before.status}, and is now {now}")
+    elif getattr(before, "took_effect", False) and not after.took_effect:
+        yield Difference("status", True, f"{subject} no longer takes full effect")
+
+
+def _tracing_changes(before: Any, after: Any, result: DiffResult) -> Iterator[Difference]:
+    if None not in result.break_counts:
+        yield from _break_changes(before.breaks, after.breaks)
+    was, now = result.compile_counts
+    if was is not None and now is not None and was != now:
+        # Code that a break used to leave in eager cannot be compiled without more graphs.
+        excused = _skipping(after) < _skipping(before)
+        message = f"{plural(now, 'compile')}, {'up' if now > was else 'down'} from {was}"
+        yield Difference("compiles", now > was and not excused, message)
+    for function in getattr(after, "at_recompile_limit", ()):
+        if function not in before.at_recompile_limit:
+            yield Difference("compiles", True, f"{function} now hits the recompile limit")
+    if getattr(before, "exports", None) and getattr(after, "exports", None) is False:
+        yield Difference("status", True, f"it no longer exports: {after.export_failure}")
+
+
+def _skipping(row: Result) -> int:
+    return sum(found.cost != "resumed" for found in getattr(row, "breaks", None) or ())
+
+
+def _break_changes(
+    before: Sequence[GraphBreak], after: Sequence[GraphBreak]
+) -> Iterator[Difference]:
+    old, new = _by_statement(before), _by_statement(after)
+    for key, found in new.items():
+        where = f"in {found.function} ({found.kind}): {found.source}"
+        if key not in old:
+            yield Difference("new-break", True, f"new graph break {where}", found.file, found.line)
+        elif CHEAPEST_FIRST.index(found.cost) > CHEAPEST_FIRST.index(old[key].cost):
+            cost = COSTS[found.cost].format(found.costs_function)
+            message = f"{cost}, because of the break {where}"
+            yield Difference("uncompiled", True, message, found.file, found.line)
+    for gone in (found for key, found in old.items() if key not in new):
+        message = f"fixed: the graph break in {gone.function} ({gone.kind}): {gone.source}"
+        yield Difference("fixed-break", False, message, gone.file)
+
+
+def _by_statement(breaks: Sequence[GraphBreak]) -> dict[tuple[str, str, int], GraphBreak]:
+    """No file or line, which differ between checkouts. Equal statements are counted off."""
+    seen: Counter[tuple[str, str]] = Counter()
+    keyed = {}
+    for found in {(found.file, found.statement_line): found for found in breaks}.values():
+        seen[found.function, found.statement] += 1
+        keyed[found.function, found.statement, seen[found.function, found.statement]] = found
+    return keyed
+
+
+def _step_changes(before: ShapesResult, after: ShapesResult) -> Iterator[Difference]:
+    if before.compiles is None or after.compiles is None:
+        return
+    for old, new in zip(before.steps, after.steps, strict=False):
+        if old.label != new.label:
+            continue
+        yield from _status_changes(old, new, f"the call {new.label}")
+        if new.compiled and not old.compiled:
+            why = f": {new.guard}" if new.guard else ""
+            yield Difference("recompile", False, f"the call {new.label} now compiles{why}")
+        if new.fell_back and not old.fell_back:
+            yield Difference("uncompiled", True, f"the call {new.label} now runs uncompiled")
+
+
+def _portability_changes(
+    before: PortabilityResult, after: PortabilityResult
+) -> Iterator[Difference]:
+    earlier = {(row.path, row.device): row for row in before.rows}
+    for row in after.rows:
+        if old := earlier.get((row.path, row.device)):
+            yield from _status_changes(old, row, f"{row.path} on {row.device}")

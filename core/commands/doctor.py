@@ -1,0 +1,65 @@
+"""`doctor`: tries each tool in a worker, where a broken one cannot take us down."""
+
+from dataclasses import dataclass
+
+from crosspath.base.cases import Recipe
+from crosspath.engine.paths import known_paths
+from crosspath.engine.settings import read_options
+from crosspath.runtime import machine
+from crosspath.runtime.pool import WorkerPool
+from crosspath.runtime.progress import Progress
+from crosspath.runtime.protocol import Failure
+from crosspath.runtime.requests.probing import OpenProbes, Probe, Tool
+
+_LIMIT_S = 120.0
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    works: bool
+    detail: str
+    fix: str = ""
+
+
+# Subject, the tool to try, and what to do if it does not work.
+_ON_CPU: tuple[tuple[str, Tool, str], ...] = (
+    ("eager on cpu", "torch", "Run `pip install torch`."),
+    ("inductor on cpu", "cpp", "Install g++ or clang++, and Python's headers (python3-dev)."),
+    ("onnx on cpu", "onnx", "Run `pip install onnxruntime onnxscript`."),
+    ("xla on cpu", "jax", "Run `pip install jax`."),
+    ("hf: models", "transformers", "Run `pip install transformers`."),
+)
+_ON_GPU: tuple[tuple[str, Tool, str], ...] = (
+    ("eager on cuda", "torch", "It needs an NVIDIA GPU, its driver and a CUDA build of torch."),
+    ("inductor on cuda", "triton", "Run `pip install triton`."),
+    ("onnx on cuda", "onnx", ""),
+    ("xla on cuda", "jax", ""),
+)
+
+
+def doctor(progress: bool = False) -> list[Finding]:
+    """What works on this machine, and how to get the rest."""
+    settings = read_options({})
+    with WorkerPool(settings.cache) as pool, Progress(progress, settings.started) as shown:
+
+        def examine(device: str) -> list[Finding]:
+            findings: list[Finding] = []
+            worker = None
+            for subject, probe, fix in _ON_CPU if device == "cpu" else _ON_GPU:
+                if findings and not findings[0].works:
+                    findings.append(Finding(subject, False, f"It needs {findings[0].subject}."))
+                    continue
+                shown.show(device, f"trying {subject}")
+                case = settings.case(Recipe("", "block", ""), known_paths()["eager"], device)
+                worker = worker or pool.spawn(OpenProbes(case))
+                try:
+                    findings.append(Finding(subject, True, worker.ask(Probe(probe), _LIMIT_S)))
+                except Failure as failure:
+                    findings.append(Finding(subject, False, f"{failure.reason.rstrip('.')}.", fix))
+                    worker.close()
+                    worker = None
+            return findings
+
+        found = pool.each(examine, ("cpu", "cuda"), machine.usable_cores())
+    return [finding for findings in found for finding in findings]

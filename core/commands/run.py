@@ -1,0 +1,48 @@
+"""`run`: each path's verdict, latency, kernels and memory, set against eager's."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from crosspath.base.cases import Recipe
+from crosspath.base.records import Run, RunResult
+from crosspath.commands.live import sent_to_workers
+from crosspath.commands.registry import Models, command
+from crosspath.engine import comparison
+from crosspath.engine.jobs import make_cases, make_jobs
+from crosspath.engine.passes import usual_passes
+from crosspath.engine.paths import choose_paths
+from crosspath.engine.session import open_session
+from crosspath.engine.settings import Settings, read_options
+from crosspath.reports import run_page
+from crosspath.reports.pages import Page
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+@command(RunResult, Page(run_page.page))
+def run(models: Models, **options: Any) -> Run:
+    """Which path is right, and which is fastest?
+
+    Raises CrosspathError for bad input. A path that fails is a row, not an exception.
+    """
+    settings = read_options(options)
+    return compare_paths("run", settings.recipes(models), settings, usual_passes())
+
+
+def compare(
+    module: "nn.Module", args: Any = (), kwargs: Mapping[str, Any] | None = None, **options: Any
+) -> Run:
+    """`run` for a live module, on the device that it is on. The workers get copies of it."""
+    with sent_to_workers(module, args, kwargs, None, options) as (recipes, settings):
+        return compare_paths("run", recipes, settings, usual_passes())
+
+
+def compare_paths(
+    name: str, recipes: Sequence[Recipe], settings: Settings, passes: comparison.Passes[RunResult]
+) -> Run:
+    cases = make_cases(recipes, settings, partial(choose_paths, settings.paths))
+    with open_session(name, settings) as session:
+        comparison.compare(session, make_jobs(session, cases, RunResult), passes)
+    return session.run

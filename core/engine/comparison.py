@@ -1,0 +1,179 @@
+"""The cases of one model on one device: compile side by side, measure alone, save as it goes."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any, Generic
+
+from crosspath.base.errors import CrosspathError
+from crosspath.base.notices import notice
+from crosspath.engine import fitting, suites
+from crosspath.engine.building import (
+    ask_builder,
+    building_limit,
+    raise_if_nothing_built,
+    refuse_unused_params,
+)
+from crosspath.engine.jobs import Job, Row, fill, note, side_by_side
+from crosspath.engine.session import Session
+from crosspath.runtime.protocol import Failure
+from crosspath.runtime.requests.building import (
+    Build,
+    MakePlan,
+    MakeQuantisedPlan,
+    Model,
+    OpenBuilder,
+)
+
+
+@dataclass
+class Comparison(Generic[Row]):
+    session: Session
+    jobs: list[Job[Row]]
+    # False if memory is short, and each job is measured and closed before the next one starts.
+    interleaved: bool = True
+
+    @property
+    def alive(self) -> list[Job[Row]]:
+        return [job for job in self.jobs if job.worker]
+
+    def show(self, activity: str, done: bool = False) -> None:
+        case = self.jobs[0].case
+        self.session.progress.show(f"{case.recipe.name} on {case.device}", activity, done)
+
+
+@dataclass(frozen=True)
+class Passes(Generic[Row]):
+    # For each job, side by side. It compiles.
+    first: Callable[[Job[Row]], None]
+    # In order, while the workers are there.
+    measure: Sequence[Callable[[Comparison[Row]], None]] = ()
+    # With every row of the comparison, once the workers are gone.
+    conclude: Sequence[Callable[[Comparison[Row]], None]] = ()
+    # For `shapes`.
+    sweep: list[dict[str, Any]] | None = None
+
+
+def compare(
+    session: Session, jobs: Sequence[Job[Row]], passes: Passes[Row], listed: bool = True
+) -> None:
+    """One model at a time. Unless `listed` is off, the jobs' rows become the run's results."""
+    refuse_unused_params(session, jobs)
+    waiting = suites.take_up(session, jobs, passes.sweep) if listed else jobs
+    budget = fitting.host_budget(session.settings)
+    for _, group in groupby(waiting, lambda job: job.case.recipe.name):
+        _compare_model(session, list(group), passes, budget)
+        session.progress.clear()
+    raise_if_nothing_built(jobs)
+
+
+def _compare_model(
+    session: Session, jobs: list[Job[Row]], passes: Passes[Row], budget: int
+) -> None:
+    on_devices = [
+        Comparison(session, list(group)) for _, group in groupby(jobs, lambda job: job.case.device)
+    ]
+    # The first paths import their compilers while the model is being built.
+    early = _slowest_first(on_devices[0].jobs, autotuning=False)[: session.settings.jobs]
+    for job in early if budget > 2 * fitting.IDLE_WORKER_BYTES * (len(early) + 1) else ():
+        job.start()
+    builder = Job(session, replace(jobs[0].case, quantize=None), jobs[0].row)
+    files = session.pool.new_folder()
+    try:
+        model = _build(
+            builder,
+            Build(session.settings.device, files / "snapshot", sweep=passes.sweep),
+            on_devices,
+        )
+    except CrosspathError as error:
+        for job in jobs:
+            job.not_built(error)
+    else:
+        builder.close()
+        for comparison in on_devices:
+            _hold(comparison, passes, budget)
+        if not all(job.error for job in jobs):
+            suites.mark_finished(session, model)
+    for job in (builder, *jobs):
+        job.close()
+    shutil.rmtree(files, ignore_errors=True)
+
+
+def _build(builder: Job[Row], build: Build, on_devices: list[Comparison[Row]]) -> Model:
+    """Gives each job its plan, or else an error."""
+    assert build.snapshot
+    for number, comparison in enumerate(on_devices):
+        if builder.worker is None:
+            comparison.show("building")
+            builder.start(OpenBuilder(builder.case))
+            model = ask_builder(builder, build)
+        comparison.show("computing the reference")
+        device, limit = comparison.jobs[0].case.device, building_limit(builder)
+        try:
+            plain = builder.ask(MakePlan(device, build.snapshot.with_name(f"{number}.pt")), limit)
+            plans = {
+                scheme: builder.ask(MakeQuantisedPlan(device, scheme, plain), limit)
+                if scheme
+                else plain
+                for scheme in {job.case.quantize for job in comparison.jobs}
+            }
+        except Failure as failure:
+            builder.close()
+            _give_up(comparison.jobs, model, failure)
+            continue
+        for job in comparison.jobs:
+            job.plan = plans[job.case.quantize]
+            job.describe(job.plan.model)
+            note(job.row, *job.plan.notices)
+    return model
+
+
+def _give_up(jobs: list[Job[Row]], model: Model, failure: Failure) -> None:
+    error = CrosspathError(
+        f"{model.recipe.name} does not run in eager PyTorch on {jobs[0].case.device}, so there is "
+        f"nothing to compare: {failure.reason}",
+        "Check the inputs against forward(); --traceback shows the whole stack.",
+    )
+    error.add_note(failure.traceback or "")
+    for job in jobs:
+        job.close()
+        job.describe(model)
+        job.error = (
+            CrosspathError(f"{failure.reason}.") if failure.status == "unsupported" else error
+        )
+        if job.case.path.compiler == "eager" or failure.status == "unsupported":
+            fill(job.row, failure.record())
+        else:
+            job.row.reason = f"eager gave nothing to compare with: {failure.reason}"
+
+
+def _hold(comparison: Comparison[Row], passes: Passes[Row], budget: int) -> None:
+    session, jobs = comparison.session, [job for job in comparison.jobs if not job.error]
+    notices = [notice("warm-caches")] if session.settings.cache else []
+    if session.settings.compile_options and {j.case.path.takes_compile_options for j in jobs} == {
+        False
+    }:
+        notices.append(notice("options-unused"))
+    if shortage := fitting.shortage(jobs, budget):
+        comparison.show("short of memory, so paths run in turn")
+        notices.append(shortage)
+        for job in jobs:
+            job.close()
+    for turn in [[job] for job in jobs] if shortage else [jobs] * bool(jobs):
+        side_by_side(_slowest_first(turn, autotuning=False), passes.first, session.settings.jobs)
+        side_by_side(_slowest_first(turn, autotuning=True), passes.first, 1)
+        for job in turn:
+            note(job.row, *notices)
+        for measure in passes.measure:
+            measure(Comparison(session, turn, interleaved=not shortage))
+            session.save()
+        session.pool.each(Job.close, turn, len(turn))
+    for conclude in passes.conclude:
+        conclude(comparison)
+    comparison.show("done", done=True)
+
+
+def _slowest_first(jobs: Sequence[Job[Row]], autotuning: bool) -> list[Job[Row]]:
+    chosen = [job for job in jobs if job.case.path.autotunes == autotuning]
+    return sorted(chosen, key=lambda job: -job.case.path.compile_effort)

@@ -1,0 +1,174 @@
+"""A job is a case on its way to a row. This is where workers start, and where rows are filled."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from crosspath.base.cases import Case, PathInfo, Recipe
+from crosspath.base.errors import CrosspathError
+from crosspath.base.notices import Notice, notice
+from crosspath.base.records import Judged, Record, Result
+from crosspath.engine.session import Session
+from crosspath.engine.settings import Settings
+from crosspath.reports import notices
+from crosspath.runtime.process import Worker
+from crosspath.runtime.protocol import Failure, Open, Reply, Request
+from crosspath.runtime.requests.building import Model, Plan
+from crosspath.runtime.requests.measuring import OpenCase
+from crosspath.runtime.requests.rank_group import OpenRankGroup
+
+Row = TypeVar("Row", bound=Result)
+_ACTIVITIES = {
+    "build": "loading",
+    "export": "exporting",
+    "lowering": "lowering to JAX",
+    "compile": "compiling",
+    "run": "verifying",
+}
+
+
+def make_cases(
+    recipes: Sequence[Recipe], settings: Settings, paths_on: Callable[[str], list[PathInfo]]
+) -> list[Case]:
+    """One a path, and with --quantize, each followed by itself on the quantised model."""
+    cases, seen = [], Counter[Case]()
+    for recipe, device in ((r, device) for r in recipes for device in settings.device):
+        for case in (settings.case(recipe, path, device) for path in paths_on(device)):
+            seen[case] += 1
+            schemes = dict.fromkeys([None, settings.quantize])
+            cases += [replace(case, quantize=scheme, repeat=seen[case]) for scheme in schemes]
+    return cases
+
+
+def fill(row: Result, record: Record) -> None:
+    """The one way by which what a pass found gets into a row."""
+    for name in {own.name for own in fields(record)} - {"notices", "missing"}:
+        getattr(row, name)  # a row must have each field of its records
+        setattr(row, name, getattr(record, name))
+    row.missing |= record.missing
+    note(row, *record.notices)
+
+
+def note(row: Result, *found: Notice) -> None:
+    for each in found:
+        row.notices.append(each)
+        if each.code not in notices.FACTS:
+            (row.warnings if each.code in notices.WARNINGS else row.notes).append(
+                notices.sentence(each)
+            )
+
+
+@dataclass(eq=False)
+class Job(Generic[Row]):
+    session: Session
+    case: Case
+    row: Row
+    # What the worker is to load, in a comparison.
+    plan: Plan = field(init=False, repr=False)
+    worker: Worker | None = None
+    # The worker's caches.
+    folder: Path | None = None
+    # Set if the model could not be built, or does not run in eager.
+    error: CrosspathError | None = None
+    overlapped: bool = False
+
+    def start(self, opening: Open | None = None, keep_caches: bool = False) -> None:
+        """A new worker, by default one that loads the case."""
+        self.close()
+        in_processes = self.case.ranks > 1 and self.case.path.ranks == "processes"
+        opening = opening or (OpenRankGroup if in_processes else OpenCase)(self.case)
+        self.folder = self.folder if keep_caches else self.session.pool.new_folder()
+        self.worker = self.session.pool.spawn(opening, self.folder)
+
+    def ask(self, request: Request[Reply], timeout: float | None = None) -> Reply:
+        assert self.worker
+        try:
+            return self.worker.ask(request, timeout or self.session.settings.timeout)
+        except Failure:
+            self.session.pool.raise_if_stopped()
+            raise
+
+    def close(self) -> None:
+        if self.worker:
+            self.worker.close()
+            self.worker = None
+
+    def drop(self, failure: Failure) -> None:
+        self.close()
+        fill(self.row, failure.record())
+        self.show(self.row.status, done=True)
+
+    def show(self, activity: str, done: bool = False) -> None:
+        title = f"{self.row.model} on {self.row.device}, {self.row.path}"
+        self.session.progress.show(title, activity, done)
+
+    def describe(self, model: Model) -> None:
+        """Fills in the part of the row's key that the model decides."""
+        row = self.row
+        row.params, row.dtype, row.mode = model.params, model.dtype, model.mode
+        row.fingerprint = model.fingerprint
+        note(row, *model.notices)
+
+    def not_built(self, error: CrosspathError) -> None:
+        self.error, trace = error, "\n".join(getattr(error, "__notes__", ())) or None
+        failed = Judged(status="failed", stage="build", reason=error.cause.rstrip("."))
+        fill(self.row, replace(failed, traceback=trace, notices=[notice("not-built")]))
+
+
+def make_jobs(session: Session, cases: Iterable[Case], kind: type[Row]) -> list[Job[Row]]:
+    jobs = []
+    for case in cases:
+        path = case.path
+        row = kind(
+            model=case.recipe.name, path=case.label, device=case.device, dtype=case.dtype or ""
+        )
+        row.compiler, row.autocast, row.train = path.compiler, case.autocast, case.recipe.train
+        row.quantize, row.ranks = case.quantize, case.ranks
+        row.options = (case.compile_options if path.takes_compile_options else {}) | path.options
+        jobs.append(Job(session, case, row))
+    return jobs
+
+
+def side_by_side(jobs: Sequence[Job[Any]], first: Callable[[Job[Any]], None], at_once: int) -> None:
+    """Takes each job through its first pass. A worker's failure costs that job's row alone."""
+    busy, lock = set[Job[Any]](), threading.Lock()
+
+    def run(job: Job[Any]) -> None:
+        with lock:
+            busy.add(job)
+            for other in busy:
+                other.overlapped |= len(busy) > 1
+        try:
+            first(job)
+            job.show(job.row.status, done=True)
+        except Failure as failure:
+            job.drop(failure)
+        with lock:
+            busy.remove(job)
+        if not job.error:
+            job.session.save()
+
+    if jobs:
+        jobs[0].session.pool.each(run, jobs, at_once)
+
+
+def compile_with(job: Job[Any], request: Request[Any]) -> None:
+    """For a first pass: makes a request that compiles, and shows each stage that it reaches."""
+    if job.worker is None:
+        job.start()
+    assert job.worker
+    job.show(_ACTIVITIES[job.worker.stage])
+    try:
+        fill(
+            job.row,
+            job.worker.ask(
+                request, job.session.settings.timeout, lambda stage: job.show(_ACTIVITIES[stage])
+            ),
+        )
+    except CrosspathError as error:  # the recipe worked once, and not this time
+        raise Failure("failed", job.worker.stage, error.cause) from error
+    finally:
+        job.session.pool.raise_if_stopped()

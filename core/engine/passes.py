@@ -1,0 +1,110 @@
+"""The passes of `run`, which other commands pick from."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from crosspath.base.errors import CrosspathError
+from crosspath.base.notices import notice
+from crosspath.base.records import RunResult
+from crosspath.engine import limits
+from crosspath.engine.comparison import Comparison, Passes
+from crosspath.engine.jobs import Job, compile_with, fill, note
+from crosspath.engine.locating import locate
+from crosspath.engine.ratios import set_against_each_other
+from crosspath.engine.timing import time_in_rounds
+from crosspath.runtime.protocol import Failure, Request
+from crosspath.runtime.requests.measuring import (
+    Compile,
+    Inspect,
+    ListKernels,
+    MeasureRoofline,
+    Verify,
+)
+
+
+def usual_passes(seconds_a_path: float = 1.5, stages: bool = False) -> Passes[RunResult]:
+    """With `stages`, each Triton kernel's IR and assembly are kept."""
+    timing, listing = partial(time, seconds=seconds_a_path), partial(list_kernels, stages=stages)
+    measure = (timing, inspect, listing, set_against_roofline, compile_warm, locate)
+    return Passes(verify, measure, [set_against_each_other])
+
+
+def verify(job: Job[RunResult]) -> None:
+    case, row = job.case, job.row
+    try:
+        compile_with(job, Verify(job.plan))
+    finally:
+        row.compile_overlapped = job.overlapped
+    row.missing["latency_ms"] = "the run was stopped before this row was timed"
+    if case.ranks > 1:
+        code = "gpu-ranks" if case.on_gpu else "cpu-ranks"
+        note(row, notice(code, ranks=case.ranks, threads=case.threads))
+        if case.threads < case.ranks and not case.on_gpu:
+            note(row, notice("ranks-wait"))
+        if row.status == "wrong":
+            row.missing["location"] = "if it is ok without --ranks, check the model's plan"
+
+
+def time(comparison: Comparison[RunResult], seconds: float) -> None:
+    comparison.show("timing")
+    for job in comparison.alive:
+        del job.row.missing["latency_ms"]
+    for job, timed in time_in_rounds(comparison.alive, seconds).items():
+        timed.interleaved = comparison.interleaved
+        if timed.latency_ms is None:
+            timed.missing["latency_ms"] = "it kept compiling while the clock ran"
+        elif tokens := job.plan.model.tokens:
+            timed.tokens_per_s = 1000 * tokens / timed.latency_ms.median
+        fill(job.row, timed)
+
+
+def inspect(comparison: Comparison[RunResult]) -> None:
+    comparison.show("counting kernels and memory")
+    # On a GPU this times kernels, and so is done alone.
+    at_once = 1 if comparison.jobs[0].case.on_gpu else comparison.session.settings.jobs
+    each = partial(_or_missing, request=Inspect(), figures=("peak_memory_bytes", "kernel_count"))
+    comparison.session.pool.each(each, comparison.alive, at_once)
+
+
+def list_kernels(comparison: Comparison[RunResult], stages: bool) -> None:
+    comparison.show("reading and timing kernels")
+    for job in comparison.alive:
+        _or_missing(job, ListKernels(stages), ("kernels",))
+        if job.case.ranks > 1 and job.row.collectives is None:
+            unseen = "none was seen in a call, as happens when a CUDA graph replays it"
+            job.row.missing["collectives"] = job.row.missing.get("kernels", unseen)
+
+
+def set_against_roofline(comparison: Comparison[RunResult]) -> None:
+    if not (listed := [job for job in comparison.alive if job.row.kernels]):
+        return
+    # Ranks measure it side by side, so theirs is not the device's own.
+    keep = not (listed[0].row.disturbed or listed[0].case.ranks > 1)
+    try:
+        roofline = listed[0].ask(MeasureRoofline(comparison.session.settings.cache, keep))
+        for job in listed:
+            limits.set_against(job.row, roofline)
+    except Failure as failure:
+        for job in listed:
+            job.row.missing["bound_by"] = f"the device was not measured: {failure.reason}"
+
+
+def compile_warm(comparison: Comparison[RunResult]) -> None:
+    for job in comparison.alive if comparison.session.settings.warm_cache else ():
+        if job.row.compile_s:
+            job.show("compiling again, on a warm cache")
+            job.start(keep_caches=True)
+            try:
+                job.row.warm_compile_s = job.ask(Compile(job.plan))
+            except (Failure, CrosspathError) as error:
+                job.row.missing["warm_compile_s"] = str(error)
+            job.close()
+            job.show(job.row.status, done=True)
+
+
+def _or_missing(job: Job[RunResult], request: Request[Any], figures: Sequence[str]) -> None:
+    try:
+        fill(job.row, job.ask(request))
+    except Failure as failure:
+        job.row.missing |= dict.fromkeys(figures, f"measuring it failed: {failure.reason}")

@@ -1,0 +1,152 @@
+"""From a model's name to its recipe, with every check that needs nothing run."""
+
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from crosspath.base.cases import HF_SIZES, Recipe, refuse_unknown_params
+from crosspath.base.errors import CrosspathError, suggest
+from crosspath.engine.catalog import blocks
+
+INPUT_SUFFIXES = (".safetensors", ".npz")
+FORMS = (
+    "A model is a reference block, FILE.py[:FUNCTION], package.module:FUNCTION, hf:ID or FILE.pt2."
+)
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_DOTTED_NAME = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
+
+
+def model_names(models: Any) -> list[str]:
+    listed = models if isinstance(models, list | tuple) else [models]
+    for model in listed:
+        if not isinstance(model, str | os.PathLike):
+            raise CrosspathError(
+                f"a {type(model).__name__} is not a model's name.",
+                f"{FORMS} For a live module, use crosspath.compare.",
+            )
+    return [os.fspath(model) for model in listed]
+
+
+def parse_recipes(
+    models: Any, params: Mapping[str, Any], root: Path | None = None, optional: Iterable[str] = ()
+) -> list[Recipe]:
+    """`optional` lists keys of `params` that no model has to take."""
+    names = model_names(models)
+    if not names:
+        raise CrosspathError("no model was named.", "Try `llama`; `crosspath models` lists more.")
+    recipes = [parse_recipe(name, root) for name in dict.fromkeys(names)]
+    if all(recipe.sizes is not None for recipe in recipes):
+        known = [key for recipe in recipes for key in recipe.sizes or ()]
+        refuse_unknown_params(params.keys() - set(optional), known, names)
+    may_lack = frozenset(params if len(recipes) > 1 else optional)
+    return [with_params(replace(recipe, optional=may_lack), params) for recipe in recipes]
+
+
+def with_params(recipe: Recipe, params: Mapping[str, Any]) -> Recipe:
+    if recipe.sizes is not None:
+        params = {key: value for key, value in params.items() if key in recipe.sizes}
+        for key, value in params.items():
+            if type(recipe.sizes[key]) is bool:
+                if type(value) is not bool:
+                    raise CrosspathError(
+                        f"{key}={value!r} is not a choice for {recipe.name}.", "Give true or false."
+                    )
+            elif type(value) is not int or value < 1:
+                raise CrosspathError(
+                    f"{key}={value!r} is not a size for {recipe.name}.",
+                    "Give a whole number, 1 or more.",
+                )
+    return replace(recipe, params={**recipe.params, **params})
+
+
+def with_loading_options(
+    recipes: Sequence[Recipe],
+    random_weights: bool = False,
+    remote_code: bool = False,
+    inputs_file: str | os.PathLike[str] | None = None,
+) -> list[Recipe]:
+    """Applies `--random-weights` and `--trust-remote-code` to `hf:` models, `--inputs` to all."""
+    for flag, given in (("--random-weights", random_weights), ("--trust-remote-code", remote_code)):
+        if given and not any(recipe.kind == "hf" for recipe in recipes):
+            raise CrosspathError(
+                f"{flag} is for hf: models, and none was named.", f"Leave {flag} out."
+            )
+    file = None if inputs_file is None else _inputs_file(os.fspath(inputs_file))
+    return [
+        replace(
+            recipe,
+            random_weights=random_weights and recipe.kind == "hf",
+            remote_code=remote_code and recipe.kind == "hf",
+            inputs_file=file,
+        )
+        for recipe in recipes
+    ]
+
+
+def parse_recipe(name: str, root: Path | None = None) -> Recipe:
+    """Files and packages are looked for in `root`, the working folder by default."""
+    root = root or Path.cwd()
+    if block := blocks().get(name):
+        return Recipe(name, "block", block.module, sizes=block.sizes)
+    if name.startswith("hf:"):
+        return _hugging_face(name, root)
+    if name.endswith(".pt2"):
+        return Recipe(name, "pt2", str(_existing(name, root)), sizes={})
+    source, colon, function = (name, "", "") if name.endswith(".py") else name.rpartition(":")
+    if source.endswith(".py"):
+        file = _existing(source, root)
+        search = (str(file.parent), str(root), *sys.path)
+        return Recipe(name, "file", str(file), function or "build", import_path=search)
+    if colon and function and _DOTTED_NAME.fullmatch(source):
+        return Recipe(name, "module", source, function, import_path=(str(root), *sys.path))
+    nearby = [*blocks(), *(file.name for file in root.glob("*.py"))]
+    if _HUB_ID.fullmatch(name) or os.path.isfile(root / name / "config.json"):  # noqa: PTH113
+        nearby = [f"hf:{name}"]
+    raise CrosspathError(
+        f"there is no model {name!r}.{suggest(name, nearby)}",
+        f"{FORMS} `crosspath models` lists the blocks.",
+    )
+
+
+def _hugging_face(name: str, root: Path) -> Recipe:
+    if name == "hf:":
+        raise CrosspathError("hf: needs a model ID.", "Try hf:distilbert/distilgpt2.")
+    if importlib.util.find_spec("transformers") is None:
+        raise CrosspathError(
+            f"{name} needs transformers, which is not installed.", "Run: pip install transformers"
+        )
+    source = name.removeprefix("hf:")
+    folder = root / Path(source).expanduser()
+    if (folder / "config.json").is_file():
+        return Recipe(name, "hf", os.path.normpath(folder.absolute()), sizes=HF_SIZES)
+    if folder.is_dir():
+        raise CrosspathError(
+            f"the folder {source} has no config.json.", "Name one that save_pretrained() wrote."
+        )
+    if source.startswith((".", "/", "~")):
+        raise CrosspathError(f"there is no folder {source}.", f"A relative path starts at {root}.")
+    return Recipe(name, "hf", source, sizes=HF_SIZES)
+
+
+def _inputs_file(name: str) -> str:
+    if not name.endswith(INPUT_SUFFIXES):
+        raise CrosspathError(
+            f"--inputs takes a .safetensors or .npz file, which {name!r} is not.",
+            "Write one with safetensors.torch.save_file or numpy.savez; a pickle can run code.",
+        )
+    return str(_existing(name, Path.cwd()))
+
+
+def _existing(name: str, root: Path) -> Path:
+    file = root / Path(name).expanduser()
+    if not file.is_file():
+        nearby = [str(Path(name).with_name(f.name)) for f in file.parent.glob(f"*{file.suffix}")]
+        raise CrosspathError(
+            f"there is no file {name}.{suggest(name, nearby)}", f"A relative path starts at {root}."
+        )
+    return Path(os.path.normpath(file.absolute()))

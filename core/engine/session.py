@@ -1,0 +1,85 @@
+"""What every command sets up: a run to fill, a folder to save it in, workers and progress."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+
+from crosspath.base.records import Run
+from crosspath.engine.settings import Settings
+from crosspath.runtime import machine
+from crosspath.runtime.pool import ALLOCATOR_SETTINGS, WorkerPool
+from crosspath.runtime.progress import Progress
+from crosspath.storage.runs import RunFolder
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, with the run so far."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self.run = run
+
+
+@dataclass
+class Session:
+    settings: Settings
+    run: Run
+    folder: RunFolder
+    pool: WorkerPool
+    progress: Progress
+
+    def save(self) -> None:
+        self.folder.save(self.run)
+
+    @contextlib.contextmanager
+    def beside(self, command: str, out: Path | None) -> Iterator["Session"]:
+        """A second run, which shares the workers."""
+        with _session(
+            command, dataclasses.replace(self.settings, out=out), self.pool, self.progress
+        ) as session:
+            yield session
+
+
+@contextlib.contextmanager
+def open_session(command: str, settings: Settings) -> Iterator[Session]:
+    with (
+        WorkerPool(settings.cache) as pool,
+        Progress(settings.progress, settings.started) as progress,
+        _session(command, settings, pool, progress) as session,
+    ):
+        yield session
+
+
+@contextlib.contextmanager
+def _session(
+    command: str, settings: Settings, pool: WorkerPool, progress: Progress
+) -> Iterator[Session]:
+    run = Run(command=command, environment=_environment(settings), results=[])
+    with RunFolder(settings.out) as folder:
+        try:
+            yield Session(settings, run, folder, pool, progress)
+        except KeyboardInterrupt:
+            raise Interrupted(run) from None
+        run.complete = True
+        folder.save(run)
+
+
+def _environment(settings: Settings) -> dict[str, object]:
+    recorded = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    for name in ("out", "progress", "seed", "resume", "shard", "started"):
+        del recorded[name]
+    recorded["devices"], recorded["memory_gb"] = recorded.pop("device"), recorded.pop("memory")
+    recorded["cache"] = "kept" if settings.cache else "cold"
+    return {
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "versions": machine.versions(),
+        "hardware": machine.hardware(),
+        "settings": msgspec.json.decode(msgspec.json.encode(recorded, enc_hook=repr)),
+        "allocator": dict(ALLOCATOR_SETTINGS),
+        "seed": settings.seed,
+    }

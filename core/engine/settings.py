@@ -1,0 +1,220 @@
+"""The options that commands share. Each is defined once, for Python and for the command line."""
+
+import os
+import re
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any, get_type_hints
+
+from crosspath.base.cases import Case, PathInfo, Recipe
+from crosspath.base.errors import CrosspathError, one_of, suggest
+from crosspath.engine.flags import Flag, count, parse_assignments, positive, split_names
+from crosspath.engine.recipes import parse_recipes, with_loading_options
+from crosspath.runtime import machine
+
+DTYPES = ("float32", "tf32", "bfloat16", "float16")
+QUANTISATIONS = ("int8", "int4", "fp8")
+_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+_SHAPE_THE_WORKLOAD = (
+    *("dtype", "autocast", "quantize", "train", "ranks"),
+    *("inputs", "random_weights", "trust_remote_code", "seed"),
+)
+_DO_NOT_GO_WITH = {
+    "autocast": ("quantize",),
+    "locate": ("ranks",),
+    "quantize": ("ranks",),
+    "train": ("ranks", "quantize"),
+}
+
+
+def _devices(given: Any, flag: str) -> tuple[str, ...]:
+    names = split_names(given, flag)
+    for name in names:
+        if not re.fullmatch(r"cpu|(cuda|xpu)(:\d+)?", name):
+            close = suggest(name, ["cpu", "cuda"])
+            raise CrosspathError(
+                f"there is no device {name!r}.{close}", "The devices are cpu, cuda, cuda:N and xpu."
+            )
+    return tuple(dict.fromkeys(names))
+
+
+def _dtype(given: Any, flag: str) -> str:
+    name = str(given).removeprefix("torch.")
+    return one_of(DTYPES, _SHORT_DTYPES.get(name, name), "dtype")
+
+
+def _seed(given: Any, flag: str) -> int:
+    if not isinstance(given, int) or not 0 <= given < 2**32:
+        raise CrosspathError(f"{flag} is {given}.", "Give a whole number from 0 to 4294967295.")
+    return given
+
+
+def _shard(given: Any, flag: str) -> tuple[int, int]:
+    parts = re.fullmatch(r"(\d{1,9})/(\d{1,9})", str(given))
+    if not parts or not 1 <= int(parts[1]) <= int(parts[2]):
+        raise CrosspathError(f"--shard is {given!r}.", "Write it as I/N, with I from 1 to N.")
+    return int(parts[1]), int(parts[2])
+
+
+def _table(help: str, name: str) -> Flag:
+    return Flag(help, "KEY=VALUE", list[str], name, parse_assignments, lambda given, _: dict(given))
+
+
+def _folder(help: str) -> Flag:
+    return Flag(help, "DIR", Path, read=lambda given, _: Path(given) if given else None)
+
+
+_PATHS = (
+    "From eager, inductor, inductor:cudagraphs, inductor:freezing, inductor:max-autotune, "
+    "inductor:triton-only, onnx, onnx:PROVIDER, xla and torch:BACKEND."
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """In the order in which --help lists them."""
+
+    paths: Annotated[tuple[str, ...], Flag(_PATHS, "A,B", read=split_names)] = ()
+    device: Annotated[
+        tuple[str, ...],
+        Flag("cpu, cuda, cuda:N or xpu. Default: a GPU if any.", "A,B", read=_devices),
+    ] = ("cpu",)
+    dtype: Annotated[
+        str | None, Flag(f"{', '.join(DTYPES)}. Default: as built.", "NAME", read=_dtype)
+    ] = None
+    autocast: Annotated[bool, Flag("Keep float32 weights, and autocast to --dtype.")] = False
+    quantize: Annotated[str | None, Flag("Quantise linear layers: int8, int4 or fp8.", "NAME")] = (
+        None
+    )
+    train: Annotated[bool, Flag("Each call is a forward and a backward pass.")] = False
+    ranks: Annotated[
+        int, Flag("Split the model over N processes or GPUs.", "N", int, read=count)
+    ] = 1
+    params: Annotated[dict[str, Any], _table("A size, or an argument for build().", "--set")] = (
+        field(default_factory=dict)
+    )
+    inputs: Annotated[
+        str | None,
+        Flag(
+            "Inputs from a .safetensors or .npz file.",
+            "FILE",
+            read=lambda given, _: os.fspath(given),
+        ),
+    ] = None
+    random_weights: Annotated[bool, Flag("Build an hf: model from its config alone.")] = False
+    trust_remote_code: Annotated[bool, Flag("Let an hf: repository's own code run.")] = False
+    compile_options: Annotated[
+        dict[str, Any],
+        _table("mode, dynamic, fullgraph, or a Dynamo or Inductor setting.", "--compile-option"),
+    ] = field(default_factory=dict)
+    locate: Annotated[bool, Flag("For a wrong row, find where it first goes wrong.")] = False
+    threads: Annotated[
+        int, Flag("CPU threads a path. Default: one a core.", "N", int, read=count)
+    ] = 1
+    jobs: Annotated[int, Flag("Compiles at once. Default: one a CPU.", "N", int, read=count)] = 1
+    timeout: Annotated[
+        float, Flag("The limit for each path. Default: 600.", "SECONDS", float, read=positive)
+    ] = 600.0
+    tolerance: Annotated[
+        float | None,
+        Flag("The relative error allowed on top of eager's.", "ERROR", float, read=positive),
+    ] = None
+    memory: Annotated[
+        float | None,
+        Flag("Run paths in turn if together they need more.", "GB", float, read=positive),
+    ] = None
+    seed: Annotated[int, Flag("Seeds the weights and inputs.", "N", int, read=_seed)] = 0
+    cache: Annotated[Path | None, _folder("Keep compiler caches here. Default: cold.")] = None
+    warm_cache: Annotated[bool, Flag("Also time each compile again, on warm caches.")] = False
+    out: Annotated[Path | None, _folder("Where to save the run.")] = None
+    shard: Annotated[
+        tuple[int, int] | None, Flag("Take only the Ith of every N models.", "I/N", read=_shard)
+    ] = None
+    resume: Annotated[bool, Flag("Keep the models that the run in --out finished.")] = False
+    progress: Annotated[
+        bool, Flag("Show no progress.", name="--quiet -q", parse=lambda quiet, _: not quiet)
+    ] = True
+    # Progress counts from here, through every part of a command.
+    started: float = field(default_factory=time.monotonic, compare=False)
+
+    def workload_flags(self) -> list[str]:
+        """The flags that would make the same workload, for a command that we suggest."""
+        words = []
+        for flag, values in (("--set", self.params), ("--compile-option", self.compile_options)):
+            words += [word for key, value in values.items() for word in (flag, f"{key}={value}")]
+        for name in _SHAPE_THE_WORKLOAD:
+            value, flag = getattr(self, name), OPTIONS[name].spelled(name)
+            if value != getattr(Settings, name):
+                words += [flag] if value is True else [flag, str(value)]
+        return words
+
+    def recipes(
+        self, models: Any, root: Path | None = None, optional: Iterable[str] = ()
+    ) -> list[Recipe]:
+        """This shard's."""
+        recipes = self.applied_to(parse_recipes(models, self.params, root, optional))
+        index, shards = self.shard or (1, 1)
+        if shards > len(recipes):
+            raise CrosspathError(
+                f"--shard splits by model, and {len(recipes)} cannot fill {shards} shards.",
+                f"Use at most {len(recipes)}.",
+            )
+        return recipes[index - 1 :: shards]
+
+    def applied_to(self, recipes: Sequence[Recipe]) -> list[Recipe]:
+        loading = (self.random_weights, self.trust_remote_code, self.inputs)
+        return [replace(r, train=self.train) for r in with_loading_options(recipes, *loading)]
+
+    def case(self, recipe: Recipe, path: PathInfo, device: str) -> Case:
+        shared = vars(self).keys() & Case.__annotations__.keys() - {"device"}
+        return Case(recipe, path, device, **{name: getattr(self, name) for name in shared})
+
+
+OPTIONS: dict[str, Flag] = {
+    name: hint.__metadata__[0]
+    for name, hint in get_type_hints(Settings, include_extras=True).items()
+    if hasattr(hint, "__metadata__")
+}
+
+
+def read_options(options: Mapping[str, Any]) -> Settings:
+    """From the Python functions' keyword arguments, with every check that needs no worker."""
+    given: dict[str, Any] = {
+        "device": ("cuda" if machine.torch_has_gpu() else "cpu",),
+        "threads": machine.default_threads(),
+        "jobs": machine.usable_cores(),
+    }
+    for name, value in options.items():
+        if name not in OPTIONS:
+            raise CrosspathError(f"there is no option {name!r}.{suggest(name, OPTIONS)}")
+        if value is not None:
+            given[name] = OPTIONS[name].read(value, OPTIONS[name].spelled(name))
+    if cache := given.get("cache") or os.environ.get("CROSSPATH_CACHE"):
+        given["cache"] = Path(cache).absolute()
+    if given.get("autocast") and given.setdefault("dtype", "bfloat16") not in DTYPES[2:]:
+        raise CrosspathError(
+            f"--autocast does not go with {given['dtype']}.",
+            "Use it with --dtype bfloat16 or float16.",
+        )
+    if "quantize" in given:
+        one_of(QUANTISATIONS, given["quantize"], "quantisation")
+    if given.get("resume") and not given.get("out"):
+        raise CrosspathError("--resume needs a run to take up.", "Name its folder with --out.")
+    for name in (name for name in _DO_NOT_GO_WITH if given.get(name)):
+        refuse(options, _DO_NOT_GO_WITH[name], f"--{name}")
+    return Settings(**given)
+
+
+def in_use(options: Mapping[str, Any], names: Collection[str]) -> list[str]:
+    """Those of `names` that were given a value which asks for something."""
+    given = (name for name in names if options.get(name))
+    return [name for name in given if (name, options[name]) != ("ranks", 1)]
+
+
+def refuse(options: Mapping[str, Any], names: Collection[str], other: str) -> None:
+    """An option that would have no effect is never taken in silence."""
+    for name in in_use(options, names):
+        flag = OPTIONS[name].spelled(name)
+        raise CrosspathError(f"{flag} does not go with {other}.", f"Leave {flag} out.")

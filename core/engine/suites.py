@@ -1,0 +1,67 @@
+"""`--resume`: taking a long list of models up again after an interruption."""
+
+from collections.abc import Sequence
+
+from crosspath.base.errors import CrosspathError
+from crosspath.base.files import digest
+from crosspath.base.records import Run
+from crosspath.engine.jobs import Job, Row
+from crosspath.engine.session import Session
+from crosspath.runtime.requests.building import Model
+from crosspath.storage.runs import RUN_FILE, load
+
+# These do not change what a row means.
+_FREE_TO_CHANGE = ("jobs", "timeout", "memory_gb")
+_WORTH_A_RETRY = ("timeout", "crashed")
+
+
+def take_up(session: Session, jobs: Sequence[Job[Row]], sweep: object) -> list[Job[Row]]:
+    """Gives the run its rows, the finished ones of an earlier run among them. Returns the rest."""
+    run, folder = session.run, session.settings.out
+    run.environment |= {
+        "finished": [],
+        "sources": {},
+        "sweep": None if sweep is None else repr((sweep,)),
+    }
+    names = list(dict.fromkeys(job.row.model for job in jobs))
+    if session.settings.resume and folder and (folder / RUN_FILE).exists():
+        earlier = load(folder)
+        before, now = (_conditions(each) for each in (earlier, run))
+        if differing := [key for key in now if before.get(key, now[key]) != now[key]]:
+            raise CrosspathError(
+                f"the run in {folder} cannot be resumed: it has another {differing[0]}.",
+                "Repeat its command on the same kind of machine, or leave --resume out.",
+            )
+        for name in (name for name in names if name in earlier.environment.get("finished", ())):
+            sources = earlier.environment.get("sources", {}).get(name)
+            rows = [row for row in earlier.results if row.model == name]
+            if sources is None or any(digest(file) != known for file, known in sources.items()):
+                session.progress.say(f"{name} may have been edited, so it is run again")
+            elif not any(row.status in _WORTH_A_RETRY for row in rows):
+                run.environment["finished"].append(name)
+                run.environment["sources"][name] = sources
+                run.results += rows
+    waiting = [job for job in jobs if job.row.model not in run.environment["finished"]]
+    run.results = sorted(
+        [*run.results, *(j.row for j in waiting)], key=lambda r: names.index(r.model)
+    )
+    return waiting
+
+
+def mark_finished(session: Session, model: Model) -> None:
+    if "finished" in (environment := session.run.environment):
+        environment["finished"].append(model.recipe.name)
+        environment["sources"][model.recipe.name] = model.sources
+    session.save()
+
+
+def _conditions(run: Run) -> dict[str, object]:
+    environment = run.environment
+    hardware, settings = environment.get("hardware", {}), environment.get("settings", {})
+    return {
+        "command": run.command,
+        "set of package versions": environment.get("versions"),
+        "processor": [hardware.get("cpu"), *(gpu["name"] for gpu in hardware.get("gpus", ()))],
+        "seed": environment.get("seed"),
+        "sweep": environment.get("sweep"),
+    } | {f"value of {key}": value for key, value in settings.items() if key not in _FREE_TO_CHANGE}

@@ -1,0 +1,99 @@
+"""Times paths in rounds, one path at a time, while the others sleep."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import psutil
+
+from crosspath.base import stats
+from crosspath.base.notices import notice
+from crosspath.base.records import Timed
+from crosspath.engine.calibration import Calibration
+from crosspath.engine.jobs import Job
+from crosspath.runtime import machine
+from crosspath.runtime.process import Worker
+from crosspath.runtime.protocol import Failure, Request
+from crosspath.runtime.requests.measuring import TimeRound, WarmUp
+
+_ROUND_S = 0.02
+# OpenMP's threads spin for about 11 ms after their last work.
+_SETTLE_S = 0.012
+_FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 5, 12, 60
+_PRECISE_WITHIN = 0.025
+_TOLERATED_FOREIGN_CORES = 0.2
+
+
+def time_in_rounds(
+    jobs: Sequence[Job[Any]], seconds_each: float, step: int | None = None
+) -> dict[Job[Any], Timed]:
+    """A job that fails is dropped, and the others go on."""
+    timed = {job: Timed() for job in jobs}
+
+    def ask(job: Job[Any], request: Request[Any]) -> Any:
+        try:
+            return job.ask(request)
+        except Failure as failure:
+            del timed[job]
+            job.drop(failure)
+        finally:
+            time.sleep(_SETTLE_S)
+
+    # Before the warm-up, because BLAS's threads spin for a while once they are loaded.
+    threads = max((job.case.threads for job in jobs), default=1)
+    calibration, fixed_work = Calibration(machine.allowed_cpus()[:threads]), defaultdict(list)
+    for job in jobs:
+        ask(job, WarmUp(step))
+    load = _ForeignLoad([job.worker for job in timed if job.worker])
+    end = time.monotonic() + seconds_each * len(timed)
+    for done in range(_MOST_ROUNDS):
+        out_of_time = done >= _FEWEST_ROUNDS and time.monotonic() > end
+        if not timed or out_of_time or (done >= _USUAL_ROUNDS and _precise(timed.values(), done)):
+            break
+        order, shift = list(timed.items()), done % len(timed)  # so that no path is always first
+        for job, record in order[shift:] + order[:shift]:
+            record.samples_ms.append(ask(job, TimeRound(_ROUND_S, step)))
+        if step is None:
+            started = time.monotonic()
+            for name, milliseconds in calibration.measure().items():
+                fixed_work[name].append(milliseconds)
+            end += time.monotonic() - started
+    foreign = load.cores()
+    for job, record in timed.items():
+        spare = max(0, len(machine.allowed_cpus()) - (1 if job.case.on_gpu else threads))
+        if foreign > spare + _TOLERATED_FOREIGN_CORES:
+            record.notices.append(notice("disturbed", cores=foreign))
+        record.latency_ms = stats.latency_if_steady(record.samples_ms)
+        record.calibration_ms = dict(fixed_work)
+    return timed
+
+
+def _precise(records: Iterable[Timed], done: int) -> bool:
+    """Whether each path's speed relative to the first is pinned down. Asked every few rounds."""
+    timed = [record.samples_ms for record in records if any(record.samples_ms)]
+    if done % 4 or not timed:
+        return False
+    ratios = (stats.speedup(rounds, timed[0], paired=True) for rounds in timed[1:])
+    intervals = ratios if timed[1:] else [stats.latency(timed[0])]
+    return all(i.high - i.low <= 2 * _PRECISE_WITHIN * i.median for i in intervals)
+
+
+class _ForeignLoad:
+    """CPU time that went to anything but us, a hypervisor's other guests included."""
+
+    def __init__(self, workers: Sequence[Worker]) -> None:
+        self._workers = workers
+        self._started, self._before = time.monotonic(), self._foreign_seconds()
+
+    def cores(self) -> float:
+        return (self._foreign_seconds() - self._before) / (time.monotonic() - self._started)
+
+    def _foreign_seconds(self) -> float:
+        cpus = set(machine.allowed_cpus())
+        busy = sum(
+            times.user + times.nice + times.system + getattr(times, "steal", 0.0)
+            for cpu, times in enumerate(psutil.cpu_times(percpu=True))
+            if cpu in cpus
+        )
+        return busy - time.process_time() - sum(worker.cpu_seconds() for worker in self._workers)

@@ -1,1 +1,0 @@
-"""`breaks` and `check`: tracing models, and holding them to a baseline."""

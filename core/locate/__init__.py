@@ -1,1 +1,0 @@
-"""`--locate`: where a wrong path first leaves the reference."""

@@ -1,1 +1,0 @@
-"""`--ranks`: one model split over several processes or devices."""

@@ -1,0 +1,1 @@
+"""Worker processes, the typed protocol, the machine and progress."""

@@ -1,0 +1,148 @@
+"""All the workers of one command, and the scratch folder that they share."""
+
+import contextlib
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Self, TypeVar
+
+from crosspath.base.errors import CrosspathError
+from crosspath.runtime import janitor, machine
+from crosspath.runtime.process import Worker
+from crosspath.runtime.protocol import Open
+
+# glibc adapts these as a process runs, which makes identical workers differ by up to 12%.
+ALLOCATOR_SETTINGS = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+# Tells a worker its own scratch folder.
+FOLDER_VARIABLE = "CROSSPATH_WORKER_FOLDER"
+# Each of these would change a precision, or skip a compile, behind the settings' back.
+_DROPPED_VARIABLES = (
+    "NVIDIA_TF32_OVERRIDE",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+    "JAX_DEFAULT_MATMUL_PRECISION",
+    "JAX_PLATFORM_NAME",
+    "JAX_DISABLE_JIT",
+    "TORCHDYNAMO_DISABLE",
+    "TORCH_COMPILE_DISABLE",
+    "TORCHDYNAMO_SUPPRESS_ERRORS",
+)
+
+Item = TypeVar("Item")
+Done = TypeVar("Done")
+
+
+class Stopped(Exception):
+    """The command is ending, so a thread that is still at work must record nothing more."""
+
+
+class WorkerPool:
+    def __init__(self, cache: Path | None = None) -> None:
+        self._cache = cache
+        self._workers: dict[int, Worker] = {}
+        self._numbers = itertools.count()
+        self._lock = threading.RLock()
+        self._stopped = False
+
+    def __enter__(self) -> Self:
+        try:
+            if self._cache:
+                (self._cache / "tmp").mkdir(parents=True, exist_ok=True)
+            self.scratch = Path(tempfile.mkdtemp(prefix="crosspath-"))
+        except OSError as error:
+            raise CrosspathError(
+                f"the folder {error.filename} could not be made: {error.strerror}.",
+                "Point --cache and TMPDIR at writable folders.",
+            ) from error
+        self._janitor = subprocess.Popen(
+            [sys.executable, "-I", "-S", janitor.__file__, self.scratch],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        self._janitor.communicate()
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            workers = list(self._workers.values())
+        for worker in workers:
+            worker.close()
+
+    def raise_if_stopped(self) -> None:
+        if self._stopped:
+            raise Stopped
+
+    def new_folder(self) -> Path:
+        folder = self.scratch / str(next(self._numbers))
+        folder.mkdir()
+        return folder
+
+    def spawn(self, request: Open, folder: Path | None = None) -> Worker:
+        """A worker given an earlier one's folder finds its caches."""
+        with self._lock:
+            self.raise_if_stopped()
+            worker = Worker(self._environment(folder or self.new_folder(), request), self._forget)
+            self._workers[worker.pid] = worker
+            self._tell_janitor(f"+{worker.pid}")
+        worker.start(request)
+        return worker
+
+    def each(self, work: Callable[[Item], Done], items: Iterable[Item], jobs: int) -> list[Done]:
+        """Does `work` for `jobs` items at a time. An error or Ctrl-C stops every worker."""
+        with ThreadPoolExecutor(jobs) as pool:
+            try:
+                return list(pool.map(work, items))
+            except BaseException:
+                self.stop()
+                raise
+
+    def _forget(self, pid: int) -> None:
+        with self._lock:
+            self._workers.pop(pid, None)
+            self._tell_janitor(f"-{pid}")
+
+    def _tell_janitor(self, line: str) -> None:
+        assert self._janitor.stdin
+        with contextlib.suppress(BrokenPipeError):
+            self._janitor.stdin.write(f"{line}\n".encode())
+
+    def _environment(self, folder: Path, request: Open) -> dict[str, str]:
+        caches, threads = self._cache or folder, str(request.case.threads)
+        (caches / "tmp").mkdir(exist_ok=True)
+        inherited = {k: v for k, v in os.environ.items() if k not in _DROPPED_VARIABLES}
+        # Workers import crosspath, and any path plug-in, from wherever this process does.
+        # The first entry is left out: it is the script's folder, or the working one.
+        search = os.pathsep.join(filter(None, sys.path[0 if sys.flags.safe_path else 1 :]))
+        gpu = "rocm" if machine.torch_built_with("hip") else "cuda"
+        return {
+            # Its official builds report usage unless this is set before they load.
+            "ORT_DISABLE_TELEMETRY": "1",
+            **inherited,
+            **ALLOCATOR_SETTINGS,
+            FOLDER_VARIABLE: str(folder),
+            "PYTHONPATH": search,
+            # Inductor keeps its precompiled headers under TMPDIR, outside its cache folder.
+            "TMPDIR": str(caches / "tmp"),
+            "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
+            "TRITON_CACHE_DIR": str(caches / "triton"),
+            "JAX_COMPILATION_CACHE_DIR": str(caches / "jax"),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+            "JAX_PLATFORMS": f"{gpu},cpu" if request.case.on_gpu else "cpu",
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            "OMP_NUM_THREADS": threads,
+            "MKL_NUM_THREADS": threads,
+            "PJRT_NPROC": threads,
+            **request.variables,
+        }

@@ -1,0 +1,70 @@
+"""What passes between the parent and a worker.
+
+A request in `requests/NAME.py` is answered by its handler in `worker/NAME.py`.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
+
+import msgspec
+
+from crosspath.base.cases import Case
+from crosspath.base.errors import CrosspathError
+from crosspath.base.notices import Notice
+from crosspath.base.records import Judged, Stage, Status
+
+Reply = TypeVar("Reply")
+
+
+class Request(msgspec.Struct, Generic[Reply], frozen=True):
+    """Its type argument is the type of its reply."""
+
+
+class Open(Request[None], frozen=True):
+    """A worker's first request. What its handler makes is given to every later handler."""
+
+    case: Case
+    # Set in the worker's environment.
+    variables: ClassVar[dict[str, str]] = {}
+
+
+@dataclass(frozen=True)
+class Entered:
+    """Sent ahead, so that a crash or a hang can still be given its stage."""
+
+    stage: Stage
+
+
+@dataclass(frozen=True)
+class Answer:
+    value: object
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A CrosspathError in the worker: the input is bad."""
+
+    error: CrosspathError
+    traceback: str
+
+
+@dataclass(eq=False)
+class Failure(Exception):
+    """A worker did not answer a request. It costs a row, never the run."""
+
+    status: Status
+    stage: Stage
+    reason: str
+    traceback: str | None = None
+    notice: Notice | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Failure, (self.status, self.stage, self.reason, self.traceback, self.notice)
+
+    def __str__(self) -> str:
+        return self.reason
+
+    def record(self) -> Judged:
+        found = Judged(status=self.status, stage=self.stage, reason=self.reason)
+        found.traceback, found.notices = self.traceback, [self.notice] if self.notice else []
+        return found

@@ -1,0 +1,78 @@
+"""Building a model, and what the parent learns from that."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from crosspath.base.cases import Recipe
+from crosspath.base.notices import Notice
+from crosspath.base.sharding import Sharding
+from crosspath.runtime.protocol import Open, Request
+
+
+@dataclass
+class Model:
+    recipe: Recipe
+    # Those of the `--set` values that this model takes.
+    params: dict[str, Any]
+    dtype: str
+    mode: str
+    notices: list[Notice] = field(default_factory=list)
+    fingerprint: str | None = None
+    weight_bytes: int | None = None
+    # How many tokens one call processes, where that applies. For `shapes`, the first call.
+    tokens: int | None = None
+    # For `shapes`: a name for each call, and the axes of each input that change over them.
+    step_labels: list[str] = field(default_factory=list)
+    dynamic_axes: dict[str, list[int]] = field(default_factory=dict)
+    # With --ranks.
+    sharding: Sharding | None = None
+    # A hash of each of the user's files that went into it.
+    sources: dict[str, str | None] = field(default_factory=dict)
+
+
+@dataclass
+class Plan:
+    """A model on one device, with what it should give there."""
+
+    model: Model
+    snapshot: Path
+    reference: Path
+    notices: list[Notice] = field(default_factory=list)
+    data_bytes: int = 0
+    # What eager needs for a call, beyond weights and inputs.
+    working_bytes: int = 0
+    free_gpu_bytes: int | None = None
+    # For a quantised model: what quantising costs, and what stands in for the dtype's floor.
+    quantization_error: float | None = None
+    floor: float | None = None
+
+
+class OpenBuilder(Open, frozen=True):
+    pass
+
+
+class ListParams(Request[tuple[list[str], list[str]]], frozen=True):
+    """The `--set` keys that the model takes, and all that it is known to have."""
+
+
+class Build(Request[Model], frozen=True):
+    # Checked first.
+    devices: tuple[str, ...] = ()
+    # With a file, the data is saved there for other workers. Otherwise it goes to the device.
+    snapshot: Path | None = None
+    with_data: bool = True
+    with_calls: bool = False
+    # For `shapes`, the sizes of each call. With none, the model's own calls or the usual sizes.
+    sweep: list[dict[str, Any]] | None = None
+
+
+class MakePlan(Request[Plan], frozen=True):
+    device: str
+    reference: Path
+
+
+class MakeQuantisedPlan(Request[Plan], frozen=True):
+    device: str
+    scheme: str
+    unquantised: Plan

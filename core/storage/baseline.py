@@ -1,0 +1,118 @@
+"""The baseline file: the breaks and compiles that a project knows about and tolerates."""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from crosspath.base.errors import CrosspathError
+from crosspath.base.files import read_json, refuse_newer_format, write_atomically
+from crosspath.base.records import BreakCost, CheckResult, GraphBreak
+
+BASELINE_FORMAT = 1
+MOST_MEGABYTES = 16
+_CONFLICT = re.compile(r"(?<![^\r\n])(<{7}|={7}|>{7})(?!\S)")
+
+
+class KnownBreak(msgspec.Struct, order=True, frozen=True):
+    file: str
+    function: str
+    statement: str
+    kind: str
+    cost: BreakCost
+
+    @property
+    def identity(self) -> tuple[str, str, str]:
+        """No line number, which moves, and no kind, which follows Dynamo's wording."""
+        return self.file, self.function, self.statement
+
+
+class Entry(msgspec.Struct, omit_defaults=True):
+    mode: str
+    breaks: list[KnownBreak] = []
+    # For each FILE:FUNCTION, how many of its statements run ops outside any graph.
+    uncompiled: dict[str, int] = {}
+    nothing_compiled: bool = False
+    at_recompile_limit: list[str] = []
+    compiles: int | None = None
+    exports: bool | None = None
+    kernels: int | None = None
+
+
+class Baseline(msgspec.Struct, omit_defaults=True):
+    format: int
+    models: dict[str, Entry]
+    # Written by the pytest plug-in, by test ID.
+    tests: dict[str, Entry] = {}
+
+
+def breaks_by_statement(row: CheckResult) -> list[tuple[KnownBreak, GraphBreak]]:
+    """One a statement: how many of its lines break depends on how it is formatted."""
+    first: dict[tuple[str, int], GraphBreak] = {}
+    for found in row.breaks or ():
+        first.setdefault((found.file, found.statement_line), found)
+    return [
+        (KnownBreak(b.file, b.function, b.statement, b.kind, b.cost), b) for b in first.values()
+    ]
+
+
+def entry_for(row: CheckResult, earlier: Entry | None = None) -> Entry:
+    """What an earlier entry holds for a gate that was not asked for this time is kept."""
+    earlier = earlier or Entry("")
+    return Entry(
+        mode=row.mode or "eval",
+        breaks=sorted(known for known, _ in breaks_by_statement(row)),
+        uncompiled={f"{part.file}:{part.function}": len(part.lines) for part in row.uncompiled},
+        nothing_compiled=not row.graphs,
+        at_recompile_limit=row.at_recompile_limit,
+        compiles=row.compiles,
+        exports=earlier.exports if row.exports is None else row.exports,
+        kernels=earlier.kernels if row.kernel_count is None else row.kernel_count,
+    )
+
+
+def read_baseline(file: Path) -> Baseline | None:
+    if not file.exists():
+        return None
+    try:
+        stored = read_json(file, MOST_MEGABYTES)
+        refuse_newer_format(file, stored, BASELINE_FORMAT)
+        return msgspec.convert(stored, Baseline)
+    except (ValueError, msgspec.ValidationError) as error:
+        if isinstance(error, json.JSONDecodeError) and (found := _CONFLICT.search(error.doc)):
+            line = len(error.doc[: found.end()].splitlines())
+            raise CrosspathError(
+                f"{file} has a merge conflict, at line {line}.",
+                "Keep either side, then run `crosspath check --update`.",
+            ) from error
+        raise CrosspathError(
+            f"{file} is not a crosspath baseline: {error}.",
+            "Restore it from version control, or delete it and write it again with --update.",
+        ) from error
+
+
+@contextlib.contextmanager
+def editing(file: Path) -> Iterator[Baseline]:
+    """Reads, lets the caller change it, and writes, under a lock: xdist's workers share it."""
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        folder = os.open(file.parent, os.O_RDONLY)
+    except OSError as error:
+        raise CrosspathError(f"{file} cannot be written: {error.strerror}.") from error
+    try:
+        with contextlib.suppress(OSError):  # some network file systems cannot lock
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        before = read_baseline(file)
+        models, tests = (dict(before.models), dict(before.tests)) if before else ({}, {})
+        baseline = Baseline(BASELINE_FORMAT, models, tests)
+        yield baseline
+        if baseline != before:
+            plain = msgspec.to_builtins(baseline, order="deterministic")
+            write_atomically(file, json.dumps(plain, indent=2, ensure_ascii=False) + "\n")
+    finally:
+        os.close(folder)

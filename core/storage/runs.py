@@ -1,0 +1,213 @@
+"""Run folders: saving a run as it goes, and opening one."""
+
+import contextlib
+import fcntl
+import os
+import re
+import secrets
+import threading
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any, Self, TypedDict
+
+import msgspec
+
+from crosspath.base.errors import CrosspathError
+from crosspath.base.files import read_json, refuse_newer_format, write_atomically, write_new
+from crosspath.base.notices import Notice
+from crosspath.base.records import FORMAT, Result, Run
+from crosspath.storage.kernel_files import kernel_files
+
+RUN_FILE = "run.json"
+DEFAULT_ROOT = Path(".crosspath/runs")
+MOST_MEGABYTES = 512
+_LIST_OF_NUMBERS = re.compile(r"\[\n[\d\s,.e+-]+\]")
+_HINT = "Name a folder that --out wrote, or a file of --format json."
+# By command. Registering a command adds its own.
+ROW_TYPES: dict[str, type[Result]] = {}
+# A run as a record, or the path where it is stored.
+Source = Run | str | os.PathLike[str]
+
+
+class _Gpu(TypedDict):
+    name: str
+
+
+class _Hardware(TypedDict, total=False):
+    cpu: str
+    memory_bytes: int
+    gpus: list[_Gpu]
+
+
+class _Environment(TypedDict, total=False):
+    """The parts that reports rely on."""
+
+    started: str
+    versions: dict[str, str]
+    hardware: _Hardware
+    settings: dict[str, Any]
+
+
+def new_run_folder() -> Path:
+    return DEFAULT_ROOT / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+
+
+def latest_run() -> Path:
+    files = [*DEFAULT_ROOT.glob(f"*/{RUN_FILE}"), *DEFAULT_ROOT.glob(f"*/*/{RUN_FILE}")]
+    runs = sorted(files, key=lambda file: file.stat().st_mtime_ns)
+    if not runs:
+        raise CrosspathError(
+            f"there is no stored run in {DEFAULT_ROOT}.",
+            "Name a run's folder, or make one with `crosspath run MODEL`.",
+        )
+    return DEFAULT_ROOT / runs[-1].relative_to(DEFAULT_ROOT).parts[0]
+
+
+def to_json(run: Run | dict[str, Any]) -> str:
+    """Strict JSON: a NaN or an infinity becomes null, and an object of the user's its repr."""
+    text = msgspec.json.format(msgspec.json.encode(run, enc_hook=repr), indent=1).decode()
+    return _LIST_OF_NUMBERS.sub(lambda found: "".join(found[0].split()), text) + "\n"
+
+
+def load(path: str | os.PathLike[str]) -> Run:
+    """Opens a stored run, given its folder or its JSON file."""
+    run, *more = load_all(path)
+    if more:
+        raise CrosspathError(
+            f"{path} holds {len(more) + 1} runs, and one is needed here.",
+            "Name one run's own folder or file. `crosspath report` shows them all.",
+        )
+    return run
+
+
+def load_all(source: Source) -> list[Run]:
+    """Also opens a folder whose sub-folders are runs, and a file that holds a list of runs."""
+    if isinstance(source, Run):
+        return [source]
+    path = Path(source)
+    files = [path / RUN_FILE if path.is_dir() else path]
+    if path.is_dir() and not files[0].exists():
+        files = sorted(path.glob(f"*/{RUN_FILE}"), key=_in_natural_order)
+    runs = [run for file in files if file.exists() for run in _read(file)]
+    if not runs:
+        raise CrosspathError(f"there is no stored run at {source}.", _HINT)
+    return runs
+
+
+def _in_natural_order(file: Path) -> str:
+    """So that shard-2 comes before shard-10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), file.parent.name)
+
+
+def _read(file: Path) -> list[Run]:
+    try:
+        stored = read_json(file, MOST_MEGABYTES)
+        return [_convert(file, one) for one in (stored if isinstance(stored, list) else [stored])]
+    except (ValueError, msgspec.ValidationError) as error:
+        raise CrosspathError(f"{file} is not a whole crosspath run: {error}.", _HINT) from error
+
+
+def _convert(file: Path, stored: Any) -> Run:
+    if isinstance(stored, dict) and "results" in stored:  # others' files have a `format` too
+        refuse_newer_format(file, stored, FORMAT)
+    run = msgspec.convert(stored, Run)
+    if run.command not in ROW_TYPES:
+        raise ValueError(f"it is from the unknown command {run.command!r}")
+    msgspec.convert(run.environment, _Environment)
+    run.results = [_upgraded(msgspec.convert(row, ROW_TYPES[run.command])) for row in run.results]
+    return run
+
+
+def _upgraded(row: Result) -> Result:
+    """Rows from before `compiler` and `notices` have these facts only in their text."""
+    if not row.compiler:
+        row.compiler = re.split(r"[:+ ]", row.path)[0]
+        if any(warning.startswith("disturbed") for warning in row.warnings):
+            row.notices.append(Notice("disturbed"))
+        if (basis := getattr(row, "memory_basis", None) or "").startswith("estimate"):
+            row.notices.append(Notice("memory-estimated", {"basis": basis}))
+        for nested in getattr(row, "rows", ()):
+            _upgraded(nested)
+    return row
+
+
+class RunFolder:
+    """Holds a folder for one run, so that two never write there at once. None saves nothing."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+        self._saving = threading.Lock()
+        self._created: list[Path] = []
+        self._earlier_files: list[PurePosixPath] = []
+        self._saved = False
+        self._descriptor: int | None = None
+
+    def __enter__(self) -> Self:
+        if self.folder is not None:
+            try:
+                self._claim(self.folder)
+            except BaseException:
+                self.__exit__()
+                raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for folder in () if self._saved else self._created:
+            with contextlib.suppress(OSError):  # left if anything else came to be in it
+                folder.rmdir()
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+
+    def save(self, run: Run) -> None:
+        if self.folder is None:
+            return
+        with self._saving:
+            make_way = None if self._saved else partial(self._set_aside_earlier, self.folder)
+            write_atomically(self.folder / RUN_FILE, to_json(run), make_way)
+            self._saved = True
+            for name, text in kernel_files(run).items() if run.complete else ():
+                write_new(self.folder / name, text)
+
+    def _claim(self, folder: Path) -> None:
+        try:
+            self._created = [path for path in (folder, *folder.parents) if not path.exists()]
+            folder.mkdir(parents=True, exist_ok=True)
+            self._descriptor = os.open(folder, os.O_RDONLY)
+            probe = folder / f".{secrets.token_hex(4)}.partial"
+            probe.touch(exist_ok=False)
+            probe.unlink()
+        except OSError as error:
+            why = "it is a file" if folder.is_file() else error.strerror
+            raise CrosspathError(
+                f"the run cannot be saved in {folder}: {why}.", "Give --out a writable folder."
+            ) from error
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            self._created = []  # the other run has the folder now, though it may still be empty
+            raise CrosspathError(
+                f"another run is writing to {folder}.", "Wait for it, or give --out another folder."
+            ) from error
+        except OSError:
+            pass  # some network file systems cannot lock; each save is atomic all the same
+        if (folder / RUN_FILE).exists():
+            try:
+                self._earlier_files = list(kernel_files(load(folder / RUN_FILE)))
+            except CrosspathError as error:
+                raise CrosspathError(
+                    f"{folder / RUN_FILE} exists, and is not a run that this crosspath can read.",
+                    "It was left alone. Give --out another folder.",
+                ) from error
+
+    def _set_aside_earlier(self, folder: Path) -> None:
+        file = folder / RUN_FILE
+        if not file.exists():
+            return
+        written = datetime.fromtimestamp(file.stat().st_mtime, UTC)
+        earlier = folder / "earlier" / f"{written:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+        earlier.parent.mkdir(exist_ok=True)
+        for name in self._earlier_files:
+            if (folder / name).is_file():
+                os.renames(folder / name, earlier / name)
+        file.rename(earlier.with_suffix(".json"))

@@ -1,0 +1,1 @@
+"""What runs in a worker process: request handlers, the judge and the clock."""

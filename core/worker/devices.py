@@ -1,0 +1,38 @@
+"""Whether torch can use the devices that were asked for."""
+
+import warnings
+
+import torch
+
+from crosspath.base.errors import CrosspathError, describe
+
+
+def start_device(device: str) -> None:
+    torch.ones(8, device=device).sum()
+
+
+def check_gpu(device: str, ranks: int) -> None:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        kind, built_for = device.partition(":")[0], torch.accelerator.current_accelerator()
+        is_built = built_for is not None and built_for.type == kind
+        count = (
+            torch.accelerator.device_count() if is_built and torch.accelerator.is_available() else 0
+        )
+    if not count:
+        why = "torch sees no GPU" if is_built else f"this torch was built without {kind.upper()}"
+        said = f" ({describe(caught[0].message)})" if caught else ""  # type: ignore[arg-type]
+        raise CrosspathError(
+            f"the device {device} is not available: {why}{said}.",
+            "Use --device cpu; `crosspath doctor` says what works here.",
+        )
+    first = int(device.partition(":")[2] or 0)
+    if first >= count:
+        raise CrosspathError(
+            f"there is no device {device}.", f"The last GPU here is {kind}:{count - 1}."
+        )
+    if first + ranks > count:
+        raise CrosspathError(
+            f"--ranks {ranks} needs {ranks} GPUs from {device} on, and torch sees {count - first}.",
+            "Give fewer ranks, or use --device cpu.",
+        )

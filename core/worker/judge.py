@@ -1,0 +1,223 @@
+"""Whether an outcome is right. docs/method.md gives the rule in words."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from crosspath.base.records import OutputCheck, Status
+from crosspath.models.workload.tree import form
+from crosspath.models.workload.workload import Outcome
+
+FLOORS = {"float64": 1e-9, "float32": 1e-5, "tf32": 1e-3, "float16": 2**-10, "bfloat16": 2**-7}
+_HALF = ("float16", "bfloat16")
+# The worst of many elements is further off than the typical one.
+_MAX_FLOOR_FACTOR = 4
+# Beyond this, eager's own error no longer says what a right answer looks like.
+_MEANINGLESS_ERROR = 0.1
+_MASK_FILL = -1e4
+# Below this size torch uses one thread, which does not stall while other workers compile.
+_CHUNK = 2**15 - 1
+RANDOM = "eager disagrees with itself"
+
+
+@dataclass
+class Expected:
+    """What one call should give."""
+
+    eager: Outcome
+    truth: Outcome
+    # Outputs that differ between two eager runs.
+    random: set[str] = field(default_factory=set)
+    # For integer outputs, the elements that rounding alone can flip.
+    near_ties: dict[str, Tensor] = field(default_factory=dict)
+    # For outputs that are all but zero, the size against which to take their error.
+    scales: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    dtype: str
+    # Stands in for the dtype's floor.
+    override: float | None = None
+
+    def floor(self, output: Tensor) -> float:
+        own = FLOORS.get(str(output.dtype).removeprefix("torch."), 0.0)
+        return self.override or max(FLOORS[self.dtype], own)
+
+    @property
+    def multiple(self) -> float:
+        return 3.0 if self.dtype in _HALF else 2.0
+
+
+def judge(got: Outcome, expected: Expected, tolerance: Tolerance, call: int) -> list[OutputCheck]:
+    checks = []
+    for name in {**expected.eager, **got}:
+        status, reason = _compare_form(name, got, expected)
+        value = got.get(name)
+        if status != "ok":
+            checks.append(OutputCheck(name, call, status, reason))
+        if status != "ok" or not isinstance(value, Tensor):
+            continue
+        eager, truth = expected.eager[name], expected.truth.get(name)
+        assert isinstance(eager, Tensor)
+        if not isinstance(truth, Tensor) or truth.shape != eager.shape:
+            truth = eager
+        if value.is_floating_point() or value.is_complex():
+            scale = expected.scales.get(name)
+            checks.append(_compare_floats(name, call, (value, eager, truth), tolerance, scale))
+        else:
+            near_ties = expected.near_ties.get(name)
+            checks.append(
+                OutputCheck(name, call, *_compare_exactly(value, eager, truth, near_ties))
+            )
+    return checks
+
+
+def overall(checks: list[OutputCheck], name_call: bool = True) -> tuple[Status, str | None]:
+    for status in ("wrong", "unverified"):
+        if found := [check for check in checks if check.status == status]:
+            first = found[0]
+            when = f" on call {first.call}" if name_call and first.call > 1 else ""
+            others = len({check.name for check in found}) - 1
+            more = f" (and {others} more)" if others else ""
+            return first.status, f"{first.name}{when}: {first.reason}{more}"
+    if not checks:
+        return "unverified", "the model returns nothing that can be compared"
+    return "ok", None
+
+
+def worst_error(checks: list[OutputCheck]) -> float | None:
+    errors = [check.rms_error for check in checks if check.rms_error is not None]
+    exact = all(check.status == "ok" for check in checks)
+    return max(errors) if errors else 0.0 if exact else None
+
+
+def _compare_form(name: str, got: Outcome, expected: Expected) -> tuple[Status, str | None]:
+    if name not in got:
+        return "wrong", "missing"
+    if name not in expected.eager:
+        return "wrong", "eager has no such output"
+    if name in expected.random:
+        return "unverified", f"{RANDOM} from run to run, so no path is to blame"
+    value, eager = got[name], expected.eager[name]
+    if form(value) == form(eager):
+        return "ok", None
+    truth = expected.truth.get(name)
+    if (
+        isinstance(eager, Tensor)
+        and isinstance(truth, Tensor)
+        and form(value) == form(truth.to(eager.dtype))
+    ):
+        return "unverified", "a near-tie changed its shape, which matches the reference's"
+    return "wrong", f"{form(value)} where eager gives {form(eager)}"
+
+
+def _compare_exactly(
+    got: Tensor, eager: Tensor, truth: Tensor, near_ties: Tensor | None
+) -> tuple[Status, str | None]:
+    differs = (got != eager) & (got != truth)
+    if not differs.any():
+        return "ok", None
+    count = f"{int(differs.sum())} of {got.numel()} values"
+    fragile = eager != truth if near_ties is None else near_ties | (eager != truth)
+    if (differs & ~fragile).any():
+        return "wrong", f"{count} differ"
+    return "unverified", f"{count} differ, each at a near-tie that rounding can flip"
+
+
+@dataclass
+class _Size:
+    """The RMS and the maximum of many numbers, seen a chunk at a time."""
+
+    squares: float = 0.0
+    largest: float = 0.0
+
+    def add(self, values: Tensor) -> None:
+        self.squares += float(values.square().sum())
+        self.largest = max(self.largest, float(values.abs().max()))
+
+    def relative_to(self, scale: "_Size", count: int) -> tuple[float, float]:
+        # Against a reference of zeros, the error is absolute.
+        rms = math.sqrt(self.squares / (scale.squares or max(count, 1)))
+        return rms, self.largest / (scale.largest or 1.0)
+
+
+@dataclass
+class _Errors:
+    count: int = 0
+    scale: _Size = field(default_factory=_Size)
+    path: _Size = field(default_factory=_Size)
+    eager: _Size = field(default_factory=_Size)
+    path_to_eager: _Size = field(default_factory=_Size)
+
+    def add(self, got: Tensor, eager: Tensor, truth: Tensor) -> None:
+        if got.numel():
+            self.count += got.numel()
+            self.scale.add(truth)
+            self.path.add(got - truth)
+            self.eager.add(eager - truth)
+            self.path_to_eager.add(got - eager)
+
+    def check(self, name: str, call: int, floor: float, multiple: float) -> OutputCheck:
+        rms, worst = self.path.relative_to(self.scale, self.count)
+        eager_rms, eager_worst = self.eager.relative_to(self.scale, self.count)
+        rms_allowed = multiple * eager_rms + floor
+        max_allowed = multiple * eager_worst + _MAX_FLOOR_FACTOR * floor
+        status: Status = "ok"
+        reason = None
+        if eager_rms > _MEANINGLESS_ERROR:
+            if min(rms, self.path_to_eager.relative_to(self.scale, self.count)[0]) > floor:
+                status = "unverified"
+                reason = f"eager itself is {eager_rms:.0%} off the reference, too far to judge by"
+        elif not rms <= rms_allowed:
+            status, reason = "wrong", f"RMS error {rms:.1e}, where {rms_allowed:.1e} is allowed"
+        elif not worst <= max_allowed:
+            status = "wrong"
+            reason = f"maximum error {worst:.1e}, where {max_allowed:.1e} is allowed"
+        return OutputCheck(name, call, status, reason, rms, rms_allowed, worst, max_allowed)
+
+
+def _compare_floats(
+    name: str,
+    call: int,
+    values: tuple[Tensor, Tensor, Tensor],
+    tolerance: Tolerance,
+    scale: float | None,
+) -> OutputCheck:
+    # A mask's fill value would swamp the scale of the real values, so the two are judged apart.
+    lowest = min((float(c.nan_to_num(0, 0, 0).min()) for c in _chunks(values[1])), default=0.0)
+    ordinary, fills, misplaced = _Errors(), _Errors(), 0
+    for got, eager, truth in zip(*map(_chunks, values), strict=True):
+        if not (got + eager + truth).sum().isfinite():
+            misplaced += int((~_same_class(got, eager) & ~_same_class(got, truth)).sum())
+            truth = truth.where(truth.isfinite(), eager)
+            eager = eager.where(eager.isfinite(), truth)
+            finite = got.isfinite() & truth.isfinite()
+            got, eager, truth = got[finite], eager[finite], truth[finite]
+        if lowest <= _MASK_FILL:
+            filled = eager <= min(_MASK_FILL, lowest / 2)
+            # The lowest number of a dtype, a common fill, is another number in the reference.
+            truth = truth.where(~filled | (truth > 2 * eager), eager)
+            fills.add(got[filled] / lowest, eager[filled] / lowest, truth[filled] / lowest)
+            got, eager, truth = got[~filled], eager[~filled], truth[~filled]
+        ordinary.add(got, eager, truth)
+    if misplaced:
+        reason = f"NaN or infinity differs from eager and the reference at {misplaced} of "
+        return OutputCheck(name, call, "wrong", f"{reason}{values[0].numel()} values")
+    if scale:
+        ordinary.scale = _Size(ordinary.count * scale**2, scale)
+    limits = tolerance.floor(values[0]), tolerance.multiple
+    of_fills = fills.check(name, call, *limits)
+    return of_fills if of_fills.status == "wrong" else ordinary.check(name, call, *limits)
+
+
+def _chunks(tensor: Tensor) -> Iterator[Tensor]:
+    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return (chunk.double() for chunk in real.reshape(-1).split(_CHUNK) if chunk.numel())
+
+
+def _same_class(a: Tensor, b: Tensor) -> Tensor:
+    return (a.isfinite() & b.isfinite()) | (a.isnan() & b.isnan()) | (a == b)

@@ -1,0 +1,122 @@
+"""A case in its worker: the path, with the model loaded from its snapshot."""
+
+import gc
+import importlib
+import time
+from typing import Any
+
+import torch
+
+from crosspath.base.cases import Case
+from crosspath.base.records import OutputCheck, StageListener, Status
+from crosspath.base.sharding import threads_a_rank
+from crosspath.capture.lockstep import agreed
+from crosspath.models.workload.making import Maker
+from crosspath.models.workload.quantised import quantise
+from crosspath.models.workload.snapshot import load_snapshot
+from crosspath.models.workload.workload import Outcome, Workload
+from crosspath.paths.contract import Compiled, Target
+from crosspath.runtime import machine
+from crosspath.runtime.requests.building import Plan
+from crosspath.worker import precision
+from crosspath.worker.judge import Expected, Tolerance, judge, overall
+from crosspath.worker.reference import Reference
+
+_MOST_CALLS_A_ROUND = 100
+_WAKING_S = 0.01
+
+
+class LoadedCase:
+    compiled: Compiled
+
+    def __init__(self, enter: StageListener, case: Case) -> None:
+        self.enter, self.case = enter, case
+        self.path_module = importlib.import_module(case.path.module)
+        # What the path made of the inputs of each step. The example is under None.
+        self.bound: dict[int | None, Any] = {}
+        self.loaded_bytes = 0
+        # The device's context and the judge's code are not the path's time or memory.
+        sample: Outcome = {"": torch.ones(8, device=case.device).cpu()}
+        judge(sample, Expected(sample, sample), Tolerance("float32"), 1)
+
+    def load(self, plan: Plan) -> None:
+        case, model = self.case, plan.model
+        maker = Maker(model.recipe, case.seed)
+        self.workload = maker.make(case.device, from_snapshot_of=plan.data_bytes)
+        if case.quantize:
+            quantise(self.workload.module, case.quantize)
+        device = precision.configure_torch(case.device, model.dtype)
+        threads = threads_a_rank(case.threads, case.ranks)
+        torch.set_num_threads(threads)
+        load_snapshot(self.workload, plan.snapshot, str(device))
+        self._reference_file = plan.reference
+        self.workload.effects, self.workload.sharding = self.reference().effects, model.sharding
+        self.tolerance = Tolerance(model.dtype, case.tolerance or plan.floor)
+        settings = (case.path.variant, case.compile_options, self.enter, case.path.options)
+        self.target = Target(device, model.dtype, case.autocast, threads, *settings)
+
+    def reference(self) -> Reference:
+        """Mapped anew for each use, so that it does not stay in this worker's memory."""
+        return Reference.load(self._reference_file)
+
+    def check(self, outcome: Outcome, call: int) -> list[OutputCheck]:
+        return judge(outcome, self.reference().expected(call), self.tolerance, call)
+
+    def verdict(
+        self, checks: list[OutputCheck], name_call: bool = True
+    ) -> tuple[Status, str | None]:
+        status, reason = overall(checks, name_call)
+        frozen = self.workload.effects.python_state
+        starts_right = all(check.status == "ok" for check in checks if check.call == 1)
+        if status == "wrong" and frozen and self.case.path.exports and starts_right:
+            reason = f"{reason}; self.{frozen[0]} is Python state, which an exported graph freezes"
+        elif status == "wrong" and _may_skip_padding(self.workload):
+            reason = (
+                f"{reason}; in eager alone, nn.TransformerEncoder gives zeros for padding, "
+                "unless it is built with enable_nested_tensor=False"
+            )
+        return status, reason
+
+    def settle_on_cores(self) -> None:
+        """From here on, every worker runs on the same cores. Compiling may use them all."""
+        cpus = machine.allowed_cpus()
+        if self.target.device.type == "cpu" and self.case.threads < len(cpus):
+            machine.pin_threads(cpus[: self.case.threads])
+
+    def ready(self, step: int | None = None) -> Any:
+        """Undoes the last call's effects, so that each timed call does the same work."""
+        effects = self.workload.effects
+        if effects.accumulates:
+            self.compiled.reset()
+        if effects.inputs:
+            inputs = self.workload.inputs if step is None else self.workload.calls[step]
+            self.bound[step] = self.compiled.bind(inputs.fresh())
+        if (effects.accumulates or effects.inputs) and self.target.on_gpu:
+            torch.accelerator.synchronize()
+        return self.bound[step]
+
+    def time_calls(self, seconds: float, step: int | None) -> list[float]:
+        call, compiles = self.compiled.call, self.compiled.compiles()
+        times: list[float] = []
+        gc.disable()
+        try:
+            # The first calls pay for waking the cores and the device up, and are dropped.
+            awake = time.perf_counter() + _WAKING_S
+            while agreed(time.perf_counter() < awake):
+                call(self.ready(step))
+            end = time.perf_counter() + seconds
+            while agreed(
+                not times or (time.perf_counter() < end and len(times) < _MOST_CALLS_A_ROUND)
+            ):
+                bound = self.ready(step)
+                start = time.perf_counter_ns()
+                call(bound)
+                times.append((time.perf_counter_ns() - start) / 1e6)
+        finally:
+            gc.enable()
+        return times if self.compiled.compiles() == compiles else []
+
+
+def _may_skip_padding(workload: Workload) -> bool:
+    encoders = (m for m in workload.module.modules() if isinstance(m, torch.nn.TransformerEncoder))
+    return any(getattr(m, "use_nested_tensor", False) and not m.training for m in encoders)

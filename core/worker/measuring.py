@@ -1,0 +1,139 @@
+"""One row of `run`: compile, verify, time, then look inside."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from statistics import median
+from typing import Any
+
+from crosspath.base.errors import NotMeasured, Unsupported, describe
+from crosspath.base.kernel_records import Roofline
+from crosspath.base.notices import notice
+from crosspath.base.records import Inspected, Listed, Record, StageListener, Verified
+from crosspath.capture.lockstep import agreed
+from crosspath.runtime import memory
+from crosspath.runtime.requests import measuring as requests
+from crosspath.runtime.requests.building import Plan
+from crosspath.worker.handlers import handles
+from crosspath.worker.judge import worst_error
+from crosspath.worker.loaded import LoadedCase
+from crosspath.worker.ranks import Mesh, Rank
+from crosspath.worker.roofline import roofline_of
+
+# Dynamo gives up on a function after 8 compiles, and this many calls bring that out.
+_CALLS_TO_SHOW_RECOMPILES = 10
+_WARM_UP_ROUND_S = 0.02
+_LONGEST_WARM_UP_S = 0.5
+_STABLE_WITHIN = 0.03
+
+
+@handles
+def open_case(enter: StageListener, request: requests.OpenCase) -> LoadedCase:
+    case = request.case
+    if request.rank:
+        return Rank(enter, case, *request.rank)
+    if case.ranks > 1 and case.path.ranks is None:
+        raise Unsupported(case.path.no_ranks)
+    return Mesh(enter, case) if case.ranks > 1 else LoadedCase(enter, case)
+
+
+@handles
+def compile_only(loaded: LoadedCase, request: requests.Compile) -> float:
+    return _first_call(loaded, request.plan)[1]
+
+
+@handles
+def verify(loaded: LoadedCase, request: requests.Verify) -> Verified:
+    plan = request.plan
+    first, seconds = _first_call(loaded, plan)
+    loaded.enter("run")
+    compiled, bound = loaded.compiled, loaded.bound[None]
+    found = Verified(outputs=loaded.check(compiled.read(first), 1))
+    del first
+    found.outputs += loaded.check(compiled.read(compiled.call(bound)), 2)
+    if loaded.workload.effects.python_state:
+        with contextlib.suppress(Exception):  # a model may run out of room, as in eager
+            for _ in range(_CALLS_TO_SHOW_RECOMPILES - 2):
+                compiled.call(bound)
+    facts = compiled.facts()
+    found.status, found.reason = loaded.verdict(found.outputs)
+    found.error, found.reference = worst_error(found.outputs), loaded.reference().name
+    if found.error is None:
+        found.missing["error"] = "the outputs could not be compared as numbers"
+    found.compiles = compiled.compiles()
+    found.compile_s = seconds if found.compiles else 0.0
+    found.notices, found.details = facts.all_notices(), facts.details
+    found.took_effect, found.graphs, found.breaks = facts.took_effect, facts.graphs, facts.breaks
+    found.weight_bytes, found.quantization_error = plan.model.weight_bytes, plan.quantization_error
+    return found
+
+
+@handles
+def warm_up(loaded: LoadedCase, request: requests.WarmUp) -> None:
+    loaded.settle_on_cores()
+    longest = _LONGEST_WARM_UP_S if request.step is None else 2 * _WARM_UP_ROUND_S
+    end, previous = time.perf_counter() + longest, 0.0
+    while agreed(time.perf_counter() < end):
+        current = median(loaded.time_calls(_WARM_UP_ROUND_S, request.step) or [0.0])
+        if agreed(abs(current - previous) < _STABLE_WITHIN * current):
+            return
+        previous = current
+
+
+@handles
+def time_round(loaded: LoadedCase, request: requests.TimeRound) -> list[float]:
+    return loaded.time_calls(request.seconds, request.step)
+
+
+@handles
+def inspect(loaded: LoadedCase, request: requests.Inspect) -> Inspected:
+    """Looking changes the program, so this comes after the last round of timing."""
+    found, compiled = Inspected(worker_peak_bytes=memory.peak_bytes()), loaded.compiled
+    with _or_missing(found, "peak_memory_bytes"):
+        bound = loaded.ready()
+        if loaded.target.on_gpu:
+            found.peak_memory_bytes, found.memory_basis = compiled.gpu_memory(bound)
+            if compiled.estimates_gpu_memory:
+                found.notices.append(notice("memory-estimated", basis=found.memory_basis))
+        else:
+            peak = memory.peak_during(lambda: compiled.call(bound))
+            found.peak_memory_bytes = max(0, peak - loaded.loaded_bytes)
+            found.memory_basis = "resident memory"
+    with _or_missing(found, "kernel_count"):
+        kernels = compiled.count_kernels(loaded.ready())
+        found.kernel_count, found.kernel_unit = kernels.count, kernels.unit
+        found.kernel_ms = kernels.milliseconds
+    return found
+
+
+@handles
+def list_kernels(loaded: LoadedCase, request: requests.ListKernels) -> Listed:
+    found = Listed()
+    with _or_missing(found, "kernels"):
+        return Listed(**vars(loaded.compiled.kernels(loaded.ready(), request.stages)))
+    return found
+
+
+@handles
+def measure_roofline(loaded: LoadedCase, request: requests.MeasureRoofline) -> Roofline:
+    return roofline_of(loaded.target, request.cache, request.keep)
+
+
+def _first_call(loaded: LoadedCase, plan: Plan) -> tuple[Any, float]:
+    loaded.load(plan)
+    loaded.loaded_bytes = memory.resident_bytes()
+    inputs = loaded.workload.inputs.fresh()
+    start = time.perf_counter()
+    compiled = loaded.compiled = loaded.path_module.prepare(loaded.workload, loaded.target)
+    loaded.bound[None] = compiled.bind(inputs)
+    return compiled.call(loaded.bound[None]), time.perf_counter() - start
+
+
+@contextlib.contextmanager
+def _or_missing(found: Record, figure: str) -> Iterator[None]:
+    try:
+        yield
+    except NotMeasured as error:
+        found.missing[figure] = str(error)
+    except Exception as error:
+        found.missing[figure] = f"measuring it raised {describe(error)}"

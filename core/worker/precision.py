@@ -1,0 +1,42 @@
+"""One setting for the precision of torch's matmuls and convolutions."""
+
+from collections import Counter
+
+import torch
+
+from crosspath.models.workload.slots import read_slots
+from crosspath.models.workload.tree import tensors
+from crosspath.models.workload.workload import Workload
+from crosspath.worker.judge import FLOORS
+
+
+def configure_torch(device: str, dtype: str) -> torch.device:
+    """Called after the user's code has run, which may have set its own."""
+    torch.set_grad_enabled(False)
+    tf32 = dtype == "tf32"
+    torch.set_float32_matmul_precision("high" if tf32 else "highest")
+    torch.backends.cudnn.allow_tf32 = tf32
+    if device == "cpu":
+        return torch.device("cpu")
+    chosen = torch.device(torch.device(device).type, torch.device(device).index or 0)
+    torch.accelerator.set_device_index(chosen)
+    return chosen
+
+
+def storage_dtype(dtype: str | None, autocast: bool) -> torch.dtype | None:
+    """What weights and inputs are cast to. None leaves them as they were built."""
+    if dtype is None:
+        return None
+    return torch.float32 if autocast or dtype == "tf32" else getattr(torch, dtype)
+
+
+def dtype_as_built(workload: Workload) -> str:
+    """The dtype of most of the weights, or else of most of the inputs."""
+    for held in (tensors(read_slots(workload.module)), workload.inputs.tensors()):
+        elements = Counter[str]()
+        for tensor in held:
+            if (name := str(tensor.dtype).removeprefix("torch.")) in FLOORS:
+                elements[name] += tensor.numel()
+        if elements:
+            return elements.most_common(1)[0][0]
+    return "float32"

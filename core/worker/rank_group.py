@@ -1,0 +1,121 @@
+"""The worker behind a row of several processes: it hands each request to every rank.
+
+It runs no model, so it is free to notice a rank's end while the others wait in a collective.
+The ranks stay in its process group, and so end with it.
+"""
+
+import math
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+from crosspath.base.cases import Case
+from crosspath.base.records import Inspected, StageListener, Verified
+from crosspath.base.sharding import threads_a_rank
+from crosspath.runtime.pool import FOLDER_VARIABLE
+from crosspath.runtime.process import Worker
+from crosspath.runtime.protocol import Failure, Request
+from crosspath.runtime.requests.measuring import Compile, Inspect, OpenCase, TimeRound, Verify
+from crosspath.runtime.requests.rank_group import OpenRankGroup
+from crosspath.worker.handlers import handles
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# A rank's death can show first as a lost connection in another rank.
+_WAIT_FOR_CAUSE_S = 2.0
+_WORST_FIRST = ("wrong", "unverified", "ok")
+
+
+class RankGroup:
+    def __init__(self, enter: StageListener, case: Case) -> None:
+        self._enter, self._on_gpu = enter, case.on_gpu
+        self._failure: Exception | None = None
+        folder = Path(os.environ[FOLDER_VARIABLE])
+        threads = str(threads_a_rank(case.threads, case.ranks))
+        environment = {
+            **os.environ,
+            **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads),
+            **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK),
+        }
+        # A warm compile comes back to this folder, and must not find the last group's file.
+        rendezvous = folder / f"rendezvous-{os.getpid()}"
+        self._ranks = [Worker(environment, leads_group=False) for _ in range(case.ranks)]
+        for rank, worker in enumerate(self._ranks):
+            worker.start(OpenCase(case, (rank, rendezvous)))
+        self._each(Worker.wait_until_started)
+
+    def forward(self, request: Request[Any]) -> Any:
+        first = self._ranks[0]
+        # The parent keeps the time limit, and ends the whole group at it.
+        replies = self._each(
+            lambda worker: worker.ask(request, math.inf, self._enter if worker is first else None)
+        )
+        match request:
+            case Compile():
+                return max(replies)
+            case Verify():
+                return _worst(replies)
+            case TimeRound():  # a call lasts until its slowest rank is done
+                return [max(call) for call in zip(*replies, strict=True)] if all(replies) else []
+            case Inspect():
+                return _memory_of_all(replies, self._on_gpu)
+        return replies[0]
+
+    def _each(self, request: Callable[[Worker], Any]) -> list[Any]:
+        """Every rank's answer. The first rank that has none ends them all."""
+        if self._failure:
+            raise self._failure
+        errors: list[Exception] = []
+
+        def ask(rank: int) -> Any:
+            try:
+                return request(self._ranks[rank])
+            except Exception as error:
+                errors.append(_naming(rank, error))
+                raise
+
+        with ThreadPoolExecutor(len(self._ranks)) as pool:
+            answers = [pool.submit(ask, rank) for rank in range(len(self._ranks))]
+            wait(answers, return_when=FIRST_EXCEPTION)
+            if not errors:
+                return [answer.result() for answer in answers]
+            if not any(map(_is_crash, errors)):
+                wait(answers, _WAIT_FOR_CAUSE_S)
+            self._failure = next(filter(_is_crash, errors), errors[0])
+            for worker in self._ranks:
+                worker.close()
+        raise self._failure
+
+
+@handles
+def open_group(enter: StageListener, request: OpenRankGroup) -> RankGroup:
+    return RankGroup(enter, request.case)
+
+
+def _worst(ranks: list[Verified]) -> Verified:
+    worst = min(ranks, key=lambda rank: (_WORST_FIRST.index(rank.status), -(rank.error or 0)))
+    if any(other.status != worst.status for other in ranks):
+        worst.reason = f"rank {ranks.index(worst)}: {worst.reason}"
+    worst.compile_s = max(other.compile_s or 0.0 for other in ranks)
+    return worst
+
+
+def _memory_of_all(ranks: list[Inspected], on_gpu: bool) -> Inspected:
+    first = ranks[0]
+    first.worker_peak_bytes = sum(other.worker_peak_bytes or 0 for other in ranks)
+    if first.peak_memory_bytes is not None:
+        peaks = [other.peak_memory_bytes or 0 for other in ranks]
+        first.peak_memory_bytes = max(peaks) if on_gpu else sum(peaks)
+    return first
+
+
+def _is_crash(error: Exception) -> bool:
+    return isinstance(error, Failure) and error.status == "crashed"
+
+
+def _naming(rank: int, error: Exception) -> Exception:
+    if not isinstance(error, Failure) or error.status == "unsupported":
+        return error
+    return Failure(error.status, error.stage, f"rank {rank}: {error.reason}", error.traceback)

@@ -1,0 +1,70 @@
+"""A worker's main loop: open one case, then answer requests about it."""
+
+import faulthandler
+import os
+import resource
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+from crosspath.base.errors import CrosspathError, Unsupported, UnsupportedDtype, reason_for
+from crosspath.base.notices import Notice
+from crosspath.base.records import Stage
+from crosspath.runtime.protocol import Answer, Entered, Failure, Open, Refusal, Request
+from crosspath.worker.handlers import handler_of, importing
+from crosspath.worker.rank_group import RankGroup
+
+
+class Server:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._stage: Stage = "build"
+        self._opened: Any = None
+
+    def serve(self) -> None:
+        while True:
+            try:
+                request = self._connection.recv()
+            except (EOFError, ConnectionError):
+                return
+            self._connection.send(self._reply(request))
+
+    def _enter(self, stage: Stage) -> None:
+        if stage != self._stage:
+            self._stage = stage
+            self._connection.send(Entered(stage))
+
+    def _handle(self, request: Request[Any]) -> object:
+        if isinstance(request, Open):
+            handler = handler_of(request)
+            self._opened = importing(lambda: handler(self._enter, request))
+            return None
+        if isinstance(self._opened, RankGroup):
+            return self._opened.forward(request)
+        return handler_of(request)(self._opened, request)
+
+    def _reply(self, request: Request[Any]) -> object:
+        try:
+            return Answer(self._handle(request))
+        except CrosspathError as error:
+            return Refusal(error, traceback.format_exc())
+        except Failure as failure:  # from a worker of this worker's own
+            return failure
+        except Unsupported as error:
+            lacks = Notice("dtype-unsupported") if isinstance(error, UnsupportedDtype) else None
+            return Failure("unsupported", self._stage, str(error), notice=lacks)
+        except (Exception, SystemExit) as error:
+            return Failure("failed", self._stage, reason_for(error), traceback.format_exc())
+
+
+def main(descriptor: int) -> None:
+    faulthandler.enable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash must not drop gigabytes here
+    os.set_inheritable(descriptor, False)
+    Server(Connection(descriptor)).serve()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
+    os._exit(0)

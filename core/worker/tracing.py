@@ -1,0 +1,131 @@
+"""One row of `breaks` or `check`."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from types import FrameType
+from typing import Any
+
+from crosspath.base.errors import reason_for
+from crosspath.base.notices import notice
+from crosspath.base.records import Gated, StageListener, Traced
+from crosspath.capture.internals.compile_options import CompileOptions
+from crosspath.capture.tracing import Tracing
+from crosspath.models.workload.workload import Inputs
+from crosspath.runtime.requests.tracing import FindBreaks, Gate, OpenTracer
+from crosspath.worker.building import Builder
+from crosspath.worker.effects import find_effects
+from crosspath.worker.handlers import handles
+
+
+class Tracer(Builder):
+    @cached_property
+    def options(self) -> CompileOptions:
+        return CompileOptions(self.case.compile_options)
+
+    def compile(self, backend: str, found: Traced) -> Callable[..., Any]:
+        self.target = self.target_on(self.case.device)
+        self.enter("compile")
+        if backend != "inductor" and self.options.inductor:
+            found.notices.append(notice("inductor-options-unused"))
+        return self.options.compile(self.workload.module, backend)
+
+    def call(self, function: Callable[..., Any], inputs: Inputs) -> None:
+        self.workload.step(function, inputs, self.target.mixed_precision())
+
+
+@handles
+def open_tracer(enter: StageListener, request: OpenTracer) -> Tracer:
+    return Tracer(enter, request.case)
+
+
+@handles
+def find_breaks(tracer: Tracer, request: FindBreaks) -> Traced:
+    found, inputs = Traced(), tracer.workload.inputs.fresh()
+    with tracer.options.applied(), Tracing(count_ops=True) as tracing:
+        tracer.call(tracer.compile("eager", found), inputs)
+    _record(found, tracing)
+    if found.breaks:
+        sites = {(tracing.files[each.file], each.line): each for each in found.breaks}
+        hits = _count_hits(tracer, set(sites))
+        found.breaks = [replace(each, hits=hits[site] or None) for site, each in sites.items()]
+    return found
+
+
+@handles
+def gate(tracer: Tracer, request: Gate) -> Gated:
+    found, workload = Gated(), tracer.workload
+    # Some recompiles come from guards that only Inductor adds.
+    backend = "inductor" if workload.calls or "kernels" in request.gates else "eager"
+    compiled = tracer.compile(backend, found)
+    *calls, example = (inputs.fresh() for inputs in (*workload.calls, workload.inputs))
+    with tracer.options.applied():
+        with Tracing(request.root, count_ops=True) as tracing:
+            for inputs in calls:
+                tracer.call(compiled, inputs)
+            if workload.calls:
+                found.compiles, found.guards = tracing.graphs, tracing.recompiles
+            if tracer.case.recipe.kind != "live" or not workload.calls:
+                tracer.call(compiled, example)
+        _record(found, tracing)
+        if "kernels" in request.gates:
+            from crosspath.paths.inductor import count_kernels
+
+            counted = count_kernels(lambda: tracer.call(compiled, example), tracer.target)
+            found.kernel_count = counted.count
+    if "export" in request.gates:
+        found.export_failure = _why_export_fails(tracer)
+        found.exports = found.export_failure is None
+    return found
+
+
+def _count_hits(tracer: Tracer, sites: set[tuple[str, int]]) -> Counter[tuple[str, int]]:
+    """How often one eager call reaches each line. Dynamo's count follows its cache instead."""
+    files = {file for file, _ in sites}
+    # A statement over several lines comes back to a line, each time at another instruction.
+    arrivals = Counter[tuple[str, int, int]]()
+
+    def trace(frame: FrameType, event: str, _: Any) -> Any:
+        if event == "line" and (site := (frame.f_code.co_filename, frame.f_lineno)) in sites:
+            arrivals[*site, frame.f_lasti] += 1
+        return trace if frame.f_code.co_filename in files else None
+
+    sys.settrace(trace)
+    try:
+        tracer.call(tracer.workload.module, tracer.workload.inputs.fresh())
+    except Exception:
+        arrivals.clear()  # a model with state may refuse a second call
+    finally:
+        sys.settrace(None)
+    hits = Counter[tuple[str, int]]()
+    for (file, line, _), count in arrivals.items():
+        hits[file, line] = max(hits[file, line], count)
+    return hits
+
+
+def _why_export_fails(tracer: Tracer) -> str | None:
+    from crosspath.paths.exported import export
+
+    workload = tracer.workload
+    tracer.enter("export")
+    try:
+        calls = [workload.inputs.fresh()] * 2
+        workload.effects = find_effects(workload, calls, lambda i: tracer.call(workload.module, i))
+        export(workload, workload.inputs, tracer.target)
+    except Exception as error:
+        return reason_for(error)
+    return None
+
+
+def _record(found: Traced, tracing: Tracing) -> None:
+    found.status, found.reason = "ok", None
+    found.graphs, found.breaks = tracing.graphs, tracing.breaks()
+    found.ops_outside_graphs, found.ops = tracing.op_counts()
+    found.uncompiled_share = found.ops_outside_graphs / found.ops if found.ops else 0.0
+    found.uncompiled, found.at_recompile_limit = tracing.uncompiled(), tracing.limited_functions()
+    if limit := tracing.limit_notice():
+        found.notices.append(limit)
+    if not found.graphs:
+        found.notices.append(notice("nothing-compiled"))

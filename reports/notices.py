@@ -1,0 +1,86 @@
+"""The sentence for each notice. A warning casts doubt on a figure, and a note only explains."""
+
+from collections.abc import Callable
+
+from crosspath.base.notices import Notice
+
+# A template for the notice's figures, or a function of them.
+Wording = str | Callable[..., str]
+
+
+def _disturbed(cores: float = 0, gpu_percent: int = 0) -> str:
+    if gpu_percent:
+        return f"disturbed: the GPU was {gpu_percent}% busy before this run began"
+    return f"disturbed: other processes kept {cores:.1f} cores busy during timing"
+
+
+def _keeps_state(state: list[str]) -> str:
+    more = f" and {len(state) - 4} more" if state[4:] else ""
+    return f"the model keeps state between calls: {', '.join(state[:4])}{more}"
+
+
+WARNINGS: dict[str, Wording] = {
+    "path-warning": "{text}",
+    "disturbed": _disturbed,
+    "in-turn": "the paths ran in turn, so their timings were not interleaved: together they need "
+    "an estimated {needed_gb:.1f} GB of {memory}, and {free_gb:.1f} GB is free",
+    "training-mode": "the module is in training mode; call .eval() on it if you mean inference",
+    "options-unused": "--compile-option had no effect: none of these paths uses torch.compile",
+    "ranks-wait": "there are more ranks than threads, so ranks wait for a core",
+    "nothing-compiled": "nothing was compiled",
+    "recompile-limit": "{functions} hit the recompile limit after {compiles} compiles, on the "
+    "guard {guard}; later calls that fail the guards run uncompiled",
+    "all-left-to-torch": "{left} ops still run in PyTorch's own kernels, where eager runs {eager}",
+    "no-cudagraphs": "CUDA graphs did not take effect: {why}",
+    "some-cudagraphs": "CUDA graphs did not take effect for part of the model: {why}",
+    "not-frozen": "freezing did not take effect: Inductor did not run that pass",
+    "not-autotuned": "autotuning did not take effect: no op had candidate kernels to time",
+    "libraries-unknown": "the profiler could not confirm that no library kernel ran",
+    "libraries-left": "the profiler still saw library kernels: {kernels}",
+    "list-stops": "the list stops at {place}, which needs a tensor's values; with no GPU there "
+    "are none",
+    "eager-ops-unlisted": "ops that its graph breaks leave to eager are not listed",
+}
+NOTES: dict[str, Wording] = {
+    "path-note": "{text}",
+    # The model.
+    "random-weights": "the weights are random, made from the config",
+    "missing-weights": "weights that the checkpoint lacks are random: {names}",
+    "own-inputs": lambda file, given, kept: (
+        f"inputs from {file}: {given}" + (f"; as built: {kept}" if kept else "")
+    ),
+    "dropout-off": "dropout is turned off, so that gradients can be checked",
+    "unquantised": "{left} of {of} linear layers are not quantised, because of their sizes",
+    "keeps-state": _keeps_state,
+    "changes-inputs": "the model changes its inputs in place",
+    # How far it can be checked.
+    "other-reference": "the reference is {name}",
+    "shape-by-rounding": "the reference for {output} is eager, since rounding decides its shape",
+    "empty-outputs": "every output is empty, so only shapes and dtypes are checked",
+    "eager-not-finite": "eager itself gives {values}; an ok row gives the same",
+    # How it ran.
+    "warm-caches": "compile times may be warm, because the caches are kept",
+    "gpu-ranks": "{ranks} ranks have a GPU each; kernels and memory are one rank's",
+    "cpu-ranks": "{ranks} ranks share the row's threads ({threads}); kernels are one rank's, and "
+    "memory is that of all",
+    "inductor-options-unused": "Inductor's settings have no effect here: no kernel is compiled",
+    "recompiled": "compiled again when a guard failed: {guards}",
+    "left-to-torch": WARNINGS["all-left-to-torch"],
+    "frozen": "weights are constants, folded into the compiled code",
+    "upcasts": "upcasts {dtype} to float32 for {ops}",
+    "no-libraries": "the profiler saw no library kernel in {launches} launches",
+    # With --target.
+    "generated-only": "generated for {chip} as on an {example}, and not run",
+    "assembled-only": "the source was generated for sm_{generated_as} and only assembled for "
+    "{chip}; a ROCm build of torch may choose other kernels and libraries",
+    "assumed-attention": "assumed: attention is torch's {ops} op",
+    "assumed-block-sizes": "assumed: the first block sizes that Inductor would time, and no "
+    "padded matmuls",
+}
+# These have no sentence, because a row's other fields say it.
+FACTS = ("not-built", "dtype-unsupported", "memory-estimated")
+
+
+def sentence(notice: Notice) -> str:
+    wording = WARNINGS.get(notice.code) or NOTES[notice.code]
+    return (wording if callable(wording) else wording.format)(**notice.figures)
