@@ -4,9 +4,9 @@ import os
 import re
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Annotated, Any, get_type_hints
+from typing import Any
 
 from crosspath.base.cases import Case, PathInfo, Recipe
 from crosspath.base.errors import CrosspathError, one_of, suggest
@@ -58,14 +58,31 @@ def _shard(given: Any, flag: str) -> tuple[int, int]:
     return int(parts[1]), int(parts[2])
 
 
-def _table(help: str, name: str) -> Flag:
-    return Flag(help, "KEY=VALUE", list[str], name, parse_assignments, lambda given, _: dict(given))
+def _option(default: Any, *flag: Any, **more: Any) -> Any:
+    """A field of the settings, with the arguments of its `Flag`."""
+    return field(default=default, metadata={"flag": Flag(*flag, **more)})
 
 
-def _folder(help: str) -> Flag:
-    return Flag(help, "DIR", Path, read=lambda given, _: Path(given) if given else None)
+def _table(help: str, name: str) -> Any:
+    flag = Flag(help, "KEY=VALUE", list[str], name, parse_assignments, lambda given, _: dict(given))
+    return field(default_factory=dict, metadata={"flag": flag})
 
 
+def _count(help: str) -> Any:
+    return _option(1, help, "N", int, read=count)
+
+
+def _amount(default: float | None, help: str, unit: str) -> Any:
+    return _option(default, help, unit, float, read=positive)
+
+
+def _folder(help: str) -> Any:
+    return _option(None, help, "DIR", Path, read=lambda given, _: Path(given) if given else None)
+
+
+_DEVICES = "cpu, cuda, cuda:N or xpu. Default: the GPU if there is one, but for check the CPU."
+_INPUTS = "Take the inputs from a .safetensors or .npz file."
+_COMPILE_OPTIONS = "For torch.compile: mode, dynamic, fullgraph, or a Dynamo or Inductor setting."
 _PATHS = (
     "From eager, inductor, inductor:cudagraphs, inductor:freezing, inductor:max-autotune, "
     "inductor:triton-only, onnx, onnx:PROVIDER, xla and torch:BACKEND."
@@ -76,66 +93,31 @@ _PATHS = (
 class Settings:
     """In the order in which --help lists them."""
 
-    paths: Annotated[tuple[str, ...], Flag(_PATHS, "A,B", read=split_names)] = ()
-    device: Annotated[
-        tuple[str, ...],
-        Flag("cpu, cuda, cuda:N or xpu. Default: a GPU if any.", "A,B", read=_devices),
-    ] = ("cpu",)
-    dtype: Annotated[
-        str | None, Flag(f"{', '.join(DTYPES)}. Default: as built.", "NAME", read=_dtype)
-    ] = None
-    autocast: Annotated[bool, Flag("Keep float32 weights, and autocast to --dtype.")] = False
-    quantize: Annotated[str | None, Flag("Quantise linear layers: int8, int4 or fp8.", "NAME")] = (
-        None
-    )
-    train: Annotated[bool, Flag("Each call is a forward and a backward pass.")] = False
-    ranks: Annotated[
-        int, Flag("Split the model over N processes or GPUs.", "N", int, read=count)
-    ] = 1
-    params: Annotated[dict[str, Any], _table("A size, or an argument for build().", "--set")] = (
-        field(default_factory=dict)
-    )
-    inputs: Annotated[
-        str | None,
-        Flag(
-            "Inputs from a .safetensors or .npz file.",
-            "FILE",
-            read=lambda given, _: os.fspath(given),
-        ),
-    ] = None
-    random_weights: Annotated[bool, Flag("Build an hf: model from its config alone.")] = False
-    trust_remote_code: Annotated[bool, Flag("Let an hf: repository's own code run.")] = False
-    compile_options: Annotated[
-        dict[str, Any],
-        _table("mode, dynamic, fullgraph, or a Dynamo or Inductor setting.", "--compile-option"),
-    ] = field(default_factory=dict)
-    locate: Annotated[bool, Flag("For a wrong row, find where it first goes wrong.")] = False
-    threads: Annotated[
-        int, Flag("CPU threads a path. Default: one a core.", "N", int, read=count)
-    ] = 1
-    jobs: Annotated[int, Flag("Compiles at once. Default: one a CPU.", "N", int, read=count)] = 1
-    timeout: Annotated[
-        float, Flag("The limit for each path. Default: 600.", "SECONDS", float, read=positive)
-    ] = 600.0
-    tolerance: Annotated[
-        float | None,
-        Flag("The relative error allowed on top of eager's.", "ERROR", float, read=positive),
-    ] = None
-    memory: Annotated[
-        float | None,
-        Flag("Run paths in turn if together they need more.", "GB", float, read=positive),
-    ] = None
-    seed: Annotated[int, Flag("Seeds the weights and inputs.", "N", int, read=_seed)] = 0
-    cache: Annotated[Path | None, _folder("Keep compiler caches here. Default: cold.")] = None
-    warm_cache: Annotated[bool, Flag("Also time each compile again, on warm caches.")] = False
-    out: Annotated[Path | None, _folder("Where to save the run.")] = None
-    shard: Annotated[
-        tuple[int, int] | None, Flag("Take only the Ith of every N models.", "I/N", read=_shard)
-    ] = None
-    resume: Annotated[bool, Flag("Keep the models that the run in --out finished.")] = False
-    progress: Annotated[
-        bool, Flag("Show no progress.", name="--quiet -q", parse=lambda quiet, _: not quiet)
-    ] = True
+    paths: tuple[str, ...] = _option((), _PATHS, "A,B", read=split_names)
+    device: tuple[str, ...] = _option(("cpu",), _DEVICES, "A,B", read=_devices)
+    dtype: str | None = _option(None, f"{', '.join(DTYPES)}; else as built.", "NAME", read=_dtype)
+    autocast: bool = _option(False, "Keep float32 weights, and autocast to --dtype.")
+    quantize: str | None = _option(None, "Quantise the linear layers: int8, int4 or fp8.", "NAME")
+    train: bool = _option(False, "Training mode: each call is a forward and a backward pass.")
+    ranks: int = _count("Split the model over this many processes or GPUs, by its plan.")
+    params: dict[str, Any] = _table("A size, or an argument for build().", "--set")
+    inputs: str | None = _option(None, _INPUTS, "FILE", read=lambda given, _: os.fspath(given))
+    random_weights: bool = _option(False, "Build an hf: model from its config alone.")
+    trust_remote_code: bool = _option(False, "Let an hf: repository's own code run.")
+    compile_options: dict[str, Any] = _table(_COMPILE_OPTIONS, "--compile-option")
+    locate: bool = _option(False, "For a wrong row, find where it first goes wrong.")
+    threads: int = _count("CPU threads for each path. Default: one a core.")
+    jobs: int = _count("How many compile at once. Default: one a CPU.")
+    timeout: float = _amount(600.0, "The limit for each path. Default: 600.", "SECONDS")
+    tolerance: float | None = _amount(None, "The error allowed on top of eager's own.", "ERROR")
+    memory: float | None = _amount(None, "Run paths in turn if together they need more.", "GB")
+    seed: int = _option(0, "Seeds the model's weights and inputs.", "N", int, read=_seed)
+    cache: Path | None = _folder("Keep compiler caches here. Default: start cold each time.")
+    warm_cache: bool = _option(False, "Also time each compile again, on warm caches.")
+    out: Path | None = _folder("Where to save the run. Most commands default to .crosspath/runs.")
+    shard: tuple[int, int] | None = _option(None, "The Ith of every N models.", "I/N", read=_shard)
+    resume: bool = _option(False, "Keep the models that the run in --out finished.")
+    progress: bool = _option(True, "Show no progress.", name="--quiet -q", parse=lambda q, _: not q)
     # Progress counts from here, through every part of a command.
     started: float = field(default_factory=time.monotonic, compare=False)
 
@@ -172,11 +154,7 @@ class Settings:
         return Case(recipe, path, device, **{name: getattr(self, name) for name in shared})
 
 
-OPTIONS: dict[str, Flag] = {
-    name: hint.__metadata__[0]
-    for name, hint in get_type_hints(Settings, include_extras=True).items()
-    if hasattr(hint, "__metadata__")
-}
+OPTIONS: dict[str, Flag] = {f.name: f.metadata["flag"] for f in fields(Settings) if f.metadata}
 
 
 def read_options(options: Mapping[str, Any]) -> Settings:

@@ -109,7 +109,8 @@ def compile_time(rows: Sequence[RunResult], series: Sequence[str]) -> Bars:
         text, extent = f"missing: {why_missing(row, 'compile_s')}", None
         if seconds := row.compile_s:
             extent = Interval(seconds, seconds, seconds)
-            text = f"{figures.seconds(seconds)}{'*' * bool(row.compile_overlapped)}, {_break_even(row)}"
+            star = "*" * bool(row.compile_overlapped)
+            text = f"{figures.seconds(seconds)}{star}, {_break_even(row)}"
         bars.append(Bar(row.path, series.index(row.path), text, extent, row.status != "ok"))
     caption = "Compile time. Break-even is an estimate: that over what each call saves."
     overlapped = any(row.compile_s and row.compile_overlapped for row in rows)
