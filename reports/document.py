@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tabulate import simple_separated_format, tabulate
 
 from crosspath.base.text import printable
+from crosspath.reports.plots import Plot, drawn
 
 WIDTH = 100
 _NARROWEST_WRAPPED, _NARROWEST_SHORTENED, _LONGEST_WORD = 9, 12, 20
@@ -58,7 +59,7 @@ class Folded:
     blocks: Sequence["Block"]
 
 
-Block = Heading | Paragraph | Bullets | Table | Code | Folded
+Block = Heading | Paragraph | Bullets | Table | Code | Folded | Plot
 
 
 def shortened(text: str, width: int) -> str:
@@ -77,6 +78,8 @@ def to_text(blocks: Sequence[Block], colour: bool = False) -> str:
             parts.append("\n".join(_wrap(item, "- ", "  ") for item in block.items))
         elif isinstance(block, Code):
             parts.append(_highlighted(block) if colour else block.printable)
+        elif isinstance(block, Plot):
+            parts.append(to_text(_as_text(block)).rstrip())
         elif isinstance(block, Folded):
             parts += [_wrap(block.summary), to_text(block.blocks, colour).rstrip()]
         else:
@@ -96,12 +99,19 @@ def to_markdown(blocks: Sequence[Block]) -> str:
         elif isinstance(block, Code):
             fence = "``" + max(re.findall("`+", block.text), key=len, default="`")
             parts.append(f"{fence}{block.language}\n{block.printable}\n{fence}")
+        elif isinstance(block, Plot):
+            parts.append(to_markdown(_as_text(block)).rstrip())
         elif isinstance(block, Folded):
             opening = f"<details><summary>{html.escape(printable(block.summary))}</summary>"
             parts += [opening, to_markdown(block.blocks).rstrip(), "</details>"]
         else:
             parts.append(("### " if isinstance(block, Heading) else "") + _escape(block.text))
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _as_text(plot: Plot) -> list[Block]:
+    picture, legend = drawn(plot)
+    return [Paragraph(plot.caption), Code(picture, "text"), Paragraph(legend)]
 
 
 def _highlighted(code: Code) -> str:

@@ -11,7 +11,15 @@ from crosspath.base.records import Result, Run
 from crosspath.base.text import assignments, printable
 from crosspath.reports.pages import PAGES
 
-_INTERVALS = ("latency_ms", "speedup", "drift", "slowdown", "latency_ms_before", "latency_ms_after")
+_INTERVALS = (
+    "latency_ms",
+    "back_to_back_ms",
+    "speedup",
+    "drift",
+    "slowdown",
+    "latency_ms_before",
+    "latency_ms_after",
+)
 _BEFORE_AND_AFTER = {
     "statuses": "status",
     "latencies_ms": "latency_ms",

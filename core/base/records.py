@@ -163,6 +163,8 @@ class Verified(Judged):
 @dataclass(kw_only=True)
 class Timed(Record):
     latency_ms: Interval | None = None
+    # On a GPU, a call's share of many that are waited for only at the end.
+    back_to_back_ms: Interval | None = None
     tokens_per_s: float | None = None
     interleaved: bool | None = None
     samples_ms: list[list[float]] = field(default_factory=list)

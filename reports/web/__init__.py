@@ -14,6 +14,7 @@ from crosspath.base.records import Run
 from crosspath.base.text import listing, plural, printable
 from crosspath.reports.across_runs import Column
 from crosspath.reports.document import Block
+from crosspath.reports.web.charts import scatter
 from crosspath.reports.web.sections import Contents
 
 _MOST_MODELS_NAMED = 3
@@ -59,5 +60,6 @@ def _templates() -> jinja2.Environment:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     templates.filters["kind"] = lambda part: type(part).__name__
+    templates.filters["scatter"] = scatter
     templates.filters["percent"] = lambda share: f"{100 * share:.2f}%"
     return templates

@@ -1,7 +1,7 @@
 """Charts as positions from 0 to 1, so that they fit any width and their text keeps its size."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from crosspath.base.kernel_records import Kernel
@@ -10,10 +10,9 @@ from crosspath.base.text import plural
 from crosspath.reports import figures
 from crosspath.reports import kernel_words as words
 from crosspath.reports.figures import significant
+from crosspath.reports.plots import LogScale, Plot, Tick
 
 _MOST_TICKS = 6
-_PADDING = 1.5
-Tick = tuple[float, str]
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Series:
 
 
 @dataclass(frozen=True)
-class Plot:
+class Chart:
     caption: str
     x_title: str
     y_title: str
@@ -64,24 +63,6 @@ class Plot:
     y_ticks: Sequence[Tick]
     series: Sequence[Series]
     roof: Sequence[Point] = field(default_factory=list)
-
-
-class _LogScale:
-    def __init__(self, values: Sequence[float]) -> None:
-        self.low, self.high = min(values) / _PADDING, max(values) * _PADDING
-
-    def __call__(self, value: float) -> float:
-        return math.log(value / self.low) / math.log(self.high / self.low)
-
-    def ticks(self, label: Callable[[float], str] = "{:g}".format) -> list[Tick]:
-        powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
-        for steps in ((1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1,)):
-            values = [step * 10.0**power for power in powers for step in steps]
-            inside = [value for value in values if self.low <= value <= self.high]
-            if len(inside) <= _MOST_TICKS:
-                break
-        every = math.ceil(len(inside) / _MOST_TICKS) or 1
-        return [(self(value), label(value)) for value in inside[::every]]
 
 
 def why_missing(row: RunResult | ShapesResult, figure: str) -> str:
@@ -125,16 +106,16 @@ def _break_even(row: RunResult) -> str:
     return f"break-even missing: {why_missing(row, 'versus_eager')}"
 
 
-def roofline(rows: Sequence[RunResult], series: Sequence[str]) -> Plot | None:
+def roofline(rows: Sequence[RunResult], series: Sequence[str]) -> Chart | None:
     device = next((row.roofline for row in rows if row.roofline), None)
     placed = [(row, [(k, *at) for k in row.kernels or () if (at := _rates(k))]) for row in rows]
     everything = [found for _, kernels in placed for found in kernels]
     if device is None or not everything:
         return None
     ridge = device.flops_per_s / device.bytes_per_s
-    across = _LogScale([ridge / 2, ridge * 2, *(intensity for _, intensity, _ in everything)])
+    across = LogScale([ridge / 2, ridge * 2, *(intensity for _, intensity, _ in everything)])
     foot = across.low * device.bytes_per_s
-    up = _LogScale([foot, device.flops_per_s, *(rate for *_, rate in everything)])
+    up = LogScale([foot, device.flops_per_s, *(rate for *_, rate in everything)])
     roof = ((across.low, foot), (ridge, device.flops_per_s), (across.high, device.flops_per_s))
     left_out = sum(len(row.kernels or ()) for row in rows) - len(everything)
     caption = "Each mark is a kernel, and the line is the device's limit. Both axes are estimates."
@@ -151,7 +132,7 @@ def roofline(rows: Sequence[RunResult], series: Sequence[str]) -> Plot | None:
     ]
     line = [Point(across(x), up(y), "") for x, y in roof]
     ticks = (across.ticks(), up.ticks(lambda rate: words.flops(rate).replace(".0", "")))
-    return Plot(caption, "FLOPs a byte", "FLOP/s", *ticks, marks, line)
+    return Chart(caption, "FLOPs a byte", "FLOP/s", *ticks, marks, line)
 
 
 def _rates(kernel: Kernel) -> tuple[float, float] | None:
@@ -166,11 +147,11 @@ def _about(row: RunResult, kernel: Kernel) -> str:
     return f"{row.path} #{kernel.number}: {words.ops(kernel.ops)}, {took} µs{share}"
 
 
-def sweep(rows: Sequence[ShapesResult], series: Sequence[str]) -> Plot | None:
+def sweep(rows: Sequence[ShapesResult], series: Sequence[str]) -> Chart | None:
     timed = [step.latency_ms for row in rows for step in row.steps if step.latency_ms]
     if not timed:
         return None
-    up = _LogScale([end for interval in timed for end in (interval.low, interval.high)])
+    up = LogScale([end for interval in timed for end in (interval.low, interval.high)])
     labels = max(([step.label for step in row.steps] for row in rows), key=len)
     # Side by side within each step, so that one interval does not hide another.
     shifts = [0.3 * (index + 0.5) / len(rows) + 0.35 for index in range(len(rows))]
@@ -198,7 +179,7 @@ def sweep(rows: Sequence[ShapesResult], series: Sequence[str]) -> Plot | None:
     caption = "Steady latency of each call, with its interval. A ring marks a call that compiled."
     every = math.ceil(len(ticks) / _MOST_TICKS)
     drawn = [line for line in lines if line.points]
-    return Plot(caption, keys, "ms", ticks[::every], up.ticks(), drawn)
+    return Chart(caption, keys, "ms", ticks[::every], up.ticks(), drawn)
 
 
 def _split(labels: Sequence[str]) -> tuple[str, list[str]]:
@@ -208,3 +189,17 @@ def _split(labels: Sequence[str]) -> tuple[str, list[str]]:
     if len(keys) > 1 or not all(value for label in parts for *_, value in label):
         return "call", [str(number) for number in range(1, len(labels) + 1)]
     return keys.pop(), [", ".join(value.rstrip(",") for *_, value in label) for label in parts]
+
+
+def scatter(plot: Plot) -> Chart:
+    across, up = plot.scales()
+    series = [
+        Series(
+            name,
+            number,
+            [Point(across(m.x), up(m.y), m.label, m.is_ringed) for m in marks],
+            plot.is_joined,
+        )
+        for number, (name, marks) in enumerate(plot.by_series().items())
+    ]
+    return Chart(plot.caption, plot.x_title, plot.y_title, across.ticks(), up.ticks(), series)
