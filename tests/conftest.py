@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from crosspath.base.frames import package_folder
 from crosspath.commands.registry import all_commands
 from crosspath.runtime import machine
 
@@ -152,3 +154,13 @@ def in_process():
         return overall(checks), compiled
 
     return check
+
+
+@pytest.fixture
+def package_copy(tmp_path):
+    """A copy of crosspath to change, laid out as the wheel is."""
+    copy, skip = tmp_path / "copy" / "crosspath", shutil.ignore_patterns("__pycache__")
+    for part in ("", "capture", "models", "paths", "reports"):
+        source = package_folder(f"crosspath.{part}".rstrip("."))
+        shutil.copytree(source, copy / part, ignore=skip, dirs_exist_ok=True)
+    return copy

@@ -62,6 +62,7 @@ def with_stored_runs(project):
 
 # What each page takes the reader to have.
 GIVEN = {
+    "tutorial.md": lambda project: project.write("net.py", first_example("tutorial.md")),
     "gate.md": with_models_to_gate,
     "models.md": with_checkpoints,
     "report.md": with_stored_runs,
@@ -84,3 +85,19 @@ def test_a_pages_commands_run_in_order(project, page):
 
 def test_the_commands_are_found():
     assert len(PAGES) >= 6 and commands("../README.md")[0] == ["run", "llama"]
+
+
+def test_the_example_command_takes_three_files(project, package_copy):
+    files = re.findall(
+        r"```python\n# core/(\S+)\n(.*?)```", (DOCS / "extending.md").read_text(), re.S
+    )
+    assert len(files) == 3
+    for name, source in files:
+        (package_copy / name).write_text(source)
+    env = {"PYTHONPATH": str(package_copy.parent)}
+    flags = ("--sleep", "0.1", "--paths", "eager", "--device", "cpu", "--out", "kept")
+    (row,) = project.rows("warmup", "rmsnorm", *flags, env=env).values()
+    assert row["status"] == "ok" and row["after_sleep_ms"] > 0
+    for format in ("table", "markdown", "csv", "html"):
+        page = project.cli("report", "kept", "--format", format, env=env).stdout
+        assert re.search("after.sleep", page), format

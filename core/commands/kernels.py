@@ -56,6 +56,8 @@ def kernels(
         raise CrosspathError("--target does not go with a stored run.", "Leave one of them out.")
     if stored:
         return _from_stored("kernels", stored, options)
+    if target is not None:
+        refuse(options, ["device", "quantize", *FOR_COMPARING[1:]], "--target")
     settings = replace(settings, paths=settings.paths or (_GENERATED_PATH,))
     recipes = settings.recipes(models)
     if target is None:
@@ -66,7 +68,6 @@ def kernels(
             f"--target generates Inductor's default kernels, and not those of {others[0]}.",
             "Leave --paths out.",
         )
-    refuse(options, ["device", "quantize", *FOR_COMPARING[1:]], "--target")
     with open_session("kernels", settings) as session:
         jobs = jobs_for_chips(session, recipes, chips)
         session.run.results = [job.row for job in jobs]

@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import crosspath
 from crosspath.base.kernel_records import Kernel
-from crosspath.base.records import Interval, RunResult
+from crosspath.base.records import Answer, Interval, PortabilityResult, RunResult
 from crosspath.commands.portability.answers import Evidence
-from crosspath.commands.portability.command import command_for_gpu
+from crosspath.commands.portability.command import _sum_up, command_for_gpu
 from crosspath.engine.ratios import confirm_no_library
 from crosspath.engine.settings import read_options
 
@@ -66,3 +68,20 @@ def test_time_is_shared_out_by_who_made_each_kernel():
     assert shares.figures["inductor"] == {"vendor libraries": 0.75, "generated Triton": 0.25}
     assert cost.answer == "1.25× Inductor's latency, with some library kernels left"
     assert "1 × mm (cuBLAS)" in cost.evidence[-1]
+
+
+def test_it_is_not_ok_when_every_path_died():
+    rows = [
+        replace(gpu_row(path, 1.0), status="crashed", reason="died") for path in ("eager", "xla")
+    ]
+    result = PortabilityResult(model="m", path="portability", device="cuda", dtype="", rows=rows)
+    result.answers = [Answer(key="onnx", question="?", answer="yes")]
+    _sum_up(result)
+    assert (result.status, result.reason) == ("crashed", "died")
+
+
+def test_no_triton_kernel_is_no_proof_that_they_assemble():
+    only_library = gpu_row("inductor", 1.0, {"name": "mm", "kind": "library"})
+    routes = dict.fromkeys(("onnx", "stablehlo", "tpu"), (True, "whole"))
+    assembly = Evidence([only_library], [only_library], routes, "").answers()[2]
+    assert (assembly.answer, assembly.evidence) == ("it has no Triton kernel to assemble", [])

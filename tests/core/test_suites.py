@@ -1,11 +1,7 @@
-import json
-
 import pytest
 
 import crosspath
 from crosspath.engine.settings import read_options
-
-SMALL = ("--set", "dim=16", "--set", "seq=4", "--paths", "eager", "--device", "cpu")
 
 
 def test_shards_cover_each_model_once():
@@ -21,16 +17,45 @@ def test_a_shard_or_resume_that_cannot_work_is_refused(options):
         crosspath.run(["mlp", "llama"], **options)
 
 
-def test_resuming_redoes_only_the_model_that_was_cut_short(project):
-    command = ("run", "mlp", "attention", "rmsnorm", "--shard", "1/2", "--out", "run", *SMALL)
-    assert project.cli(*command, "--resume").returncode == 0
-    file = project.root / "run/run.json"
-    stored = json.loads(file.read_text())
-    assert stored["environment"]["finished"] == ["mlp", "rmsnorm"]
-    stored["environment"]["finished"].pop()
-    file.write_text(json.dumps(stored | {"complete": False}))
-    refused = project.cli(*command, "--resume", "--seed", "1")
+CRASHES_ONCE = """
+import os, pathlib
+from crosspath.paths.eager import prepare as eager
+
+def prepare(workload, target):
+    scratch = pathlib.Path(os.environ["CROSSPATH_WORKER_FOLDER"]).parent
+    with open("snapshots", "a") as counts:
+        print(len(list(scratch.glob("*/snapshot"))), file=counts)
+    if isinstance(workload.module, nn.Tanh) and not os.path.exists("crashed"):
+        open("crashed", "w").close()
+        for _ in range(20_000):
+            os.write(2, b"noise " * 1000)
+        os._exit(3)
+    return eager(workload, target)
+"""
+
+
+def test_a_suite_outlives_a_bad_build_and_resumes_what_crashed_or_was_edited(project):
+    for name, layer in {"kept": "ReLU", "crashes": "Tanh", "edited": "GELU", "bad": "Gone"}.items():
+        project.write(
+            f"{name}.py", f"from sizes import N\nbuild = lambda: (nn.{layer}(), torch.ones(N))"
+        )
+    project.write("sizes.py", "N = 4")
+    project.write("helper.py", "")
+    project.write("edited.py", "import helper\nbuild = lambda: (nn.GELU(), torch.ones(4))")
+    env = project.plant_paths(once=CRASHES_ONCE)
+    models = ("bad.py", "kept.py", "crashes.py", "edited.py")
+    flags = ("--paths", "once", "--device", "cpu", "--out", "run", "--resume")
+    done = project.cli("run", *models, *flags, env=env)
+    bad, kept, crashed, edited = crosspath.load("run").results
+    assert done.returncode == 2 and "bad.py could not be built" in done.stderr
+    assert (bad.status, bad.stage) == ("failed", "build") and "Gone" in bad.reason
+    assert [row.status for row in (kept, crashed, edited)] == ["ok", "crashed", "ok"]
+    assert 1000 < len(crashed.traceback) < 20_000
+    assert (project.root / "snapshots").read_text().split() == ["1"] * 3
+
+    refused = project.cli("run", *models, *flags, "--seed", "1", env=env)
     assert refused.returncode == 2 and "another seed" in refused.stderr
-    assert project.cli(*command, "--resume").returncode == 0
-    rows = zip(stored["results"], crosspath.load("run").results, strict=True)
-    assert [before["samples_ms"] == after.samples_ms for before, after in rows] == [True, False]
+    project.write("helper.py", "# edited")
+    assert project.cli("run", *models[1:], *flags, env=env).returncode == 0
+    rows = zip((kept, crashed, edited), crosspath.load("run").results, strict=True)
+    assert [before.samples_ms == after.samples_ms for before, after in rows] == [True, False, False]

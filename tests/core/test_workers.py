@@ -92,3 +92,29 @@ def test_onnx_runtimes_telemetry_is_off_unless_the_user_chose(project, monkeypat
     project.write("net.py", "import os\nraise KeyError(os.environ['ORT_DISABLE_TELEMETRY'])")
     with pytest.raises(crosspath.CrosspathError, match=f"KeyError: '{seen}'"):
         crosspath.breaks("net.py")
+
+
+def test_ctrl_c_keeps_the_finished_rows_of_portability_and_prints_those_of_breaks(project):
+    project.model("net.py", PLAIN)
+    project.write("slow.py", "import time\nopen('waiting', 'w').close()\ntime.sleep(999)")
+    env = project.plant_paths(
+        hang=ENDING.format(ending="open('waiting', 'w').close(); time.sleep(999)")
+    )
+    as_in_a_shell = {"env": env, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+
+    def interrupted(*arguments, until=lambda: True):
+        parent = project.popen(*arguments, "--device", "cpu", **as_in_a_shell)
+        wait_for(lambda: (project.root / "waiting").exists() and until())
+        parent.send_signal(signal.SIGINT)
+        stdout, _ = parent.communicate()
+        (project.root / "waiting").unlink()
+        assert parent.returncode == 130
+        return stdout
+
+    assert "0 breaks and 1 graph" in interrupted("breaks", "net.py", "slow.py", "--jobs", "1")
+    saved = (project.root / "o/run.json").exists
+    interrupted(
+        "portability", "net.py", "--paths", "eager,hang", "--jobs", "2", "--out", "o", until=saved
+    )
+    (kept,) = crosspath.load("o").results
+    assert [row.status for row in kept.rows] == ["ok", "not_run"] and kept.status == "not_run"

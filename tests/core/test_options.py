@@ -1,0 +1,125 @@
+"""Every option of every function takes effect, or is refused."""
+
+import sys
+from functools import partial
+
+import numpy
+import pytest
+import torch
+
+import crosspath
+from crosspath.commands.check.assertions import Assertions
+from crosspath.engine.settings import OPTIONS, Settings
+from crosspath.runtime.pool import WorkerPool
+
+# These have to reach a worker, in its case.
+FOR_WORKERS = {
+    "paths": "torch:eager",
+    "device": "cuda:7",
+    "dtype": "float16",
+    "autocast": True,
+    "quantize": "int8",
+    "train": True,
+    "ranks": 2,
+    "params": {"seq": 3},
+    "inputs": "x.npz",
+    "random_weights": True,
+    "trust_remote_code": True,
+    "compile_options": {"dynamic": True},
+    "threads": 77,
+    "tolerance": 0.5,
+    "seed": 5,
+}
+# These have to be read by the parent.
+FOR_THE_PARENT = {
+    **dict.fromkeys(("locate", "warm_cache", "resume", "progress"), True),
+    "jobs": 3,
+    "timeout": 99,
+    "memory": 9,
+    "cache": "c",
+    "out": "o",
+    "shard": "1/1",
+}
+NAMED = ["run", "breaks", "check", "shapes", "kernels", "fusion", "portability", "survey"]
+ASSERTIONS = ["assert_no_breaks", "assert_no_recompiles", "assert_matches_baseline"]
+
+
+class Spawned(BaseException):
+    pass
+
+
+def function_for(name, root, model="hf:org/model"):
+    module, x = torch.nn.Linear(2, 2), torch.ones(2)
+    if name == "target":
+        return partial(crosspath.kernels, model, target="sm_90")
+    if name == "compare":
+        return partial(crosspath.compare, module, x)
+    if name.startswith("assert"):
+        given = [x] if name == "assert_no_recompiles" else x
+        return lambda **options: getattr(Assertions("t", root, False), name)(
+            module, given, **options
+        )
+    return partial(getattr(crosspath, name), model)
+
+
+def test_these_are_all_the_options():
+    assert {*FOR_WORKERS, *FOR_THE_PARENT} == set(OPTIONS)
+
+
+@pytest.mark.parametrize("name", [*NAMED, "target", "compare", *ASSERTIONS, "assert_paths_agree"])
+def test_an_option_for_workers_reaches_one_or_is_refused(project, monkeypatch, name):
+    def cases_sent(**options):
+        sent = set()
+
+        def spawn(pool, request, folder=None):
+            sent.add(repr(request.case).replace(request.case.recipe.source, ""))
+            if not type(request).__name__.endswith(("Case", "Group")):
+                raise Spawned
+
+        monkeypatch.setattr(WorkerPool, "spawn", spawn)
+        with pytest.raises(Spawned):
+            function_for(name, project.root)(**{"jobs": 99} | options)
+        return sent
+
+    numpy.savez("x.npz", x=numpy.ones(2))
+    plain = cases_sent()
+    for option, value in FOR_WORKERS.items():
+        try:
+            assert cases_sent(**{option: value}) != plain, option
+        except crosspath.CrosspathError as error:
+            assert OPTIONS[option].spelled(option) in str(error) or "no setting" in str(error)
+
+
+@pytest.mark.parametrize("name", ["run", "shapes", "breaks", "target"])
+def test_an_option_for_the_parent_is_read_or_refused(project, monkeypatch, name):
+    """One function for each way of scheduling cases; the others share them."""
+    project.model(
+        "net.py", "def forward(self, x): return x.sin()", more="calls = lambda: [build()[1]]"
+    )
+    taken, read = [], set()
+    for option, value in FOR_THE_PARENT.items():
+        with pytest.raises(crosspath.CrosspathError, match=r"no file|does not go with") as caught:
+            function_for(name, project.root, "absent.py")(**{"out": "o", option: value})
+        taken += [option] if "no file" in str(caught.value) else []
+
+    def spy(settings, attribute):
+        if sys._getframe(1).f_code.co_name not in (
+            "_environment",
+            "<dictcomp>",
+            "replace",
+            "_replace",
+        ):
+            read.add(attribute)
+        return object.__getattribute__(settings, attribute)
+
+    monkeypatch.setattr(Settings, "__getattribute__", spy)
+    on_cpu = {} if name == "target" else {"device": "cpu"}
+    paths = {"paths": "eager"} if name in ("run", "shapes") else {}
+    function_for(name, project.root, "net.py")(**paths, **on_cpu)
+    assert taken and set(taken) <= read
+
+
+def test_a_stored_run_takes_no_option_that_would_change_it(project):
+    project.write("run.json", "{}", prelude="")
+    with pytest.raises(crosspath.CrosspathError, match="--dtype does not go with a stored run"):
+        crosspath.fusion("run.json", dtype="float16")
