@@ -27,8 +27,9 @@ each_file = pytest.mark.parametrize("name", READERS)
         lambda text: text.replace("\n", "\r\n").encode("utf-16"),
         lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
         lambda text: text.replace("\n", "\r").encode(),
+        lambda text: text.encode("utf-16-le"),
     ],
-    ids=["bom", "utf-16-crlf", "utf-16-be", "cr"],
+    ids=["bom", "utf-16-crlf", "utf-16-be", "cr", "no-mark"],
 )
 def test_it_reads_the_same_however_an_editor_saved_it(tmp_path, name, save):
     (read, text), file = READERS[name], tmp_path / name
@@ -42,8 +43,7 @@ def test_it_reads_the_same_however_an_editor_saved_it(tmp_path, name, save):
 @pytest.mark.parametrize(
     "data, cause",
     [
-        ("{}".encode("utf-16-le"), "UTF-16 with no byte order mark"),
-        ("{}".encode("utf-16")[:-1], "not UTF-16 text, or is cut short"),
+        ("{}".encode("utf-16")[:-1], "not UTF-16-LE text, or is cut short"),
         ("é = 1".encode("latin-1"), "not UTF-8"),
     ],
 )
