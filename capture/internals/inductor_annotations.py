@@ -19,7 +19,7 @@ from crosspath.base.errors import describe
 from crosspath.capture.drafts import Findings
 from crosspath.capture.internals import fx_ops, inductor_schedule
 from crosspath.capture.internals.inductor_schedule import Scheduled
-from crosspath.capture.internals.patching import wrapped
+from crosspath.capture.internals.patching import all_wrapped
 from crosspath.capture.wrappers import BEGIN, END, Notes
 
 # Changes whenever the notes do, so that a kept cache never serves older ones.
@@ -39,8 +39,7 @@ class Annotating(contextlib.ExitStack):
             (scheduler.WhyNoFuse, "__call__", self._on_refusal),
             (PythonWrapperCodegen, "generate_kernel_call", self._on_kernel_call),
         )
-        for owner, name, hook in hooks:
-            self.enter_context(wrapped(owner, name, hook))
+        self.enter_context(all_wrapped(*hooks))
         tag = torch.compiler.config.cache_key_tag
         self.callback(setattr, torch.compiler.config, "cache_key_tag", tag)
         return self

@@ -12,7 +12,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
 from crosspath.base.errors import Explained
-from crosspath.capture.internals.patching import Moved, listening, wrapped
+from crosspath.capture.internals.patching import Moved, all_wrapped, listening
 
 
 class Effects(contextlib.ExitStack):
@@ -22,8 +22,9 @@ class Effects(contextlib.ExitStack):
         self.froze = False
         self.autotuned = 0
         self.cudagraph_skips: list[str] = []
-        self.enter_context(wrapped(compile_fx, "fw_compiler_freezing", self._on_freeze))
-        self.enter_context(wrapped(AlgorithmSelectorCache, "__call__", self._on_choice))
+        freezing = (compile_fx, "fw_compiler_freezing", self._on_freeze)
+        choosing = (AlgorithmSelectorCache, "__call__", self._on_choice)
+        self.enter_context(all_wrapped(freezing, choosing))
         for name in ("perf_hint_log", "cudagraphs_log"):  # which one it is depends on the release
             if logger := getattr(cudagraph_utils, name, None):
                 self.enter_context(listening(logger, self._on_hint))

@@ -40,6 +40,15 @@ def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None
 
 
 @contextlib.contextmanager
+def all_wrapped(*hooks: tuple[Any, str, Callable[..., Any]]) -> Iterator[None]:
+    """All of them, or none if one has moved."""
+    with contextlib.ExitStack() as stack:
+        for hook in hooks:
+            stack.enter_context(wrapped(*hook))
+        yield
+
+
+@contextlib.contextmanager
 def listening(logger: logging.Logger, listener: Callable[[str], None]) -> Iterator[None]:
     """Gives `listener` each message of `logger`, down to debug level."""
     level, was_enabled = logger.level, logger.getEffectiveLevel()

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Generic
@@ -74,23 +75,24 @@ def _compare_model(
     on_devices = [
         Comparison(session, list(group)) for _, group in groupby(jobs, lambda job: job.case.device)
     ]
+    builder = Job(session, replace(jobs[0].case, quantize=None), jobs[0].row)
+    on_devices[0].show("building")
+    builder.start(OpenBuilder(builder.case))
     # The first paths import their compilers while the model is being built.
     early = _slowest_first(on_devices[0].jobs, autotuning=False)[: session.settings.jobs]
-    for job in early if budget > 2 * fitting.IDLE_WORKER_BYTES * (len(early) + 1) else ():
-        job.start()
-    builder = Job(session, replace(jobs[0].case, quantize=None), jobs[0].row)
+    fits = budget > 2 * fitting.IDLE_WORKER_BYTES * (len(early) + 1)
+    importing = ThreadPoolExecutor(1).submit(list, map(Job.start, early if fits else ()))
     files = session.pool.new_folder()
     try:
-        model = _build(
-            builder,
-            Build(session.settings.device, files / "snapshot", sweep=passes.sweep),
-            on_devices,
-        )
+        build = Build(session.settings.device, files / "snapshot", sweep=passes.sweep)
+        model = _build(builder, build, on_devices)
     except CrosspathError as error:
+        importing.result()
         for job in jobs:
             job.not_built(error)
     else:
         builder.close()
+        importing.result()
         for comparison in on_devices:
             _hold(comparison, passes, budget)
         if not all(job.error for job in jobs):
@@ -103,11 +105,11 @@ def _compare_model(
 def _build(builder: Job[Row], build: Build, on_devices: list[Comparison[Row]]) -> Model:
     """Gives each job its plan, or else an error."""
     assert build.snapshot
+    model = ask_builder(builder, build)
     for number, comparison in enumerate(on_devices):
-        if builder.worker is None:
-            comparison.show("building")
+        if builder.worker is None:  # the last device was the end of it
             builder.start(OpenBuilder(builder.case))
-            model = ask_builder(builder, build)
+            ask_builder(builder, build)
         comparison.show("computing the reference")
         device, limit = comparison.jobs[0].case.device, building_limit(builder)
         try:
@@ -137,7 +139,6 @@ def _give_up(jobs: list[Job[Row]], model: Model, failure: Failure) -> None:
     )
     error.add_note(failure.traceback or "")
     for job in jobs:
-        job.close()
         job.describe(model)
         job.error = (
             CrosspathError(f"{failure.reason}.") if failure.status == "unsupported" else error

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -47,8 +48,9 @@ class Session:
 
 @contextlib.contextmanager
 def open_session(command: str, settings: Settings) -> Iterator[Session]:
+    forks = sys.platform == "linux" and settings.device == ("cpu",) and not machine.torch_has_gpu()
     with (
-        WorkerPool(settings.cache) as pool,
+        WorkerPool(settings.cache, forks) as pool,
         Progress(settings.progress, settings.started) as progress,
         _session(command, settings, pool, progress) as session,
     ):

@@ -9,12 +9,14 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
 from crosspath.base.errors import CrosspathError
 from crosspath.runtime import janitor, machine
-from crosspath.runtime.process import Worker
+from crosspath.runtime.fork_server import Forked, ForkServer
+from crosspath.runtime.process import WORKER_COMMAND, Worker
 from crosspath.runtime.protocol import Open
 
 # glibc adapts these as a process runs, which makes identical workers differ by up to 12%.
@@ -42,8 +44,11 @@ class Stopped(Exception):
 
 
 class WorkerPool:
-    def __init__(self, cache: Path | None = None) -> None:
-        self._cache = cache
+    def __init__(self, cache: Path | None = None, forks: bool = False) -> None:
+        """A GPU's driver does not survive a fork, so `forks` is for machines without one."""
+        self._cache, self._forks = cache, forks
+        # By thread count, which torch reads as it loads.
+        self._servers: dict[int, ForkServer] = {}
         self._workers: dict[int, Worker] = {}
         self._numbers = itertools.count()
         self._lock = threading.RLock()
@@ -79,6 +84,9 @@ class WorkerPool:
             workers = list(self._workers.values())
         for worker in workers:
             worker.close()
+        for server in self._servers.values():
+            server.close()
+            self._forget(server.process.pid)
 
     def raise_if_stopped(self) -> None:
         if self._stopped:
@@ -91,11 +99,15 @@ class WorkerPool:
 
     def spawn(self, request: Open, folder: Path | None = None) -> Worker:
         """A worker given an earlier one's folder finds its caches."""
+        self.raise_if_stopped()
+        environment = self._environment(folder or self.new_folder(), request)
+        worker = Worker(environment, self._forget, fork=partial(self._fork, request, environment))
         with self._lock:
-            self.raise_if_stopped()
-            worker = Worker(self._environment(folder or self.new_folder(), request), self._forget)
             self._workers[worker.pid] = worker
             self._tell_janitor(f"+{worker.pid}")
+        if self._stopped:
+            worker.close()
+            raise Stopped
         worker.start(request)
         return worker
 
@@ -107,6 +119,20 @@ class WorkerPool:
             except BaseException:
                 self.stop()
                 raise
+
+    def _fork(self, request: Open, environment: dict[str, str], connection: int) -> Forked | None:
+        if not (self._forks and request.preload):
+            return None
+        with self._lock:
+            self.raise_if_stopped()
+            if (threads := request.case.threads) not in self._servers:
+                self._servers[threads] = ForkServer(WORKER_COMMAND, environment)
+                self._tell_janitor(f"+{self._servers[threads].process.pid}")
+        try:
+            return self._servers[threads].fork(request.preload, environment, connection)
+        except (OSError, ValueError):  # a new process will show what killed the server
+            self.raise_if_stopped()
+            return None
 
     def _forget(self, pid: int) -> None:
         with self._lock:

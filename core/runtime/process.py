@@ -16,12 +16,14 @@ import psutil
 
 from crosspath.base.errors import first_line
 from crosspath.base.records import Stage, StageListener
+from crosspath.runtime.fork_server import Forked
 from crosspath.runtime.protocol import Answer, Entered, Failure, Open, Refusal, Reply, Request
 
 # Importing is not the path's doing, so it has a limit of its own, generous for a cold disk.
 START_LIMIT_S = 600.0
 _LOG_TAIL_BYTES = 16_000
 _MAIN = "crosspath.worker.serve"
+WORKER_COMMAND = (sys.executable, "-P", "-m", _MAIN)
 
 
 class Worker:
@@ -35,6 +37,7 @@ class Worker:
         environment: Mapping[str, str],
         on_close: Callable[[int], None] = lambda pid: None,
         leads_group: bool = True,
+        fork: Callable[[int], Forked | None] | None = None,
     ) -> None:
         self._leads_group = leads_group
         self.stage: Stage = "build"
@@ -46,8 +49,8 @@ class Worker:
         self._closed = False
         ours, theirs = socket.socketpair()
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", _MAIN, str(theirs.fileno())],
+            self._process = (fork and fork(theirs.fileno())) or subprocess.Popen(
+                [*WORKER_COMMAND, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
@@ -98,8 +101,8 @@ class Worker:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     if self._leads_group:
                         os.killpg(self.pid, signal.SIGKILL)
-                    else:
-                        self._process.kill()
+                    elif self._process.poll() is None:
+                        os.kill(self.pid, signal.SIGKILL)
                 self._process.wait()
                 self._on_close(self.pid)
 
@@ -137,7 +140,7 @@ class Worker:
             self._process.wait(5)
         self.close()
         self._reader.join(1)
-        code, log = self._process.returncode, self._log.decode(errors="replace")
+        code, log = self._process.returncode or 0, self._log.decode(errors="replace")
         if code == -signal.SIGKILL:
             reason = "killed by SIGKILL, which most often means that the machine ran out of memory"
         elif code < 0:

@@ -26,6 +26,8 @@ class Open(Request[None], frozen=True):
     case: Case
     # Set in the worker's environment.
     variables: ClassVar[dict[str, str]] = {}
+    # Modules that workers of this kind can share, by being forked from a process that has them.
+    preload: ClassVar[tuple[str, ...]] = ()
 
 
 @dataclass(frozen=True)

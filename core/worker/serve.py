@@ -11,6 +11,7 @@ from typing import Any
 from crosspath.base.errors import CrosspathError, Unsupported, UnsupportedDtype, reason_for
 from crosspath.base.notices import Notice
 from crosspath.base.records import Stage
+from crosspath.runtime.fork_server import serve_forks
 from crosspath.runtime.protocol import Answer, Entered, Failure, Open, Refusal, Request
 from crosspath.worker.handlers import handler_of, importing
 from crosspath.worker.rank_group import RankGroup
@@ -66,5 +67,5 @@ def main(descriptor: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(serve_forks(int(sys.argv[1])) if "--fork" in sys.argv else int(sys.argv[1]))
     os._exit(0)

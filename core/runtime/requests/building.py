@@ -49,7 +49,7 @@ class Plan:
 
 
 class OpenBuilder(Open, frozen=True):
-    pass
+    preload = ("crosspath.worker.building",)
 
 
 class ListParams(Request[tuple[list[str], list[str]]], frozen=True):

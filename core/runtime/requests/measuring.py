@@ -9,6 +9,7 @@ from crosspath.runtime.requests.building import Plan
 
 
 class OpenCase(Open, frozen=True):
+    preload = ("crosspath.worker.measuring", "crosspath.paths.exported")
     # For one process among ranks: its number, and the file through which they meet.
     rank: tuple[int, Path] | None = None
 

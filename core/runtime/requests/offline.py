@@ -13,6 +13,7 @@ class Generated(Listed, Inspected, Verified):
 
 
 class OpenGenerator(Open, frozen=True):
+    preload = ("crosspath.worker.tracing",)
     # So that the answer is the same on a machine that has a GPU.
     variables: ClassVar[dict[str, str]] = {"CUDA_VISIBLE_DEVICES": ""}
 

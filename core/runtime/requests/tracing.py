@@ -7,7 +7,7 @@ from crosspath.runtime.protocol import Open, Request
 
 
 class OpenTracer(Open, frozen=True):
-    pass
+    preload = ("crosspath.worker.tracing",)
 
 
 class FindBreaks(Request[Traced], frozen=True):

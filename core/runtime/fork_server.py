@@ -1,0 +1,130 @@
+"""Imports torch once for a command, and forks each worker from there.
+
+multiprocessing's own fork server takes the parent's environment and reruns its main module, and a
+worker must have neither. Nothing here runs a model, so no thread pool or device is inherited.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import pickle
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+
+_LONGEST_ORDER = 1 << 20
+
+
+class Forked:
+    """As much of `subprocess.Popen` as a worker's handle needs."""
+
+    def __init__(self, reports: socket.socket, stderr: int) -> None:
+        self._reports, self._reading = reports, threading.Lock()
+        self.stderr = os.fdopen(stderr, "rb", buffering=0)
+        self.pid = int(reports.recv(32))
+        self.returncode: int | None = None
+
+    def poll(self) -> int | None:
+        return self.wait(0)
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        with self._reading:
+            if self.returncode is None and select.select([self._reports], [], [], timeout)[0]:
+                # With no report the server has gone, which happens when it is killed with the rest.
+                self.returncode = int(self._reports.recv(32) or -signal.SIGKILL)
+                self._reports.close()
+        return self.returncode
+
+
+class ForkServer:
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        self._orders, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self.process = subprocess.Popen(
+                [*command, str(theirs.fileno()), "--fork"],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    def fork(
+        self, modules: Sequence[str], environment: Mapping[str, str], connection: int
+    ) -> Forked:
+        """Waits for `modules` to be imported. Raises OSError or ValueError if it has gone."""
+        reports, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        stderr, written = os.pipe()
+        try:
+            order = pickle.dumps((modules, dict(environment)))
+            socket.send_fds(self._orders, [order], [connection, theirs.fileno(), written])
+        finally:
+            theirs.close()
+            os.close(written)
+        return Forked(reports, stderr)
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self._orders.close()
+
+
+def serve_forks(descriptor: int) -> int:
+    """Returns only in a worker, with the descriptor of its connection."""
+    orders, reports = socket.socket(fileno=descriptor), dict[int, int]()
+
+    def reap() -> None:
+        for pid in list(reports):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                with contextlib.suppress(OSError):
+                    os.write(reports[pid], b"%d" % os.waitstatus_to_exitcode(status))
+                os.close(reports.pop(pid))
+
+    gc.disable()
+    wakes, woken = socket.socketpair()
+    woken.setblocking(False)
+    signal.set_wakeup_fd(woken.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    while True:
+        if wakes in select.select([orders, wakes], [], [])[0]:
+            wakes.recv(4096)
+            reap()
+            continue
+        order, given, *_ = socket.recv_fds(orders, _LONGEST_ORDER, 3)
+        if not order:
+            os._exit(0)
+        (modules, environment), (connection, report, stderr) = pickle.loads(order), given
+        for module in modules:
+            with contextlib.suppress(Exception):  # the worker tries again, and reports why
+                importlib.import_module(module)
+        gc.freeze()
+        if pid := os.fork():
+            os.setpgid(pid, pid)
+            reports[pid] = report
+            os.write(report, b"%d" % pid)
+            os.close(connection)
+            os.close(stderr)
+            continue
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.dup2(stderr, sys.stderr.fileno())
+        for inherited in (
+            *reports.values(),
+            report,
+            stderr,
+            *(s.detach() for s in (orders, wakes, woken)),
+        ):
+            os.close(inherited)
+        os.environ.clear()
+        os.environ.update(environment)
+        tempfile.tempdir = None
+        gc.enable()
+        return connection
