@@ -1,7 +1,14 @@
-"""Names each cause of a graph break, and says what to do about it."""
+"""Names each cause of a graph break, and says what to do about it.
+
+Each fix is applied by a test in tests/capture/test_fixes.py, which sees the break go.
+"""
 
 import re
 from dataclasses import dataclass
+
+from crosspath.capture.internals.dynamo_hooks import Stop, registry
+
+_CONFIG = "torch._dynamo.config"
 
 
 @dataclass(frozen=True)
@@ -10,8 +17,18 @@ class Kind:
     # Searched for in Dynamo's message, whose first line is its label for the break.
     pattern: str
     fix: str
+    # A statement that can remove the break with no other edit.
+    setting: str | None = None
 
 
+_MOVE_OUT = "Do it outside the compiled function and pass the result in"
+_UNLESS_COMPILING = "put it under `if not torch.compiler.is_compiling():`"
+_PRINT_FIX = f"Move the call out of the compiled function, or {_UNLESS_COMPILING}."
+_AUTOGRAD_FIX = (
+    "Compile the forward pass and the loss, and make this call outside: the backward pass of "
+    "their graphs is still compiled. Or use torch.func.grad, which can be traced."
+)
+_CALL_FIX = f"{_MOVE_OUT}, rewrite it with torch ops, or wrap it with torch.library.custom_op."
 KINDS = (
     Kind(
         "deliberate",
@@ -23,56 +40,110 @@ KINDS = (
         "data-dependent-branch",
         r"(?i)\A.*data.dependent (branch|assert|jump)",
         "Compute both sides and choose with torch.where, or use torch.cond. For a check that "
-        "only raises, use torch._check or make it outside forward.",
+        "only raises, use torch._assert_async(condition, message), which stays in the graph.",
     ),
     Kind(
         "tensor-to-python",
         r"\A.*(\.item\(\)|\.tolist\(\)|Data dependent operator|\.numpy\(\))|_local_scalar_dense",
-        "Keep the value in a tensor (mask instead of slicing), pass it in as a Python number, or "
-        "set --compile-option capture_scalar_outputs=true.",
+        "Keep the value in a tensor (mask instead of slicing), or return the tensor and read it "
+        "outside the compiled function.",
+        f"{_CONFIG}.capture_scalar_outputs = True",
     ),
     Kind(
         "data-dependent-shape",
         r"(?i)\A.*(dynamic shape operator|dynamic slicing|data.dependent)|guard on data.dependent",
-        "Keep a fixed shape (torch.where or masked_fill, not nonzero, unique or a boolean index), "
-        "or set --compile-option capture_dynamic_output_shape_ops=true.",
+        "Keep a fixed shape: torch.where or masked_fill, not nonzero, unique or a boolean index.",
+        f"{_CONFIG}.capture_dynamic_output_shape_ops = True",
     ),
     Kind(
         "print-or-log",
-        r"builtin (operator )?`?print|logging\.Logger|_warnings\.warn|`warn`|builtin print",
-        "Remove the call, move it out of forward, or put it under "
-        "`if not torch.compiler.is_compiling():`.",
+        r"builtin (operator )?`?print|builtin print",
+        _PRINT_FIX,
+        f"{_CONFIG}.reorderable_logging_functions.add(print)",
+    ),
+    Kind(
+        "print-or-log",
+        r"_warnings\.warn|`warn`",
+        _PRINT_FIX,
+        f"import warnings; {_CONFIG}.reorderable_logging_functions.add(warnings.warn)",
+    ),
+    Kind(
+        "print-or-log",
+        r"logging\.Logger",
+        f"{_PRINT_FIX} The setting drops such messages from compiled code.",
+        f"import logging; {_CONFIG}.ignore_logger_methods.update("
+        "getattr(logging.Logger, name) for name in ('debug', 'info', 'warning'))",
     ),
     Kind(
         "recurrent-module",
         r"\A.*(RNN|GRU|LSTM)|allow_rnn",
-        "Dynamo leaves nn.RNN, nn.GRU and nn.LSTM alone. Set --compile-option allow_rnn=true, or "
-        "write the loop with their cell modules.",
+        "Dynamo leaves nn.RNN, nn.GRU and nn.LSTM alone. Write the loop with their cell modules.",
+        f"{_CONFIG}.allow_rnn = True",
     ),
     Kind(
         "autograd-call",
-        r"(?i)\A.*(backward|requires_grad|retain_grad|autograd)",
-        "Move the autograd call out of forward, or use torch.func.grad, which can be traced.",
+        r"\A.*(Tensor\.backward|trace_autograd_ops)",
+        _AUTOGRAD_FIX,
+        f"{_CONFIG}.trace_autograd_ops = True",
+    ),
+    Kind("autograd-call", r"(?i)\A.*(backward|requires_grad|retain_grad|autograd)", _AUTOGRAD_FIX),
+    Kind(
+        "module-construction",
+        r"\A.*(Uninitialized nn\.Module|nn\.Parameter)|\A.*sourceless builder[\s\S]*torch\.nn\.",
+        "Make the module, parameter or buffer once, in __init__, and not in each call.",
     ),
     Kind(
         "exception",
         r"(?i)\A.*(observed exception|raise|assertion)",
-        "Test for the condition instead of raising and catching, or check it outside forward.",
+        "Test for the condition instead of raising and catching, or check it outside the "
+        "compiled function.",
     ),
     Kind(
         "untraceable-call",
-        r"(?i)\A.*(skipped|builtin|unsupported (function|method)|non-tensor|c extension|call)",
-        "Make the call outside forward and pass its result in, rewrite it with torch ops, or wrap "
-        "it with torch.library.custom_op.",
+        r"(?i)\A.*(skipped|builtin|unsupported (function|method)|non-tensor|c extension|call"
+        r"|C-implemented|implemented in C|not implemented in python|Untraceable)",
+        _CALL_FIX,
     ),
 )
-_OTHER_FIX = "Rewrite the line with tensor ops and plain Python, or move it out of forward."
+# For the rest of torch's registry, by the class of hint that it gives the break.
+_BY_HINT = (
+    Kind("dynamo-bug", "likely to be a Dynamo bug", f"Torch calls this its own bug. {_MOVE_OUT}."),
+    Kind(
+        "rejected-code",
+        "may result in an error when running in eager",
+        f"Torch takes this for a mistake. If it does run in eager: {_MOVE_OUT.lower()}.",
+    ),
+    Kind("unsupported-python", "", f"Dynamo cannot trace this construct. {_MOVE_OUT}."),
+)
+_OTHER = Kind("other", "", f"{_MOVE_OUT}, or rewrite the line with tensor ops and plain Python.")
+_OPTIMISER = Kind(
+    "optimiser",
+    "",
+    "Torch's optimisers break here on purpose, and the update itself is still compiled. To lose "
+    "the break, call step() and zero_grad() outside the compiled function.",
+)
+UNTIL_THEN = " Until then, move it out of any loop, try or with block, so tracing can resume."
 
 
-def classify(text: str) -> tuple[str, str]:
-    """The kind and its fix. A cause that we do not know gets Dynamo's own hint, if it has one."""
+def classify(stop: Stop) -> Kind:
+    if any("/torch/optim/" in frame.filename for frame in stop.stack[-1:]) or (
+        re.search(KINDS[0].pattern, stop.text) and "Optimizer." in stop.text
+    ):
+        return _OPTIMISER
     for kind in KINDS:
-        if re.search(kind.pattern, text):
-            return kind.name, kind.fix
-    hint = re.search(r"Hint: (.*)", text)
-    return "other", f"{_OTHER_FIX} Dynamo's hint: {hint[1]}" if hint else _OTHER_FIX
+        if re.search(kind.pattern, stop.text):
+            return kind
+    if known := registry().get(stop.label):
+        return next(kind for kind in _BY_HINT if kind.pattern in known[1])
+    return _OTHER
+
+
+def fix_from_outside(kind: Kind, library: str, function: str) -> str:
+    """For a line that the user cannot edit."""
+    if kind is _OPTIMISER:
+        return kind.fix
+    return (
+        f"It lies inside {library}, so work around it: in place of the whole, compile the "
+        f"submodules before, after and below {function}, each with its .compile(). The line then "
+        "runs in eager, between their graphs."
+    )

@@ -2,20 +2,27 @@
 
 import contextlib
 import re
-import traceback
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from traceback import FrameSummary
+from types import CodeType
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from crosspath.base.errors import first_line
-from crosspath.base.frames import calling_site, is_model_code, owner_of, short_path
+from crosspath.base.frames import is_model_code, library_of, owner_of, short_path
 from crosspath.base.notices import Notice, notice
-from crosspath.base.records import CHEAPEST_FIRST, GraphBreak, Uncompiled
-from crosspath.capture.break_kinds import classify
-from crosspath.capture.internals.dynamo_hooks import DynamoHooks, Stop
-from crosspath.capture.launches import OpCounter
+from crosspath.base.records import CHEAPEST_FIRST, Cause, GraphBreak, Recompile, Uncompiled
+from crosspath.capture import break_kinds
+from crosspath.capture.internals.dynamo_hooks import Attempt, DynamoHooks, Stop, registry
+from crosspath.capture.recompile_causes import explain, plain_guard
 from crosspath.capture.sites import site_at
+
+if TYPE_CHECKING:
+    from crosspath.capture.break_costs import OpMeter
+
+# A file's full name, and a line.
+Place = tuple[str, int]
 
 
 class Tally(NamedTuple):
@@ -30,78 +37,112 @@ class Tracing(contextlib.ExitStack):
     Files are named from `root`. Counting ops slows each call, so it is never on while timing.
     """
 
+    meter: "OpMeter"
+
     def __init__(
         self, root: Path | None = None, count_runs: bool = False, count_ops: bool = False
     ) -> None:
         super().__init__()
-        self._root = root
-        self._ops = OpCounter(self._on_op) if count_ops else None
-        self._outside = Counter[tuple[str, int] | None]()
-        self._graph_runs = self._graphs_running = self._ops_in_graphs = 0
-        self._hooks = DynamoHooks(self._run_graph if count_runs or count_ops else None)
+        self._root, self._counts_ops, self._graph_runs = root, count_ops, 0
+        self._hooks = DynamoHooks(
+            self.on_attempt, self._run_graph if count_runs or count_ops else None
+        )
+        self.attempts: list[Attempt] = []
+        # At each place, the worst stop of each kind.
+        self._stops: dict[Place, dict[str, Stop]] = defaultdict(dict)
         # The file that each shortened name stands for.
         self.files: dict[str, str] = {}
+        if count_ops:
+            from crosspath.capture.break_costs import OpMeter
+
+            self.meter = OpMeter()
 
     def __enter__(self) -> Self:
         self.enter_context(self._hooks)
-        if self._ops:
-            self.enter_context(self._ops)
+        if self._counts_ops:
+            self.enter_context(self.meter)
         return self
+
+    def on_attempt(self, attempt: Attempt) -> None:
+        if attempt.seconds is not None:
+            self.attempts.append(attempt)
+            self.learn(attempt)
+
+    def learn(self, attempt: Attempt) -> list[Place]:
+        """Takes in the attempt's breaks, and returns where they are."""
+        places = []
+        for stop in attempt.stops:
+            frame = _blamed_frame(stop)
+            place, kind = (frame.filename, frame.lineno or 0), break_kinds.classify(stop).name
+            kinds = self._stops[place]
+            kinds[kind] = max(kinds.get(kind, stop), stop, key=_severity)
+            places.append(place)
+            if self._counts_ops:
+                self.meter.blame(place, stop, attempt.code)
+        return list(dict.fromkeys(places))
 
     @property
     def graphs(self) -> int:
-        return sum(attempt.made_graph for attempt in self._hooks.attempts)
+        return sum(attempt.made_graph for attempt in self.attempts)
 
     @property
     def recompiles(self) -> list[str]:
         """The failed guard behind each graph that was compiled for a function a second time."""
-        attempts = self._hooks.attempts
-        return [_plain_guard(a.failed_guard) for a in attempts if a.made_graph and a.failed_guard]
+        again = (attempt for attempt in self.attempts if attempt.made_graph)
+        return [plain_guard(attempt.failed_guard) for attempt in again if attempt.failed_guard]
+
+    def explained_recompiles(self) -> list[Recompile]:
+        """All that torch's log has: also those that made no graph, or that hit the limit."""
+        return [self.recompile_of(attempt) for attempt in self.attempts if attempt.failed_guard]
+
+    def recompile_of(self, attempt: Attempt) -> Recompile:
+        guard = plain_guard(attempt.failed_guard or "")
+        is_own = _is_users(attempt.code.co_filename)
+        return Recompile(
+            *self.whereabouts(attempt.code),
+            attempt.compile_id,
+            guard,
+            *explain(guard),
+            stall_s=attempt.seconds or 0.0,
+            hit_limit=attempt.hit_limit,
+            called_from=None if is_own else self._users_line(attempt.callers),
+        )
+
+    def whereabouts(self, code: CodeType) -> tuple[str, int, str]:
+        site = site_at(code.co_filename, code.co_firstlineno, _unresumed(code.co_name))
+        return short_path(code.co_filename, self._root), code.co_firstlineno, site.function
 
     def tally(self) -> Tally:
-        limit_hits = sum(attempt.hit_limit for attempt in self._hooks.attempts)
+        limit_hits = sum(attempt.hit_limit for attempt in self.attempts)
         return Tally(len(self.recompiles), limit_hits, self._graph_runs)
 
     def op_counts(self) -> tuple[int, int]:
         """Ops that ran outside any graph, and ops in all."""
-        return self._outside.total(), self._outside.total() + self._ops_in_graphs
+        outside = self.meter.outside.total()
+        return outside, outside + self.meter.in_graphs
 
     def uncompiled(self) -> list[Uncompiled]:
         lines: dict[tuple[str, str], set[int]] = defaultdict(set)
-        for file, line in filter(None, self._outside):
+        for file, line in filter(None, self.meter.outside):
             site = site_at(file, line, "?")
             lines[short_path(file, self._root), site.function].add(site.statement_line)
         return [Uncompiled(*function, sorted(lines[function])) for function in sorted(lines)]
 
     def limited_functions(self) -> list[str]:
         """The functions that reached the recompile limit."""
-        codes = [attempt.code for attempt in self._hooks.attempts if attempt.hit_limit]
-        sites = (site_at(code.co_filename, code.co_firstlineno, code.co_name) for code in codes)
-        return sorted({site.function for site in sites})
+        return sorted({self.whereabouts(a.code)[2] for a in self.attempts if a.hit_limit})
 
     def limit_notice(self) -> Notice | None:
-        hit = next((attempt for attempt in self._hooks.attempts if attempt.hit_limit), None)
+        hit = next((attempt for attempt in self.attempts if attempt.hit_limit), None)
         if hit is None:
             return None
-        compiles = sum(a.code is hit.code for a in self._hooks.attempts) - 1
-        functions, guard = ", ".join(self.limited_functions()), _plain_guard(hit.failed_guard or "")
+        compiles = sum(a.code is hit.code for a in self.attempts) - 1
+        functions, guard = ", ".join(self.limited_functions()), plain_guard(hit.failed_guard or "")
         return notice("recompile-limit", functions=functions, compiles=compiles, guard=guard)
 
     def breaks(self) -> list[GraphBreak]:
         """Each line once, with the worst that it cost."""
-        stops = [stop for attempt in self._hooks.attempts for stop in attempt.stops]
-        # What a break costs inside a library counts only if the model's own frame is unaffected.
-        stops.sort(
-            key=lambda stop: (_blamed_frame(stop) in stop.stack, CHEAPEST_FIRST.index(stop.cost))
-        )
-        worst = {
-            (frame.filename, frame.lineno): stop
-            for stop in stops
-            for frame in [_blamed_frame(stop)]
-        }
-        return sorted(
-            map(self._describe, worst.values()), key=lambda found: (found.file, found.line)
-        )
+        return sorted(map(self.break_at, self._stops), key=lambda found: (found.file, found.line))
 
     def why_nothing_compiled(self) -> str:
         breaks = self.breaks()
@@ -113,60 +154,89 @@ class Tracing(contextlib.ExitStack):
             f"{first.file}:{first.line} ({first.kind}) made Dynamo skip {first.costs_function}"
         )
 
-    def _describe(self, stop: Stop) -> GraphBreak:
+    def break_at(self, place: Place) -> GraphBreak:
+        stops = list(self._stops[place].values())
+        # The first cause is the one to fix; Dynamo may stumble over others as it gives up.
+        stop, worst = stops[0], max(stops, key=_severity)
         frame = _blamed_frame(stop)
-        line = frame.lineno or 0
-        top = next((f for f in stop.stack if is_model_code(f.filename)), frame)
-        site = site_at(frame.filename, line, _unresumed(frame.name))
-        kind, fix = classify(stop.text)
-        if stop.cost != "resumed":
-            fix += " Until then, move it out of any loop, try or with block, so tracing can resume."
-        file = short_path(frame.filename, self._root)
-        self.files[file] = frame.filename
+        top = next((f for f in worst.stack if is_model_code(f.filename)), frame)
+        site = site_at(*place, _unresumed(frame.name))
+        first, *others = (self._cause(each, site.function) for each in stops)
+        file, library = short_path(place[0], self._root), _library(stop)
+        self.files[file] = place[0]
+        is_stuck = worst.cost != "resumed" and not library
         return GraphBreak(
-            kind=kind,
+            kind=first.kind,
             file=file,
-            line=line,
+            line=place[1],
             function=site.function,
             source=site.source,
             statement=site.statement,
             statement_line=site.statement_line,
-            cost=stop.cost,
-            message=first_line(stop.text),
-            fix=fix,
+            cost=worst.cost,
+            message=first.message,
+            fix=first.fix + break_kinds.UNTIL_THEN * is_stuck,
             costs_function=site_at(top.filename, top.lineno or 0, _unresumed(top.name)).function,
+            origin=first.origin,
+            torch_id=registry().get(stop.label, (None,))[0],
+            library=library,
+            called_from=None if _is_users(place[0]) else self._users_line(stop.callers + stop.stack),
+            setting=first.setting,
+            also=tuple(others),
         )
+
+    def _cause(self, stop: Stop, function: str) -> Cause:
+        kind, library, last = break_kinds.classify(stop), _library(stop), stop.stack[-1]
+        if library and not library_of(_blamed_frame(stop).filename):
+            function = site_at(last.filename, last.lineno or 0, _unresumed(last.name)).function
+        fix = break_kinds.fix_from_outside(kind, library, function) if library else kind.fix
+        origin = f"{short_path(last.filename, self._root)}:{last.lineno}"
+        return Cause(kind.name, first_line(stop.text), fix, origin, kind.setting)
+
+    def _users_line(self, frames: Sequence[FrameSummary]) -> str | None:
+        frame = _innermost(frames, _is_users)
+        return frame and f"{short_path(frame.filename, self._root)}:{frame.lineno}"
 
     def _run_graph(self, graph: Callable[..., Any], *inputs: Any) -> Any:
         self._graph_runs += 1
-        self._graphs_running += 1
-        try:
-            return graph(*inputs)
-        finally:
-            self._graphs_running -= 1
-
-    def _on_op(self) -> None:
-        if self._graphs_running:
-            self._ops_in_graphs += 1
-        # Dynamo's guards run from a string, and some of them call ops.
-        elif not (site := calling_site()) or site[0] != "<string>":
-            self._outside[site] += 1
+        return self.meter.run_graph(graph, inputs) if self._counts_ops else graph(*inputs)
 
 
-def _blamed_frame(stop: Stop) -> traceback.FrameSummary:
-    """The innermost frame that is the model's own, up to where crosspath called the model."""
-    for frame in reversed(stop.callers + stop.stack):
-        if is_model_code(frame.filename):
+def _severity(stop: Stop) -> tuple[bool, int]:
+    # What a break costs inside a library counts only if the model's own frame is unaffected.
+    return _blamed_frame(stop) in stop.stack, CHEAPEST_FIRST.index(stop.cost)
+
+
+def _library(stop: Stop) -> str | None:
+    """The package that would have to be edited."""
+    kind = break_kinds.classify(stop).name
+    if kind == "optimiser":
+        return "torch"
+    # A call such as F.one_hot or tensor.backward() is the user's own to change.
+    is_torchs = "/torch/nn/modules/" in stop.stack[-1].filename and kind not in (
+        "recurrent-module",
+        "module-construction",
+    )
+    return library_of(_blamed_frame(stop).filename) or ("torch" if is_torchs else None)
+
+
+def _is_users(file: str) -> bool:
+    return is_model_code(file) and not library_of(file)
+
+
+def _innermost(frames: Sequence[FrameSummary], fits: Callable[[str], bool]) -> FrameSummary | None:
+    """Up to where crosspath called the model."""
+    for frame in reversed(frames):
+        if fits(frame.filename):
             return frame
         if owner_of(frame.filename) == "crosspath":
             break
-    return stop.stack[-1]
+    return None
+
+
+def _blamed_frame(stop: Stop) -> FrameSummary:
+    return _innermost(stop.callers + stop.stack, is_model_code) or stop.stack[-1]
 
 
 def _unresumed(function: str) -> str:
     return re.sub(r"^torch_dynamo_resume_in_(.*)_at_\d+$", r"\1", function)
-
-
-def _plain_guard(guard: str) -> str:
-    """Drops Dynamo's compile ID and its trailing remark."""
-    return first_line(re.sub(r"^\d+/\d+(_\d+)?: ", "", guard)).partition(" #")[0].strip()

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from crosspath.commands.run import compare, run
     from crosspath.commands.shapes import shapes
     from crosspath.commands.survey import survey
+    from crosspath.commands.watch.command import watch
     from crosspath.engine.catalog import list_models
     from crosspath.reports import report
     from crosspath.storage.runs import load
@@ -36,6 +37,7 @@ __all__ = [
     "run",
     "shapes",
     "survey",
+    "watch",
 ]
 
 # Imported on first use: every worker and every pytest run imports this package.

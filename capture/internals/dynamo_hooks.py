@@ -6,16 +6,21 @@ These hooks sit where each frame is compiled and where each break is reported.
 
 import contextlib
 import functools
+import json
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import CodeType
 from typing import Any, Self
 
 from torch._dynamo import convert_frame, exc
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.utils import counters
 
+from crosspath.base.errors import first_line
 from crosspath.base.records import BreakCost
 from crosspath.capture.internals.patching import wrapped
 
@@ -33,6 +38,8 @@ class Stop:
     cost: BreakCost
     # The functions that were running in eager when this one was entered, outermost first.
     callers: list[traceback.FrameSummary]
+    # Its type in torch's registry of breaks.
+    label: str = ""
 
 
 @dataclass
@@ -40,20 +47,34 @@ class Attempt:
     """One try at compiling one Python frame."""
 
     code: CodeType
+    compile_id: str = ""
     made_graph: bool = False
     failed_guard: str | None = None
     hit_limit: bool = False
     stops: list[Stop] = field(default_factory=list)
+    # For a recompile: the functions that called it, outermost first.
+    callers: list[traceback.FrameSummary] = field(default_factory=list)
+    # What it raised, other than a break.
+    error: str | None = None
+    # By `time.time`, so that processes can share a timeline.
+    started: float = field(default_factory=time.time)
+    seconds: float | None = None
+    cache_hits: int = 0
+    cache_misses: int = 0
 
 
 class DynamoHooks(contextlib.ExitStack):
-    """While open, lists each frame that Dynamo tries. Graphs are run through `run_graph`."""
+    """While open, tells `listener` of each frame that Dynamo tries, as it starts and as it ends.
 
-    def __init__(self, run_graph: Callable[..., Any] | None = None) -> None:
+    Graphs are run through `run_graph`.
+    """
+
+    def __init__(
+        self, listener: Callable[[Attempt], None], run_graph: Callable[..., Any] | None = None
+    ) -> None:
         super().__init__()
-        self.attempts: list[Attempt] = []
         self._open: list[Attempt] = []
-        self._run_graph = run_graph
+        self._listener, self._run_graph = listener, run_graph
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as hooks:
@@ -68,29 +89,37 @@ class DynamoHooks(contextlib.ExitStack):
         return self
 
     def _on_frame(self, original: Any, code: CodeType, *args: Any, **kwargs: Any) -> Any:
-        attempt = Attempt(code)
+        attempt = Attempt(code, str(kwargs.get("compile_id", "")))
         # Ops such as `torch.cond` compile their own branches; those are not the model's frames.
-        if not self._open:
-            self.attempts.append(attempt)
+        tell = (lambda _: None) if self._open else self._listener
+        tell(attempt)
         self._open.append(attempt)
+        (hits, misses), start = cache_counts(), time.perf_counter()
         try:
             result = original(code, *args, **kwargs)
+            attempt.made_graph &= result.guarded_code is not None
+            return result
         except Exception as error:
             attempt.made_graph = False
-            if getattr(error, "gb_type", None) == _LIMIT:
+            if _LIMIT in (getattr(e, "gb_type", None) for e in (error, error.__cause__)):
                 attempt.hit_limit = True
-            elif not getattr(error, "logged", False) and _is_break(error):
+            elif not _is_break(error):
+                attempt.error = f"{type(error).__name__}: {first_line(error)}"
+            elif not getattr(error, "logged", False):
                 attempt.stops.append(_stop(error, code, "nothing_compiled"))
             raise
         finally:
             self._open.pop()
-        attempt.made_graph &= result.guarded_code is not None
-        return result
+            attempt.seconds = time.perf_counter() - start
+            attempt.cache_hits = cache_counts()[0] - hits
+            attempt.cache_misses = cache_counts()[1] - misses
+            tell(attempt)
 
     def _on_recompile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         reasons = original(*args, **kwargs)
         if self._open:
             self._open[-1].failed_guard = reasons[0] if reasons else "Dynamo gave no reason"
+            self._open[-1].callers = _callers()
         return reasons
 
     def _on_break(
@@ -125,5 +154,28 @@ def _stop(error: Any, code: CodeType, cost: BreakCost) -> Stop:
         cause = cause.__cause__
     stack = getattr(cause, "real_stack", None) or getattr(error, "real_stack", None)
     start = traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)
-    callers = traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)
-    return Stop(list(stack or [start]), str(cause), cost, callers[::-1])
+    label = getattr(cause, "gb_type", None) or first_line(cause)
+    return Stop(list(stack or [start]), str(cause), cost, _callers(), label)
+
+
+def _callers() -> list[traceback.FrameSummary]:
+    return traceback.StackSummary.extract(traceback.walk_stack(None), lookup_lines=False)[::-1]
+
+
+def cache_counts() -> tuple[int, int]:
+    """Graphs that Inductor found in its cache, and graphs that it had to compile."""
+    counts: Any = counters.get("inductor", {})
+    misses = counts.get("fxgraph_cache_miss", 0) + counts.get("fxgraph_cache_bypass", 0)
+    return counts.get("fxgraph_cache_hit", 0), misses
+
+
+@functools.cache
+def registry() -> dict[str, tuple[str, str]]:
+    """Torch's own list of break types: for each label, its ID and its hints."""
+    file = Path(exc.__file__).with_name("graph_break_registry.json")
+    entries = json.loads(file.read_text(encoding="utf-8")) if file.exists() else {}
+    return {
+        version["Gb_type"]: (name, " ".join(version.get("Hints", ())))
+        for name, versions in entries.items()
+        for version in versions
+    }

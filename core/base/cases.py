@@ -14,7 +14,7 @@ class Recipe:
     """How to make a model, as far as that is known without running anything."""
 
     name: str
-    kind: Literal["block", "file", "module", "hf", "pt2", "live"]
+    kind: Literal["block", "file", "module", "hf", "pt2", "live", "captured"]
     source: str
     function: str = "build"
     params: dict[str, Any] = field(default_factory=dict, hash=False)

@@ -42,6 +42,15 @@ def is_model_code(file: str) -> bool:
     return owner_of(file) == "model"
 
 
+def library_of(file: str) -> str | None:
+    """The installed package that a file belongs to. Its user cannot edit it."""
+    torch = sys.modules.get("torch")
+    if torch is not None and file.startswith(f"{torch.__path__[0]}/"):
+        return "torch"
+    found = re.search(r".*/(?:site|dist)-packages/(\w+)", file)
+    return found[1] if found and not _as_installed(file) else None
+
+
 def calling_site() -> tuple[str, int] | None:
     """The innermost line of the model's code that is running now."""
     for frame, line in traceback.walk_stack(sys._getframe()):

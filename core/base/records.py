@@ -49,6 +49,17 @@ class OutputCheck:
 
 
 @dataclass(frozen=True)
+class Cause:
+    """A further reason for which a line breaks."""
+
+    kind: str
+    message: str
+    fix: str
+    origin: str
+    setting: str | None = None
+
+
+@dataclass(frozen=True)
 class GraphBreak:
     kind: str
     file: str
@@ -64,6 +75,51 @@ class GraphBreak:
     # The function that the cost falls on. A break in a helper can cost its caller.
     costs_function: str
     hits: int | None = None
+    # FILE:LINE where Dynamo stopped, which torch's log names, and the break's ID in its registry.
+    origin: str = ""
+    torch_id: str | None = None
+    # The installed package whose code breaks, and the user's own line that leads there.
+    library: str | None = None
+    called_from: str | None = None
+    # A Python statement that may remove the break with no other edit.
+    setting: str | None = None
+    also: tuple[Cause, ...] = ()
+    # What one call leaves outside graphs because of it. None where that was not measured.
+    ops_outside_graphs: int | None = None
+    time_ms: float | None = None
+    host_waits: int | None = None
+
+
+@dataclass(frozen=True)
+class Recompile:
+    """A function whose guards all failed. The place is the function's, as in torch's log."""
+
+    file: str
+    line: int
+    function: str
+    # Torch's name for this compile, such as "7/1".
+    compile_id: str
+    guard: str
+    kind: str
+    cause: str
+    fix: str
+    stall_s: float
+    # It was not compiled again, and such calls run in eager from now on.
+    hit_limit: bool = False
+    called_from: str | None = None
+
+
+@dataclass(frozen=True)
+class SettingTrial:
+    """What was left when the model was traced again under these statements."""
+
+    settings: list[str]
+    # As FILE:LINE.
+    removed: list[str]
+    breaks_left: list[str] | None
+    graphs: int | None = None
+    uncompiled_share: float | None = None
+    failure: str | None = None
 
 
 @dataclass(frozen=True)
@@ -239,10 +295,16 @@ class Traced(Judged):
     uncompiled: list[Uncompiled] = field(default_factory=list)
     # The functions that reached Dynamo's recompile limit.
     at_recompile_limit: list[str] = field(default_factory=list)
+    recompiles: list[Recompile] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
-class BreaksResult(Traced, Result):
+class Retraced(Record):
+    settings_tried: list[SettingTrial] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class BreaksResult(Retraced, Traced, Result):
     """A row of `breaks`."""
 
 

@@ -1,0 +1,172 @@
+"""From a failed guard to what changed in the user's program, and what to do about it.
+
+Each fix is applied by a test in tests/capture/test_fixes.py, which sees the recompile go.
+"""
+
+import re
+from typing import NamedTuple
+
+from crosspath.base.errors import first_line
+
+
+class Reason(NamedTuple):
+    kind: str
+    cause: str
+    fix: str
+
+
+_TENSOR = r"tensor '(?P<name>.*)' "
+_SIZES = r"expected (?P<old>\d+), actual (?P<new>\d+)"
+_VALUE = r"(?P<name>.+?) == (?P<old>"
+_NUMBER = r"-?(\d[\d.e+-]*|inf))$"
+_DYNAMIC = (
+    "pass dynamic=True to torch.compile, so that the first graph takes any size above 1. Unless "
+    "dynamic=False, Dynamo does that itself after this recompile"
+)
+_ONCE_EACH = (
+    "Each mode needs graphs of its own, once. To save that compile, evaluate the uncompiled "
+    "model, or under torch.compiler.set_stance('force_eager')."
+)
+_SAME = "Make it the same in every call, before the compiled function."
+# The first that matches. Each is a pattern, a kind, a cause and a fix.
+_RULES = (
+    (
+        r"param_groups\[\d+\]\['lr'\] == ",
+        "learning-rate",
+        "the learning rate is a Python float, and it changed",
+        "Give the optimiser lr=torch.tensor(…), and change it in place: group['lr'].fill_(value). "
+        "Torch's schedulers do so themselves.",
+    ),
+    (
+        r"___stack\d+(\[\w+\])* == " + f"(?P<old>{_NUMBER}",
+        "value-after-break",
+        "a Python number that was read at a graph break, such as a loss from .item(), changed "
+        "from {old}",
+        "Return the tensor, and read or print it outside the compiled function.",
+    ),
+    (
+        r"GLOBAL_STATE changed:.*grad_mode",
+        "train-eval",
+        "training and evaluation alternate: it is called both with gradients and under no_grad",
+        _ONCE_EACH,
+    ),
+    (r"\.training\b", "train-eval", "train and eval mode alternate", _ONCE_EACH),
+    (
+        r"GLOBAL_STATE changed: *(?P<name>.*)",
+        "global-state",
+        "a global setting of torch changed between calls: {name}",
+        _SAME,
+    ),
+    (
+        r"tensor '(?P<name>.*\._(parameters|buffers)\[.*)' (size|stride|rank) mismatch",
+        "module-size",
+        "the same code runs for modules of different sizes: {name} differs",
+        "Each size needs a graph of its own. Compile the module that holds them all, or raise "
+        "torch._dynamo.config.recompile_limit if it is reached.",
+    ),
+    (
+        _TENSOR + r"size mismatch at index (?P<axis>\d+)\. " + _SIZES,
+        "shape",
+        "axis {axis} of {name} changed from {old} to {new}",
+        f"Pad to one size, or {_DYNAMIC}.",
+    ),
+    (
+        _TENSOR + r"stride mismatch",
+        "layout",
+        "{name} is laid out differently in memory",
+        "Call .contiguous() on it before the compiled function.",
+    ),
+    (
+        _TENSOR + r"(?P<what>dtype|rank|requires_grad) mismatch\. *(?P<detail>.*)",
+        "tensor-type",
+        "the {what} of {name} changed ({detail})",
+        _SAME,
+    ),
+    (
+        _TENSOR + r"(dispatch key set|device\w*( index)?) mismatch",
+        "tensor-type",
+        "{name} is on another device, or autocast or inference mode was switched",
+        _SAME,
+    ),
+    (
+        r"(?P<name>[\w.\[\]']+)\.(size|stride)\(\)\[",
+        "shape",
+        "the shape of {name} left the range that its graph was made for; sizes 0 and 1 always "
+        "get their own",
+        "Pad to a few fixed sizes, all above 1.",
+    ),
+    (
+        r"_hooks\b",
+        "hooks",
+        "a module's hooks changed after it was compiled",
+        "Register hooks before the first compiled call.",
+    ),
+    (
+        r"len\((?P<name>.*)\) == (?P<old>\d+)",
+        "length",
+        "the length of {name} changed from {old}",
+        "Stack the items in one tensor, or keep the container out of the compiled function.",
+    ),
+    (
+        _VALUE + _NUMBER,
+        "python-number",
+        "{name} is a Python number, and it changed from {old}",
+        "Make it a tensor, and update it in place or pass it in.",
+    ),
+    (
+        r"BACKEND_MATCH|Backend match failed",
+        "backend",
+        "it was compiled under two backends, or two sets of options",
+        "Call torch.compile once, and keep what it returns.",
+    ),
+    (
+        r"___check_obj_id\((?P<name>[^,]*),|invalidated because (?P<gone>.*) got deallocated"
+        r"|(?P<code>\S+)\.__code__",
+        "new-object",
+        "{name} is another object than in the last call",
+        "Make it once, and use the same one in every call.",
+    ),
+    (
+        r"___check_type_id\((?P<name>[^,]*),|expected type of '(?P<gone>.*)' to be"
+        r"|(?P<code>\S+) is (not )?None",
+        "python-type",
+        "{name} changed its type, or between None and a value",
+        _SAME,
+    ),
+    (
+        _VALUE + r".*)",
+        "python-value",
+        "{name} is a Python value, and it changed from {old}",
+        "Each value gets a graph of its own. Keep it out of the compiled function, or the same.",
+    ),
+)
+_SMALLER_BATCH = Reason(
+    "smaller-batch",
+    "a batch is smaller, as the last one often is: {new} after {old}, in {name}",
+    f"Drop or pad that batch (drop_last=True in a DataLoader), or {_DYNAMIC}.",
+)
+_OTHER = Reason("other", "something that the graph depends on changed; the guard says what", _SAME)
+
+
+def plain_guard(guard: str) -> str:
+    """Drops Dynamo's compile ID and its trailing remark."""
+    return first_line(re.sub(r"^\d+/\d+(_\d+)?: ", "", guard)).partition(" #")[0].strip()
+
+
+def explain(guard: str) -> Reason:
+    for pattern, *words in _RULES:
+        if found := re.search(pattern, guard):
+            parts, reason = found.groupdict(), Reason(*words)
+            parts["name"] = _as_written(
+                parts.get("name") or parts.get("gone") or parts.get("code") or ""
+            )
+            if parts.get("axis") == "0" and int(parts["new"]) < int(parts["old"]):
+                reason = _SMALLER_BATCH
+            return reason._replace(cause=reason.cause.format(**parts))
+    return _OTHER
+
+
+def _as_written(name: str) -> str:
+    name = re.sub(r"\._(modules|parameters|buffers)\['(\w+)'\]", r".\2", name)
+    name = re.sub(r"\b[GL]\['(\w+)'\]", r"\1", name)
+    return re.sub(r"^___stack\d+.*", "a value carried over a graph break", name)

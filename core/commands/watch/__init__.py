@@ -1,0 +1,1 @@
+"""`watch`: what `torch.compile` does in a program that runs as it is."""

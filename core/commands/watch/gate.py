@@ -1,0 +1,60 @@
+"""`watch --check` and `--update`: a program's entry in the baseline that `check` uses."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from crosspath.base.records import Change, Run
+from crosspath.base.watch_records import WatchResult
+from crosspath.commands.check.command import record, settle
+from crosspath.storage.baseline import Entry, editing
+
+
+@dataclass(frozen=True)
+class ProgramGate:
+    file: Path
+    root: Path
+    key: str
+    known: Entry | None
+    update: bool
+    update_with: str
+
+    def settle(self, run: Run, finished: bool) -> None:
+        """The processes are judged as one, since which of them does what can vary."""
+        rows: list[WatchResult] = run.results
+        whole = replace(
+            max(rows, key=lambda row: (row.status != "ok", row.compiles or 0)),
+            breaks=[found for row in rows for found in row.breaks or ()],
+            at_recompile_limit=sorted({name for row in rows for name in row.at_recompile_limit}),
+        )
+        if not finished or whole.notice("no-python", "no-torch"):
+            why = "was not seen to run" if finished else "failed"
+            whole.changes = [Change("untraceable", True, f"the program {why}, so it is not judged")]
+            whole.passed = False
+        else:
+            settle(whole, self.known, self.update, self.update_with)
+            if self.update:
+                with editing(self.file) as written:
+                    record(written.programs, [(self.key, whole)])
+        rows[0].changes = whole.changes
+        for row in rows:
+            row.passed = whole.passed
+        run.environment["check"] = {
+            "baseline": os.path.relpath(self.file),
+            "root": os.path.relpath(self.root),
+            "updated": self.update,
+            "update_with": self.update_with,
+        }
+
+
+def key_of(command: Sequence[str], root: Path) -> str:
+    """The same from whichever folder, and wherever Python is installed."""
+    program = Path(command[0])
+    words = [re.sub(r"^python[\d.]*t?$", "python", program.name)]
+    for word in command[1:]:
+        is_script = word.endswith((".py", ".sh")) and os.path.isfile(word)  # noqa: PTH113
+        words.append(os.path.relpath(Path(word).resolve(), root.resolve()) if is_script else word)
+    return shlex.join(words)

@@ -1,0 +1,65 @@
+"""From the events of a program's processes to a row for each."""
+
+import os
+from collections.abc import Iterable, Sequence
+
+from crosspath.base.notices import notice
+from crosspath.base.watch_records import Event, Process, WatchResult, costliest_first
+from crosspath.engine.jobs import note
+
+_SWITCHES = ("TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE")
+
+
+def make_rows(name: str, logs: Iterable[Sequence[Event]], cost: bool) -> list[WatchResult]:
+    """A launcher or a data loader has nothing to say, and gets no row. A rank always has one."""
+    started = sorted(
+        ((log[0].process, log) for log in logs if log and log[0].process),
+        key=lambda pair: pair[0].started,
+    )
+    every = [_row(name, process, log, cost) for process, log in started]
+    rows = [row for row in every if row.timeline or row.captured or row.status != "ok"]
+    for row in every:
+        if row.rank is not None and all(row.rank != other.rank for other in rows):
+            rows.append(row)
+    rows = rows or every[:1] or [_row(name, None, [], cost)]
+    if not started:
+        note(rows[0], notice("no-python"))
+    elif not any(process.has_torch for process, _ in started):
+        note(rows[0], notice("no-torch", python=started[0][0].python))
+    elif not any(row.timeline for row in rows):
+        for switch in (switch for switch in _SWITCHES if os.environ.get(switch) == "1"):
+            note(rows[0], notice("compile-disabled", variable=switch))
+    return sorted(rows, key=lambda row: row.rank or 0)
+
+
+def _row(name: str, process: Process | None, log: Sequence[Event], cost: bool) -> WatchResult:
+    device = next((event.device for event in log if event.device), "cpu")
+    row = WatchResult(model=name, path="torch.compile", compiler="dynamo", device=device, dtype="")
+    row.status, row.reason, row.mode, row.passed = "ok", None, "program", True
+    if process:
+        row.pid, row.rank = process.pid, process.rank
+    breaks = {(b.file, b.line): b for event in log if (b := event.graph_break)}
+    row.breaks = costliest_first(breaks.values())
+    row.timeline = list({c.start_s: c for event in log if (c := event.compile)}.values())
+    row.captured = list({c.folder: c for event in log if (c := event.captured)}.values())
+    row.recompiles = [event.recompile for event in log if event.recompile]
+    row.skipped = list(dict.fromkeys(event.skipped for event in log if event.skipped))
+    row.cudagraph_skips = [event.cudagraph_skip for event in log if event.cudagraph_skip]
+    row.guards = [again.guard for again in row.recompiles]
+    row.at_recompile_limit = sorted({again.function for again in row.recompiles if again.hit_limit})
+    row.graphs = row.compiles = sum(stall.made_graph for stall in row.timeline)
+    row.compile_s = sum(stall.seconds or 0.0 for stall in row.timeline)
+    row.cache_hits = sum(stall.cache_hits for stall in row.timeline)
+    row.cache_misses = sum(stall.cache_misses for stall in row.timeline)
+    row.missing = dict.fromkeys(("ops", "uncompiled_share"), "`breaks` counts a model's ops")
+    if any(found.time_ms is None for found in row.breaks):
+        row.missing["time_ms"] = (
+            "no call that reached it was sampled: each was a first call, or compiled"
+            if cost
+            else "costs are measured with --cost"
+        )
+    if failure := next((event.failure for event in log if event.failure), None):
+        row.status, row.reason, row.passed = "failed", f"it could not be watched: {failure}", False
+        if not row.timeline:
+            row.breaks = row.graphs = row.compiles = None
+    return row
