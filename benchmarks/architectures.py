@@ -21,7 +21,7 @@ from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.contract import Target, Unsupported
 from crosspath.paths.xla.path import prepare
 from crosspath.worker.judge import Tolerance, judge, overall, worst_error
-from crosspath.worker.reference import Oracle
+from crosspath.worker.oracle import Oracle
 
 BATCH, LENGTH, VOCABULARY = 2, 12, 128
 LAYERS = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}

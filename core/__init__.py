@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from crosspath.commands.doctor import doctor
     from crosspath.commands.kernels import fusion, kernels
     from crosspath.commands.portability.command import portability
+    from crosspath.commands.reduce import reduce
     from crosspath.commands.run import compare, run
     from crosspath.commands.shapes import shapes
     from crosspath.commands.survey import survey
@@ -32,6 +33,7 @@ __all__ = [
     "list_models",
     "load",
     "portability",
+    "reduce",
     "report",
     "run",
     "shapes",

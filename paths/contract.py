@@ -116,6 +116,14 @@ class Compiled(ABC):
         """How often it has compiled so far. A round of timing in which this grows is dropped."""
         return 1
 
+    def shared_memory(self, raw: Any) -> dict[str, str]:
+        """As `Workload.shared_memory`, for a path whose results can lie in the caller's tensors."""
+        return {}
+
+    def close(self) -> None:
+        """Undoes what it changed in the process, before another workload is prepared there."""
+        return
+
     def facts(self) -> Facts:
         return Facts()
 

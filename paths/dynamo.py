@@ -1,5 +1,7 @@
 """`torch.compile` with any registered backend, as `torch:BACKEND`."""
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -31,11 +33,19 @@ class Dynamo(TorchCallable):
         options: CompileOptions,
         function: Callable[..., Any],
     ) -> None:
-        # The worker serves this one path, so both stay in force until it ends.
-        options.apply_to_process()
-        self.tracing = Tracing(count_runs=bool(workload.calls)).__enter__()
+        self.in_force.enter_context(options.applied())
+        self.tracing = self.in_force.enter_context(Tracing(count_runs=bool(workload.calls)))
         self._seen = self.tracing.tally()
         super().__init__(workload, target, function)
+
+    @functools.cached_property
+    def in_force(self) -> contextlib.ExitStack:
+        """Settings and hooks, which a later call may need to compile again."""
+        return contextlib.ExitStack()
+
+    def close(self) -> None:
+        self.in_force.close()
+        torch.compiler.reset()
 
     def compiles(self) -> int:
         return self.tracing.graphs

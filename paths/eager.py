@@ -44,6 +44,9 @@ class TorchCallable(Compiled):
     def read(self, raw: tuple[Any, Inputs]) -> Outcome:
         return to_outcome(self.workload.observe(*raw))
 
+    def shared_memory(self, raw: tuple[Any, Inputs]) -> dict[str, str]:
+        return self.workload.shared_memory(*raw)
+
     def reset(self) -> None:
         self._start.restore()
 

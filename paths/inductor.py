@@ -78,20 +78,24 @@ _VARIANT_OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
+def options_of(target: Target) -> CompileOptions:
+    own = target.variant_options or _VARIANT_OPTIONS.get(target.variant, {})
+    return CompileOptions(target.compile_options, own)
+
+
 class Inductor(Dynamo):
     def __init__(self, workload: Workload, target: Target) -> None:
-        own = target.variant_options or _VARIANT_OPTIONS.get(target.variant, {})
-        options = CompileOptions(target.compile_options, own)
-        self._effects = inductor_hooks.Effects().__enter__()
+        options = options_of(target)
+        self._effects = self.in_force.enter_context(inductor_hooks.Effects())
         self._cannot_list: str | None = None
         try:
-            self._effects.enter_context(Annotating())
+            self.in_force.enter_context(Annotating())
         except Moved as error:
             self._cannot_list = str(error)
         self._wants_cudagraphs = options.uses_cudagraphs and target.device.type == "cuda"
         self._wants_freezing = bool(options.inductor.get("freezing"))
         if target.variant == "triton-only":
-            self._effects.enter_context(triton_attention())
+            self.in_force.enter_context(triton_attention())
         super().__init__(workload, target, options, options.compile(workload.module))
 
     def call(self, bound: Inputs) -> tuple[Any, Inputs]:

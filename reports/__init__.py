@@ -1,13 +1,14 @@
 """Records rendered for a person or a program. Nothing here imports torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from crosspath.base.errors import CrosspathError, one_of
 from crosspath.base.kernel_records import STAGES
 from crosspath.base.records import Run, RunResult
 from crosspath.reports import across_runs, code_page, document, flat, fusion_page
 from crosspath.reports.pages import PAGES
+from crosspath.reports.verdict import verdicts
 from crosspath.storage.runs import Source, load_all, to_json
 
 FORMATS = ("table", "markdown", "csv", "json", "html")
@@ -37,6 +38,7 @@ def render(runs: Sequence[Run], format: str, view: View | None = None) -> str:
     wanted = view.show or (view.stage and "all")
     if wanted:
         runs = [code_page.narrowed(run, wanted) for run in runs]
+    runs = _with_verdicts(runs)
     joined = across_runs.join_shards(runs)
     sides = [] if wanted else across_runs.columns(joined)
     if check_format(format) == "csv":
@@ -49,6 +51,12 @@ def render(runs: Sequence[Run], format: str, view: View | None = None) -> str:
         return web.report(joined, sides, view.by)
     pages = [block for run in joined for block in _page(run, view, wanted)]
     return render_blocks([*across_runs.page(sides), *pages], format, view.colour)
+
+
+def _with_verdicts(runs: Sequence[Run]) -> list[Run]:
+    """A run alone keeps what it stored, which may draw on runs that are not here."""
+    keeps = len(runs) == 1 and runs[0].verdicts
+    return list(runs) if keeps else [replace(run, verdicts=verdicts(run, runs)) for run in runs]
 
 
 def render_blocks(blocks: Sequence[document.Block], format: str, colour: bool = False) -> str:
@@ -64,7 +72,7 @@ def _shown(run: Run, format: str) -> str:
         return render([run], format)
     from crosspath.reports import web
 
-    return web.fragment(_page(run, View(), None))
+    return web.fragment(_page(_with_verdicts([run])[0], View(), None))
 
 
 Run.render = _shown

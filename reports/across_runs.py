@@ -34,6 +34,7 @@ def join_shards(runs: Sequence[Run]) -> list[Run]:
         suite = next((other for other in joined if _are_shards(other, run)), None)
         if suite:
             suite.results += run.results
+            suite.verdicts = [*suite.verdicts, *run.verdicts]
             suite.complete &= run.complete
         else:
             joined.append(replace(run, results=list(run.results)))
@@ -127,7 +128,7 @@ def _cell(entry: Entry | None) -> str:
     row = entry.row
     if row.status != "ok" or row.latency_ms is None:
         return "not timed" if row.status == "ok" else row.status
-    speed = f" ({figures.speed(row.speedup)})" if row.speedup else ""
+    speed = f" ({figures.speed_of(row)})" if row.speedup and figures.is_comparable(row) else ""
     return figures.latency(row.latency_ms) + speed
 
 

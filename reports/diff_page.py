@@ -17,10 +17,9 @@ _DIFF_LINES, _LINE_WIDTH = 30, 160
 def page(run: Run) -> list[Block]:
     rows: list[DiffResult] = run.results
     changes = [(_name(row, rows), change) for row in rows for change in row.changes]
-    regressions = [f"{name}: {c.located()}" for name, c in changes if c.regression]
     others = [f"{name}: {c.located()}" for name, c in changes if not c.regression]
     blocks: list[Block] = [Heading(f"crosspath diff: {verdict(run)}"), *_table(rows)]
-    for title, said in (("Regressions:", regressions), ("Other changes:", others)):
+    for title, said in (("Regressions:", regressions(run)), ("Other changes:", others)):
         blocks += [Paragraph(title), _first_of(said)] if said else []
     coded = [(name, change) for name, change in changes if change.code_diff]
     blocks += [_code(name, change) for name, change in coded[:_MOST_DIFFS]]
@@ -32,14 +31,20 @@ def page(run: Run) -> list[Block]:
     return [*blocks, Paragraph(" ".join(_side(run, side) for side in ("before", "after")))]
 
 
+def regressions(run: Run) -> list[str]:
+    """What got worse, and where. It serves `check` too."""
+    rows = run.results
+    return [f"{_name(r, rows)}: {c.located()}" for r in rows for c in r.changes if c.regression]
+
+
 def verdict(run: Run) -> str:
     changes = [change for row in run.results for change in row.changes]
-    regressions = sum(change.regression for change in changes)
+    worse = sum(change.regression for change in changes)
     if not changes:
         is_unclear = any(row.unclear for row in run.results)
         return "no change found, but latency is unclear" if is_unclear else "nothing changed"
-    others = len(changes) - regressions
-    found = plural(regressions, "regression") if regressions else "no regression"
+    others = len(changes) - worse
+    found = plural(worse, "regression") if worse else "no regression"
     return f"{found}, {plural(others, 'other change')}" if others else found
 
 
@@ -50,8 +55,8 @@ def _name(row: DiffResult, rows: Sequence[DiffResult]) -> str:
 
 def _path(row: DiffResult, rows: Sequence[DiffResult]) -> str:
     device = f" on {row.device}" if any(other.device != row.device for other in rows) else ""
-    is_mixed = row.path != row.command and any(other.command != row.command for other in rows)
-    command = f" ({row.command})" if is_mixed else ""
+    is_mixed = len({getattr(other, "command", None) for other in rows}) > 1
+    command = f" ({row.command})" if is_mixed and row.path != row.command else ""
     return row.path + device + command
 
 
@@ -81,7 +86,7 @@ def _change(row: DiffResult) -> str:
     if not (before and after):
         return MISSING
     if row.slowdown is None:
-        return f"{after.median / before.median:.2f}× the time"
+        return f"{after.median / before.median - 1:+.0%}, not judged"
     is_real = any(change.kind in ("slower", "faster") for change in row.changes)
     return f"{row.slowdown.median - 1:+.0%}" if is_real else "unclear" if row.unclear else "noise"
 

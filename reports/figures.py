@@ -26,7 +26,19 @@ def latency(interval: Interval | None) -> str:
     if interval is None:
         return MISSING
     reach = max(interval.high - interval.median, interval.median - interval.low) / interval.median
+    if not stats.is_steady(interval):
+        return f"{significant(interval.low)}–{significant(interval.high)}"
     return f"{significant(interval.median)} ±{max(reach, 0.01):.0%}"
+
+
+def is_comparable(row: RunResult) -> bool:
+    """With one of its cores taken, a pool of spinning threads can lose a factor of ten."""
+    return row.latency_ms is not None and stats.is_steady(row.latency_ms) and not row.disturbed
+
+
+def speed_of(row: RunResult) -> str:
+    """Against eager. A run from an earlier release can hold a ratio that was disturbed."""
+    return speed(row.speedup if is_comparable(row) else None)
 
 
 def speed(ratio: Interval | None) -> str:

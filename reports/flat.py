@@ -9,6 +9,7 @@ import msgspec
 
 from crosspath.base.records import Result, Run
 from crosspath.base.text import assignments, printable
+from crosspath.reports.figures import by_workload
 from crosspath.reports.pages import PAGES
 
 _INTERVALS = (
@@ -30,6 +31,7 @@ _BEFORE_AND_AFTER = {
 _TOO_DEEP = (
     "notices",
     "outputs",
+    "script",
     "samples_ms",
     "calibration_ms",
     "traceback",
@@ -44,9 +46,16 @@ _TOO_DEEP = (
 
 def to_csv(runs: Sequence[Run], marks: Mapping[int, dict[str, str]] | None = None) -> str:
     """`marks` has further columns for a row, by its `id`."""
+    advised = {
+        id(row): {"recommended": row.path == advice.use, "verdict": advice.text}
+        for run in runs
+        for workloads in [by_workload(run.results)]
+        for advice in run.verdicts
+        for row in workloads.get(advice.workload, ())
+    }
     return table_to_csv(
         [
-            line | (marks or {}).get(id(row), {})
+            line | advised.get(id(row), {}) | (marks or {}).get(id(row), {})
             for run in runs
             for row in run.results
             for line in _lines(row, run.command)
@@ -86,6 +95,8 @@ def flatten(row: dict[str, Any]) -> dict[str, Any]:
 
 def _summary(value: Any) -> Any:
     if isinstance(value, dict):
+        if "like_rounding" in value:
+            return "{name}: {status}".format(**value)
         return "{file}:{line} {kind}".format(**value) if "fix" in value else assignments(value)
     return "; ".join(str(_summary(item)) for item in value) if isinstance(value, list) else value
 

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from crosspath.base.records import Run
+from crosspath.base.text import printable
 
 _IN_MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _IN_PROPERTY = _IN_MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})
@@ -22,5 +23,5 @@ def annotations(run: Run) -> str:
                 properties = {"file": file, "line": str(change.line)}
             properties["title"] = f"crosspath {change.kind} in {row.model}"
             listed = ",".join(f"{k}={v.translate(_IN_PROPERTY)}" for k, v in properties.items())
-            lines.append(f"::error {listed}::{change.located().translate(_IN_MESSAGE)}\n")
-    return "".join(lines)
+            lines.append(f"::error {listed}::{change.located().translate(_IN_MESSAGE)}")
+    return "".join(f"{printable(line)}\n" for line in lines)

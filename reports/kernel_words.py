@@ -67,12 +67,21 @@ def bound(row: RunResult) -> str | None:
     return f"bound by {row.bound_by}: {row.time_by_limit[row.bound_by]:.0%} of a call is {where}"
 
 
+def above_latency(row: RunResult, total_ms: float | None) -> Iterator[str]:
+    if total_ms and row.latency_ms and total_ms > row.latency_ms.median:
+        yield (
+            "its kernels' times add up to more than a call's latency, since they are taken later, "
+            "while each kernel is watched"
+        )
+
+
 def remarks(row: RunResult) -> Iterator[str]:
     if row.status != "ok":
         yield figures.problem(row)
     yield from row.warnings
     yield from row.notes
     yield from row.kernel_notes
+    yield from above_latency(row, sum(kernel.time_ms or 0 for kernel in row.kernels or ()))
     if row.kernels is None and row.status == "ok":
         yield f"no kernels: {row.missing.get('kernels', 'they were not captured')}"
     if outside := sum(kernel.outside_graphs for kernel in row.kernels or ()):

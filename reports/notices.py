@@ -25,6 +25,12 @@ WARNINGS: dict[str, Wording] = {
     "in-turn": "the paths ran in turn, so their timings were not interleaved: together they need "
     "an estimated {needed_gb:.1f} GB of {memory}, and {free_gb:.1f} GB is free",
     "training-mode": "the module is in training mode; call .eval() on it if you mean inference",
+    "eager-raises": "eager raises {error}, and so a path that returns a value is wrong",
+    "eager-overflows": "eager gives NaN or infinity in {output}, where the reference is finite",
+    "script-passes": "the script does not show the fault on its own, so the fault needs something "
+    "that the model's code or crosspath sets up",
+    "out-of-budget": "shrinking stopped after {seconds:g} s (--budget), so it may get smaller yet",
+    "unsteady": "its time varied too much from round to round for a ratio",
     "options-unused": "--compile-option had no effect: none of these paths uses torch.compile",
     "ranks-wait": "there are more ranks than threads, so ranks wait for a core",
     "nothing-compiled": "nothing was compiled",
@@ -58,6 +64,9 @@ NOTES: dict[str, Wording] = {
     "shape-by-rounding": "the reference for {output} is eager, since rounding decides its shape",
     "empty-outputs": "every output is empty, so only shapes and dtypes are checked",
     "eager-not-finite": "eager itself gives {values}; an ok row gives the same",
+    "other-calls": "{count} of the {of} items of calls() have other shapes or arguments, and were "
+    "not tried; `crosspath shapes` sends them",
+    "trials-left-out": "{count} more of the trials' inputs were left out, to save time",
     # How it ran.
     "warm-caches": "compile times may be warm, because the caches are kept",
     "gpu-ranks": "{ranks} ranks have a GPU each; kernels and memory are one rank's",

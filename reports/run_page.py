@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from crosspath.base.records import RAN, Run, RunResult
 from crosspath.base.text import assignments, plural
 from crosspath.reports import collectives_page, figures, quantised_page
-from crosspath.reports.advice import advise
 from crosspath.reports.document import Block, Bullets, Heading, Paragraph, Table
 from crosspath.reports.figures import MISSING
-from crosspath.reports.kernel_words import bytes_moved
+from crosspath.reports.kernel_words import above_latency, bytes_moved
 
 _HEADER = (
     "path",
@@ -26,14 +25,16 @@ _FIGURE_NAMES = {
     "peak_memory_bytes": "memory",
     "kernel_count": "kernel count",
     "warm_compile_s": "warm compile time",
+    "trials": "trials",
 }
-_MOST_BREAKS_NAMED = 3
+_MOST_NAMED = 3
 
 
 def page(run: Run) -> list[Block]:
     blocks: list[Block] = []
+    advice = {each.workload: each.text for each in run.verdicts}
     for title, rows in figures.by_workload(run.results).items():
-        blocks += [Heading(title), *tables(rows), Paragraph(advise(rows)), remarks(rows)]
+        blocks += [Heading(title), *tables(rows), Paragraph(advice.get(title, "")), remarks(rows)]
     if any(row.compile_s and row.compile_overlapped for row in run.results):
         blocks.append(Paragraph(figures.OVERLAPPED))
     return blocks + figures.footer(run, ("torch", "onnxruntime", "jax"))
@@ -54,13 +55,15 @@ def remarks(rows: Sequence[RunResult]) -> Bullets:
 
 def _cells(row: RunResult) -> list[str]:
     verdict = f"{row.status}, {plural(len(row.breaks), 'break')}" if row.breaks else row.status
+    if row.status == "ok" and row.findings:
+        verdict = f"ok, {plural(len(row.findings), 'finding')}"
     overlapped = "*" if row.compile_overlapped else ""
     return [
         row.path,
         verdict,
         figures.error(row.error),
         figures.latency(row.latency_ms),
-        figures.speed(row.speedup),
+        figures.speed_of(row),
         figures.seconds(row.compile_s) + overlapped if row.compile_s else MISSING,
         _break_even(row),
         figures.size(row.peak_memory_bytes),
@@ -100,6 +103,8 @@ def _kernels(row: RunResult) -> str:
 
 
 def _break_even(row: RunResult) -> str:
+    if not figures.is_comparable(row):
+        return MISSING
     calls = row.payback_calls
     if calls is None:
         return "never" if row.compile_s and row.versus_eager else MISSING
@@ -111,14 +116,25 @@ def _break_even(row: RunResult) -> str:
 def _remarks(row: RunResult) -> Iterator[str]:
     if row.status != "ok":
         yield figures.problem(row)
+    for trial in row.findings[:_MOST_NAMED] if row.status == "ok" else ():
+        yield f"on {trial.name}, {trial.status}: {trial.reason}"
     if found := row.location:
         line = f", at {found.file}:{found.line} ({found.source})" if found.file else ""
-        yield f"first goes wrong in {found.module or 'the model itself'}{line}: {found.detail}"
-    elif row.status == "wrong":
-        yield row.missing.get("location", "--locate finds where it first goes wrong")
+        whose = f"; the culprit is {row.culprit}" if row.culprit else ""
+        module = found.module or "the model itself"
+        yield f"first goes wrong in {module}{line}: {found.detail}{whose}"
+    elif "location" in row.missing:
+        yield row.missing["location"]
+    elif (
+        row.compiler != "eager"
+        and not row.notice("eager-overflows")
+        and "wrong" in (row.status, *(t.status for t in row.trials))
+    ):
+        yield "`crosspath reduce` finds the op and whose fault it is"
+    yield from above_latency(row, row.kernel_ms)
     yield from row.warnings
     if row.graphs is not None and row.breaks is not None:
-        sites = [f"{b.file}:{b.line} ({b.kind})" for b in row.breaks[:_MOST_BREAKS_NAMED]]
+        sites = [f"{b.file}:{b.line} ({b.kind})" for b in row.breaks[:_MOST_NAMED]]
         where = f": {', '.join(sites)}; `crosspath breaks` says more" if sites else ""
         yield f"{plural(row.graphs, 'graph')}, {plural(len(row.breaks), 'break')}{where}"
     yield from row.notes

@@ -8,7 +8,7 @@ from crosspath.reports import figures
 from crosspath.reports.document import Block, Heading, Paragraph, Table
 from crosspath.reports.figures import MISSING
 
-_SUMMARY = ("path", "strategy", "verdict", "right", "compiles", "total stall", "latency vs static")
+_SUMMARY = ("path", "strategy", "verdict", "right", "compiles", "total stall", "speed vs static")
 _STEPS = ("path", "call", "verdict", "stall", "steady ms", "why it compiled, or what went wrong")
 
 
@@ -38,8 +38,8 @@ def _summary(row: ShapesResult) -> list[str]:
     right = f"{sum(step.status == 'ok' for step in row.steps)} of {len(row.steps)}"
     stall = figures.seconds(row.stall_s) if row.stall_s else MISSING
     stall += "*" if row.stall_s and row.compile_overlapped else ""
-    price = MISSING if row.price is None else f"{row.price:.2f}×"
-    if row.price and 1 / MARGIN <= row.price <= MARGIN:
+    price = f"{1 / row.price:.2f}×" if row.price and not row.disturbed else MISSING
+    if row.price and not row.disturbed and 1 / MARGIN <= row.price <= MARGIN:
         price = "tie"
     return [row.path, row.strategy, row.status, right, str(row.compiles), stall, price]
 

@@ -31,6 +31,17 @@ class CompileOptions:
         options = self.inductor if backend == "inductor" else None
         return torch.compile(function, backend=backend, options=options or None, **self.keywords)
 
+    def as_source(self, backend: str | None, model: str = "model") -> tuple[list[str], str]:
+        """Python for the same: statements that come first, and the call of torch.compile."""
+        first = [f"torch._dynamo.config.{key} = {value!r}" for key, value in self.dynamo.items()]
+        if "freezing" in self.inductor:
+            first.append("from torch._inductor import config")
+            first.append(f"config.freezing = {self.inductor['freezing']}")
+        given = {"backend": backend, "options": self.inductor or None}
+        keywords = {key: value for key, value in given.items() if value} | self.keywords
+        arguments = "".join(f", {key}={value!r}" for key, value in keywords.items())
+        return first, f"torch.compile({model}{arguments})"
+
     def applied(self) -> contextlib.ExitStack:
         """The settings that Dynamo reads from the process rather than from the call."""
         stack = contextlib.ExitStack()
@@ -40,9 +51,6 @@ class CompileOptions:
 
             stack.enter_context(config.patch(freezing=self.inductor["freezing"]))
         return stack
-
-    def apply_to_process(self) -> None:
-        self._for_good = self.applied()
 
     def _add(self, key: str, value: Any) -> None:
         if key in _KEYWORDS:

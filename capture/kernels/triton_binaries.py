@@ -61,9 +61,14 @@ def _read(binary: Binary, stages: bool) -> tuple[Resources, dict[str, str]]:
     about = json.loads(files["json"].read_text())
     if "cubin" in files:
         usage = _cuobjdump("-res-usage", files["cubin"])
+        # A stack frame that the PTX itself declares, as `sin` has, is no spill.
+        frames = map(
+            int, re.findall(r"\.local .*__local_depot\d+\[(\d+)\]", files["ptx"].read_text())
+        )
+        local = _number("STACK", usage) + _number("LOCAL", usage)
         registers, spilled = (
             _number("REG", usage),
-            _number("STACK", usage) + _number("LOCAL", usage),
+            max(0, local - sum(-(-n // 8) * 8 for n in frames)),
         )
     else:
         text = files["amdgcn"].read_text()

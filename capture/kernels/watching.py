@@ -17,6 +17,7 @@ from crosspath.capture.drafts import Draft, Findings, Origin
 from crosspath.capture.internals import aten_work, autograd, collective_ops
 from crosspath.capture.kernels import matching
 from crosspath.capture.lockstep import agreed
+from crosspath.capture.running_module import RunningModule
 
 _TIMING_S = 0.3
 _FEWEST_CALLS, _MOST_CALLS = 3, 20
@@ -27,7 +28,7 @@ Explainer = Callable[[FrameType, str], Draft | None]
 class Watcher(launches.OpCounter):
     def __init__(self, root: nn.Module, explain: Explainer | None = None) -> None:
         super().__init__()
-        self._names = {id(module): name for name, module in root.named_modules()}
+        self._running_module = RunningModule(root)
         self._explain = explain
         self._drafts: list[Draft] | None = None
         self._seconds: list[float] = []
@@ -81,11 +82,6 @@ class Watcher(launches.OpCounter):
         if self._drafts is not None:
             self._drafts.append(self._draft(result, describe))
         return result
-
-    def _running_module(self) -> str:
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        running = (f.f_locals.get("self") for f in frames if f.f_code.co_name == "_call_impl")
-        return next((self._names[id(m)] for m in running if id(m) in self._names), "")
 
     def _draft(self, result: Any, describe: Callable[[Any, str], Draft]) -> Draft:
         module = self._running_module()

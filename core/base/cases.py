@@ -65,6 +65,10 @@ class PathInfo:
     options: dict[str, Any] = field(default_factory=dict, hash=False)
 
     @property
+    def complexity(self) -> int:
+        return 0 if self.compiler == "eager" else 1 + bool(self.variant) + 2 * self.exports
+
+    @property
     def variant(self) -> str:
         return self.name.partition(":")[2]
 

@@ -13,7 +13,15 @@ from crosspath.base.notices import Notice
 FORMAT = 1
 
 Status = Literal[
-    "ok", "wrong", "unverified", "unsupported", "failed", "crashed", "timeout", "not_run"
+    "ok",
+    "wrong",
+    "imprecise",
+    "unverified",
+    "unsupported",
+    "failed",
+    "crashed",
+    "timeout",
+    "not_run",
 ]
 Stage = Literal["build", "export", "lowering", "compile", "run"]
 StageListener = Callable[[Stage], None]
@@ -22,7 +30,7 @@ BreakCost = Literal["resumed", "rest_skipped", "nothing_compiled"]
 CHEAPEST_FIRST: tuple[BreakCost, ...] = get_args(BreakCost)
 
 # A row with one of these ran to the end, and so has figures.
-RAN: tuple[Status, ...] = ("ok", "wrong", "unverified")
+RAN: tuple[Status, ...] = ("ok", "wrong", "imprecise", "unverified")
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,19 @@ class OutputCheck:
     rms_allowed: float | None = None
     max_error: float | None = None
     max_allowed: float | None = None
+    # It is wrong by a small error with no pattern, as arithmetic in too few bits would leave.
+    like_rounding: bool = False
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A path's answer on one more input of the example's shapes."""
+
+    name: str
+    status: Status
+    reason: str | None = None
+    error: float | None = None
+    like_rounding: bool = False
 
 
 @dataclass(frozen=True)
@@ -188,12 +209,34 @@ class Listed(KernelListing, Record):
 
 
 @dataclass(kw_only=True)
-class Located(Record):
-    location: Location | None = None
+class Tried(Record):
+    trials: list[Trial] = field(default_factory=list)
+
+    @property
+    def findings(self) -> list[Trial]:
+        """The trials that count against the path."""
+        return [
+            trial for trial in self.trials if trial.status not in ("ok", "unverified", "not_run")
+        ]
 
 
 @dataclass(kw_only=True)
-class RunResult(Located, Listed, Inspected, Timed, Verified, Result):
+class Located(Record):
+    location: Location | None = None
+    # The stage of the compiler that is at fault.
+    culprit: str | None = None
+
+
+@dataclass(kw_only=True)
+class Reduced(Located):
+    # The fewest ops that still have the fault.
+    ops: list[str] | None = None
+    ops_in_model: int | None = None
+    script: str | None = None
+
+
+@dataclass(kw_only=True)
+class RunResult(Located, Tried, Listed, Inspected, Timed, Verified, Result):
     """A row of `run`, `kernels` or `fusion`. Its own fields set it against something else."""
 
     speedup: Interval | None = None
@@ -211,11 +254,22 @@ class RunResult(Located, Listed, Inspected, Timed, Verified, Result):
     bound_by: Limit | None = None
     # True if `device` is a chip for which the kernels were generated, and nothing ran.
     generated_only: bool = False
+    # How much there is to adopting the path, from 0 for eager. It breaks ties.
+    complexity: int = 0
 
     @property
     def is_eager(self) -> bool:
         """Whether the other rows can be set against it."""
         return self.compiler == "eager" and not self.quantize
+
+
+@dataclass(kw_only=True)
+class ReduceResult(Reduced, RunResult):
+    # "the example" or a trial's name. None if the row had no fault.
+    reduced_input: str | None = None
+    reduce_s: float | None = None
+    # In the run's folder.
+    script_file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -290,6 +344,8 @@ class Step:
     guard: str | None = None
     # It ran in eager, wholly or in part, past the recompile limit.
     fell_back: bool = False
+    # It raised, and rightly, since eager does.
+    raised: bool = False
     stall_s: float | None = None
     error: float | None = None
     latency_ms: Interval | None = None
@@ -361,6 +417,22 @@ class DiffResult(Result):
     passed: bool = True
 
 
+@dataclass(frozen=True)
+class Advice:
+    """The verdict on one workload."""
+
+    workload: str
+    correctness: str
+    choice: str
+    # The path to use, if one can be recommended.
+    use: str | None
+    all_right: bool
+
+    @property
+    def text(self) -> str:
+        return f"{self.correctness} {self.choice}"
+
+
 @dataclass(kw_only=True)
 class Run:
     """The answer to one command."""
@@ -370,6 +442,7 @@ class Run:
     complete: bool = False
     environment: dict[str, Any]
     results: list[Any]
+    verdicts: list[Advice] = field(default_factory=list)
     # Set by the reports, which lie above the records. It takes a format.
     render: ClassVar[Callable[["Run", str], str]]
 

@@ -8,6 +8,8 @@ from crosspath.base.records import Interval, Versus
 
 # Resampling rounds cannot see how two processes differ, so a winner has to clear this as well.
 MARGIN = 1.05
+# An interval that reaches further than this factor from its median gives no ratio.
+_WIDEST = 1.5
 _RESAMPLES = 1000
 
 Rounds = Sequence[Sequence[float]]
@@ -20,6 +22,10 @@ def latency(rounds: Rounds) -> Interval:
 def latency_if_steady(rounds: Rounds) -> Interval | None:
     """None if too few rounds are left: one in which the path compiled is empty."""
     return latency(rounds) if sum(map(bool, rounds)) >= 3 else None
+
+
+def is_steady(interval: Interval) -> bool:
+    return interval.high <= _WIDEST * interval.median and interval.median <= _WIDEST * interval.low
 
 
 def speedup(rounds: Rounds, baseline: Rounds, paired: bool) -> Interval:

@@ -24,7 +24,7 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:
         if "--traceback" in sys.argv:
-            traceback.print_exc()
+            print(*map(printable, traceback.format_exc().split("\n")), sep="\n", file=sys.stderr)
         if not isinstance(error, CrosspathError):
             fix = "If that is not about your files, it is a bug; --traceback shows where."
             error = CrosspathError(f"{type(error).__name__}: {error}", fix)

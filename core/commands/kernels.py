@@ -61,7 +61,9 @@ def kernels(
     settings = replace(settings, paths=settings.paths or (_GENERATED_PATH,))
     recipes = settings.recipes(models)
     if target is None:
-        return compare_paths("kernels", recipes, settings, usual_passes(_SECONDS_A_PATH, True))
+        return compare_paths(
+            "kernels", recipes, settings, usual_passes(_SECONDS_A_PATH, True, trials=False)
+        )
     chips = [one_of(CHIPS, name, "target") for name in split_names(target, "--target")]
     if others := [path for path in settings.paths if path != _GENERATED_PATH]:
         raise CrosspathError(
@@ -81,6 +83,7 @@ def kernels(
     RunResult,
     Page(fusion_page.page, _A_LINE_A_KERNEL, has_sides=True),
     views=("by",),
+    without=("stress",),
     stores=_is_new,
 )
 def fusion(models: ModelsOrRun, **options: Any) -> Run:
@@ -91,7 +94,7 @@ def fusion(models: ModelsOrRun, **options: Any) -> Run:
     compilers = tuple(path.name for path in choose_paths((), "cpu"))
     settings = replace(settings, paths=settings.paths or compilers)
     return compare_paths(
-        "fusion", settings.recipes(models), settings, usual_passes(_SECONDS_A_PATH)
+        "fusion", settings.recipes(models), settings, usual_passes(_SECONDS_A_PATH, trials=False)
     )
 
 
@@ -145,7 +148,7 @@ def _from_stored(command: str, path: Path, options: Mapping[str, Any]) -> Run:
         raise CrosspathError(
             f"the run at {path} has no path {absent[0]!r}.", f"It has: {', '.join(stored)}."
         )
-    run.command = command
+    run.command, run.verdicts = command, []
     run.results = [row for row in run.results if row.path in (settings.paths or stored)]
     with RunFolder(settings.out) as folder:
         folder.save(run)

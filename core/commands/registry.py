@@ -23,7 +23,16 @@ Sweep = Annotated[
     Mapping[str, Sequence[Any]] | None, Flag(_SWEEP, "KEY=A,B,C", list[str], parse=parse_sweep)
 ]
 # What only a command that judges and times paths has a use for.
-FOR_COMPARING = ("paths", "tolerance", "memory", "resume", "ranks", "warm_cache", "locate")
+FOR_COMPARING = (
+    "paths",
+    "tolerance",
+    "memory",
+    "resume",
+    "ranks",
+    "warm_cache",
+    "locate",
+    "stress",
+)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 

@@ -27,7 +27,7 @@ _SECONDS_A_STEP = 0.4
 @command(
     ShapesResult,
     Page(shapes_page.page, ("steps", "step_")),
-    without=(*NOT_FOR_SHAPES, "warm_cache", "locate"),
+    without=(*NOT_FOR_SHAPES, "warm_cache", "locate", "stress"),
 )
 def shapes(models: Models, sweep: Sweep = None, **options: Any) -> Run:
     """What does each path do when shapes change?"""
@@ -76,11 +76,11 @@ def _time_steps(comparison: Comparison[ShapesResult]) -> None:
     for index, label in enumerate(comparison.jobs[0].plan.model.step_labels):
         comparison.show(f"timing {label}")
         steady = [job for job in comparison.alive if "latency_ms" not in job.row.missing]
-        ran = [job for job in steady if job.row.steps[index].status in RAN]
+        ran = [job for job in steady if (s := job.row.steps[index]).status in RAN and not s.raised]
         for job, timed in time_in_rounds(ran, _SECONDS_A_STEP, index).items():
             step = job.row.steps[index]
             step.samples_ms, step.latency_ms = timed.samples_ms, timed.latency_ms
-            note(job.row, *(() if job.row.disturbed else timed.notices))
+            note(job.row, *(each for each in timed.notices if not job.row.notice(each.code)))
         comparison.session.save()
 
 
@@ -91,9 +91,13 @@ def _set_prices(comparison: Comparison[ShapesResult]) -> None:
         if row.compiles is None:
             row.missing["compiles"] = f"the row is {row.status}"
         if (static := statics.get(row.compiler)) and static is not row:
-            row.price = _price(row, static)
+            row.price = None if row.disturbed else _price(row, static)
             if row.price is None:
-                row.missing["price"] = f"no step was right and timed on {static.path} too"
+                row.missing["price"] = (
+                    "the timing was disturbed"
+                    if row.disturbed
+                    else f"no step was right and timed on {static.path} too"
+                )
 
 
 def _price(row: ShapesResult, static: ShapesResult) -> float | None:

@@ -45,5 +45,6 @@ def survey(
         open_session("run", replace(settings, out=out and out / "run")) as measuring,
         measuring.beside("portability", out and out / "portability") as session,
     ):
+        measuring.earlier = swept
         assess(session, recipes, measuring)
     return [measuring.run, *swept, session.run]

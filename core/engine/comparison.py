@@ -9,6 +9,7 @@ from typing import Any, Generic
 
 from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import notice
+from crosspath.base.records import RAN
 from crosspath.engine import fitting, suites
 from crosspath.engine.building import (
     ask_builder,
@@ -131,13 +132,18 @@ def _build(builder: Job[Row], build: Build, on_devices: list[Comparison[Row]]) -
     return model
 
 
-def _give_up(jobs: list[Job[Row]], model: Model, failure: Failure) -> None:
+def _no_reference(job: Job[Row], reason: str, traceback: str | None) -> CrosspathError:
     error = CrosspathError(
-        f"{model.recipe.name} does not run in eager PyTorch on {jobs[0].case.device}, so there is "
-        f"nothing to compare: {failure.reason}",
+        f"{job.row.model} does not run in eager PyTorch on {job.case.device}, so there is "
+        f"nothing to compare: {reason}",
         "Check the inputs against forward(); --traceback shows the whole stack.",
     )
-    error.add_note(failure.traceback or "")
+    error.add_note(traceback or "")
+    return error
+
+
+def _give_up(jobs: list[Job[Row]], model: Model, failure: Failure) -> None:
+    error = _no_reference(jobs[0], failure.reason, failure.traceback)
     for job in jobs:
         job.describe(model)
         job.error = (
@@ -170,6 +176,10 @@ def _hold(comparison: Comparison[Row], passes: Passes[Row], budget: int) -> None
             measure(Comparison(session, turn, interleaved=not shortage))
             session.save()
         session.pool.each(Job.close, turn, len(turn))
+    raises = jobs[0].row.notice("eager-raises") if jobs else None
+    if raises and not any(job.row.status in RAN for job in jobs):
+        for job in jobs:
+            job.error = _no_reference(job, raises.figures["error"], job.row.traceback)
     for conclude in passes.conclude:
         conclude(comparison)
     comparison.show("done", done=True)

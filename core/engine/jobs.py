@@ -19,6 +19,7 @@ from crosspath.runtime.protocol import Failure, Open, Reply, Request
 from crosspath.runtime.requests.building import Model, Plan
 from crosspath.runtime.requests.measuring import OpenCase
 from crosspath.runtime.requests.rank_group import OpenRankGroup
+from crosspath.runtime.requests.trials import TrialInput
 
 Row = TypeVar("Row", bound=Result)
 _ACTIVITIES = {
@@ -43,7 +44,7 @@ def make_cases(
     return cases
 
 
-def fill(row: Result, record: Record) -> None:
+def fill(row: Record, record: Record) -> None:
     """The one way by which what a pass found gets into a row."""
     for name in {own.name for own in fields(record)} - {"notices", "missing"}:
         getattr(row, name)  # a row must have each field of its records
@@ -52,10 +53,10 @@ def fill(row: Result, record: Record) -> None:
     note(row, *record.notices)
 
 
-def note(row: Result, *found: Notice) -> None:
+def note(row: Record, *found: Notice) -> None:
     for each in found:
         row.notices.append(each)
-        if each.code not in notices.FACTS:
+        if isinstance(row, Result) and each.code not in notices.FACTS:
             (row.warnings if each.code in notices.WARNINGS else row.notes).append(
                 notices.sentence(each)
             )
@@ -74,6 +75,7 @@ class Job(Generic[Row]):
     # Set if the model could not be built, or does not run in eager.
     error: CrosspathError | None = None
     overlapped: bool = False
+    trial_inputs: dict[str, TrialInput] = field(default_factory=dict)
 
     def start(self, opening: Open | None = None, keep_caches: bool = False) -> None:
         """A new worker, by default one that loads the case."""

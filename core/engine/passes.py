@@ -1,6 +1,6 @@
 """The passes of `run`, which other commands pick from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,9 +10,10 @@ from crosspath.base.records import RunResult
 from crosspath.engine import limits
 from crosspath.engine.comparison import Comparison, Passes
 from crosspath.engine.jobs import Job, compile_with, fill, note
-from crosspath.engine.locating import locate
 from crosspath.engine.ratios import set_against_each_other
+from crosspath.engine.reducing import locate
 from crosspath.engine.timing import time_in_rounds
+from crosspath.engine.trials import try_inputs
 from crosspath.runtime.protocol import Failure, Request
 from crosspath.runtime.requests.measuring import (
     Compile,
@@ -23,10 +24,13 @@ from crosspath.runtime.requests.measuring import (
 )
 
 
-def usual_passes(seconds_a_path: float = 1.5, stages: bool = False) -> Passes[RunResult]:
+def usual_passes(
+    seconds_a_path: float = 1.5, stages: bool = False, trials: bool = True
+) -> Passes[RunResult]:
     """With `stages`, each Triton kernel's IR and assembly are kept."""
     timing, listing = partial(time, seconds=seconds_a_path), partial(list_kernels, stages=stages)
-    measure = (timing, inspect, listing, set_against_roofline, compile_warm, locate)
+    measure: list[Callable[[Comparison[RunResult]], None]] = [timing, inspect, listing]
+    measure += [set_against_roofline, *[try_inputs] * trials, compile_warm, locate]
     return Passes(verify, measure, [set_against_each_other])
 
 
@@ -35,7 +39,7 @@ def verify(job: Job[RunResult]) -> None:
     try:
         compile_with(job, Verify(job.plan))
     finally:
-        row.compile_overlapped = job.overlapped
+        row.compile_overlapped, row.complexity = job.overlapped, case.path.complexity
     row.missing["latency_ms"] = "the run was stopped before this row was timed"
     if case.ranks > 1:
         code = "gpu-ranks" if case.on_gpu else "cpu-ranks"
@@ -91,7 +95,7 @@ def set_against_roofline(comparison: Comparison[RunResult]) -> None:
 
 
 def compile_warm(comparison: Comparison[RunResult]) -> None:
-    for job in comparison.alive if comparison.session.settings.warm_cache else ():
+    for job in comparison.jobs if comparison.session.settings.warm_cache else ():
         if job.row.compile_s:
             job.show("compiling again, on a warm cache")
             job.start(keep_caches=True)

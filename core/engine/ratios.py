@@ -10,6 +10,7 @@ from crosspath.base.notices import notice
 from crosspath.base.records import RAN, RunResult
 from crosspath.engine.comparison import Comparison
 from crosspath.engine.jobs import note
+from crosspath.reports.figures import is_comparable
 
 _FIGURES = ("error", "latency_ms", "compile_s", "peak_memory_bytes", "kernel_count", "kernels")
 
@@ -36,6 +37,8 @@ def compare_with_eager(rows: Sequence[RunResult]) -> None:
             row.missing["versus_eager"] = "a wrong answer is not ranked"
         elif eager is None:
             row.missing["versus_eager"] = "eager was not timed"
+        elif not (is_comparable(row) and is_comparable(eager)):
+            row.missing["versus_eager"] = "the timing was disturbed"
         else:
             row.speedup = stats.speedup(row.samples_ms, eager.samples_ms, bool(row.interleaved))
             row.versus_eager = stats.verdict(row.speedup)
@@ -47,7 +50,7 @@ def compare_with_eager(rows: Sequence[RunResult]) -> None:
 
 
 def compare_with_unquantised(row: RunResult, plain: RunResult) -> None:
-    if row.latency_ms and plain.latency_ms and row.status != "wrong":
+    if is_comparable(row) and is_comparable(plain) and row.status != "wrong":
         paired = bool(row.interleaved)
         row.speedup_by_quantizing = stats.speedup(row.samples_ms, plain.samples_ms, paired)
     matmuls = [kernel for kernel in row.kernels or () if kernel.low_precision is not None]

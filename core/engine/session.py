@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,6 +12,7 @@ import msgspec
 
 from crosspath.base.records import Run
 from crosspath.engine.settings import Settings
+from crosspath.reports.verdict import verdicts
 from crosspath.runtime import machine
 from crosspath.runtime.pool import ALLOCATOR_SETTINGS, WorkerPool
 from crosspath.runtime.progress import Progress
@@ -33,9 +34,11 @@ class Session:
     folder: RunFolder
     pool: WorkerPool
     progress: Progress
+    # Runs of the same command that its verdicts draw on too.
+    earlier: Sequence[Run] = ()
 
-    def save(self) -> None:
-        self.folder.save(self.run)
+    def save(self, with_files: bool = False) -> None:
+        self.folder.save(self.run, with_files)
 
     @contextlib.contextmanager
     def beside(self, command: str, out: Path | None) -> Iterator["Session"]:
@@ -64,10 +67,10 @@ def _session(
     run = Run(command=command, environment=_environment(settings), results=[])
     with RunFolder(settings.out) as folder:
         try:
-            yield Session(settings, run, folder, pool, progress)
+            yield (session := Session(settings, run, folder, pool, progress))
         except KeyboardInterrupt:
             raise Interrupted(run) from None
-        run.complete = True
+        run.complete, run.verdicts = True, verdicts(run, session.earlier)
         folder.save(run)
 
 

@@ -24,6 +24,7 @@ _SHAPE_THE_WORKLOAD = (
 _DO_NOT_GO_WITH = {
     "autocast": ("quantize",),
     "locate": ("ranks",),
+    "stress": ("ranks",),
     "quantize": ("ranks",),
     "train": ("ranks", "quantize"),
 }
@@ -105,6 +106,7 @@ class Settings:
     random_weights: bool = _option(False, "Build an hf: model from its config alone.")
     trust_remote_code: bool = _option(False, "Let an hf: repository's own code run.")
     compile_options: dict[str, Any] = _table(_COMPILE_OPTIONS, "--compile-option")
+    stress: bool = _option(False, "Also try NaN, infinity, extreme values and bad indices.")
     locate: bool = _option(False, "For a wrong row, find where it first goes wrong.")
     threads: int = _count("CPU threads for each path. Default: one a core.")
     jobs: int = _count("How many compile at once. Default: one a CPU.")

@@ -23,12 +23,36 @@ _SETTLE_S = 0.012
 _FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 5, 12, 60
 _PRECISE_WITHIN = 0.025
 _TOLERATED_FOREIGN_CORES = 0.2
+_RETRIES, _LISTENING_S = 1, 0.2
 
 
 def time_in_rounds(
     jobs: Sequence[Job[Any]], seconds_each: float, step: int | None = None
 ) -> dict[Job[Any], Timed]:
-    """A job that fails is dropped, and the others go on."""
+    """A job that fails is dropped, and the others go on. Timing that was disturbed is redone."""
+    timed = _time_once(jobs, seconds_each, step)
+    for _ in range(_RETRIES):
+        if not any(record.notices for record in timed.values()) or not _is_quiet(timed):
+            break
+        timed = _time_once(list(timed), seconds_each, step)
+    return timed
+
+
+def _is_quiet(jobs: Iterable[Job[Any]]) -> bool:
+    """Timing again is of no use while the other work goes on."""
+    load = _ForeignLoad([job.worker for job in jobs if job.worker])
+    time.sleep(_LISTENING_S)
+    return not any(_crowds(load.cores(), job) for job in jobs)
+
+
+def _crowds(foreign_cores: float, job: Job[Any]) -> bool:
+    spare = max(0, len(machine.allowed_cpus()) - (1 if job.case.on_gpu else job.case.threads))
+    return foreign_cores > spare + _TOLERATED_FOREIGN_CORES
+
+
+def _time_once(
+    jobs: Sequence[Job[Any]], seconds_each: float, step: int | None
+) -> dict[Job[Any], Timed]:
     timed = {job: Timed() for job in jobs}
 
     def ask(job: Job[Any], request: Request[Any]) -> Any:
@@ -61,10 +85,11 @@ def time_in_rounds(
             end += time.monotonic() - started
     foreign = load.cores()
     for job, record in timed.items():
-        spare = max(0, len(machine.allowed_cpus()) - (1 if job.case.on_gpu else threads))
-        if foreign > spare + _TOLERATED_FOREIGN_CORES:
-            record.notices.append(notice("disturbed", cores=foreign))
         record.latency_ms = stats.latency_if_steady(record.samples_ms)
+        if _crowds(foreign, job):
+            record.notices.append(notice("disturbed", cores=foreign))
+        elif record.latency_ms and not stats.is_steady(record.latency_ms):
+            record.notices.append(notice("unsteady"))
         record.calibration_ms = dict(fixed_work)
     return timed
 

@@ -1,4 +1,4 @@
-"""The ordinary files that `kernels` and `fusion` write beside run.json."""
+"""The ordinary files that commands write beside run.json."""
 
 import re
 from pathlib import PurePosixPath
@@ -10,8 +10,9 @@ _LONGEST_NAME = 120
 
 
 def kernel_files(run: Run) -> dict[PurePosixPath, str]:
-    """Text by path, as kernels/MODEL/DEVICE/PATH/NAME."""
-    files: dict[PurePosixPath, str] = {}
+    """Text by path: scripts, and code as kernels/MODEL/DEVICE/PATH/NAME."""
+    scripted = (row for row in run.results if getattr(row, "script_file", None))
+    files = {PurePosixPath(_safe(row.script_file)): row.script for row in scripted}
     folders: set[PurePosixPath] = set()
     for row in run.results if run.command in ("kernels", "fusion") else ():
         folder = PurePosixPath(FOLDER, *map(_safe, (row.model, row.device, row.path)))

@@ -17,6 +17,7 @@ from crosspath.base.errors import CrosspathError
 from crosspath.base.files import read_json, refuse_newer_format, write_atomically, write_new
 from crosspath.base.notices import Notice
 from crosspath.base.records import FORMAT, Result, Run
+from crosspath.base.text import CONTROL
 from crosspath.storage.kernel_files import kernel_files
 
 RUN_FILE = "run.json"
@@ -67,6 +68,9 @@ def latest_run() -> Path:
 def to_json(run: Run | dict[str, Any]) -> str:
     """Strict JSON: a NaN or an infinity becomes null, and an object of the user's its repr."""
     text = msgspec.json.format(msgspec.json.encode(run, enc_hook=repr), indent=1).decode()
+    text = CONTROL.sub(
+        lambda found: found[0] if found[0] == "\n" else f"\\u{ord(found[0]):04x}", text
+    )
     return _LIST_OF_NUMBERS.sub(lambda found: "".join(found[0].split()), text) + "\n"
 
 
@@ -159,14 +163,14 @@ class RunFolder:
         if self._descriptor is not None:
             os.close(self._descriptor)
 
-    def save(self, run: Run) -> None:
+    def save(self, run: Run, with_files: bool = False) -> None:
         if self.folder is None:
             return
         with self._saving:
             make_way = None if self._saved else partial(self._set_aside_earlier, self.folder)
             write_atomically(self.folder / RUN_FILE, to_json(run), make_way)
             self._saved = True
-            for name, text in kernel_files(run).items() if run.complete else ():
+            for name, text in kernel_files(run).items() if run.complete or with_files else ():
                 write_new(self.folder / name, text)
 
     def _claim(self, folder: Path) -> None:

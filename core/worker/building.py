@@ -29,7 +29,8 @@ from crosspath.worker import precision, sweep_calls
 from crosspath.worker.devices import check_gpu, start_device
 from crosspath.worker.handlers import handles
 from crosspath.worker.judge import FLOORS, Expected, Tolerance, judge, worst_error
-from crosspath.worker.reference import Oracle, Reference
+from crosspath.worker.oracle import Oracle
+from crosspath.worker.reference import Reference
 from crosspath.worker.sharding import read_sharding, refuse_effects
 
 _BUSY_GPU_PERCENT = 10

@@ -11,6 +11,14 @@ def start_device(device: str) -> None:
     torch.ones(8, device=device).sum()
 
 
+def still_works(device: torch.device) -> bool:
+    """An assertion in a kernel leaves a GPU's context unusable."""
+    try:
+        return bool(torch.ones(1, device=device).item())
+    except RuntimeError:
+        return False
+
+
 def check_gpu(device: str, ranks: int) -> None:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -6,9 +6,11 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from crosspath.base.frames import calling_site, short_path
 from crosspath.models.workload.slots import read_slots
-from crosspath.models.workload.tree import leaves
+from crosspath.models.workload.tree import leaves, map_tensors
 from crosspath.models.workload.workload import Effects, Inputs, Workload
 
 
@@ -19,9 +21,12 @@ def find_effects(workload: Workload, calls: list[Inputs], run: Callable[[Inputs]
     changed: set[str] = set()
     reshaped: set[str] = set()
     changed_later: set[str] = set()
+    reshapes = None
     for number, call in enumerate(calls):
         given = [(tensor, tensor.clone()) for tensor in call.tensors()]
         run(call)
+        if not reshapes and any(now.shape != before.shape for now, before in given):
+            reshapes = _where_reshaped(workload, call, [before for _, before in given], run)
         inputs |= {index for index, pair in enumerate(given) if not _equal(*pair)}
         after = _module_state(workload.module)
         for name in first:
@@ -40,7 +45,31 @@ def find_effects(workload: Workload, calls: list[Inputs], run: Callable[[Inputs]
         state=tuple(sorted(changed - reshaped)),
         python_state=tuple(sorted(reshaped & changed_later)),
         accumulates=bool(changed_later),
+        reshapes=reshapes,
     )
+
+
+def _where_reshaped(
+    workload: Workload, call: Inputs, before: list[Tensor], run: Callable[[Inputs], None]
+) -> str:
+    shapes, remade = [tensor.shape for tensor in before], iter(before)
+    inputs = map_tensors(call, lambda _: next(remade).clone())
+    sites: list[tuple[str, tuple[str, int] | None]] = []
+    given = list(zip(workload.input_names(inputs), inputs.tensors(), shapes, strict=True))
+
+    class Watching(TorchFunctionMode):
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            result = func(*args, **(kwargs or {}))
+            sites.extend((name, calling_site()) for name, now, shape in given if now.shape != shape)
+            return result
+
+    with Watching():
+        run(inputs)
+    name, site = sites[0] if sites else ("", None)
+    where = f"{short_path(site[0])}:{site[1]}" if site else "the model"
+    return f"{where} changes the shape of the input {name} in place"
 
 
 def _module_state(module: nn.Module) -> dict[str, tuple[list[Any], list[Tensor]]]:

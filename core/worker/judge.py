@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -20,6 +20,12 @@ _MEANINGLESS_ERROR = 0.1
 _MASK_FILL = -1e4
 # Below this size torch uses one thread, which does not stall while other workers compile.
 _CHUNK = 2**15 - 1
+# Rounding alone is not suspected beyond this many times the allowed error, or where a scale and an
+# offset explain more than this share of the squared error.
+_MOST_ROUNDING, _MOST_PATTERN, _FEWEST_FOR_A_PATTERN = 16, 0.8, 8
+# Flipping a near-tie moves the output by no more than this many times what our nudges did.
+_MOST_JUMP = 4
+
 RANDOM = "eager disagrees with itself"
 
 
@@ -29,12 +35,21 @@ class Expected:
 
     eager: Outcome
     truth: Outcome
-    # Outputs that differ between two eager runs.
+    # Outputs that differ between two eager runs, and those of them whose shape does.
     random: set[str] = field(default_factory=set)
-    # For integer outputs, the elements that rounding alone can flip.
+    random_shapes: set[str] = field(default_factory=set)
+    # The elements that change when rounding flips a decision, and for floats, the largest change.
     near_ties: dict[str, Tensor] = field(default_factory=dict)
+    jumps: dict[str, float] = field(default_factory=dict)
+    # Whether the model makes any such decision.
+    decides: bool = False
     # For outputs that are all but zero, the size against which to take their error.
     scales: dict[str, float] = field(default_factory=dict)
+    shared_memory: dict[str, str] = field(default_factory=dict)
+    # What eager raises, if it gives no outcome.
+    raises: str | None = None
+    # By cause: what eager gives when that cause is put in. A path that matches has it too.
+    explanations: dict[str, Outcome] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -53,27 +68,79 @@ class Tolerance:
 
 
 def judge(got: Outcome, expected: Expected, tolerance: Tolerance, call: int) -> list[OutputCheck]:
-    checks = []
-    for name in {**expected.eager, **got}:
-        status, reason = _compare_form(name, got, expected)
-        value = got.get(name)
-        if status != "ok":
-            checks.append(OutputCheck(name, call, status, reason))
-        if status != "ok" or not isinstance(value, Tensor):
-            continue
-        eager, truth = expected.eager[name], expected.truth.get(name)
-        assert isinstance(eager, Tensor)
-        if not isinstance(truth, Tensor) or truth.shape != eager.shape:
-            truth = eager
-        if value.is_floating_point() or value.is_complex():
-            scale = expected.scales.get(name)
-            checks.append(_compare_floats(name, call, (value, eager, truth), tolerance, scale))
-        else:
-            near_ties = expected.near_ties.get(name)
-            checks.append(
-                OutputCheck(name, call, *_compare_exactly(value, eager, truth, near_ties))
-            )
+    if expected.raises:
+        return [
+            OutputCheck("output", call, "wrong", f"a value, where eager raises {expected.raises}")
+        ]
+    found = (_check(name, got, expected, tolerance, call) for name in {**expected.eager, **got})
+    checks = [check for check in found if check]
+    for cause, outcome in expected.explanations.items() if _any_wrong(checks) else ():
+        if not _any_wrong(judge(got, Expected(outcome, outcome), tolerance, call)):
+            return [
+                replace(c, reason=f"{c.reason}; {cause}", like_rounding=False)
+                if c.status == "wrong"
+                else c
+                for c in checks
+            ]
     return checks
+
+
+def judge_memory(shared: dict[str, str], expected: Expected, call: int) -> list[OutputCheck]:
+    return [
+        OutputCheck(name, call, "wrong", f"it shares memory with {owner}, and eager's does not")
+        for name, owner in shared.items()
+        if name not in expected.shared_memory and not expected.raises
+    ]
+
+
+def only_like_rounding(checks: list[OutputCheck]) -> bool:
+    return _any_wrong(checks) and all(c.like_rounding for c in checks if c.status == "wrong")
+
+
+def overflows(expected: Expected) -> list[str]:
+    """The outputs in which eager has NaN or infinity, and the reference a number."""
+    pairs = ((name, value, expected.truth.get(name)) for name, value in expected.eager.items())
+    return [
+        name
+        for name, eager, truth in pairs
+        if isinstance(eager, Tensor) and isinstance(truth, Tensor) and name not in expected.random
+        if eager.is_floating_point() and eager.element_size() > 1 and eager.shape == truth.shape
+        if not eager.sum().isfinite() and _overflowed(eager, truth).any()
+    ]
+
+
+def _any_wrong(checks: list[OutputCheck]) -> bool:
+    return any(check.status == "wrong" for check in checks)
+
+
+def _check(
+    name: str, got: Outcome, expected: Expected, tolerance: Tolerance, call: int
+) -> OutputCheck | None:
+    status, reason = _compare_form(name, got, expected)
+    if status != "ok":
+        return OutputCheck(name, call, status, reason)
+    value, eager, truth = got[name], expected.eager[name], expected.truth.get(name)
+    if not (isinstance(value, Tensor) and isinstance(eager, Tensor)):
+        return None
+    if not isinstance(truth, Tensor) or truth.shape != eager.shape:
+        truth = eager
+    values, ties, scale = (
+        (value, eager, truth),
+        expected.near_ties.get(name),
+        expected.scales.get(name),
+    )
+    if not (value.is_floating_point() or value.is_complex()):
+        return OutputCheck(name, call, *_compare_exactly(*values, ties))
+    check = _compare_floats(name, call, values, tolerance, scale)
+    if check.status == "wrong" and ties is not None:
+        flipped = ties & ((value - truth).abs() <= _MOST_JUMP * expected.jumps.get(name, 0))
+        rest = (value.where(~flipped, eager), eager, truth)
+        if _compare_floats(name, call, rest, tolerance, scale).status == "ok":
+            reason = (
+                "it differs only where a near-tie inside the model can flip, or equal keys swap"
+            )
+            return replace(check, status="unverified", reason=reason, like_rounding=False)
+    return check
 
 
 def overall(checks: list[OutputCheck], name_call: bool = True) -> tuple[Status, str | None]:
@@ -100,9 +167,9 @@ def _compare_form(name: str, got: Outcome, expected: Expected) -> tuple[Status, 
         return "wrong", "missing"
     if name not in expected.eager:
         return "wrong", "eager has no such output"
-    if name in expected.random:
-        return "unverified", f"{RANDOM} from run to run, so no path is to blame"
     value, eager = got[name], expected.eager[name]
+    if name in expected.random:
+        return _compare_random(value, eager, name in expected.random_shapes)
     if form(value) == form(eager):
         return "ok", None
     truth = expected.truth.get(name)
@@ -113,6 +180,24 @@ def _compare_form(name: str, got: Outcome, expected: Expected) -> tuple[Status, 
     ):
         return "unverified", "a near-tie changed its shape, which matches the reference's"
     return "wrong", f"{form(value)} where eager gives {form(eager)}"
+
+
+def _compare_random(value: object, eager: object, any_shape: bool) -> tuple[Status, str | None]:
+    """Its values cannot be checked, and the rest can."""
+    if isinstance(eager, Tensor):
+        same_kind = isinstance(value, Tensor) and (value.dtype, value.ndim) == (
+            eager.dtype,
+            eager.ndim,
+        )
+        if not (same_kind if any_shape else form(value) == form(eager)):
+            return "wrong", f"{form(value)} where eager gives {form(eager)}"
+        assert isinstance(value, Tensor)
+        if eager.isfinite().all() and (count := int((~value.isfinite()).sum())):
+            return (
+                "wrong",
+                f"NaN or infinity at {count} of {value.numel()} values, and eager has none",
+            )
+    return "unverified", f"{RANDOM} from run to run, so no path is to blame"
 
 
 def _compare_exactly(
@@ -152,12 +237,17 @@ class _Errors:
     path: _Size = field(default_factory=_Size)
     eager: _Size = field(default_factory=_Size)
     path_to_eager: _Size = field(default_factory=_Size)
+    # Sums of the error, and of the error times the reference.
+    offset: float = 0.0
+    along: float = 0.0
 
     def add(self, got: Tensor, eager: Tensor, truth: Tensor) -> None:
         if got.numel():
             self.count += got.numel()
             self.scale.add(truth)
-            self.path.add(got - truth)
+            self.path.add(error := got - truth)
+            self.offset += float(error.sum())
+            self.along += float(error @ truth)
             self.eager.add(eager - truth)
             self.path_to_eager.add(got - eager)
 
@@ -177,7 +267,14 @@ class _Errors:
         elif not worst <= max_allowed:
             status = "wrong"
             reason = f"maximum error {worst:.1e}, where {max_allowed:.1e} is allowed"
-        return OutputCheck(name, call, status, reason, rms, rms_allowed, worst, max_allowed)
+        is_small = rms <= _MOST_ROUNDING * rms_allowed and worst <= _MOST_ROUNDING * max_allowed
+        like_rounding = status == "wrong" and is_small and not self._has_pattern()
+        errors = (rms, rms_allowed, worst, max_allowed)
+        return OutputCheck(name, call, status, reason, *errors, like_rounding)
+
+    def _has_pattern(self) -> bool:
+        explained = max(self.offset**2 / self.count, self.along**2 / (self.scale.squares or 1))
+        return self.count > _FEWEST_FOR_A_PATTERN and explained > _MOST_PATTERN * self.path.squares
 
 
 def _compare_floats(
@@ -189,10 +286,11 @@ def _compare_floats(
 ) -> OutputCheck:
     # A mask's fill value would swamp the scale of the real values, so the two are judged apart.
     lowest = min((float(c.nan_to_num(0, 0, 0).min()) for c in _chunks(values[1])), default=0.0)
-    ordinary, fills, misplaced = _Errors(), _Errors(), 0
+    ordinary, fills, misplaced, overflowed = _Errors(), _Errors(), 0, 0
     for got, eager, truth in zip(*map(_chunks, values), strict=True):
         if not (got + eager + truth).sum().isfinite():
             misplaced += int((~_same_class(got, eager) & ~_same_class(got, truth)).sum())
+            overflowed += int(_overflowed(got, truth).sum())
             truth = truth.where(truth.isfinite(), eager)
             eager = eager.where(eager.isfinite(), truth)
             finite = got.isfinite() & truth.isfinite()
@@ -207,6 +305,11 @@ def _compare_floats(
     if misplaced:
         reason = f"NaN or infinity differs from eager and the reference at {misplaced} of "
         return OutputCheck(name, call, "wrong", f"{reason}{values[0].numel()} values")
+    if overflowed:
+        count = f"{overflowed} of {values[0].numel()} values"
+        return OutputCheck(
+            name, call, "wrong", f"NaN or infinity at {count}, where the reference is finite"
+        )
     if scale:
         ordinary.scale = _Size(ordinary.count * scale**2, scale)
     limits = tolerance.floor(values[0]), tolerance.multiple
@@ -221,3 +324,8 @@ def _chunks(tensor: Tensor) -> Iterator[Tensor]:
 
 def _same_class(a: Tensor, b: Tensor) -> Tensor:
     return (a.isfinite() & b.isfinite()) | (a.isnan() & b.isnan()) | (a == b)
+
+
+def _overflowed(value: Tensor, truth: Tensor) -> Tensor:
+    """Two mask fills may add up to -inf, which masks as well."""
+    return ~value.isfinite() & truth.isfinite() & ~(value.isneginf() & (truth <= _MASK_FILL))

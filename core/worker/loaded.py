@@ -8,18 +8,19 @@ from typing import Any
 import torch
 
 from crosspath.base.cases import Case
+from crosspath.base.errors import Unsupported
 from crosspath.base.records import OutputCheck, StageListener, Status
 from crosspath.base.sharding import threads_a_rank
 from crosspath.capture.lockstep import agreed
 from crosspath.models.workload.making import Maker
 from crosspath.models.workload.quantised import quantise
 from crosspath.models.workload.snapshot import load_snapshot
-from crosspath.models.workload.workload import Outcome, Workload
+from crosspath.models.workload.workload import Inputs, Outcome
 from crosspath.paths.contract import Compiled, Target
 from crosspath.runtime import machine
 from crosspath.runtime.requests.building import Plan
 from crosspath.worker import precision
-from crosspath.worker.judge import Expected, Tolerance, judge, overall
+from crosspath.worker.judge import Expected, Tolerance, judge, judge_memory, overall
 from crosspath.worker.reference import Reference
 
 _MOST_CALLS_A_ROUND = 100
@@ -41,7 +42,7 @@ class LoadedCase:
 
     def load(self, plan: Plan) -> None:
         case, model = self.case, plan.model
-        maker = Maker(model.recipe, case.seed)
+        self.maker = maker = Maker(model.recipe, case.seed)
         self.workload = maker.make(case.device, from_snapshot_of=plan.data_bytes)
         if case.quantize:
             quantise(self.workload.module, case.quantize)
@@ -62,19 +63,29 @@ class LoadedCase:
     def check(self, outcome: Outcome, call: int) -> list[OutputCheck]:
         return judge(outcome, self.reference().expected(call), self.tolerance, call)
 
+    def check_result(
+        self, raw: Any, call: int, expected: Expected | None = None
+    ) -> list[OutputCheck]:
+        """Judges all of what a call left: its values, and where they lie."""
+        outcome, shared = self.compiled.read(raw), self.compiled.shared_memory(raw)
+        checks = (
+            judge(outcome, expected, self.tolerance, call)
+            if expected
+            else self.check(outcome, call)
+        )
+        return checks + judge_memory(shared, expected or self.reference().expected(call), call)
+
+    def refuse_what_cannot_be_exported(self, inputs: Inputs) -> None:
+        why = self.workload.effects.reshapes or self.workload.overlap(inputs)
+        if why and self.case.path.exports:
+            raise Unsupported(f"{why}, which an exported graph cannot express")
+
     def verdict(
-        self, checks: list[OutputCheck], name_call: bool = True
+        self, checks: list[OutputCheck], inputs: Inputs | None = None, name_call: bool = True
     ) -> tuple[Status, str | None]:
         status, reason = overall(checks, name_call)
-        frozen = self.workload.effects.python_state
-        starts_right = all(check.status == "ok" for check in checks if check.call == 1)
-        if status == "wrong" and frozen and self.case.path.exports and starts_right:
-            reason = f"{reason}; self.{frozen[0]} is Python state, which an exported graph freezes"
-        elif status == "wrong" and _may_skip_padding(self.workload):
-            reason = (
-                f"{reason}; in eager alone, nn.TransformerEncoder gives zeros for padding, "
-                "unless it is built with enable_nested_tensor=False"
-            )
+        if status == "wrong" and (overlap := self.workload.overlap(inputs or self.workload.inputs)):
+            reason = f"{reason}; {overlap}"
         return status, reason
 
     def settle_on_cores(self) -> None:
@@ -115,8 +126,3 @@ class LoadedCase:
         finally:
             gc.enable()
         return times if self.compiled.compiles() == compiles else []
-
-
-def _may_skip_padding(workload: Workload) -> bool:
-    encoders = (m for m in workload.module.modules() if isinstance(m, torch.nn.TransformerEncoder))
-    return any(getattr(m, "use_nested_tensor", False) and not m.training for m in encoders)

@@ -48,9 +48,9 @@ def verify(loaded: LoadedCase, request: requests.Verify) -> Verified:
     first, seconds = _first_call(loaded, plan)
     loaded.enter("run")
     compiled, bound = loaded.compiled, loaded.bound[None]
-    found = Verified(outputs=loaded.check(compiled.read(first), 1))
+    found = Verified(outputs=loaded.check_result(first, 1))
     del first
-    found.outputs += loaded.check(compiled.read(compiled.call(bound)), 2)
+    found.outputs += loaded.check_result(compiled.call(bound), 2)
     if loaded.workload.effects.python_state:
         with contextlib.suppress(Exception):  # a model may run out of room, as in eager
             for _ in range(_CALLS_TO_SHOW_RECOMPILES - 2):
@@ -123,10 +123,16 @@ def _first_call(loaded: LoadedCase, plan: Plan) -> tuple[Any, float]:
     loaded.load(plan)
     loaded.loaded_bytes = memory.resident_bytes()
     inputs = loaded.workload.inputs.fresh()
+    loaded.refuse_what_cannot_be_exported(inputs)
     start = time.perf_counter()
-    compiled = loaded.compiled = loaded.path_module.prepare(loaded.workload, loaded.target)
-    loaded.bound[None] = compiled.bind(inputs)
-    return compiled.call(loaded.bound[None]), time.perf_counter() - start
+    try:
+        compiled = loaded.compiled = loaded.path_module.prepare(loaded.workload, loaded.target)
+        loaded.bound[None] = compiled.bind(inputs)
+        return compiled.call(loaded.bound[None]), time.perf_counter() - start
+    except Exception as error:
+        if reshapes := loaded.workload.effects.reshapes:
+            raise Unsupported(f"{reshapes}, and compiling raised {describe(error)}") from error
+        raise
 
 
 @contextlib.contextmanager

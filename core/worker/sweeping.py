@@ -18,16 +18,20 @@ def sweep(loaded: LoadedCase, request: Sweep) -> Swept:
     loaded.load(request.plan)
     found = Swept(steps=[Step(label=label) for label in request.plan.model.step_labels])
     start = time.perf_counter()
+    loaded.refuse_what_cannot_be_exported(loaded.workload.inputs)
     loaded.compiled = loaded.path_module.prepare(loaded.workload, loaded.target)
     waited, compiles = time.perf_counter() - start, 0
     for index, (step, inputs) in enumerate(zip(found.steps, loaded.workload.calls, strict=True)):
         try:
             waited += _take(loaded, index, step, inputs.fresh())
         except Exception as error:
-            if not index and not loaded.compiled.compiles():
+            if not (index or loaded.compiled.compiles() or loaded.reference().expected(1).raises):
                 raise  # it compiles nothing at all, which is the row's failure
             step.status = "unsupported" if isinstance(error, Unsupported) else "failed"
             step.reason = reason_for(error)
+            if loaded.reference().expected(index + 1).raises and step.status == "failed":
+                step.status, step.reason = "ok", "it raises, as eager does"
+                step.raised = True
         step.compiled = loaded.compiled.compiles() > compiles
         step.guard = (step.guard or (None if index else "first call")) if step.compiled else None
         step.stall_s = waited if step.compiled else 0.0
@@ -42,13 +46,14 @@ def sweep(loaded: LoadedCase, request: Sweep) -> Swept:
 
 def _take(loaded: LoadedCase, index: int, step: Step, inputs: Inputs) -> float:
     """Makes one call and judges it. Returns the seconds that the caller waited."""
+    loaded.refuse_what_cannot_be_exported(inputs)
     start = time.perf_counter()
     bound = loaded.bound[index] = loaded.compiled.bind(inputs)
     raw = loaded.compiled.call(bound)
     waited = time.perf_counter() - start
-    checks = loaded.check(loaded.compiled.read(raw), index + 1)
+    checks = loaded.check_result(raw, index + 1)
     facts = loaded.compiled.latest_call()
-    step.status, step.reason = loaded.verdict(checks, name_call=False)
+    step.status, step.reason = loaded.verdict(checks, inputs, name_call=False)
     step.error, step.guard, step.fell_back = worst_error(checks), facts.guard, facts.fell_back
     if step.status == "wrong" and facts.padding:
         step.status = "unsupported"

@@ -31,7 +31,11 @@ def load_snapshot(workload: Workload, file: Path, device: str) -> None:
 
 def cast(workload: Workload, dtype: torch.dtype | None, device: str | None = None) -> None:
     """Like `Module.to`, for inputs and plain attributes too, keeping ties, views and strides."""
-    _install(workload, map_tensors(_contents(workload), _converter(dtype, device)))
+    _install(workload, cast_values(_contents(workload), dtype, device))
+
+
+def cast_values(values: Any, dtype: torch.dtype | None, device: str | None = None) -> Any:
+    return map_tensors(values, _converter(dtype, device))
 
 
 def fingerprint(workload: Workload) -> str:

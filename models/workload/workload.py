@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from crosspath.base.sharding import Sharding
-from crosspath.models.workload.slots import read_slot
+from crosspath.models.workload.slots import read_slot, read_slots
 from crosspath.models.workload.training import GRADIENT, Trained, with_gradients
 from crosspath.models.workload.tree import leaves, tensors
 
@@ -45,6 +45,8 @@ class Effects:
     python_state: tuple[str, ...] = ()
     # Whether each call leaves different state from the one before.
     accumulates: bool = False
+    # Says which input has its shape changed in place, and where.
+    reshapes: str | None = None
 
 
 @dataclass
@@ -117,6 +119,47 @@ class Workload:
         for slot in self.effects.state:
             held = leaves(read_slot(self.module, slot), f"self.{slot}")
             yield from ((name, leaf) for name, leaf in held if isinstance(leaf, Tensor))
+
+    def shared_memory(self, output: Any, inputs: Inputs) -> dict[str, str]:
+        """For each output that lies in an input or in the module's data, which one."""
+        given = zip(self.input_names(inputs), inputs.tensors(), strict=True)
+        held = [(f"input {name}", tensor) for name, tensor in given]
+        held += [
+            pair
+            for slot, value in read_slots(self.module).items()
+            for pair in leaves(value, f"self.{slot}")
+        ]
+        owners = {_storage(leaf): name for name, leaf in reversed(held) if _storage(leaf)}
+        returned = leaves(output.output if isinstance(output, Trained) else output, "output")
+        return {name: owners[_storage(leaf)] for name, leaf in returned if _storage(leaf) in owners}
+
+    def overlap(self, inputs: Inputs) -> str | None:
+        """Says so if an input that a call changes has elements in common with another."""
+        given = list(zip(self.input_names(inputs), inputs.tensors(), strict=True))
+        for name, changed in (given[index] for index in self.effects.inputs if index < len(given)):
+            for other_name, other in given:
+                if other_name != name and _have_common_elements(changed, other):
+                    return f"the inputs {name} and {other_name} overlap, and change in place"
+        return None
+
+
+def _storage(leaf: Any) -> int | None:
+    is_plain = type(leaf) in (Tensor, nn.Parameter) and leaf.layout == torch.strided
+    return (
+        leaf.untyped_storage().data_ptr()
+        if is_plain and not leaf.is_nested and leaf.numel()
+        else None
+    )
+
+
+def _have_common_elements(a: Tensor, b: Tensor) -> bool:
+    if not _storage(a) or _storage(a) != _storage(b):
+        return False
+    if a.dtype != b.dtype:
+        return True
+    marks = torch.zeros(a.untyped_storage().nbytes() // a.element_size(), dtype=torch.bool)
+    marks.as_strided(a.shape, a.stride(), a.storage_offset()).fill_(True)
+    return bool(marks.as_strided(b.shape, b.stride(), b.storage_offset()).any())
 
 
 def to_outcome(observed: Iterator[tuple[str, Any]] | list[tuple[str, Any]]) -> Outcome:

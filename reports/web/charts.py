@@ -78,9 +78,22 @@ def latency(rows: Sequence[RunResult], series: Sequence[str]) -> Bars:
         if found := row.latency_ms:
             ends = f"{significant(found.low)}–{significant(found.high)}"
             said = [f"{significant(found.median)} ms ({ends})"]
-            said += [figures.speed(row.speedup)] if row.speedup else []
+            said += [figures.speed_of(row)] if row.speedup and figures.is_comparable(row) else []
+            said += (
+                [f"{row.findings[0].status} on a trial"]
+                if row.status == "ok" and row.findings
+                else []
+            )
             text = ", ".join(said + ([] if row.status == "ok" else [row.status]))
-        bars.append(Bar(row.path, series.index(row.path), text, found, row.status != "ok"))
+        bars.append(
+            Bar(
+                row.path,
+                series.index(row.path),
+                text,
+                found,
+                row.status != "ok" or bool(row.findings),
+            )
+        )
     return Bars("Median latency of a call, with its 95% interval. Shorter is better.", bars)
 
 
@@ -99,6 +112,8 @@ def compile_time(rows: Sequence[RunResult], series: Sequence[str]) -> Bars:
 
 
 def _break_even(row: RunResult) -> str:
+    if row.latency_ms and not figures.is_comparable(row):
+        return "break-even missing: the timing was disturbed"
     if row.payback_calls:
         return f"break-even after about {row.payback_calls:,} calls"
     if row.versus_eager:

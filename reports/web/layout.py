@@ -12,6 +12,8 @@ class Verdict:
     sentence: str
     is_good: bool
     warnings: Sequence[str] = ()
+    # What follows from it.
+    choice: str = ""
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from crosspath.reports.web.fusion import fusion_map
 from crosspath.reports.web.layout import Answers, Panel, Section, Verdict, Workload
 
 _WITH_KERNELS = ("run", "kernels", "fusion")
+_MOST_REGRESSIONS = 5
 # Any other command's page is a section as it is.
 _LAID_OUT = (*_WITH_KERNELS, "diff", "shapes", "breaks", "portability")
 
@@ -80,17 +81,19 @@ class Contents:
         cautions = across_runs.warnings(self.sides)
         if not all(run.complete for run in self.runs):
             cautions.append("A run was stopped before it finished.")
-        if cautions:
-            yield Panel("", "", [Verdict("", False, cautions)])
         for run in self.runs:
             if run.command in ("check", "diff"):
                 said = (check_page if run.command == "check" else diff_page).verdict(run)
-                yield Panel(run.command, "", [Verdict(figures.capitalised(said), run.passed)])
+                found = diff_page.regressions(run)[:_MOST_REGRESSIONS]
+                verdict = Verdict(figures.capitalised(said), run.passed, found)
+                yield Panel(run.command, "", [verdict])
         # Where paths were timed, that is the answer; the other commands have their sections.
         answered = {workload.title for workload in self.timed}
         for workload in self._of(*_WITH_KERNELS, "breaks", "shapes", "portability"):
             if workload.run.command in _WITH_KERNELS or workload.title not in answered:
                 yield workload.panel(summaries.verdict(workload))
+        if cautions:
+            yield Panel("", "", [Verdict("", False, cautions)])
 
     def _latency(self) -> Iterator[Panel]:
         if self.sides:

@@ -4,7 +4,6 @@ from typing import Any
 
 from crosspath.base.text import assignments, plural
 from crosspath.reports import breaks_page, figures
-from crosspath.reports.advice import advise
 from crosspath.reports.document import Table
 from crosspath.reports.web.layout import Verdict, Workload
 
@@ -29,7 +28,8 @@ def verdict(workload: Workload) -> Verdict:
         said = f"{plural(count, 'kernel')} generated, none run"
         said = said if is_good else figures.problem(rows[0])
     else:
-        return Verdict(advise(rows), is_good, warnings)
+        (advice,) = (each for each in workload.run.verdicts if each.workload == workload.title)
+        return Verdict(advice.correctness, advice.all_right, warnings, advice.choice)
     return Verdict(f"{said}.", is_good, warnings)
 
 

@@ -29,9 +29,7 @@ def listing(path, module, args):
         count = compiled.count_kernels(bound).count
         found = compiled.kernels(bound, False)
     finally:
-        for stack in ("_effects", "tracing"):
-            if hasattr(compiled, stack):
-                getattr(compiled, stack).close()
+        compiled.close()
     assert len(found.kernels) == count
     return found
 

@@ -40,7 +40,8 @@ def test_nan_and_infinity_must_be_where_eager_or_the_truth_has_them(special):
     plain, marked = TRUTH.float(), with_value(TRUTH.float(), special)
     assert verdict(marked, plain, TRUTH)[0] == "wrong"
     assert verdict(plain, marked, marked.double())[0] == "wrong"
-    assert verdict(marked, marked, TRUTH)[0] == verdict(plain, marked, TRUTH)[0] == "ok"
+    assert verdict(marked, marked, marked.double())[0] == verdict(plain, marked, TRUTH)[0] == "ok"
+    assert "where the reference is finite" in verdict(marked, marked, TRUTH)[1]
     assert verdict(marked * 1.01, marked, marked.double())[0] == "wrong"
 
 

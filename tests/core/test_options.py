@@ -32,7 +32,7 @@ FOR_WORKERS = {
 }
 # These have to be read by the parent.
 FOR_THE_PARENT = {
-    **dict.fromkeys(("locate", "warm_cache", "resume", "progress"), True),
+    **dict.fromkeys(("locate", "stress", "warm_cache", "resume", "progress"), True),
     "jobs": 3,
     "timeout": 99,
     "memory": 9,

@@ -66,7 +66,7 @@ def test_time_is_shared_out_by_who_made_each_kernel():
     routes = dict.fromkeys(("onnx", "stablehlo", "tpu"), (True, "whole"))
     shares, cost, *_ = Evidence([default, only], [], routes, "").answers()
     assert shares.figures["inductor"] == {"vendor libraries": 0.75, "generated Triton": 0.25}
-    assert cost.answer == "1.25× Inductor's latency, with some library kernels left"
+    assert cost.answer == "25% more latency than Inductor, with some library kernels left"
     assert "1 × mm (cuBLAS)" in cost.evidence[-1]
 
 

@@ -5,7 +5,7 @@ from crosspath.base.notices import notice
 from crosspath.models.workload.snapshot import save_snapshot
 from crosspath.models.workload.workload import Effects, Inputs, Workload
 from crosspath.paths.contract import Target
-from crosspath.worker.reference import Oracle
+from crosspath.worker.oracle import Oracle
 
 
 class Net(nn.Module):

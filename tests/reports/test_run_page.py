@@ -10,7 +10,7 @@ from crosspath.base.kernel_records import Kernel
 from crosspath.base.notices import notice
 from crosspath.base.records import Interval, RunResult
 from crosspath.engine.ratios import compare_with_eager
-from crosspath.reports.advice import advise
+from crosspath.reports.verdict import advise
 
 STORED = Path(__file__).parent.parent / "data" / "run-format-1.json"
 HOSTILE = "=1+1 </script> | [red] `x` \x1b[2J\n# end"

@@ -59,10 +59,14 @@ def judge_latency(old: Entry, new: Entry, result: DiffResult) -> None:
         result.unclear = "other work disturbed the slower run"
     elif slower or faster:
         kind = "slower" if slower else "faster"
-        factor = max(slowdown.median, 1 / slowdown.median)
-        allowed = f", on a machine that took {drift.median:.2f}× as long" if result.drift else ""
+        allowed = (
+            f", on a machine whose own time moved by {drift.median - 1:+z.0%}"
+            if result.drift
+            else ""
+        )
         message = (
-            f"{factor:.2f}× {kind}: its fastest call went from {significant(floors[0].median)} to "
+            f"{kind} ({slowdown.median - 1:+.0%} in time): its fastest call went from "
+            f"{significant(floors[0].median)} to "
             f"{significant(floors[1].median)} ms{allowed}"
         )
         result.changes.append(Difference(kind, slower, message))

@@ -22,7 +22,7 @@ from crosspath.reports.figures import COSTS, problem
 from crosspath.reports.likeness import Entry
 
 # The other statuses are all as bad as each other.
-_RANK = {"ok": 2, "unverified": 1}
+_RANK = {"ok": 2, "unverified": 1, "imprecise": 1}
 _NOT_KEY = ("notices", "notes", "warnings", "missing", "traceback")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from crosspath.base import stats
 from crosspath.base.kernel_records import Kernel
-from crosspath.base.records import RAN, Answer, RunResult
+from crosspath.base.records import RAN, Answer, Interval, RunResult
 from crosspath.base.text import listing, plural
 from crosspath.reports import figures
 from crosspath.reports.kernel_words import places
@@ -69,7 +69,7 @@ class Evidence:
         if only and default and only.status == "ok" and only.latency_ms and default.latency_ms:
             ratio = stats.speedup(default.samples_ms, only.samples_ms, bool(only.interleaved))
             answer.figures["latency_ratio"] = ratio.median
-            answer.answer = f"{ratio.median:.2f}× Inductor's latency"
+            answer.answer = _price(only, default, ratio)
             answer.answer += "" if only.took_effect else ", with some library kernels left"
             answer.evidence = [
                 f"{row.path}: {figures.latency(row.latency_ms)} ms"
@@ -148,7 +148,7 @@ class Evidence:
         if any("attention" in op for op in ops):
             answer.answer = _all_but(fused)
         elif fused:
-            answer.answer, answer.evidence = "no: it calls no attention op that any path fuses", []
+            answer.answer, answer.evidence = "it calls no attention op", []
         return answer
 
     def _precision(self) -> Answer:
@@ -199,6 +199,20 @@ class Evidence:
             if self._on_gpu and (row := self._rows.get(path)):
                 answer.evidence.append(f"{path}: {_why_not(row)}")
         return answer
+
+
+def _price(only: RunResult, default: RunResult, ratio: Interval) -> str:
+    """A call that waits for its launches hides what its kernels cost."""
+    in_kernels = only.kernel_ms and default.kernel_ms and only.kernel_ms / default.kernel_ms
+    if in_kernels and in_kernels > max(1, ratio.median) * stats.MARGIN:
+        return f"{in_kernels - 1:.0%} more time in kernels, hidden here by launch overhead"
+    if not (figures.is_comparable(only) and figures.is_comparable(default)):
+        return "not known, because the timing was disturbed"
+    if stats.verdict(ratio) == "tie" or (
+        ratio.median < 1 and (in_kernels or 1) * stats.MARGIN >= 1
+    ):
+        return "nothing that could be measured"
+    return f"{abs(ratio.median - 1):.0%} {'more' if ratio.median > 1 else 'less'} latency than Inductor"
 
 
 def _maker(kernel: Kernel) -> str:

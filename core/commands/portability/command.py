@@ -40,7 +40,7 @@ def assess(session: Session, recipes: Sequence[Recipe], measuring: Session) -> N
     settings = session.settings
 
     def paths_on(device: str) -> list[PathInfo]:
-        usual = [path.name for path in choose_paths((), "cpu")] + [TRITON_ONLY] * (device != "cpu")
+        usual = [path.name for path in choose_paths((), device)] + [TRITON_ONLY] * (device != "cpu")
         return choose_paths(settings.paths or usual, device)
 
     def conclude(comparison: Comparison[RunResult]) -> None:

@@ -76,12 +76,25 @@ function pathColumn(path, positions) {
   return element("div", hasCode ? "path has-code" : "path", heading, cards, more);
 }
 
-function wire(map) {
+// The address holds each map's line, so that a reload or a link comes back to it.
+function remembered(number) {
+  const found = new URLSearchParams(location.hash.slice(1)).get(`line${number}`);
+  return found && Number(found);
+}
+
+function remember(number, line) {
+  const state = new URLSearchParams(location.hash.includes("=") ? location.hash.slice(1) : "");
+  state.set(`line${number}`, line);
+  history.replaceState(null, "", `#${state}`);
+}
+
+function wire(map, number) {
   const data = JSON.parse(map.querySelector("script").textContent);
   const buttons = [...map.querySelectorAll(".map button")];
   const body = map.querySelector(".map tbody");
   const [chosen, kernels] = [map.querySelector(".chosen"), map.querySelector(".kernels")];
-  let current = data.first;
+  const earlier = remembered(number);
+  let current = buttons[earlier] ? earlier : data.first;
 
   function choose(index) {
     for (const [at, isChosen] of [[current, false], [index, true]]) {
@@ -90,8 +103,18 @@ function wire(map) {
       body.rows[at].classList.toggle("is-chosen", isChosen);
     }
     current = index;
+    // A shorter page would be scrolled up by the browser.
+    kernels.style.minHeight = `${Math.min(kernels.offsetHeight, innerHeight)}px`;
     chosen.replaceChildren(...buttons[index].cloneNode(true).childNodes);
     kernels.replaceChildren(...data.paths.map((path, at) => pathColumn(path, data.lines[index][at])));
+  }
+
+  // Scrolls the map alone, and never the page.
+  function bringIntoMap() {
+    const frame = map.querySelector(".map");
+    const [outer, row] = [frame, body.rows[current]].map((part) => part.getBoundingClientRect());
+    const top = outer.top + frame.querySelector("thead").offsetHeight;
+    frame.scrollTop += Math.min(row.top - top, 0) + Math.max(row.bottom - outer.bottom, 0);
   }
 
   body.addEventListener("click", (event) => {
@@ -99,16 +122,25 @@ function wire(map) {
     if (!row) return;
     choose(row.sectionRowIndex);
     buttons[current].focus({ preventScroll: true });
-    if (kernels.getBoundingClientRect().top > innerHeight - 120) map.scrollIntoView();
+    remember(number, current);
   });
   body.addEventListener("keydown", (event) => {
     const moves = { ArrowUp: current - 1, ArrowDown: current + 1, Home: 0, End: buttons.length - 1 };
     if (!buttons[moves[event.key]]) return;
     event.preventDefault();
     choose(moves[event.key]);
-    buttons[current].focus();
+    buttons[current].focus({ preventScroll: true });
+    remember(number, current);
+    bringIntoMap();
   });
-  if (buttons.length) choose(current);
+  for (const box of map.querySelectorAll(".views input")) {
+    const apply = () => map.classList.toggle(box.value, box.checked);
+    box.addEventListener("change", apply);
+    apply();
+  }
+  if (!buttons.length) return;
+  choose(current);
+  bringIntoMap();
 }
 
 document.querySelectorAll(".fusion").forEach(wire);

@@ -1,0 +1,66 @@
+"""`reduce`: from a wrong or failing row to its op, its line, its culprit and a script."""
+
+import re
+import time
+from functools import partial
+from typing import Annotated, Any
+
+from crosspath.base.records import Reduced, ReduceResult, Run
+from crosspath.commands.registry import Models, command
+from crosspath.engine.comparison import Comparison, Passes, compare
+from crosspath.engine.flags import Flag, positive
+from crosspath.engine.jobs import fill, make_cases, make_jobs
+from crosspath.engine.passes import verify
+from crosspath.engine.paths import choose_paths
+from crosspath.engine.reducing import fault_of, shrink
+from crosspath.engine.session import open_session
+from crosspath.engine.settings import read_options
+from crosspath.engine.trials import try_inputs
+from crosspath.reports import reduce_page
+from crosspath.reports.pages import Page
+
+_BUDGET = Flag("For shrinking each fault. Default: 300.", "SECONDS", float)
+
+
+@command(ReduceResult, Page(reduce_page.page), without=("ranks", "locate", "warm_cache", "resume"))
+def reduce(
+    models: Models, *, budget: Annotated[float | None, _BUDGET] = None, **options: Any
+) -> Run:
+    """Which op is wrong, and whose fault is it?
+
+    A row with a fault gets `culprit`, `ops`, `location` and `script`. With `out`, the first
+    script is written there as repro.py.
+    """
+    settings = read_options(options)
+    seconds = positive(300.0 if budget is None else budget, "--budget")
+
+    def reduce_each(comparison: Comparison[Any]) -> None:
+        for job in comparison.jobs:
+            job.close()
+            job.row.missing["latency_ms"] = "reduce does not time"
+        for job in comparison.jobs:
+            if fault := fault_of(job, in_full=True):
+                row, found, start = job.row, Reduced(), time.monotonic()
+                row.reduced_input = fault.trial.name if fault.trial else "the example"
+                try:
+                    shrink(job, fault, seconds, found)
+                finally:
+                    fill(row, found)
+                    row.reduce_s, row.script_file = (
+                        time.monotonic() - start,
+                        _file_name(row, session.run),
+                    )
+                    session.save(with_files=True)
+
+    cases = make_cases(settings.recipes(models), settings, partial(choose_paths, settings.paths))
+    with open_session("reduce", settings) as session:
+        session.run.environment["folder"] = settings.out and str(settings.out)
+        passes = Passes[Any](verify, [try_inputs, reduce_each])
+        compare(session, make_jobs(session, cases, ReduceResult), passes)
+    return session.run
+
+
+def _file_name(row: ReduceResult, run: Run) -> str | None:
+    earlier = sum(other.script_file is not None for other in run.results)
+    suffix = f"-{earlier + 1}-{re.sub(r'[^a-z0-9]+', '-', row.path)}" if earlier else ""
+    return row.script and f"repro{suffix}.py"

@@ -1,0 +1,109 @@
+"""A straight run of torch calls, as Python statements, with the values that it starts from."""
+
+import copy
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from crosspath.models.workload.workload import Inputs, Workload
+
+# The statements name tensors so, and nothing else in them looks like it.
+NAME = re.compile(r"\bt\d+\b")
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    statement: str
+    reads: tuple[str, ...]
+    results: tuple[str, ...]
+    # The tensor that it changes in place.
+    writes: str | None
+    site: tuple[str, int] | None
+    module: str
+
+
+@dataclass(frozen=True)
+class Program:
+    ops: Sequence[Op]
+    values: dict[str, Tensor]
+    # The values that are the module's own, which a compiler may fold. The rest are arguments.
+    constants: frozenset[str]
+    # Results that the model returned, or that ops which were cut away read.
+    needed: frozenset[str]
+
+    @property
+    def arguments(self) -> list[str]:
+        return [name for name in self.values if name not in self.constants]
+
+    @property
+    def returned(self) -> list[str]:
+        consumed = {name for op in self.ops if op.results for name in op.reads}
+        results = (name for op in self.ops for name in op.results)
+        return [name for name in results if name in self.needed or name not in consumed]
+
+    def source(self, also_returns: Sequence[str] = ()) -> str:
+        body = [
+            *(op.statement for op in self.ops),
+            f"return [{', '.join([*self.returned, *also_returns])}]",
+        ]
+        own = (NAME.sub(lambda m: "self." * (m[0] in self.constants) + m[0], line) for line in body)
+        parameters = ", ".join(["self", *self.arguments])
+        head = f"class Model(torch.nn.Module):\n    def forward({parameters}):\n"
+        return head + "".join(f"        {line}\n" for line in own)
+
+    def workload(self, train: bool) -> Workload:
+        namespace: dict[str, Any] = {"torch": torch, "__name__": "reduced"}
+        exec(self.source(), namespace)
+        module: nn.Module = namespace["Model"]().train(train)
+        values, written = copy.deepcopy(self.values), {op.writes for op in self.ops}
+        for name, value in values.items():
+            value.requires_grad_(train and value.is_floating_point() and name not in written)
+            if name in self.constants:
+                setattr(module, name, value)
+        return Workload(module, Inputs(tuple(values[name] for name in self.arguments)), train=train)
+
+    def part(self, kept: Sequence[Op]) -> "Program":
+        """What the ops that are left out would have computed comes in as values."""
+        own = {id(op) for op in kept}
+        made = {name for op in kept for name in op.results}
+        wanted = dict.fromkeys(name for op in kept for name in op.reads if name not in made)
+        scope: dict[str, Any] = {"torch": torch, **copy.deepcopy(self.values)}
+        values: dict[str, Tensor] = {}
+        for op in self.ops:
+            if id(op) in own:
+                # Together at first, so that those which share memory still do.
+                due = (
+                    n for n in (op.reads if values else wanted) if n in wanted and n not in values
+                )
+                values |= copy.deepcopy(
+                    {name: scope[name].detach() for name in due if name in scope}
+                )
+                if op is kept[-1]:
+                    break
+            exec(op.statement, scope)
+        outside = {name for op in self.ops if id(op) not in own for name in op.reads}
+        return Program(kept, values, self.constants & values.keys(), self.needed | outside)
+
+    def with_values(self, change: Callable[[Tensor], Tensor]) -> "Program":
+        return replace(self, values={name: change(value) for name, value in self.values.items()})
+
+    def resized(self, size: int, new: int) -> "Program":
+        """Every axis of that size is cut short, and the statements' numbers follow."""
+
+        def cut(value: Tensor) -> Tensor:
+            value = value[tuple(slice(new if n == size else n) for n in value.shape)].clone()
+            is_index = not value.is_floating_point() and value.dtype != torch.bool and value.numel()
+            return (
+                value.where(value < 0, value % new)
+                if is_index and new <= value.max() < size
+                else value
+            )
+
+        number = re.compile(rf"(?<![\w.-]){size}(?![\w.])")
+        ops = [replace(op, statement=number.sub(str(new), op.statement)) for op in self.ops]
+        return replace(self.with_values(cut), ops=ops)
