@@ -126,9 +126,8 @@ UNTIL_THEN = " Until then, move it out of any loop, try or with block, so tracin
 
 
 def classify(stop: Stop) -> Kind:
-    if any("/torch/optim/" in frame.filename for frame in stop.stack[-1:]) or (
-        re.search(KINDS[0].pattern, stop.text) and "Optimizer." in stop.text
-    ):
+    is_inside = "/torch/optim/" in stop.stack[-1].filename
+    if is_inside or re.search(r"\A.*(skipped|disable)[\s\S]*Optimizer\.zero_grad", stop.text):
         return _OPTIMISER
     for kind in KINDS:
         if re.search(kind.pattern, stop.text):

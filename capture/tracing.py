@@ -180,7 +180,9 @@ class Tracing(contextlib.ExitStack):
             origin=first.origin,
             torch_id=registry().get(stop.label, (None,))[0],
             library=library,
-            called_from=None if _is_users(place[0]) else self._users_line(stop.callers + stop.stack),
+            called_from=None
+            if _is_users(place[0])
+            else self._users_line(stop.callers + stop.stack),
             setting=first.setting,
             also=tuple(others),
         )

@@ -36,7 +36,9 @@ def afterword(row: BreaksResult) -> list[Block]:
     blocks: list[Block] = []
     if any(found.time_ms is not None for found in row.breaks or ()):
         blocks.append(Paragraph(f"The costliest is first. {how_measured('3 calls')}"))
-    blocks += [Paragraph(f"{figures.capitalised(why)}.") for why in [row.missing.get("time_ms")] if why]
+    blocks += [
+        Paragraph(f"{figures.capitalised(why)}.") for why in [row.missing.get("time_ms")] if why
+    ]
     for trial in row.settings_tried:
         blocks.append(Table(("tried", "; ".join(trial.settings)), [["left", _left(trial)]], "lw"))
     return blocks

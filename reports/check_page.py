@@ -2,7 +2,8 @@
 
 from crosspath.base.records import CheckResult, Run
 from crosspath.base.text import plural
-from crosspath.reports.document import Block, Bullets, Paragraph, Table
+from crosspath.reports import breaks_page
+from crosspath.reports.document import Block, Bullets, Heading, Paragraph, Table
 from crosspath.reports.figures import MISSING, without_empty_columns
 
 _HEADER = ("model", "result", "breaks", "graphs", "compiles", "exports", "kernels")
@@ -17,9 +18,16 @@ def page(run: Run) -> list[Block]:
     changes += [f"{key}: in the baseline, but not checked" for key in about.get("stale", ())]
     return [
         without_empty_columns(Table(_HEADER, cells, "wlrrrrr"), always=4),
+        *(block for name, row in named for block in _why_it_recompiles(name, row)),
         Bullets(changes),
         Paragraph(verdict(run)),
     ]
+
+
+def _why_it_recompiles(name: str, row: CheckResult) -> list[Block]:
+    if not row.recompiles:
+        return []
+    return [Heading(f"Why {name} recompiles"), *breaks_page.recompiles(row.recompiles)]
 
 
 def _cells(row: CheckResult) -> list[str]:
@@ -36,6 +44,12 @@ def verdict(run: Run) -> str:
     failed = sum(not row.passed for row in run.results)
     if not run.complete:
         return "This check was stopped before it finished."
+    if run.command == "watch" and failed:
+        is_judged = all(c.kind != "untraceable" for row in run.results for c in row.changes)
+        accept = f" If a change is intended, accept it with `{update_with}`." * is_judged
+        return (
+            f"{baseline} was not updated." if updated else f"It failed against {baseline}.{accept}"
+        )
     if updated:
         return f"Updated {baseline}" + (f", but for {plural(failed, 'model')}." if failed else ".")
     if failed:

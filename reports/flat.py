@@ -40,6 +40,7 @@ _TOO_DEEP = (
     "files",
     "source_lines",
     "rows",
+    "timeline",
     "answers",
 )
 

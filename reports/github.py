@@ -11,6 +11,8 @@ _IN_PROPERTY = _IN_MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})
 
 
 def annotations(run: Run) -> str:
+    if "check" not in run.environment:
+        return ""
     root = Path(run.environment["check"]["root"]).resolve()
     workspace = Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve()
     lines = []

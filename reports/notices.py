@@ -36,6 +36,10 @@ WARNINGS: dict[str, Wording] = {
     "nothing-compiled": "nothing was compiled",
     "recompile-limit": "{functions} hit the recompile limit after {compiles} compiles, on the "
     "guard {guard}; later calls that fail the guards run uncompiled",
+    "no-python": "no Python was seen to start. One that is given -I, -E or -S, or another "
+    "PYTHONPATH, or that runs in a container or on another host, cannot be watched",
+    "no-torch": "{python} has no torch, so there was nothing to watch",
+    "compile-disabled": "torch.compile is turned off by {variable}=1",
     "all-left-to-torch": "{left} ops still run in PyTorch's own kernels, where eager runs {eager}",
     "no-cudagraphs": "CUDA graphs did not take effect: {why}",
     "some-cudagraphs": "CUDA graphs did not take effect for part of the model: {why}",

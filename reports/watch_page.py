@@ -99,7 +99,9 @@ def _captures(captured: Sequence[Captured], folder: str) -> list[Block]:
     saved = sorted((c for c in captured if not c.failure), key=lambda c: -c.weight_bytes)
     failed = Bullets([f"{c.name} could not be saved: {c.failure}" for c in captured if c.failure])
     if not saved:
-        return [failed if failed.items else Paragraph("Nothing was captured: no module was called.")]
+        return [
+            failed if failed.items else Paragraph("Nothing was captured: no module was called.")
+        ]
     places = [str(Path(folder, each.name)) for each in saved]
     rows = [
         [place, figures.size(each.weight_bytes), str(each.calls)]

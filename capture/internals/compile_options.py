@@ -1,7 +1,9 @@
 """`--compile-option`: the user's own `torch.compile` settings, sorted by who reads them."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+import copy
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -79,6 +81,17 @@ class CompileOptions:
                 f"there is no compile option {key!r}.{close}",
                 "Use mode, dynamic, fullgraph, or a setting of Dynamo's or Inductor's config.",
             )
+
+
+@contextlib.contextmanager
+def dynamo_set_by(statements: Sequence[str]) -> Iterator[None]:
+    """Runs the very statements that a report advises, and then takes them back."""
+    config = torch._dynamo.config
+    names = {name for text in statements for name in re.findall(r"_dynamo\.config\.(\w+)", text)}
+    with config.patch({name: copy.copy(getattr(config, name)) for name in names}):
+        for statement in statements:
+            exec(statement, {"torch": torch})
+        yield
 
 
 def _like(default: Any, key: str, value: Any) -> Any:

@@ -70,7 +70,9 @@ class DynamoHooks(contextlib.ExitStack):
     """
 
     def __init__(
-        self, listener: Callable[[Attempt], None], run_graph: Callable[..., Any] | None = None
+        self,
+        listener: Callable[[Attempt], None] = lambda _: None,
+        run_graph: Callable[..., Any] | None = None,
     ) -> None:
         super().__init__()
         self._open: list[Attempt] = []

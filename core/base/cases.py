@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from crosspath.base.errors import CrosspathError, suggest
 
+# It marks a folder that `watch --capture` wrote.
+CAPTURE_FILE = "capture.json"
 HF_SIZES = {"batch": 1, "seq": 64, "layers": None}
 
 

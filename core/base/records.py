@@ -353,13 +353,10 @@ class Traced(Judged):
 
 
 @dataclass(kw_only=True)
-class Retraced(Record):
-    settings_tried: list[SettingTrial] = field(default_factory=list)
-
-
-@dataclass(kw_only=True)
-class BreaksResult(Retraced, Traced, Result):
+class BreaksResult(Traced, Result):
     """A row of `breaks`."""
+
+    settings_tried: list[SettingTrial] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,9 @@ NOT_OK, NO_ANSWER, INTERRUPTED = 1, 2, 130
 
 def answer(command: Command, arguments: dict[str, Any], printing: dict[str, Any]) -> None:
     format = check_format(printing["format"])
-    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    colour = (sys.stderr if command.program_status else sys.stdout).isatty() and not os.environ.get(
+        "NO_COLOR"
+    )
     view = View(**{name: printing[name] for name in command.views}, colour=colour)
     # With --resume, a missing --out has to be reported.
     if "out" in arguments and command.stores(arguments) and not arguments.get("resume"):
@@ -47,7 +49,9 @@ def answer(command: Command, arguments: dict[str, Any], printing: dict[str, Any]
         raise typer.Exit(INTERRUPTED) from None
     runs = made if isinstance(made, list) else [made]
     try:
-        print(render(runs, format, view), end="", flush=True)
+        is_aside = command.program_status and format == "table"
+        stream = sys.stderr if is_aside else sys.stdout
+        print(render(runs, format, view), end="", file=stream, flush=True)
     except CrosspathError as error:  # what was asked for is not there, but the work is not lost
         kept = f" The run is kept: {again}" if folder else ""
         raise CrosspathError(error.cause, error.fix + kept) from error
@@ -60,10 +64,12 @@ def answer(command: Command, arguments: dict[str, Any], printing: dict[str, Any]
         print(
             command.annotations(runs[0]),
             end="",
-            file=sys.stdout if format == "table" else sys.stderr,
+            file=stream if format == "table" else sys.stderr,
         )
     if folder and arguments["progress"]:
         print(f"saved; to see it again: {again}", file=sys.stderr)
+    if command.program_status:
+        raise typer.Exit(command.program_status(runs[0]))
     raise typer.Exit(_exit_status(runs[0], command.is_gate, printing.get("strict", False)))
 
 

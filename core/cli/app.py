@@ -93,17 +93,25 @@ def _add_command(app: typer.Typer, name: str, command: Command) -> None:
     own = [p for p in parameters if p.kind != p.VAR_KEYWORD]
     flags = {p.name: p.annotation.__metadata__[0] for p in own}
     flags |= {option: flag for option, flag in OPTIONS.items() if option not in command.without}
-    printing = _printing(*command.views, "format", *["strict"] * (not command.is_gate), "traceback")
+    strict = [] if command.is_gate or command.program_status else ["strict"]
+    printing = _printing(*command.views, "format", *strict, "traceback")
 
     def call(**given: Any) -> None:
         answer(command, {key: given[key] for key in flags}, {key: given[key] for key in printing})
 
     call.__doc__ = (command.function.__doc__ or "").partition("\n")[0]
-    _add(app, name, call, flags | printing, [p.name for p in own if p.default is p.empty])
+    required = [p.name for p in own if p.default is p.empty]
+    # What follows a program's name is the program's, even with no `--`.
+    _add(app, name, call, flags | printing, required, interspersed=not command.program_status)
 
 
 def _add(
-    app: typer.Typer, name: str, function: Any, flags: dict[str, Flag], required: Any = ()
+    app: typer.Typer,
+    name: str,
+    function: Any,
+    flags: dict[str, Flag],
+    required: Any = (),
+    interspersed: bool = True,
 ) -> None:
     def call(**given: Any) -> None:
         function(**{k: flags[k].parse(value, flags[k].spelled(k)) for k, value in given.items()})
@@ -122,4 +130,5 @@ def _add(
     parameters = [parameter(*item) for item in flags.items()]
     call.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     call.__annotations__ = {p.name: p.annotation for p in parameters}
-    app.command(name, help=function.__doc__)(call)
+    settings = {"allow_interspersed_args": interspersed}
+    app.command(name, help=function.__doc__, context_settings=settings)(call)

@@ -1,7 +1,7 @@
 """A module that the caller holds. That process has torch already, so this alone may import it."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from crosspath.base.cases import Recipe
@@ -19,3 +19,13 @@ def sent_to_workers(
     settings = read_options({**options, "device": options.get("device") or device_of(workload)})
     with shipped(workload, settings.params) as recipe:
         yield settings.applied_to([recipe]), settings
+
+
+@contextlib.contextmanager
+def guest(write: Callable[[dict[str, Any]], None], plan: Mapping[str, Any]) -> Iterator[None]:
+    """Watches the caller's own process."""
+    from crosspath.worker.guest import Guest
+
+    with Guest(write, **plan) as watching:
+        watching.follow("torch._dynamo")
+        yield

@@ -16,7 +16,9 @@ from crosspath.storage.runs import ROW_TYPES
 
 ModelName = str | os.PathLike[str]
 ModelNames = ModelName | Sequence[ModelName]
-FORMS = "A reference block, FILE.py[:FUNCTION], package.module:FUNCTION, hf:ID or FILE.pt2."
+FORMS = (
+    "A reference block, FILE.py[:FUNCTION], package.module:FUNCTION, hf:ID, FILE.pt2 or a capture."
+)
 Models = Annotated[ModelNames, Flag(FORMS, "MODEL", list[str], name="")]
 _SWEEP = "The sizes to call with. Keys with equally many values move together."
 Sweep = Annotated[
@@ -51,6 +53,8 @@ class Command:
     is_gate: bool = False
     # For GitHub Actions.
     annotations: Callable[[Run], str] | None = None
+    # For a command that runs the user's program, which then has stdout and the exit status.
+    program_status: Callable[[Run], int] | None = None
 
 
 _COMMANDS: dict[str, Command] = {}

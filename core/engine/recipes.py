@@ -9,13 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from crosspath.base.cases import HF_SIZES, Recipe, refuse_unknown_params
+from crosspath.base.cases import CAPTURE_FILE, HF_SIZES, Recipe, refuse_unknown_params
 from crosspath.base.errors import CrosspathError, suggest
+from crosspath.base.files import read_json, refuse_newer_format
 from crosspath.engine.catalog import blocks
 
 INPUT_SUFFIXES = (".safetensors", ".npz")
 FORMS = (
-    "A model is a reference block, FILE.py[:FUNCTION], package.module:FUNCTION, hf:ID or FILE.pt2."
+    "A model is a reference block, FILE.py[:FUNCTION], package.module:FUNCTION, hf:ID, FILE.pt2 "
+    "or a folder from `watch --capture`."
 )
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _DOTTED_NAME = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
@@ -39,6 +41,7 @@ def parse_recipes(
     names = model_names(models)
     if not names:
         raise CrosspathError("no model was named.", "Try `llama`; `crosspath models` lists more.")
+    names = [each for name in names for each in _captures_in(name, root or Path.cwd()) or [name]]
     recipes = [parse_recipe(name, root) for name in dict.fromkeys(names)]
     if all(recipe.sizes is not None for recipe in recipes):
         known = [key for recipe in recipes for key in recipe.sizes or ()]
@@ -95,6 +98,8 @@ def parse_recipe(name: str, root: Path | None = None) -> Recipe:
         return Recipe(name, "block", block.module, sizes=block.sizes)
     if name.startswith("hf:"):
         return _hugging_face(name, root)
+    if os.path.isfile(root / name / CAPTURE_FILE):  # noqa: PTH113
+        return _captured(name, root)
     if name.endswith(".pt2"):
         return Recipe(name, "pt2", str(_existing(name, root)), sizes={})
     source, colon, function = (name, "", "") if name.endswith(".py") else name.rpartition(":")
@@ -111,6 +116,31 @@ def parse_recipe(name: str, root: Path | None = None) -> Recipe:
         f"there is no model {name!r}.{suggest(name, nearby)}",
         f"{FORMS} `crosspath models` lists the blocks.",
     )
+
+
+def _captures_in(name: str, root: Path) -> list[str]:
+    """The folder that was given to --capture stands for all the models in it."""
+    is_folder = name and name not in blocks() and os.path.isdir(root / name)  # noqa: PTH112
+    files = sorted((root / name).glob(f"*/{CAPTURE_FILE}")) if is_folder else []
+    return [str(Path(name, file.parent.name)) for file in files]
+
+
+def _captured(name: str, root: Path) -> Recipe:
+    folder = Path(os.path.normpath((root / name).absolute()))
+    try:
+        about = read_json(folder / CAPTURE_FILE, 1)
+        refuse_newer_format(folder / CAPTURE_FILE, about, 1)
+        python, theirs = about["python"], [*map(str, about["import_path"])]
+    except (ValueError, KeyError, TypeError) as error:
+        raise CrosspathError(f"{name} is not a whole capture.", "Capture it again.") from error
+    if python != "{}.{}".format(*sys.version_info):
+        raise CrosspathError(
+            f"{name} was captured under Python {python}, and holds its bytecode.",
+            "Install crosspath in that program's environment, and run it from there.",
+        )
+    # The program's own folder comes first, as it did there, but not its copy of torch.
+    search = (*theirs[:1], *sys.path, *theirs)
+    return Recipe(name, "captured", str(folder), sizes={}, import_path=search)
 
 
 def _hugging_face(name: str, root: Path) -> Recipe:

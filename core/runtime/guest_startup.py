@@ -10,6 +10,7 @@ import json
 import os
 import sys
 import time
+from typing import Any
 
 HERE = os.path.dirname(__file__)  # noqa: PTH120
 
@@ -41,7 +42,7 @@ class Finder:
 
     def __init__(self, plan: dict) -> None:
         self.plan, self.finding = plan, False
-        self.guest: object = None
+        self.guest: Any = None
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
         if name in self.plan["packages"]:
@@ -69,7 +70,7 @@ class Finder:
             if self.guest is None:
                 guest = importlib.import_module("crosspath.worker.guest")
                 self.guest = guest.Guest(write, **self.plan["guest"])
-            self.guest.follow(name)  # type: ignore[attr-defined]
+            self.guest.follow(name)
         except Exception as error:
             old = " (crosspath needs Python 3.11)" * (sys.version_info[:2] < (3, 11))
             write({"failure": f"{type(error).__name__}: {error}{old}"})

@@ -1,6 +1,7 @@
 """The baseline file: the breaks and compiles that a project knows about and tolerates."""
 
 import contextlib
+import copy
 import fcntl
 import json
 import os
@@ -49,12 +50,14 @@ class Baseline(msgspec.Struct, omit_defaults=True):
     models: dict[str, Entry]
     # Written by the pytest plug-in, by test ID.
     tests: dict[str, Entry] = {}
+    # Written by `watch`, by command.
+    programs: dict[str, Entry] = {}
 
 
 def breaks_by_statement(row: CheckResult) -> list[tuple[KnownBreak, GraphBreak]]:
     """One a statement: how many of its lines break depends on how it is formatted."""
     first: dict[tuple[str, int], GraphBreak] = {}
-    for found in row.breaks or ():
+    for found in sorted(row.breaks or (), key=lambda found: (found.file, found.line)):
         first.setdefault((found.file, found.statement_line), found)
     return [
         (KnownBreak(b.file, b.function, b.statement, b.kind, b.cost), b) for b in first.values()
@@ -108,8 +111,7 @@ def editing(file: Path) -> Iterator[Baseline]:
         with contextlib.suppress(OSError):  # some network file systems cannot lock
             fcntl.flock(folder, fcntl.LOCK_EX)
         before = read_baseline(file)
-        models, tests = (dict(before.models), dict(before.tests)) if before else ({}, {})
-        baseline = Baseline(BASELINE_FORMAT, models, tests)
+        baseline = copy.deepcopy(before) or Baseline(BASELINE_FORMAT, {})
         yield baseline
         if baseline != before:
             plain = msgspec.to_builtins(baseline, order="deterministic")

@@ -8,19 +8,27 @@ from functools import cached_property
 from types import FrameType
 from typing import Any
 
+import torch
+
 from crosspath.base.errors import reason_for
 from crosspath.base.notices import notice
-from crosspath.base.records import Gated, StageListener, Traced
-from crosspath.capture.internals.compile_options import CompileOptions
+from crosspath.base.records import Gated, SettingTrial, StageListener, Traced
+from crosspath.base.watch_records import costliest_first, with_cost
+from crosspath.capture.internals.compile_options import CompileOptions, dynamo_set_by
 from crosspath.capture.tracing import Tracing
 from crosspath.models.workload.workload import Inputs
-from crosspath.runtime.requests.tracing import FindBreaks, Gate, OpenTracer
+from crosspath.runtime.requests.tracing import FindBreaks, Gate, OpenTracer, TrySettings
 from crosspath.worker.building import Builder
 from crosspath.worker.effects import find_effects
 from crosspath.worker.handlers import handles
 
+TIMED_CALLS = 3
+
 
 class Tracer(Builder):
+    # As FILE:LINE, once `find_breaks` has run.
+    broken: list[str]
+
     @cached_property
     def options(self) -> CompileOptions:
         return CompileOptions(self.case.compile_options)
@@ -43,15 +51,47 @@ def open_tracer(enter: StageListener, request: OpenTracer) -> Tracer:
 
 @handles
 def find_breaks(tracer: Tracer, request: FindBreaks) -> Traced:
-    found, inputs = Traced(), tracer.workload.inputs.fresh()
+    found, example = Traced(), tracer.workload.inputs
+    first, *later = (example.fresh() for _ in range(1 + TIMED_CALLS))
     with tracer.options.applied(), Tracing(count_ops=True) as tracing:
-        tracer.call(tracer.compile("eager", found), inputs)
-    _record(found, tracing)
-    if found.breaks:
-        sites = {(tracing.files[each.file], each.line): each for each in found.breaks}
-        hits = _count_hits(tracer, set(sites))
-        found.breaks = [replace(each, hits=hits[site] or None) for site, each in sites.items()]
+        compiled = tracer.compile("eager", found)
+        tracer.call(compiled, first)
+        _record(found, tracing)
+        untimed, costs = tracing.meter.take_costs(), []
+        try:
+            for inputs in later if found.breaks else ():
+                tracer.call(compiled, inputs)
+                costs.append(tracing.meter.take_costs())
+        except Exception as error:
+            found.missing["time_ms"] = f"times are missing: a later call raised {reason_for(error)}"
+            costs = []
+    sites = {(tracing.files[each.file], each.line): each for each in found.breaks or ()}
+    hits = _count_hits(tracer, set(sites)) if sites else Counter()
+    found.breaks = costliest_first(
+        replace(
+            with_cost(each, [cost[site] for cost in costs]),
+            ops_outside_graphs=untimed[site].ops,
+            hits=hits[site] or None,
+        )
+        for site, each in sites.items()
+    )
+    tracer.broken = [f"{each.file}:{each.line}" for each in found.breaks]
     return found
+
+
+@handles
+def try_settings(tracer: Tracer, request: TrySettings) -> SettingTrial:
+    found, settings, inputs = Traced(), list(request.settings), tracer.workload.inputs.fresh()
+    torch.compiler.reset()
+    try:
+        with tracer.options.applied(), dynamo_set_by(settings), Tracing(count_ops=True) as tracing:
+            tracer.call(tracer.compile("eager", found), inputs)
+    except Exception as error:
+        return SettingTrial(settings, [], None, failure=reason_for(error))
+    _record(found, tracing)
+    left = [f"{each.file}:{each.line}" for each in found.breaks or ()]
+    removed = [place for place in tracer.broken if place not in left]
+    return SettingTrial(settings, removed, left, found.graphs, found.uncompiled_share)
 
 
 @handles
@@ -67,7 +107,8 @@ def gate(tracer: Tracer, request: Gate) -> Gated:
                 tracer.call(compiled, inputs)
             if workload.calls:
                 found.compiles, found.guards = tracing.graphs, tracing.recompiles
-            if tracer.case.recipe.kind != "live" or not workload.calls:
+                found.recompiles = tracing.explained_recompiles()
+            if tracer.case.recipe.kind not in ("live", "captured") or not workload.calls:
                 tracer.call(compiled, example)
         _record(found, tracing)
         if "kernels" in request.gates:

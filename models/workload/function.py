@@ -32,10 +32,10 @@ class Function(nn.Module):
 
     def __init__(self, function: Callable[..., Any], inputs: Inputs) -> None:
         super().__init__()
-        given = {**dict(enumerate(inputs.args)), **inputs.kwargs}
+        given = [*enumerate(inputs.args), *inputs.kwargs.items()]
         self.training = False
         self.label = getattr(function, "__name__", type(function).__name__)
-        self.bound = _Bound(function, {k: v for k, v in given.items() if isinstance(v, _STATEFUL)})
+        self.bound = _Bound(function, {k: v for k, v in given if isinstance(v, _STATEFUL)})
         held = self._held()
         for name, value, _ in held:
             if isinstance(value, nn.Module | nn.Parameter):

@@ -11,24 +11,24 @@ from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
-from torch import nn
 
 from crosspath.base.cases import Recipe, refuse_unknown_params
 from crosspath.base.errors import CrosspathError, describe
 from crosspath.base.frames import is_model_code
 from crosspath.capture.internals.names import loaded_dynamo_config
+from crosspath.models.workload.function import Function, as_module, free_inputs
 from crosspath.models.workload.tree import map_tensors
-from crosspath.models.workload.user_code import as_inputs, unpack_calls
+from crosspath.models.workload.user_code import as_inputs, is_callable_model, unpack_calls
 from crosspath.models.workload.workload import Workload
 
 
 def live_workload(
     module: Any, args: Any, kwargs: Mapping[str, Any] | None, calls: Any = None
 ) -> Workload:
-    if not isinstance(module, nn.Module):
+    if not is_callable_model(module):
         raise CrosspathError(
-            f"the model is a {type(module).__name__}, not an nn.Module.",
-            "Wrap a function in a module; for a model's name, use crosspath.run.",
+            f"the model is a {type(module).__name__}, not an nn.Module or a function.",
+            "For a model's name, use crosspath.run.",
         )
     inputs = as_inputs(args, kwargs or {})
     if inputs is None:
@@ -37,11 +37,12 @@ def live_workload(
             "Give args as a tuple such as (x,), and kwargs as a dict.",
         )
     if calls is None:
-        return Workload(module, inputs)
+        return Workload(*as_module(module, inputs))
     listed = unpack_calls(calls, type(module).__name__)
     if not listed:
         raise CrosspathError("calls is empty.", "Give a list of args, or of (args, kwargs).")
-    return Workload(module, listed[0], listed)
+    model, first = as_module(module, listed[0])
+    return Workload(model, first, listed if model is module else [*map(free_inputs, listed)])
 
 
 def device_of(workload: Workload) -> str:
@@ -51,7 +52,8 @@ def device_of(workload: Workload) -> str:
 
 @contextlib.contextmanager
 def shipped(workload: Workload, params: Mapping[str, Any]) -> Iterator[Recipe]:
-    name = type(workload.module).__name__
+    module = workload.module
+    name = module.label if isinstance(module, Function) else type(module).__name__
     refuse_unknown_params(params, [], [name])
     detached = copy.copy(workload)
     detached.inputs, detached.calls = map_tensors(
@@ -62,8 +64,8 @@ def shipped(workload: Workload, params: Mapping[str, Any]) -> Iterator[Recipe]:
     opener: Any = tempfile.TemporaryFile if nameless else tempfile.NamedTemporaryFile
     with opener(prefix="crosspath-") as file:
         try:
-            with _by_value_if_not_importable():
-                _Pickler(file).dump((detached, _dynamo_settings()))
+            with by_value_if_not_importable():
+                Pickler(file).dump((detached, dynamo_settings()))
             file.flush()
         except Exception as error:
             raise CrosspathError(
@@ -75,7 +77,7 @@ def shipped(workload: Workload, params: Mapping[str, Any]) -> Iterator[Recipe]:
         yield Recipe(name, "live", source, import_path=tuple(sys.path))
 
 
-class _Pickler(cloudpickle.Pickler):
+class Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         # cloudpickle would drop the file's name, which reports need to point at a line.
         if isinstance(value, CodeType):
@@ -83,7 +85,7 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def _dynamo_settings() -> dict[str, Any]:
+def dynamo_settings() -> dict[str, Any]:
     """Dynamo's switches and limits as the caller has set them, for the workers to follow."""
     config = loaded_dynamo_config()
     settings = config.get_config_copy() if config else {}
@@ -92,7 +94,7 @@ def _dynamo_settings() -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _by_value_if_not_importable() -> Iterator[None]:
+def by_value_if_not_importable() -> Iterator[None]:
     """A file that was loaded by its path, as pytest can load tests, has no name to import."""
     already = cloudpickle.list_registry_pickle_by_value()
     strays = [

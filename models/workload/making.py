@@ -18,7 +18,8 @@ from crosspath.base.cases import Recipe
 from crosspath.base.errors import CrosspathError, describe, first_line
 from crosspath.base.notices import Notice, notice
 from crosspath.capture.internals.names import loaded_dynamo_config
-from crosspath.models.workload import own_inputs, user_code
+from crosspath.models.workload import captured, own_inputs, user_code
+from crosspath.models.workload.function import Function, free_inputs
 from crosspath.models.workload.training import mark_inputs, start_training
 from crosspath.models.workload.workload import Inputs, Workload
 
@@ -42,6 +43,7 @@ class Maker:
         self.recipe, self.seed = recipe, seed
         self.params = recipe.params
         self._source: Any = None
+        self._is_function = False
         self._hf: HuggingFaceModel | None = None
         # What a row should say about where the last workload's weights and inputs came from.
         self.notices: list[Notice] = []
@@ -70,12 +72,20 @@ class Maker:
         with torch.device("meta") if on_meta else contextlib.nullcontext():
             if recipe.kind == "live":
                 workload = self._unpickle()
+            elif recipe.kind == "captured":
+                module, settings, inputs = captured.load_model(recipe)
+                workload = Workload(module, inputs)
+                _follow(settings)
             elif recipe.kind == "pt2":
                 workload = _load_exported(recipe, device)
             elif recipe.kind == "hf":
                 workload = self._load_hf(overrides or {}, from_snapshot_of is None, given)
             else:
                 workload = Workload(*self.build(overrides or {}))
+        if isinstance(workload.module, Function):
+            self._is_function = True
+            with self._blamed_on("its first step"):
+                workload.module.start(workload.inputs)
         if given:
             self.notices.append(own_inputs.install(workload, given, recipe))
         workload.tokens = self._count_tokens(workload.inputs)
@@ -121,11 +131,14 @@ class Maker:
 
     def listed_calls(self) -> list[Inputs]:
         """What the `calls()` beside the user's function returns, if there is one."""
+        if self.recipe.kind == "captured":
+            return captured.load_calls(self.recipe)
         calls = getattr(self._source, "calls", None)
         if not callable(calls):
             return []
         with self._blamed_on("calls()"):
-            return user_code.unpack_calls(calls(), self.recipe.name)
+            listed = user_code.unpack_calls(calls(), self.recipe.name)
+        return [*map(free_inputs, listed)] if self._is_function else listed
 
     def declared_sharding(self, module: nn.Module) -> Any:
         """What the `sharding()` beside the user's function returns, if there is one."""
@@ -163,9 +176,7 @@ class Maker:
                 f"{self.recipe.name} could not be rebuilt in a worker process: {describe(error)}",
                 "Put a build() function in a file, and pass that file to crosspath.run.",
             ) from error
-        if config := loaded_dynamo_config():
-            for name, value in dynamo_settings.items():
-                setattr(config, name, value)
+        _follow(dynamo_settings)
         return workload
 
     @contextlib.contextmanager
@@ -181,6 +192,12 @@ class Maker:
                 f"{self.recipe.name}: {action} raised {describe(error)}",
                 "Fix that and run again; --traceback shows the whole stack.",
             ) from error
+
+
+def _follow(dynamo_settings: Mapping[str, Any]) -> None:
+    if config := loaded_dynamo_config():
+        for name in dynamo_settings.keys() & config.get_config_copy().keys():
+            setattr(config, name, dynamo_settings[name])
 
 
 def _load_exported(recipe: Recipe, device: str) -> Workload:

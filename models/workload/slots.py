@@ -28,6 +28,15 @@ def read_slot(module: nn.Module, name: str) -> Any:
 
 
 def write_slot(module: nn.Module, name: str, value: Any) -> None:
+    # A function holds its tensors in closures and optimisers too.
+    follow = getattr(type(module), "slot_replaced", None)
+    old = read_slot(module, name) if follow else None
+    _write(module, name, value)
+    if follow:
+        follow(module, name, old, value)
+
+
+def _write(module: nn.Module, name: str, value: Any) -> None:
     prefix, _, attribute = name.rpartition(".")
     owner = module.get_submodule(prefix)
     # setattr would refuse a traced tensor as a parameter, and register a stray Parameter.

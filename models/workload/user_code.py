@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from crosspath.base.cases import Recipe, refuse_unknown_params
 from crosspath.base.errors import CrosspathError, suggest
+from crosspath.models.workload.function import as_module
 from crosspath.models.workload.workload import Inputs
 
 _CONTRACT = "it must return (module, args) or (module, args, kwargs)"
@@ -78,12 +79,17 @@ def _keys(function: Callable[..., Any], recipe: Recipe) -> list[str]:
 def unpack_built(built: Any, recipe: Recipe) -> tuple[nn.Module, Inputs]:
     if isinstance(built, tuple | list) and len(built) in (2, 3):
         module, args, kwargs = built[0], built[1], built[2] if len(built) == 3 else {}
-        if isinstance(module, nn.Module) and (inputs := as_inputs(args, kwargs)):
-            return module, inputs
+        if is_callable_model(module) and (inputs := as_inputs(args, kwargs)):
+            return as_module(module, inputs)
     raise CrosspathError(
         f"{recipe.name}: {recipe.function}() returned {_shape_of(built)}, but {_CONTRACT}.",
-        "The module is an nn.Module, args a tuple such as (x,), and kwargs a dict.",
+        "The module is an nn.Module or a function, args a tuple such as (x,), and kwargs a dict.",
     )
+
+
+def is_callable_model(model: Any) -> bool:
+    """A class is callable too, but is surely a module that was not made."""
+    return callable(model) and not inspect.isclass(model)
 
 
 def as_inputs(args: Any, kwargs: Any) -> Inputs | None:

@@ -177,6 +177,8 @@ def to_outcome(observed: Iterator[tuple[str, Any]] | list[tuple[str, Any]]) -> O
 
 
 def positional_names(module: nn.Module) -> list[str]:
+    if names := getattr(type(module), "argument_names", None):  # a function's
+        return names(module)
     try:
         parameters = inspect.signature(module.forward).parameters.values()
     except (TypeError, ValueError):

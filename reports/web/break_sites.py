@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from crosspath.base.kernel_records import SourceLine
-from crosspath.base.records import GraphBreak
+from crosspath.base.records import GraphBreak, SettingTrial
 from crosspath.reports import breaks_page
 
 _NEARBY = 4
@@ -24,17 +24,23 @@ class Excerpt:
     lines: Sequence[NumberedLine]
 
 
-def excerpts(breaks: Iterable[GraphBreak], known: Mapping[str, SourceLine]) -> list[Excerpt]:
+def excerpts(
+    breaks: Iterable[GraphBreak],
+    known: Mapping[str, SourceLine],
+    tried: Sequence[SettingTrial] = (),
+) -> list[Excerpt]:
     by_function: dict[tuple[str, str], list[GraphBreak]] = {}
     for found in breaks:
         by_function.setdefault((found.file, found.function), []).append(found)
     return [
-        Excerpt(f"{file}, in {function}", _lines(held, known))
+        Excerpt(f"{file}, in {function}", _lines(held, known, tried))
         for (file, function), held in by_function.items()
     ]
 
 
-def _lines(breaks: Sequence[GraphBreak], known: Mapping[str, SourceLine]) -> list[NumberedLine]:
+def _lines(
+    breaks: Sequence[GraphBreak], known: Mapping[str, SourceLine], tried: Sequence[SettingTrial]
+) -> list[NumberedLine]:
     texts = {
         number: line.text
         for found in breaks
@@ -46,7 +52,12 @@ def _lines(breaks: Sequence[GraphBreak], known: Mapping[str, SourceLine]) -> lis
         NumberedLine(
             number,
             texts[number],
-            [said for b in breaks if b.line == number for said in breaks_page.explanation(b)],
+            [
+                said
+                for b in breaks
+                if b.line == number
+                for said in breaks_page.explanation(b, tried)
+            ],
         )
         for number in sorted(texts)
     ]

@@ -21,7 +21,7 @@ from crosspath.reports import (
 from crosspath.reports import kernel_words as words
 from crosspath.reports.document import Bullets, Folded, Paragraph
 from crosspath.reports.pages import PAGES
-from crosspath.reports.web import break_sites, charts, summaries
+from crosspath.reports.web import break_sites, charts, summaries, timeline
 from crosspath.reports.web.fusion import fusion_map
 from crosspath.reports.web.layout import Answers, Panel, Section, Verdict, Workload
 
@@ -52,6 +52,7 @@ class Contents:
             for key, title, panels in (
                 ("verdict", "Verdict", self._verdicts()),
                 ("diff", "Changes", self._whole("diff")),
+                ("timeline", "Timeline", timeline.panels(self.runs)),
                 *(
                     (name, name.capitalize(), self._whole(name))
                     for name in PAGES
@@ -154,10 +155,17 @@ class Contents:
                 for place, line in row.source_lines.items()
             }
             row = next((row for row in workload.rows if row.breaks is not None), workload.rows[0])
-            sites = break_sites.excerpts(row.breaks or (), known)
+            sites = break_sites.excerpts(
+                row.breaks or (), known, getattr(row, "settings_tried", ())
+            )
             if not isinstance(row, RunResult):
                 remarks = figures.remarks([row], {row.path: row.warnings + row.notes})
-                yield workload.panel(Paragraph(breaks_page.summary(row)), *sites, remarks)
+                yield workload.panel(
+                    Paragraph(breaks_page.summary(row)),
+                    *sites,
+                    *breaks_page.afterword(row),
+                    remarks,
+                )
             elif row.breaks is not None:
                 counts = (plural(len(row.breaks), "break"), plural(row.graphs or 0, "graph"))
                 yield workload.panel(Paragraph(f"{' and '.join(counts)}, on {row.path}."), *sites)

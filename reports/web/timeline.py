@@ -63,7 +63,9 @@ def _timeline(row: WatchResult, lasted: float) -> Timeline:
     ]
     used = set(map(_sort, row.timeline))
     legend = {sort: series for sort, series in _SORTS.items() if sort in used}
-    return Timeline(f"Compiles from the start, at the left, to {figures.seconds(end)}", lanes, legend)
+    return Timeline(
+        f"Compiles from the start, at the left, to {figures.seconds(end)}", lanes, legend
+    )
 
 
 def _sort(stall: Compile) -> str:

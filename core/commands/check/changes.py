@@ -48,7 +48,14 @@ def _uncompiled_changes(
     row: CheckResult, known: Entry, now: Entry, reported: list[Change]
 ) -> Iterator[Change]:
     for function in set(now.at_recompile_limit) - set(known.at_recompile_limit):
-        yield Change("uncompiled", True, f"{function} now hits the recompile limit")
+        hit = next((r for r in row.recompiles if r.hit_limit and r.function == function), None)
+        message = f"{function} now hits the recompile limit"
+        if hit:
+            yield Change(
+                "uncompiled", True, f"{message}: {hit.cause}. {hit.fix}", hit.file, hit.line
+            )
+        else:
+            yield Change("uncompiled", True, message)
     if reported:  # whatever else went uncompiled follows from those
         return
     if now.nothing_compiled and not known.nothing_compiled:
@@ -66,7 +73,8 @@ def _uncompiled_changes(
 def _count_changes(
     row: CheckResult, known: Entry, now: Entry, update_with: str
 ) -> Iterator[Change]:
-    figures = {"compiles": "compiles over its calls", "kernels": "kernels", "exports": "export"}
+    compiles = "compiles" if now.mode == "program" else "compiles over its calls"
+    figures = {"compiles": compiles, "kernels": "kernels", "exports": "export"}
     for name, words in figures.items():
         before, after = getattr(known, name), getattr(now, name)
         if after is None and name == "compiles" and before is not None:
@@ -82,6 +90,8 @@ def _count_changes(
         else:
             message = f"{after} {words}, {'up' if after > before else 'down'} from {before}"
             if name == "compiles" and after > before and row.guards:
+                causes = list(dict.fromkeys(again.cause for again in row.recompiles))
+                message += f", because {'; '.join(causes[:3])}" if causes else ""
                 message += f"; guards that failed: {'; '.join(row.guards[:3])}"
             # Code that Dynamo used to skip cannot be compiled without more graphs.
             excused = name == "compiles" and _skipping_breaks(now) < _skipping_breaks(known)

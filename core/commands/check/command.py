@@ -144,7 +144,7 @@ def _key(job: Job[CheckResult], root: Path) -> str:
     """The same for a model however it was spelled, and from whichever folder."""
     recipe, row, settings = job.case.recipe, job.row, job.session.settings
     name = recipe.name
-    if recipe.kind in ("file", "pt2"):
+    if recipe.kind in ("file", "pt2", "captured"):
         name = os.path.relpath(Path(recipe.source).resolve(), root.resolve())
         name += "" if recipe.function == "build" else f":{recipe.function}"
     device = row.device.partition(":")[0]

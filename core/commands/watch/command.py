@@ -30,6 +30,7 @@ from crosspath.runtime.program import Ending, Program, check_command
 from crosspath.storage.baseline import read_baseline
 from crosspath.storage.runs import RunFolder
 
+_COMMAND = Flag("The program, after --.", "COMMAND", list[str], "", lambda given, _: given or [])
 _COST = "Time the ops that each break leaves outside graphs, in a few early calls."
 
 
@@ -48,7 +49,7 @@ def _exit_status(run: Run) -> int:
     program_status=_exit_status,
 )
 def watch(
-    command: Annotated[Any, Flag("The program, after --.", "-- COMMAND…", list[str], "")] = None,
+    command: Annotated[Any, _COMMAND] = None,
     *,
     stop_after: Annotated[
         float | None, Flag("End the program after this long.", "SECONDS", float)
@@ -102,7 +103,11 @@ class _Watching:
     ) -> None:
         self._name, self._root, self._cost = name, root, cost
         self._capture, self._gate = capture, gate
-        self._about = {"cost": cost, "capture": capture and str(capture), "stopped": False}
+        self._about: dict[str, Any] = {
+            "cost": cost,
+            "capture": capture and str(capture),
+            "stopped": False,
+        }
         environment = {
             "started": datetime.now(UTC).isoformat(timespec="seconds"),
             "versions": {},
@@ -142,7 +147,7 @@ class _Watching:
 
     def _guest(self) -> dict[str, Any]:
         capture = self._capture and str(self._capture.absolute())
-        given = {"root": str(self._root), "cost": self._cost, "capture": capture}
+        given: dict[str, Any] = {"root": str(self._root), "cost": self._cost, "capture": capture}
         self._about["started_at"] = given["started"] = time.time()
         return given
 

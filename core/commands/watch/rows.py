@@ -41,7 +41,7 @@ def _row(name: str, process: Process | None, log: Sequence[Event], cost: bool) -
     breaks = {(b.file, b.line): b for event in log if (b := event.graph_break)}
     row.breaks = costliest_first(breaks.values())
     row.timeline = list({c.start_s: c for event in log if (c := event.compile)}.values())
-    row.captured = list({c.folder: c for event in log if (c := event.captured)}.values())
+    row.captured = list({m.folder: m for event in log if (m := event.captured)}.values())
     row.recompiles = [event.recompile for event in log if event.recompile]
     row.skipped = list(dict.fromkeys(event.skipped for event in log if event.skipped))
     row.cudagraph_skips = [event.cudagraph_skip for event in log if event.cudagraph_skip]

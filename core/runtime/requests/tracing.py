@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from crosspath.base.records import Gated, Traced
+from crosspath.base.records import Gated, SettingTrial, Traced
 from crosspath.runtime.protocol import Open, Request
 
 
@@ -12,6 +12,12 @@ class OpenTracer(Open, frozen=True):
 
 class FindBreaks(Request[Traced], frozen=True):
     pass
+
+
+class TrySettings(Request[SettingTrial], frozen=True):
+    """After `FindBreaks`, and with statements that it gave."""
+
+    settings: tuple[str, ...]
 
 
 class Gate(Request[Gated], frozen=True):
