@@ -74,6 +74,7 @@ KINDS = (
         f"import logging; {_CONFIG}.ignore_logger_methods.update("
         "getattr(logging.Logger, name) for name in ('debug', 'info', 'warning'))",
     ),
+    Kind("print-or-log", r"\A.*reorder a debugging function", _PRINT_FIX),
     Kind(
         "recurrent-module",
         r"\A.*(RNN|GRU|LSTM)|allow_rnn",

@@ -1,6 +1,7 @@
 """`watch --capture`: saves a program's models as they are first called, and some of their calls."""
 
 import itertools
+import os
 import re
 import shutil
 import weakref
@@ -29,6 +30,7 @@ MOST_CALLS_SEEN, MOST_CALL_BYTES = 1000, 256 * 10**6
 class _Model:
     record: Captured
     training: bool
+    pid: int = field(default_factory=os.getpid)
     calls_seen: int = 0
     call_bytes: int = 0
     shapes: list[list[str]] = field(default_factory=list)
@@ -37,6 +39,7 @@ class _Model:
     def is_full(self) -> bool:
         return (
             self.record.failure is not None
+            or self.pid != os.getpid()  # after a fork, its files are the parent's to write
             or self.record.calls >= MOST_CALLS
             or self.calls_seen >= MOST_CALLS_SEEN
             or self.call_bytes >= MOST_CALL_BYTES

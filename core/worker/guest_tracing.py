@@ -1,6 +1,7 @@
 """Turns a watched program's compiles into events. Nothing here runs in a steady step."""
 
 import contextlib
+import os
 import threading
 import time
 from collections import Counter, defaultdict
@@ -31,6 +32,7 @@ class ProgramTracing(Tracing):
         self._started, self._tell, self._report = started, tell, guarded(self._tell_of)
         super().__init__(root, count_ops=cost)
         self._told: dict[Place, GraphBreak] = {}
+        os.register_at_fork(after_in_child=self._told.clear)  # a child has a log of its own
         self._function_of: dict[str, str] = {}
         self._deferred = (0.0, 0, 0)
         self._cudagraph_skips: set[str] = set()

@@ -196,8 +196,9 @@ class Maker:
 
 def _follow(dynamo_settings: Mapping[str, Any]) -> None:
     if config := loaded_dynamo_config():
-        for name in dynamo_settings.keys() & config.get_config_copy().keys():
-            setattr(config, name, dynamo_settings[name])
+        for name, value in config.get_config_copy().items():
+            if dynamo_settings.get(name, value) != value:
+                setattr(config, name, dynamo_settings[name])
 
 
 def _load_exported(recipe: Recipe, device: str) -> Workload:
