@@ -63,7 +63,7 @@ KINDS = (
     ),
     Kind(
         "print-or-log",
-        r"_warnings\.warn|`warn`",
+        r"builtin `_warnings\.warn|`warn`",
         _PRINT_FIX,
         f"import warnings; {_CONFIG}.reorderable_logging_functions.add(warnings.warn)",
     ),
@@ -138,12 +138,11 @@ def classify(stop: Stop) -> Kind:
     return _OTHER
 
 
-def fix_from_outside(kind: Kind, library: str, function: str) -> str:
+def fix_from_outside(kind: Kind, library: str) -> str:
     """For a line that the user cannot edit."""
     if kind is _OPTIMISER:
         return kind.fix
     return (
-        f"It lies inside {library}, so work around it: in place of the whole, compile the "
-        f"submodules before, after and below {function}, each with its .compile(). The line then "
-        "runs in eager, between their graphs."
+        f"It lies inside {library}. From outside, call .compile() on the submodules around it, in "
+        "place of compiling the whole; the code between them then runs in eager."
     )

@@ -75,7 +75,7 @@ class Tracing(contextlib.ExitStack):
             frame = _blamed_frame(stop)
             place, kind = (frame.filename, frame.lineno or 0), break_kinds.classify(stop).name
             kinds = self._stops[place]
-            kinds[kind] = max(kinds.get(kind, stop), stop, key=_severity)
+            kinds[kind] = max(stop, kinds.get(kind, stop), key=_severity)
             places.append(place)
             if self._counts_ops:
                 self.meter.blame(place, stop, attempt.code)
@@ -154,6 +154,11 @@ class Tracing(contextlib.ExitStack):
             f"{first.file}:{first.line} ({first.kind}) made Dynamo skip {first.costs_function}"
         )
 
+    def origins(self) -> set[Place]:
+        """The innermost line of each break, which may be torch's own."""
+        last = (stop.stack[-1] for kinds in self._stops.values() for stop in kinds.values())
+        return {(frame.filename, frame.lineno or 0) for frame in last}
+
     def break_at(self, place: Place) -> GraphBreak:
         stops = list(self._stops[place].values())
         # The first cause is the one to fix; Dynamo may stumble over others as it gives up.
@@ -161,7 +166,7 @@ class Tracing(contextlib.ExitStack):
         frame = _blamed_frame(stop)
         top = next((f for f in worst.stack if is_model_code(f.filename)), frame)
         site = site_at(*place, _unresumed(frame.name))
-        first, *others = (self._cause(each, site.function) for each in stops)
+        first, *others = map(self._cause, stops)
         file, library = short_path(place[0], self._root), _library(stop)
         self.files[file] = place[0]
         is_stuck = worst.cost != "resumed" and not library
@@ -187,11 +192,9 @@ class Tracing(contextlib.ExitStack):
             also=tuple(others),
         )
 
-    def _cause(self, stop: Stop, function: str) -> Cause:
+    def _cause(self, stop: Stop) -> Cause:
         kind, library, last = break_kinds.classify(stop), _library(stop), stop.stack[-1]
-        if library and not library_of(_blamed_frame(stop).filename):
-            function = site_at(last.filename, last.lineno or 0, _unresumed(last.name)).function
-        fix = break_kinds.fix_from_outside(kind, library, function) if library else kind.fix
+        fix = break_kinds.fix_from_outside(kind, library) if library else kind.fix
         origin = f"{short_path(last.filename, self._root)}:{last.lineno}"
         return Cause(kind.name, first_line(stop.text), fix, origin, kind.setting)
 

@@ -8,7 +8,7 @@ from crosspath.reports import figures
 from crosspath.reports.document import Block, Heading, Paragraph, Table
 from crosspath.reports.figures import COSTS
 
-_MOST_NAMED = 4
+_MOST_NAMED = 3
 
 
 def page(run: Run) -> list[Block]:
@@ -40,7 +40,7 @@ def afterword(row: BreaksResult) -> list[Block]:
         Paragraph(f"{figures.capitalised(why)}.") for why in [row.missing.get("time_ms")] if why
     ]
     for trial in row.settings_tried:
-        blocks.append(Table(("tried", "; ".join(trial.settings)), [["left", _left(trial)]], "lw"))
+        blocks.append(_trial(trial))
     return blocks
 
 
@@ -122,6 +122,15 @@ def _setting(setting: str | None, found: GraphBreak, tried: Sequence[SettingTria
         return f" `{setting}` was tried, and does not remove it."
     others = ", with the other settings below" * (len(working[0].settings) > 1)
     return f" Or `{setting}`, which removed it when tried{others}."
+
+
+def _trial(trial: SettingTrial) -> Table:
+    title = "a setting" if len(trial.settings) == 1 else "the settings together"
+    lines = [["with", statement] for statement in trial.settings]
+    if not trial.settings:
+        title = "compiling the submodules around the breaks, in place of the whole"
+        lines = [["with", f"for name in {trial.submodules}: model.get_submodule(name).compile()"]]
+    return Table(("tried", title), [*lines, ["left", _left(trial)]], "lw")
 
 
 def _left(trial: SettingTrial) -> str:

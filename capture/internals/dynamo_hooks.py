@@ -38,8 +38,11 @@ class Stop:
     cost: BreakCost
     # The functions that were running in eager when this one was entered, outermost first.
     callers: list[traceback.FrameSummary]
-    # Its type in torch's registry of breaks.
-    label: str = ""
+
+    @property
+    def label(self) -> str:
+        """Its type in torch's registry of breaks."""
+        return self.text.partition("\n")[0].strip()
 
 
 @dataclass
@@ -156,8 +159,7 @@ def _stop(error: Any, code: CodeType, cost: BreakCost) -> Stop:
         cause = cause.__cause__
     stack = getattr(cause, "real_stack", None) or getattr(error, "real_stack", None)
     start = traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)
-    label = getattr(cause, "gb_type", None) or first_line(cause)
-    return Stop(list(stack or [start]), str(cause), cost, _callers(), label)
+    return Stop(list(stack or [start]), str(cause), cost, _callers())
 
 
 def _callers() -> list[traceback.FrameSummary]:

@@ -141,6 +141,8 @@ class SettingTrial:
     graphs: int | None = None
     uncompiled_share: float | None = None
     failure: str | None = None
+    # In place of a setting: these were compiled, and not the whole model.
+    submodules: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

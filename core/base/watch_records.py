@@ -8,7 +8,7 @@ from typing import NamedTuple
 from crosspath.base.records import CHEAPEST_FIRST, CheckResult, GraphBreak, Recompile
 
 # Below this, the order of two times is noise.
-_SHORTEST_RANKED_MS = 0.2
+_SHORTEST_RANKED_MS = 0.05
 
 
 class Cost(NamedTuple):

@@ -15,7 +15,7 @@ from crosspath.reports import breaks_page
 from crosspath.reports.pages import Page
 from crosspath.runtime.protocol import Failure
 from crosspath.runtime.requests.building import Build
-from crosspath.runtime.requests.tracing import FindBreaks, OpenTracer, TrySettings
+from crosspath.runtime.requests.tracing import FindBreaks, OpenTracer, TrySettings, TrySubmodules
 
 _DYNAMO = PathInfo(
     "dynamo", "", "traces, and compiles no kernel", "dynamo", takes_compile_options=True
@@ -26,7 +26,7 @@ _DYNAMO = PathInfo(
 def breaks(
     models: Models,
     *,
-    no_retrace: Annotated[bool, Flag("Do not try the settings that may remove a break.")] = False,
+    no_retrace: Annotated[bool, Flag("Do not try the fixes that need no edit.")] = False,
     **options: Any,
 ) -> Run:
     """Where does torch.compile break the graph, and why?
@@ -39,23 +39,28 @@ def breaks(
     def find(job: Job[BreaksResult]) -> None:
         fill(job.row, job.ask(FindBreaks()))
         if not no_retrace:
-            _try_settings(job)
+            _try_fixes(job)
 
     with open_session("breaks", settings) as session:
         trace(session, recipes, BreaksResult, find)
     return session.run
 
 
-def _try_settings(job: Job[BreaksResult]) -> None:
-    """Each alone, and then all together, since one line can need two."""
-    causes = [cause for found in job.row.breaks or () for cause in (found, *found.also)]
-    settings = tuple(dict.fromkeys(cause.setting for cause in causes if cause.setting))  # type: ignore[attr-defined]
-    for chosen in dict.fromkeys(filter(None, [*zip(settings), settings])):
-        job.show("trying a setting")
+def _try_fixes(job: Job[BreaksResult]) -> None:
+    """Each setting alone, and then all together, since one line can need two."""
+    found = job.row.breaks or []
+    advised = [each.setting for each in found] + [c.setting for each in found for c in each.also]
+    settings = tuple(dict.fromkeys(filter(None, advised)))
+    choices = dict.fromkeys(filter(None, [*zip(settings), settings]))
+    requests: list[Any] = [*map(TrySettings, choices)]
+    requests += [TrySubmodules()] * any(b.library and b.kind != "optimiser" for b in found)
+    for request in requests:
+        job.show("trying a fix")
         try:
-            job.row.settings_tried.append(job.ask(TrySettings(chosen)))
+            job.row.settings_tried += filter(None, [job.ask(request)])
         except Failure as failure:  # the worker is gone, but the breaks are known
-            job.row.settings_tried.append(SettingTrial([*chosen], [], None, failure=failure.reason))
+            tried = list(getattr(request, "settings", ()))
+            job.row.settings_tried.append(SettingTrial(tried, [], None, failure=failure.reason))
             return
 
 

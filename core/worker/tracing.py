@@ -1,14 +1,16 @@
 """One row of `breaks` or `check`."""
 
 import sys
+import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from types import FrameType
 from typing import Any
 
 import torch
+from torch import nn
 
 from crosspath.base.errors import reason_for
 from crosspath.base.notices import notice
@@ -17,7 +19,7 @@ from crosspath.base.watch_records import costliest_first, with_cost
 from crosspath.capture.internals.compile_options import CompileOptions, dynamo_set_by
 from crosspath.capture.tracing import Tracing
 from crosspath.models.workload.workload import Inputs
-from crosspath.runtime.requests.tracing import FindBreaks, Gate, OpenTracer, TrySettings
+from crosspath.runtime.requests.tracing import FindBreaks, Gate, OpenTracer, TrySettings, TrySubmodules
 from crosspath.worker.building import Builder
 from crosspath.worker.effects import find_effects
 from crosspath.worker.handlers import handles
@@ -28,6 +30,8 @@ TIMED_CALLS = 3
 class Tracer(Builder):
     # As FILE:LINE, once `find_breaks` has run.
     broken: list[str]
+    # The modules whose calls reach a break.
+    breaking: set[nn.Module]
 
     @cached_property
     def options(self) -> CompileOptions:
@@ -66,7 +70,7 @@ def find_breaks(tracer: Tracer, request: FindBreaks) -> Traced:
             found.missing["time_ms"] = f"times are missing: a later call raised {reason_for(error)}"
             costs = []
     sites = {(tracing.files[each.file], each.line): each for each in found.breaks or ()}
-    hits = _count_hits(tracer, set(sites)) if sites else Counter()
+    hits = _count_hits(tracer, {*sites, *tracing.origins()}) if sites else Counter()
     found.breaks = costliest_first(
         replace(
             with_cost(each, [cost[site] for cost in costs]),
@@ -81,17 +85,59 @@ def find_breaks(tracer: Tracer, request: FindBreaks) -> Traced:
 
 @handles
 def try_settings(tracer: Tracer, request: TrySettings) -> SettingTrial:
-    found, settings, inputs = Traced(), list(request.settings), tracer.workload.inputs.fresh()
+    trial = SettingTrial(list(request.settings), [], None)
+    return _retrace(tracer, trial, lambda: tracer.options.compile(tracer.workload.module, "eager"))
+
+
+@handles
+def try_submodules(tracer: Tracer, request: TrySubmodules) -> SettingTrial | None:
+    model = tracer.workload.module
+    whole = dict(_unbroken(model, "", tracer.breaking)) if model in tracer.breaking else {}
+
+    def compile_them() -> nn.Module:
+        for module in whole.values():
+            module.compile(backend="eager", **tracer.options.keywords)
+        return model
+
+    trial = SettingTrial([], [], None, submodules=list(whole))
+    return _retrace(tracer, trial, compile_them) if whole else None
+
+
+def _unbroken(
+    module: nn.Module, prefix: str, breaking: set[nn.Module]
+) -> Iterator[tuple[str, nn.Module]]:
+    """The largest submodules that have weights and reach no break."""
+    for name, child in module.named_children():
+        is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
+        if is_container or not breaking.isdisjoint(child.modules()):
+            yield from _unbroken(child, f"{prefix}{name}.", breaking)
+        elif next(child.parameters(), None) is not None:
+            yield prefix + name, child
+
+
+def _retrace(
+    tracer: Tracer, trial: SettingTrial, compiled: Callable[[], Callable[..., Any]]
+) -> SettingTrial:
+    found, inputs = Traced(), tracer.workload.inputs.fresh()
     torch.compiler.reset()
     try:
-        with tracer.options.applied(), dynamo_set_by(settings), Tracing(count_ops=True) as tracing:
-            tracer.call(tracer.compile("eager", found), inputs)
+        with (
+            tracer.options.applied(),
+            dynamo_set_by(trial.settings),
+            Tracing(count_ops=True) as tracing,
+        ):
+            tracer.call(compiled(), inputs)
     except Exception as error:
-        return SettingTrial(settings, [], None, failure=reason_for(error))
+        return replace(trial, failure=reason_for(error))
     _record(found, tracing)
     left = [f"{each.file}:{each.line}" for each in found.breaks or ()]
-    removed = [place for place in tracer.broken if place not in left]
-    return SettingTrial(settings, removed, left, found.graphs, found.uncompiled_share)
+    return replace(
+        trial,
+        removed=[place for place in tracer.broken if place not in left],
+        breaks_left=left,
+        graphs=found.graphs,
+        uncompiled_share=found.uncompiled_share,
+    )
 
 
 @handles
@@ -127,10 +173,13 @@ def _count_hits(tracer: Tracer, sites: set[tuple[str, int]]) -> Counter[tuple[st
     files = {file for file, _ in sites}
     # A statement over several lines comes back to a line, each time at another instruction.
     arrivals = Counter[tuple[str, int, int]]()
+    tracer.breaking = set()
 
     def trace(frame: FrameType, event: str, _: Any) -> Any:
         if event == "line" and (site := (frame.f_code.co_filename, frame.f_lineno)) in sites:
             arrivals[*site, frame.f_lasti] += 1
+            callers = (caller.f_locals.get("self") for caller, _ in traceback.walk_stack(frame))
+            tracer.breaking.update(each for each in callers if isinstance(each, nn.Module))
         return trace if frame.f_code.co_filename in files else None
 
     sys.settrace(trace)

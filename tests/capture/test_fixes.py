@@ -125,7 +125,7 @@ def test_a_construct_from_torchs_registry_goes_when_its_result_is_passed_in():
 
 def test_no_break_in_torchs_registry_is_other():
     frame = next(iter(traced(checks).attempts)).stops[0].stack
-    kinds = [break_kinds.classify(Stop(frame, name, "resumed", [], name)) for name in registry()]
+    kinds = [break_kinds.classify(Stop(frame, name, "resumed", [])) for name in registry()]
     assert len(kinds) > 300 and "other" not in {kind.name for kind in kinds}
 
 

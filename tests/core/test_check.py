@@ -219,3 +219,29 @@ def test_a_training_gate_passes_on_unchanged_code_and_on_a_baseline_that_names_g
     file.write_text(json.dumps(stored))
     (row,) = crosspath.check("net.py", train=True).results
     assert row.passed and not row.changes
+
+
+def test_breaks_tries_the_fixes_that_need_no_edit_and_ranks_by_cost(project):
+    source = """
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+            self.encoder = nn.TransformerEncoder(layer, 1)
+
+        def forward(self, x, mask):
+            x = self.encoder(x + 1, mask=mask)
+            return x.sin() * x.sum().item()
+
+    def build():
+        return Net(), (torch.ones(2, 4, 8), nn.Transformer.generate_square_subsequent_mask(4))
+    """
+    project.write("net.py", source)
+    run = crosspath.breaks("net.py", device="cpu", progress=False)
+    (row,) = run.results
+    inside, scalar = row.breaks
+    assert inside.library == "torch" and inside.ops_outside_graphs > scalar.ops_outside_graphs == 1
+    setting, around = row.settings_tried
+    assert setting.removed == [f"net.py:{scalar.line}"] and len(setting.breaks_left) == 1
+    assert (around.submodules, around.breaks_left) == (["encoder.layers.0"], [])
+    assert "which removed it when tried" in " ".join(str(run).split())

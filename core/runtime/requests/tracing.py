@@ -20,6 +20,10 @@ class TrySettings(Request[SettingTrial], frozen=True):
     settings: tuple[str, ...]
 
 
+class TrySubmodules(Request[SettingTrial | None], frozen=True):
+    """After `FindBreaks`, and last, since it leaves them compiled. None if all of them break."""
+
+
 class Gate(Request[Gated], frozen=True):
     # Files are named from here.
     root: Path
