@@ -31,7 +31,7 @@ def page(run: Run) -> list[Block]:
 
 def _fault(row: ReduceResult, folder: str | None) -> list[Block]:
     def or_why(figure: str, text: object) -> list[str]:
-        return [figure, str(text or f"not found: {row.missing.get(figure, 'it was stopped')}")]
+        return [figure, str(text or f"none: {row.missing.get(figure, 'it was stopped')}")]
 
     found = row.location
     place = found and (f"{found.file}:{found.line}" if found.file else "no line of the model's")

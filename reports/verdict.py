@@ -72,12 +72,9 @@ def correctness(rows: Sequence[RunResult]) -> str:
             else f"{listing([r.path for r in right])} {'are' if right[1:] else 'is'}"
         )
         said.append(f"{who} right on {inputs}.")
-    else:
-        said.append(
-            "No path is right."
-            if any(r.status == "wrong" for r in rows)
-            else "No path was found right."
-        )
+    elif any(row.is_eager for row in rows):
+        is_wrong = all(row.status == "wrong" for row in rows)
+        said.append("No path is right." if is_wrong else "No path was found right.")
     by_finding: dict[str, list[str]] = {}
     for row in (row for row in rows if row.status == "ok" and row.findings):
         first, more = row.findings[0], len(row.findings) - 1

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from crosspath.base.errors import Unsupported, raised_at, reason_for
@@ -58,6 +59,7 @@ class Reduction:
         )
         self.expected = self.reload()
         workload = loaded.workload
+        torch.manual_seed(0)  # as before each later run, so that random ops draw alike
         whole = record(
             workload, workload.inputs.fresh(), loaded.target, self.divergence.saw_in_eager
         )
@@ -70,6 +72,7 @@ class Reduction:
         self.smallest: Program | None = None
         # What was wrong with it, if this worker saw that.
         self.checks: list[OutputCheck] = []
+        self.shares_memory = False
 
     def reload(self) -> Expected:
         """Loads the model with the faulty inputs, and returns what they should give."""
@@ -100,10 +103,12 @@ class Reduction:
     def faults(self, prepare: Prepare, workload: Workload, expected: Expected) -> list[OutputCheck]:
         """Only those of the kind that is being looked for."""
         self.error: Exception | None = None
+        self.shared: dict[str, str] = {}
         try:
             with contextlib.closing(prepare(workload, self.loaded.target)) as compiled:
+                torch.manual_seed(0)
                 raw = compiled.call(compiled.bind(workload.inputs.fresh()))
-                outcome, shared = compiled.read(raw), compiled.shared_memory(raw)
+                outcome, self.shared = compiled.read(raw), compiled.shared_memory(raw)
         except stages.CannotTell:
             raise
         except Exception as error:
@@ -116,7 +121,7 @@ class Reduction:
             )
             return [OutputCheck("", 1, "failed", reason)] if is_fault else []
         checks = judge(outcome, expected, self.loaded.tolerance, 1) + judge_memory(
-            shared, expected, 1
+            self.shared, expected, 1
         )
         # A stage that has no backward pass is judged on the rest.
         wrong = [
@@ -176,7 +181,8 @@ def try_next(reduction: Reduction, request: TryNext) -> bool | None:
         return False
     is_alike = bool(expected.raises) == bool(reduction.expected.raises) and not overflows(expected)
     checks = reduction.faults(loaded.path_module.prepare, workload, expected) if is_alike else []
-    reduction.checks = checks or reduction.checks
+    if checks:
+        reduction.checks, reduction.shares_memory = checks, checks[0].name in reduction.shared
     return bool(checks)
 
 
@@ -206,7 +212,14 @@ def describe(reduction: Reduction, request: Describe) -> Reduced:
         verb = "is wrong" if fault.status == "wrong" else "fails"
         title = f"{found.culprit or loaded.case.path.name} {verb} on {', '.join(found.ops[:5])}."
         found.script = write_script(
-            program, workload, loaded.case.path, loaded.target, title, atol, fault.opset
+            program,
+            workload,
+            loaded.case.path,
+            loaded.target,
+            title,
+            atol,
+            fault.opset,
+            reduction.shares_memory,
         )
         if found.script is None:
             found.missing["script"] = "only crosspath can call this path in this way"

@@ -34,9 +34,8 @@ _LAID_OUT = (*_WITH_KERNELS, "diff", "shapes", "breaks", "portability")
 class Contents:
     def __init__(self, runs: Sequence[Run], sides: Sequence[across_runs.Column], by: str) -> None:
         self.runs, self.sides, self.by = runs, sides, by
-        labels = {id(row): f"{column.label}: " for column in sides for row in column.rows}
         self.workloads = [
-            Workload(run, title, rows, labels.get(id(rows[0]), "") + _machine(run, rows[0]))
+            Workload(run, title, rows, self._letters(run, rows[0].device) + _machine(run, rows[0]))
             for run in runs
             for title, rows in figures.by_workload(run.results).items()
         ]
@@ -68,6 +67,16 @@ class Contents:
             )
         ]
         return [section for section in found if section.panels]
+
+    def _letters(self, run: Run, device: str | None = None) -> str:
+        """A run that timed nothing has those of the runs that were made on its machine."""
+        sides = [side for side in self.sides if device in (None, side.device)]
+        own = [side for side in sides if side.run is run] or [
+            side
+            for side in sides
+            if across_runs.machine_kind(side.run) == across_runs.machine_kind(run)
+        ]
+        return f"{', '.join(side.label for side in own)}: " if own else ""
 
     def _of(self, *commands: str) -> list[Workload]:
         return [workload for workload in self.workloads if workload.run.command in commands]
@@ -176,7 +185,9 @@ class Contents:
             for name, environment in (parts or {run.command: run.environment}).items():
                 key = repr([environment.get(part) for part in ("hardware", "versions", "settings")])
                 started = environment.get("started", "undated")
-                shown.setdefault(key, ([], environment))[0].append(f"{name}, {started}")
+                shown.setdefault(key, ([], environment))[0].append(
+                    f"{self._letters(run)}{name}, {started}"
+                )
         for names, environment in shown.values():
             yield Panel("; ".join(names), "", [summaries.environment_table(environment)])
         given = {run.command for run in self.runs}

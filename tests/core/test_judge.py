@@ -78,3 +78,33 @@ def test_another_dtype_or_shape_is_wrong(got):
 def test_nothing_to_compare_is_not_ok():
     assert overall(judge({}, Expected({}, {}), Tolerance("float32"), 1))[0] == "unverified"
     assert verdict(None, None, None)[0] == "unverified"
+
+
+def test_a_random_output_is_still_held_to_its_form_and_to_being_finite():
+    eager, random = TRUTH.float(), {"random": {"output"}}
+    assert verdict(eager.flip(0), eager, TRUTH, **random)[0] == "unverified"
+    for broken in (eager[:5], eager.double(), eager * torch.nan):
+        assert verdict(broken, eager, TRUTH, **random)[0] == "wrong"
+    assert verdict(eager[:5], eager, TRUTH, **random, random_shapes={"output"})[0] == "unverified"
+
+
+def test_a_value_is_wrong_where_eager_raises():
+    assert "where eager raises IndexError" in verdict(TRUTH, None, None, raises="IndexError")[1]
+
+
+def test_only_a_small_error_with_no_pattern_is_like_rounding():
+    def like_rounding(got):
+        expected = Expected({"output": TRUTH.half()}, {"output": TRUTH})
+        (check,) = judge({"output": got.half()}, expected, Tolerance("float16"), 1)
+        assert check.status == "wrong"
+        return check.like_rounding
+
+    noise = TRUTH.roll(1)
+    assert like_rounding(TRUTH + 0.004 * noise)
+    assert not any(map(like_rounding, (TRUTH * 1.004, TRUTH + 0.004, TRUTH + 0.1 * noise)))
+
+
+def test_a_cause_is_given_only_if_it_reproduces_the_result():
+    eager, causes = TRUTH.float(), {"explanations": {"it is negated": {"output": -TRUTH.float()}}}
+    assert verdict(-eager, eager, TRUTH, **causes)[1].endswith("; it is negated")
+    assert "negated" not in verdict(2 * eager, eager, TRUTH, **causes)[1]

@@ -1,3 +1,6 @@
+import re
+
+import pytest
 import torch
 from torch import nn
 
@@ -5,6 +8,7 @@ from crosspath.base.notices import notice
 from crosspath.models.workload.snapshot import save_snapshot
 from crosspath.models.workload.workload import Effects, Inputs, Workload
 from crosspath.paths.contract import Target
+from crosspath.worker.judge import Tolerance, judge, overall
 from crosspath.worker.oracle import Oracle
 
 
@@ -69,3 +73,44 @@ def test_only_a_near_tie_is_marked_as_one(tmp_path):
     x = torch.tensor([[1.0, 1.0 + 2e-7, 0, 0], [1.0, 1.1, 0, 0]])
     reference = reference_of(tmp_path, lambda _, x: x.argmax(-1), x)
     assert reference.expected(1).near_ties["output"].tolist() == [True, False]
+
+
+def status_of(reference, output):
+    return overall(judge({"output": output}, reference.expected(1), Tolerance("float32"), 1))[0]
+
+
+def test_a_near_tie_inside_the_model_is_unverified_and_another_error_is_not(tmp_path):
+    table, x = torch.eye(4), torch.tensor([[1.0, 1.0 + 2e-7, 0, 0], [1.0, 1.1, 0, 0]])
+    reference = reference_of(tmp_path, lambda _, x: table.to(x.dtype)[x.argmax(-1)], x)
+    assert [status_of(reference, table[picks]) for picks in ([1, 1], [0, 1], [1, 0])] == [
+        "ok",
+        "unverified",
+        "wrong",
+    ]
+
+
+@pytest.mark.parametrize("stable, swapped", [(False, "unverified"), (True, "wrong")])
+def test_equal_keys_may_come_in_any_order_unless_the_sort_is_stable(tmp_path, stable, swapped):
+    reference = reference_of(
+        tmp_path, lambda _, x: x.argsort(stable=stable) / 2, torch.tensor([7, 3, 7])
+    )
+    assert status_of(reference, torch.tensor([1, 2, 0]) / 2) == swapped
+    assert status_of(reference, torch.tensor([0, 1, 2]) / 2) == "wrong"
+
+
+def test_eagers_own_overflow_is_noticed(tmp_path):
+    reference = reference_of(tmp_path, lambda _, x: (x * x).sqrt(), torch.full((3,), 1e30))
+    assert reference.notices() == [notice("eager-overflows", output="output")]
+    assert status_of(reference, reference.expected(1).eager["output"]) == "wrong"
+
+
+def test_only_an_error_about_values_is_something_to_compare_with(tmp_path):
+    picks = lambda self, index: self.ring.index_select(0, index)  # noqa: E731
+    assert "IndexError" in reference_of(tmp_path, picks, torch.tensor([-1])).expected(1).raises
+    with pytest.raises(IndexError, match="vector"):
+        reference_of(tmp_path, picks, torch.zeros(2, 2, dtype=torch.int64))
+
+
+def test_a_change_of_an_inputs_shape_is_found_with_its_line(tmp_path):
+    effects = reference_of(tmp_path, lambda _, x: x.contiguous().unsqueeze_(1) * 2).effects
+    assert re.search(r"test_reference.py:\d+ changes the shape of the input x", effects.reshapes)

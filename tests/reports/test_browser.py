@@ -1,6 +1,7 @@
 """The HTML report, opened as a file in Chromium."""
 
 import os
+import re
 import shutil
 from dataclasses import replace
 
@@ -50,7 +51,9 @@ def test_it_opens_on_the_verdict_and_has_every_section(visit, every_kind):
         *("shapes", "breaks", "portability", "environment"),
     ]
     verdict = page.locator(".verdict").first
-    assert verdict.inner_text().startswith("Use ") and verdict.bounding_box()["y"] < 300
+    assert (
+        verdict.inner_text().startswith("Every path is right") and verdict.bounding_box()["y"] < 300
+    )
     assert "if h.sum() > 0:" in page.locator("#breaks .line.breaks").inner_text()
     assert page.locator("#roofline .marks use").count() > 30
     steps = [step for row in every_kind[1].results for step in row.steps if step.latency_ms]
@@ -110,3 +113,74 @@ def test_of_2000_kernels_only_a_few_become_elements(visit, stored):
     assert "2000 kernels" in column.inner_text() and column.locator(".kernel").count() == 12
     column.get_by_role("button", name="Show more").click()
     assert column.locator(".kernel h5").last.inner_text().startswith("#24 ")
+
+
+@pytest.fixture
+def troubled(stored):
+    run = stored("h200-fusion")
+    run.results[1].status, run.results[1].reason = "wrong", "output: RMS error 1.2e+00"
+    crashed = run.results[2]
+    crashed.status, crashed.reason, crashed.stage = "crashed", "died with SIGSEGV", "compile"
+    crashed.latency_ms = crashed.speedup = crashed.kernels = None
+    return run
+
+
+def test_on_a_phone_correctness_is_on_the_first_screen_and_a_table_keeps_its_first_column(
+    visit, troubled, stored
+):
+    page = visit(troubled, stored("cpu-quiet"), viewport={"width": 390, "height": 700})
+    verdict = page.locator(".verdict").first
+    assert "inductor gives a wrong answer; xla crashed" in verdict.inner_text()
+    assert sum(verdict.bounding_box()[side] for side in ("y", "height")) < 700
+    table = page.locator("#latency .scrolls").nth(2)
+    first = table.locator("tbody td").first
+    left = first.bounding_box()["x"]
+    assert table.evaluate("table => { table.scrollLeft = 9999; return table.scrollLeft }") > 100
+    assert (
+        first.bounding_box()["x"] == pytest.approx(left, abs=1)
+        and first.bounding_box()["width"] < 200
+    )
+
+
+def test_code_wraps_or_widens_and_has_no_scroll_box_of_its_own(visit, stored):
+    page = visit(stored("h200-fusion"))
+    hidden = """() => [...document.querySelectorAll('.kernels, .kernels *')].filter(e =>
+        getComputedStyle(e).overflowY != 'visible' && e.tagName != 'SELECT' &&
+        (e.scrollHeight > e.clientHeight + 1 || e.scrollWidth > e.clientWidth + 1)).length"""
+    assert page.evaluate(hidden) == 0
+    code = page.locator(".kernels pre").first
+    narrow = code.bounding_box()["width"]
+    page.get_by_label("Wrap code").uncheck()
+    assert page.evaluate(hidden) > 0
+    page.get_by_label("One path a row").check()
+    assert code.bounding_box()["width"] > 1.5 * narrow
+
+
+def test_picking_a_line_leaves_the_page_where_it_is_and_survives_a_reload(visit, troubled):
+    page = visit(troubled, viewport={"width": 390, "height": 700})
+    line = page.locator(".map button").nth(1)
+    line.evaluate("button => button.scrollIntoView({block: 'end'})")
+    before = page.evaluate("scrollY")
+    line.click()
+    chosen = page.locator(".chosen").inner_text()
+    assert page.evaluate("scrollY") == before
+    page.reload()
+    assert page.locator(".chosen").inner_text() == chosen
+    assert line.get_attribute("aria-pressed") == "true"
+
+
+def test_a_diffs_verdict_says_what_regressed_and_where(visit, stored):
+    page = visit(diff(stored("cpu-quiet"), stored("cpu-added-break")))
+    assert re.search(
+        r"inductor: \w+\.py:\d+: new graph break", page.locator("#verdict").inner_text()
+    )
+
+
+def test_a_machine_keeps_its_letter_in_every_section(visit, stored):
+    page = visit(stored("h200-fusion"), stored("cpu-quiet"), stored("cpu-breaks"))
+    subtitles = {text for text in page.locator("h3 small").all_inner_texts() if text}
+    assert {text.partition(":")[0] for text in subtitles} == {"A", "B"} and len(subtitles) == 2
+    assert [title[:2] for title in page.locator("#environment h3").all_inner_texts()][:2] == [
+        "A:",
+        "B:",
+    ]

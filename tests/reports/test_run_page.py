@@ -8,8 +8,9 @@ import pytest
 from crosspath import load, report
 from crosspath.base.kernel_records import Kernel
 from crosspath.base.notices import notice
-from crosspath.base.records import Interval, RunResult
+from crosspath.base.records import Interval, Run, RunResult, ShapesResult, Step, Trial
 from crosspath.engine.ratios import compare_with_eager
+from crosspath.reports import FORMATS
 from crosspath.reports.verdict import advise
 
 STORED = Path(__file__).parent.parent / "data" / "run-format-1.json"
@@ -26,29 +27,80 @@ def timed(path, milliseconds, status="ok", **more):
     )
 
 
+FINDING = {"trials": [Trial("ties", "ok"), Trial("repeated indices", "wrong", "off")]}
+
+
 @pytest.mark.parametrize(
     "others, advice",
     [
         ([timed("xla", 5)], "Use xla: 2.00× eager's speed, with break-even after 400 calls."),
-        ([timed("xla", 9.8)], "Use eager: no verified path is clearly faster."),
-        ([timed("xla", 5), timed("onnx", 5.1)], "Use xla (onnx ties with it)"),
-        ([timed("xla", 1, "wrong")], "clearly faster. Note that xla gave a wrong answer"),
-        ([timed("xla", 1, "unverified")], "clearly faster. Note that xla could not be verified"),
-        ([timed("xla", 1, took_effect=False)], "clearly faster. Note that xla did not fully take"),
+        (
+            [timed("xla", 5, trials=[Trial("ties", "ok")])],
+            "right on the example and 1 other input.",
+        ),
+        ([timed("xla", 9.8)], "right on the one input that was checked. Use eager"),
+        ([timed("xla", 5), timed("onnx", 5.1)], "400 calls. It ties with onnx."),
+        ([timed("xla", 5, complexity=3), timed("inductor", 5.1)], "ties with xla, and is simpler"),
+        ([timed("xla", 1, "wrong")], "xla gives a wrong answer. Use eager"),
+        ([timed("xla", 1, "imprecise")], "xla loses too much to rounding. Use eager"),
+        ([timed("xla", 1, "unverified")], "xla could not be verified. Use eager"),
+        ([timed("xla", 1, **FINDING)], "but is wrong on repeated indices. Use eager"),
+        ([timed("xla", 1, took_effect=False)], "clearly faster. xla did not fully take effect"),
+        ([timed("xla", 1, notices=[notice("eager-overflows")])], "No path can be recommended"),
     ],
 )
 def test_only_a_verified_path_that_clearly_wins_is_recommended(others, advice):
     rows = [timed("eager", 10), timed("eager #2", 10), *others]
     compare_with_eager(rows)
-    assert advice in advise(rows)
+    assert advice in advise(rows).text
 
 
-def test_advice_from_a_disturbed_run_says_not_to_rely_on_it():
-    rows = [timed("eager", 10), timed("xla", 5)]
+@pytest.mark.parametrize("how", ["disturbed", "unsteady", "stopped"])
+def test_rows_that_were_not_fairly_compared_give_no_winner_and_no_ratio(how):
+    rows = [timed("eager", 700), timed("xla", 1)]
+    if how == "disturbed":
+        rows[1].notices.append(notice("disturbed", cores=1.0))
+    elif how == "unsteady":
+        rows[1].latency_ms = Interval(1, 0.9, 128)
+    if how != "stopped":
+        compare_with_eager(rows)
+    page = str(Run(command="run", environment={}, results=rows))
+    assert advise(rows).use is None and "There is no winner" in " ".join(page.split())
+    assert "×" not in page and "12700%" not in page
+
+
+def test_every_format_has_the_verdict_and_it_draws_on_shapes():
+    rows = [timed("eager", 10), timed("onnx", 2), timed("inductor", 5)]
     compare_with_eager(rows)
-    assert "disturbed" not in advise(rows)
-    rows[0].notices.append(notice("disturbed", cores=1.0))
-    assert "calls. Other work disturbed the timing, so run it again" in advise(rows)
+    key = {"model": "m", "device": "cpu", "dtype": "float32", "compiler": "onnx"}
+    steps = [Step(label="", status=status) for status in ("ok", "unsupported", "unsupported")]
+    swept = [
+        ShapesResult(**key, path="onnx", status="unsupported", steps=steps),
+        ShapesResult(**key, path="onnx:dynamic", status="ok", steps=steps[:1] * 3),
+    ]
+    runs = [
+        Run(command=c, environment={}, results=r) for c, r in (("run", rows), ("shapes", swept))
+    ]
+    assert "Use onnx" in report(runs[0])
+    for format in FORMATS:
+        said = " ".join(report(*runs, format=format).split())
+        assert "onnx gets 1 of 3 calls right, and onnx:dynamic all" in said, format
+        assert "Use inductor" in said and "Use onnx" not in said
+
+
+def test_a_kernel_total_above_the_latency_is_explained():
+    row = timed("xla", 1, kernels=[Kernel(name="k", kind="library", time_ms=3.0)])
+    assert "more than a call's latency" in " ".join(
+        str(Run(command="fusion", environment={}, results=[row])).split()
+    )
+
+
+def test_no_control_character_of_a_users_reaches_the_terminal():
+    run = Run(command="run", environment={}, results=[timed("eager", 1, "failed")])
+    run.results[0].model = run.results[0].reason = "a\x1b[2J\x9b\u202eb"
+    for format in FORMATS:
+        assert not {"\x1b", "\x9b", "\u202e"} & set(report(run, format=format)), format
+    assert json.loads(report(run, format="json"))["results"][0]["model"] == run.results[0].model
 
 
 def test_the_widest_table_fits_100_columns():

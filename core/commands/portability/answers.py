@@ -212,7 +212,8 @@ def _price(only: RunResult, default: RunResult, ratio: Interval) -> str:
         ratio.median < 1 and (in_kernels or 1) * stats.MARGIN >= 1
     ):
         return "nothing that could be measured"
-    return f"{abs(ratio.median - 1):.0%} {'more' if ratio.median > 1 else 'less'} latency than Inductor"
+    side = "more" if ratio.median > 1 else "less"
+    return f"{abs(ratio.median - 1):.0%} {side} latency than Inductor"
 
 
 def _maker(kernel: Kernel) -> str:

@@ -58,7 +58,7 @@ class Program:
 
     def workload(self, train: bool) -> Workload:
         namespace: dict[str, Any] = {"torch": torch, "__name__": "reduced"}
-        exec(self.source(), namespace)
+        exec(compile(self.source(), "<reduced>", "exec"), namespace)
         module: nn.Module = namespace["Model"]().train(train)
         values, written = copy.deepcopy(self.values), {op.writes for op in self.ops}
         for name, value in values.items():
@@ -75,14 +75,13 @@ class Program:
         scope: dict[str, Any] = {"torch": torch, **copy.deepcopy(self.values)}
         values: dict[str, Tensor] = {}
         for op in self.ops:
+            if op is kept[0]:  # together, so that inputs which overlap still do
+                values = copy.deepcopy(
+                    {name: scope[name] for name in wanted if name in self.values}
+                )
             if id(op) in own:
-                # Together at first, so that those which share memory still do.
-                due = (
-                    n for n in (op.reads if values else wanted) if n in wanted and n not in values
-                )
-                values |= copy.deepcopy(
-                    {name: scope[name].detach() for name in due if name in scope}
-                )
+                cut = (name for name in op.reads if name in wanted and name not in values)
+                values |= {name: scope[name].clone() for name in cut}
                 if op is kept[-1]:
                     break
             exec(op.statement, scope)

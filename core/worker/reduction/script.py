@@ -15,7 +15,7 @@ from crosspath.worker.reduction.stages import as_jax_function
 
 DIFFERENT = "They differ."
 _MOST_LITERALS = 400
-_SCRIPT = '''"""{title} Exits with 1 while that is so."""
+_SCRIPT = '''"""{title} This exits with 1 for as long as that holds."""
 {imports}
 
 {model}
@@ -52,6 +52,7 @@ def write_script(
     title: str,
     atol: float,
     opset: int,
+    shares_memory: bool,
 ) -> str | None:
     """None for a path that only crosspath can call."""
     changed = [program.arguments[index] for index in workload.effects.inputs]
@@ -78,7 +79,7 @@ def write_script(
         return None
     results, arguments = f"function({', '.join(program.arguments)})", ", ".join(program.arguments)
     more = "" if path.exports else "".join(f", {name}" for name in changed)
-    if not path.exports and changed:
+    if shares_memory:
         shares = (
             f"r.untyped_storage() is t.untyped_storage() for r in results for t in [{arguments}]"
         )

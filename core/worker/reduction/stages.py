@@ -51,7 +51,13 @@ def later_stages(path: PathInfo, opset: int) -> tuple[list[Stage], str]:
             [decomposed, Stage("ONNX exporter", partial(_Flat, partial(_by_the_standard, opset)))],
             "ONNX Runtime",
         ),
-        "xla": ([decomposed, Stage("our lowering", partial(_Flat, _op_by_op))], "XLA"),
+        "xla": (
+            [
+                Stage("torch.export", partial(_Flat, _as_lowered)),
+                Stage("our lowering", partial(_Flat, _op_by_op)),
+            ],
+            "XLA",
+        ),
     }.get(path.compiler, ([], path.name))
 
 
@@ -82,6 +88,13 @@ class _Flat(Compiled):
 
 def _decomposed(program: ExportedProgram, given: list[Tensor]) -> Sequence[Tensor]:
     return program.run_decompositions({}).module()(*given)
+
+
+def _as_lowered(program: ExportedProgram, given: list[Tensor]) -> Sequence[Tensor]:
+    """With those of torch's decompositions that the lowering starts from."""
+    from crosspath.paths.xla.lowering import Lowering
+
+    return Lowering(program, on_gpu=False).program.module()(*given)
 
 
 def _by_the_standard(opset: int, program: ExportedProgram, given: list[Tensor]) -> Sequence[Tensor]:

@@ -1,0 +1,138 @@
+"""`reduce`, and `--locate`, which shares its search."""
+
+import subprocess
+import sys
+
+import pytest
+
+import crosspath
+
+STACK = """
+class Layer(nn.Linear):
+    def __init__(self, faulty):
+        super().__init__(8, 8)
+        self.faulty = faulty
+
+    def forward(self, x):
+        h = super().forward(x).tanh()
+        {fault}
+        return x + h
+
+
+def build():
+    return nn.Sequential(*(Layer(index == 2) for index in range(6))).eval(), (torch.randn(4, 8),)
+"""
+FAULTS = {
+    "inductor": "h = h * (1.1 if self.faulty and torch.compiler.is_compiling() else 1.0)",
+    "xla": "if self.faulty and torch.compiler.is_compiling():\n            h.mul_(1.1)",
+}
+
+
+@pytest.mark.parametrize("path", FAULTS)
+def test_a_fault_in_the_third_of_six_layers_is_found_at_its_line(project, path):
+    project.write("net.py", STACK.format(fault=FAULTS[path]))
+    (row,) = project.rows("run", "net.py", "--paths", path, "--locate").values()
+    found = row["location"]
+    assert (found["module"], found["file"]) == ("2", "net.py"), row
+    assert found["line"] == project.line_of("net.py", "1.1")
+    assert row["culprit"] == {"inductor": "Dynamo", "xla": "torch.export"}[path]
+
+
+def test_a_fault_that_taking_apart_hides_is_said_to_vanish(project):
+    project.model("net.py", "def forward(self, x):\n    return self.proj(x)")
+    shy = """
+        from crosspath.paths.eager import Eager
+
+        def prepare(workload, target):
+            def call(x):
+                output = workload.module(x)
+                return output + 1 if isinstance(output, torch.Tensor) else output
+
+            return Eager(workload, target, call)
+    """
+    done = project.cli(
+        "run", "net.py", "--paths", "shy", "--locate", env=project.plant_paths(shy=shy)
+    )
+    assert "made the fault vanish" in done.stdout
+
+
+IN_A_HELPER = """
+def pool(h, index):
+    scaled = h.tanh() * 2
+    return {op} + 1
+
+class Net(nn.Linear):
+    def forward(self, x, index):
+        return pool(super().forward(x), index[:, None].expand(12, 16)).sin()
+
+def build():
+    return Net(16, 16).eval(), (torch.randn(12, 16), torch.randperm(12))
+"""
+WITHOUT_US = "import runpy, sys; sys.modules['crosspath'] = sys.modules['net'] = None; runpy.run_path('r/repro.py')"
+
+
+def reduced(project, op, path, *more, prelude="", env=None):
+    project.write("net.py", prelude + IN_A_HELPER.format(op=op))
+    flags = ("--paths", path, "--device", "cpu", "--out", "r", *more)
+    done = project.cli("reduce", "net.py", *flags, env=env)
+    assert done.returncode == 0, done.stderr
+    (row,) = crosspath.load("r").results
+    return row
+
+
+def assert_at_the_op(project, row, name, culprit):
+    assert (row.ops, row.culprit) == ([name], culprit), row.missing
+    assert (row.location.file, row.location.line) == ("net.py", project.line_of("net.py", " + 1"))
+
+
+def test_the_onnx_exporter_is_blamed_by_a_script_that_stands_alone(project):
+    op = 'torch.zeros(12, 16).scatter_reduce(0, index, scaled, "mean", include_self=False)'
+    row = reduced(project, op, "onnx")
+    if not row.findings:
+        pytest.skip("this release of the exporter has the mean")
+    assert_at_the_op(project, row, "scatter_reduce", "ONNX exporter")
+    assert row.reduced_input == "repeated indices" and len(row.script.splitlines()) <= 40
+    done = subprocess.run([sys.executable, "-c", WITHOUT_US], capture_output=True, text=True)
+    assert done.returncode == 1 and all(w in done.stdout for w in ("expected:", "onnxruntime 1."))
+
+
+def test_inductor_is_blamed_and_its_script_passes_once_the_fault_is_gone(project, monkeypatch):
+    bug = "cpp.inject_relu_bug_TESTING_ONLY"
+    row = reduced(project, "scaled.relu()", "inductor", "--compile-option", f"{bug}=accuracy")
+    assert_at_the_op(project, row, "relu", "Inductor")
+    assert not row.notice("script-passes")
+    fixed = row.script.replace(f"options={{'{bug}': 'accuracy'}}", "backend='eager'")
+    exec(compile(fixed, "fixed.py", "exec"), {"__name__": "fixed"})
+
+
+def test_a_wrong_jax_rule_is_our_lowerings_fault(project):
+    rule = "from crosspath.paths.xla import jax_rule\njax_rule('aten::atan')(lambda x: x)\n"
+    row = reduced(project, "scaled.atan()", "xla", prelude=rule)
+    assert_at_the_op(project, row, "atan", "our lowering")
+    assert not row.notice("script-passes")
+
+
+DIES_ON_ATAN = """
+import os
+from torch.overrides import TorchFunctionMode
+from crosspath.paths.eager import TorchCallable
+
+class Dying(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return os.abort() if func.__name__ == "atan" else func(*args, **kwargs or {})
+
+def prepare(workload, target):
+    def call(*args):
+        with Dying():
+            return workload.module(*args)
+    return TorchCallable(workload, target, call)
+"""
+
+
+def test_a_crash_is_shrunk_too_and_a_budget_keeps_the_best_so_far(project):
+    env = project.plant_paths(dies=DIES_ON_ATAN)
+    row = reduced(project, "scaled.atan()", "dies", env=env)
+    assert row.status == "crashed" and "only crosspath" in row.missing["script"]
+    assert_at_the_op(project, row, "atan", "dies")
+    hurried = reduced(project, "scaled.atan()", "dies", "--budget", "0.001", env=env)
+    assert hurried.notice("out-of-budget") and "in time" in hurried.missing["ops"]
