@@ -1,4 +1,4 @@
-"""Plants one wrong op in a 12-layer model, and asks `reduce`, and PyTorch's minifier, to find it."""
+"""Plants one wrong op in a 12-layer model, for `reduce` or PyTorch's minifier to find."""
 
 import argparse
 import os
@@ -153,9 +153,8 @@ def main() -> None:
         "seconds",
     ]
     print(tabulate(rows, header, "github"))
-    print(
-        f"\n{sum(row[2] for row in rows)} of {len(rows)}; median {median(row[-1] for row in rows)} s"
-    )
+    found, seconds = sum(row[2] for row in rows), median(row[-1] for row in rows)
+    print(f"\n{found} of {len(rows)}; median {seconds} s")
 
 
 if __name__ == "__main__":

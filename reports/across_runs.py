@@ -48,14 +48,14 @@ def _are_shards(first: Run, second: Run) -> bool:
     )
     return (
         first.command == second.command != "diff"
-        and machine_kind(first) == machine_kind(second)
+        and _machine_kind(first) == _machine_kind(second)
         and first.environment.get("check") == second.environment.get("check")
         and devices[0] == devices[1]
         and models[0].isdisjoint(models[1])
     )
 
 
-def machine_kind(run: Run) -> list[Any]:
+def _machine_kind(run: Run) -> list[Any]:
     environment = run.environment
     return [
         *(likeness.hardware_name(environment, device) for device in ("cpu", "cuda")),

@@ -71,11 +71,12 @@ class Contents:
     def _letters(self, run: Run, device: str | None = None) -> str:
         """A run that timed nothing has those of the runs that were made on its machine."""
         sides = [side for side in self.sides if device in (None, side.device)]
-        own = [side for side in sides if side.run is run] or [
+        alike = [
             side
             for side in sides
-            if across_runs.machine_kind(side.run) == across_runs.machine_kind(run)
+            if _machine(run, side.rows[0]) == _machine(side.run, side.rows[0])
         ]
+        own = [side for side in sides if side.run is run] or alike
         return f"{', '.join(side.label for side in own)}: " if own else ""
 
     def _of(self, *commands: str) -> list[Workload]:

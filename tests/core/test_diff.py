@@ -112,7 +112,7 @@ def test_other_hardware_is_shown_but_not_judged():
     after = scaled(stored("cpu-quiet"), 3)
     after.environment["hardware"]["cpu"] = "another"
     result = diff(stored("cpu-quiet"), after)
-    assert result.passed and "3.00× the time" in report(result)
+    assert result.passed and "+200%, not judged" in report(result)
 
 
 def test_an_added_op_is_found_with_its_line_of_code():

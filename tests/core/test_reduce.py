@@ -68,7 +68,11 @@ class Net(nn.Linear):
 def build():
     return Net(16, 16).eval(), (torch.randn(12, 16), torch.randperm(12))
 """
-WITHOUT_US = "import runpy, sys; sys.modules['crosspath'] = sys.modules['net'] = None; runpy.run_path('r/repro.py')"
+WITHOUT_US = """
+import runpy, sys
+sys.modules["crosspath"] = sys.modules["net"] = None
+runpy.run_path("r/repro.py")
+"""
 
 
 def reduced(project, op, path, *more, prelude="", env=None):

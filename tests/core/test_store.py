@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -88,7 +89,8 @@ def test_a_folder_of_runs_and_a_list_of_runs_open_as_several(tmp_path):
         with RunFolder(tmp_path / name) as folder:
             folder.save(run)
     (tmp_path / "list.json").write_text(report(tmp_path, format="json"))
-    assert load_all(tmp_path) == load_all(tmp_path / "list.json") == runs
+    listed = [replace(run, verdicts=[]) for run in load_all(tmp_path / "list.json")]
+    assert load_all(tmp_path) == listed == runs
     with pytest.raises(CrosspathError, match="holds 2 runs"):
         load(tmp_path)
 

@@ -82,8 +82,8 @@ def test_rounding_is_imprecise_and_a_fault_of_the_same_size_is_wrong(project):
 def test_a_call_that_eager_refuses_or_that_overlaps_costs_one_step_of_shapes(project):
     calls = """
         def calls():
-            line = torch.arange(6)
-            return [(line[:2] + 0, line[:2] + 0), (line[:2] + 0, line[:2] - 1), (line[:2], line[1:3])]
+            n = torch.arange(6)
+            return [(n[:2] + 0, n[:2] + 0), (n[:2] + 0, n[:2] - 1), (n[:2], n[1:3])]
     """
     forward = (
         "def forward(self, x, index):\n    return x.add_(1) + self.total.index_select(0, index)"
