@@ -156,3 +156,61 @@ def test_triton_only_launches_no_library_kernel(project, model):
     assert (row["status"], row["reason"], row["took_effect"]) == ("ok", None, True), row["reason"]
     templated = "convolution" if model.endswith(".py") else "flex_attention"
     assert any(templated in kernel["ops"] for kernel in row["kernels"])
+
+
+THIRD_PARTY = """
+class Planted(nn.Module):
+    def __init__(self, inner, size):
+        super().__init__()
+        self.inner, self.size = inner, size
+
+    def forward(self, x):
+        y = self.inner(x)
+        y = getattr(y, "logits", y)
+        return y + self.size * y.roll(1, -1) if torch.compiler.is_exporting() else y
+
+def resnet(size=0.0):
+    import torchvision
+    return Planted(torchvision.models.resnet18(), size).eval(), (torch.randn(2, 3, 224, 224),)
+
+def llama(size=0.0):
+    import transformers
+    config = transformers.LlamaConfig(
+        vocab_size=2000, hidden_size=512, intermediate_size=2048, num_hidden_layers=4,
+        num_attention_heads=8, use_cache=False,
+    )
+    model = transformers.LlamaForCausalLM(config)
+    return Planted(model, size).eval(), (torch.randint(2000, (1, 64)),)
+"""
+
+
+@needs_webgpu
+@pytest.mark.parametrize("model, needs", [("resnet", "torchvision"), ("llama", "transformers")])
+def test_webgpus_rounding_is_not_wrong_and_a_fault_of_its_size_is(project, model, needs):
+    pytest.importorskip(needs)
+    project.write("net.py", THIRD_PARTY)
+    command = ("run", f"net.py:{model}", "--dtype", "float16", "--paths", "eager,onnx")
+    eager, rounded = project.rows(*command).values()
+    assert rounded["status"] in ("ok", "imprecise"), rounded["reason"]
+    assert {trial["status"] for trial in rounded["trials"]} <= {"ok", "imprecise"}
+    size = max(rounded["error"], rounded["outputs"][0]["rms_allowed"])
+    planted = project.rows(*command, "--set", f"size={size}")["onnx"]
+    print(
+        model, eager["error"], *((r["status"], r["error"], r["reason"]) for r in (rounded, planted))
+    )
+    assert planted["status"] == "wrong"
+
+
+def test_an_index_out_of_range_ends_a_context_and_costs_nothing_else(project):
+    forward = "def forward(self, index):\n    return self.proj.weight[index].sin()"
+    project.model("net.py", forward, "torch.tensor([0, 3, 1, 2])")
+    _, inductor, xla = project.rows(
+        "run", "net.py", "--paths", "eager,inductor,xla", "--stress"
+    ).values()
+    assert inductor["status"] == xla["status"] == "ok" and inductor["latency_ms"]
+    assert {trial["status"] for trial in inductor["trials"]} == {"ok"}
+    assert inductor["trials"][-1]["reason"] == "it raises, as eager does"
+    assert (xla["trials"][-1]["name"], xla["trials"][-1]["status"]) == (
+        "an index out of range",
+        "wrong",
+    )

@@ -74,7 +74,8 @@ def _exit_status(run: Run, is_gate: bool, strict: bool) -> int:
             file=sys.stderr,
         )
         return NO_ANSWER
-    if not (is_gate or any(row.status in (*RAN, "unsupported") for row in run.results)):
+    answered = (r.status in (*RAN, "unsupported") or getattr(r, "culprit", 0) for r in run.results)
+    if not (is_gate or any(answered)):
         print("error: no row has an answer; the reasons are above.", file=sys.stderr)
         return NO_ANSWER
     return NOT_OK if (is_gate or strict) and not run.passed else 0

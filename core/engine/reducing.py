@@ -5,6 +5,7 @@ import time
 from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import notice
 from crosspath.base.records import Located, Reduced, RunResult, Trial
+from crosspath.base.text import plural
 from crosspath.engine.comparison import Comparison
 from crosspath.engine.jobs import Job, fill
 from crosspath.runtime.protocol import Failure, Reply, Request
@@ -76,7 +77,7 @@ def shrink(job: Job[RunResult], fault: Fault, budget: float, found: Reduced) -> 
                 fill(found, ask(Describe(tuple(answers), check_stages=False)))
             job.show(
                 f"reducing: {len(answers)} tried"
-                + (f", down to {len(found.ops)} ops" if found.ops else "")
+                + (f", down to {plural(len(found.ops), 'op')}" if found.ops else "")
             )
         else:
             found.notices.append(notice("out-of-budget", seconds=budget))
