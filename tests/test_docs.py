@@ -64,6 +64,7 @@ def with_stored_runs(project):
 GIVEN = {
     "tutorial.md": lambda project: project.write("net.py", first_example("tutorial.md")),
     "gate.md": with_models_to_gate,
+    "watch.md": lambda project: project.write("train.py", first_example("watch.md"), prelude=""),
     "models.md": with_checkpoints,
     "report.md": with_stored_runs,
 }

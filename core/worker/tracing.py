@@ -19,7 +19,13 @@ from crosspath.base.watch_records import costliest_first, with_cost
 from crosspath.capture.internals.compile_options import CompileOptions, dynamo_set_by
 from crosspath.capture.tracing import Tracing
 from crosspath.models.workload.workload import Inputs
-from crosspath.runtime.requests.tracing import FindBreaks, Gate, OpenTracer, TrySettings, TrySubmodules
+from crosspath.runtime.requests.tracing import (
+    FindBreaks,
+    Gate,
+    OpenTracer,
+    TrySettings,
+    TrySubmodules,
+)
 from crosspath.worker.building import Builder
 from crosspath.worker.effects import find_effects
 from crosspath.worker.handlers import handles

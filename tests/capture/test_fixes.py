@@ -58,7 +58,7 @@ def cells(x, state=None):
 
 @torch.library.custom_op("fixes::opaque", mutates_args=())
 def opaque(x: torch.Tensor) -> torch.Tensor:
-    return x + len(open(__file__).name)  # noqa: PTH123, SIM115
+    return x + len(open(__file__).name)  # noqa: PTH123
 
 
 opaque.register_fake(torch.empty_like)
