@@ -27,6 +27,10 @@ _ONCE_EACH = (
     "Each mode needs graphs of its own, once. To save that compile, evaluate the uncompiled "
     "model, or under torch.compiler.set_stance('force_eager')."
 )
+_SIZE_ONE = (
+    "Sizes 0 and 1 get graphs of their own, even with dynamic=True. Pad that input, or drop the "
+    "batch (drop_last=True in a DataLoader)."
+)
 _SAME = "Make it the same in every call, before the compiled function."
 # The first that matches. Each is a pattern, a kind, a cause and a fix.
 _RULES = (
@@ -162,11 +166,13 @@ def explain(guard: str) -> Reason:
             )
             if parts.get("axis") == "0" and int(parts["new"]) < int(parts["old"]):
                 reason = _SMALLER_BATCH
+            if parts.get("axis") and min(int(parts["old"]), int(parts["new"])) < 2:
+                reason = reason._replace(fix=_SIZE_ONE)
             return reason._replace(cause=reason.cause.format(**parts))
     return _OTHER
 
 
 def _as_written(name: str) -> str:
     name = re.sub(r"\._(modules|parameters|buffers)\['(\w+)'\]", r".\2", name)
-    name = re.sub(r"\b[GL]\['(\w+)'\]", r"\1", name)
+    name = re.sub(r"\b(?:[GL]|kwargs)\['(\w+)'\]", r"\1", name)
     return re.sub(r"^___stack\d+.*", "a value carried over a graph break", name)

@@ -340,6 +340,11 @@ def test_each_fix_removes_its_recompile(kind, before, after):
     assert seen(after).explained_recompiles() == []
 
 
+def test_dynamic_shapes_are_not_advised_for_a_batch_of_one():
+    (again,) = seen(lambda: called(sine, *rows(8, 1))).explained_recompiles()
+    assert again.kind == "smaller-batch" and "even with dynamic=True" in again.fix
+
+
 def test_every_kind_has_its_fix_tried():
     assert {rule[1] for rule in recompile_causes._RULES} <= {case[0] for case in RECOMPILES}
     tried = {case[0] for case in REWRITES} | {"exception"}

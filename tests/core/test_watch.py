@@ -325,3 +325,19 @@ def test_each_hook_is_undone_and_says_when_its_target_has_moved(monkeypatch):
             moving.delattr(owner, name)
             with hook(print):
                 pass
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_it_sees_skipped_cuda_graphs_and_waits_of_the_host(project):
+    def model(x):
+        x.add_(1)
+        return x.sin() * int(x.sum().item() > 0)
+
+    torch.compiler.reset()
+    function, x = torch.compile(model, mode="reduce-overhead"), torch.ones(8, device="cuda")
+    with crosspath.watch(cost=True) as seen:
+        for _ in range(8):
+            function(x.fill_(1))
+    (row,) = seen.results
+    assert row.device == "cuda" and "mutated inputs" in row.cudagraph_skips[0]
+    assert row.breaks[0].host_waits == 1 and "the host waits" in " ".join(str(seen).split())

@@ -28,9 +28,10 @@ def build():
 """
 
 
-def test_a_training_step_is_judged_with_its_weights_and_its_optimisers_state(project):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_training_step_is_judged_with_its_weights_and_its_optimisers_state(project, device):
     project.write("step.py", STEP)
-    (row,) = crosspath.run("step.py", paths="torch:eager", device="cpu", progress=False).results
+    (row,) = crosspath.run("step.py", paths="torch:eager", device=device, progress=False).results
     assert (row.status, row.reference) == ("ok", "float64"), row.reason
     judged = {check.name for check in row.outputs}
     assert {"output", "self.net.weight", "self.optimiser[0]['exp_avg']"} <= judged
