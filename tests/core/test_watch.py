@@ -100,7 +100,7 @@ def test_every_format_shows_it_and_the_page_has_a_timeline(training):
 
 FORKING = """
 import os, subprocess, sys, time
-function = torch.compile(lambda x: print(end="") or x.sin(), backend="eager")
+function = torch.compile(lambda x: (x.sin(), print(end="")), backend="eager")
 function(torch.ones(2))
 for rank in "01":
     os.environ["RANK"] = rank
