@@ -132,5 +132,8 @@ def _ending(run: Run) -> str:
     elif code < 0:
         with contextlib.suppress(ValueError):
             how = f"was ended by {signal.Signals(-code).name}"
+    lasted = figures.seconds(about.get("seconds", 0))
     torch = f", on torch {versions['torch']}" if "torch" in versions else ""
-    return f"The program {how} after {figures.seconds(about.get('seconds', 0))}{torch}."
+    if not about.get("command", True):
+        return f"The block {'raised' if code else 'ended'} after {lasted}{torch}."
+    return f"The program {how} after {lasted}{torch}."

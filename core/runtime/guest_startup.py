@@ -59,6 +59,7 @@ class Finder:
             run = spec.loader.exec_module
 
             def exec_module(module: object) -> None:
+                vars(spec.loader).pop("exec_module", None)
                 run(module)  # type: ignore[arg-type]
                 self.loaded(name)
 

@@ -112,9 +112,7 @@ class Program(contextlib.ExitStack):
                 log.seek(self._read_to.setdefault(file, 0))
                 whole = log.read().rpartition(b"\n")
             self._read_to[file] += len(whole[0] + whole[1])
-            # The standard library's reader takes the lone surrogates of odd file names.
-            events = (msgspec.convert(json.loads(line), Event) for line in whole[0].splitlines())
-            self.logs.setdefault(file, []).extend(events)
+            self.logs.setdefault(file, []).extend(map(_event, whole[0].splitlines()))
         return before != self._read_to
 
     @contextlib.contextmanager
@@ -163,6 +161,14 @@ class _Signals(contextlib.ExitStack):
 
     def _catch(self, number: int, _: Any) -> None:
         self._caught.append((number, number in (signal.SIGINT, signal.SIGQUIT)))
+
+
+def _event(line: bytes) -> Event:
+    try:
+        # The standard library's reader takes the lone surrogates of odd file names.
+        return msgspec.convert(json.loads(line), Event)
+    except ValueError:  # raising would end the program
+        return Event(failure="a line of its log is damaged; TMPDIR may be full")
 
 
 def end_all(folder: Path, first: "subprocess.Popen[bytes] | None" = None) -> None:

@@ -98,6 +98,7 @@ class Contents:
                 found = diff_page.regressions(run)[:_MOST_REGRESSIONS]
                 verdict = Verdict(figures.capitalised(said), run.passed, found)
                 yield Panel(run.command, "", [verdict])
+        yield from timeline.verdicts(self.runs)
         # Where paths were timed, that is the answer; the other commands have their sections.
         answered = {workload.title for workload in self.timed}
         for workload in self._of(*_WITH_KERNELS, "breaks", "shapes", "portability"):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from crosspath.base.records import Run
 from crosspath.base.watch_records import Compile, WatchResult
-from crosspath.reports import figures, watch_page
-from crosspath.reports.web.layout import Panel
+from crosspath.reports import check_page, figures, watch_page
+from crosspath.reports.web.layout import Panel, Verdict
 
 # Each with the number of its colour.
 _SORTS = {"first compile": 1, "recompile": 2, "put off until it ran": 3, "unfinished": 0}
@@ -33,6 +33,17 @@ class Timeline:
     caption: str
     lanes: Sequence[Lane]
     legend: dict[str, int]
+
+
+def verdicts(runs: Sequence[Run]) -> Iterator[Panel]:
+    for run in (run for run in runs if run.command == "watch"):
+        if "check" in run.environment:
+            yield Panel("watch", "", [Verdict(check_page.verdict(run), run.passed)])
+        for rows in watch_page.agreeing(run.results):
+            row = rows[0]
+            is_good = bool(row.graphs) and not (row.breaks or row.recompiles or row.skipped)
+            verdict = Verdict(watch_page.summary(row), is_good, row.warnings)
+            yield Panel(watch_page.title(rows, run), "", [verdict])
 
 
 def panels(runs: Sequence[Run]) -> Iterator[Panel]:

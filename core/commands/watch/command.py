@@ -117,6 +117,7 @@ class _Watching:
         self._run = Run(command="watch", environment=environment, results=[])
 
     def program(self, words: Sequence[str], stop_after: float | None, out: Path | None) -> Run:
+        self._about["command"] = list(words)
         with RunFolder(out) as folder, Program(words, self._guest()) as program:
 
             def save() -> None:
@@ -131,7 +132,7 @@ class _Watching:
 
     @contextlib.contextmanager
     def block(self, out: Path | None) -> Iterator[Run]:
-        rank = os.environ.get("RANK", "")
+        self._about["command"], rank = None, os.environ.get("RANK", "")
         process = Process(
             os.getpid(), time.time(), sys.executable, True, int(rank) if rank.isdecimal() else None
         )
