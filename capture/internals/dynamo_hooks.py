@@ -6,6 +6,7 @@ These hooks sit where each frame is compiled and where each break is reported.
 
 import contextlib
 import functools
+import inspect
 import json
 import time
 import traceback
@@ -57,7 +58,7 @@ class Attempt:
     stops: list[Stop] = field(default_factory=list)
     # For a recompile: the functions that called it, outermost first.
     callers: list[traceback.FrameSummary] = field(default_factory=list)
-    # What it raised, other than a break.
+    # What it raised, unless that was a break that Dynamo got over.
     error: str | None = None
     # By `time.time`, so that processes can share a timeline.
     started: float = field(default_factory=time.time)
@@ -110,8 +111,11 @@ class DynamoHooks(contextlib.ExitStack):
                 attempt.hit_limit = True
             elif not _is_break(error):
                 attempt.error = f"{type(error).__name__}: {first_line(error)}"
-            elif not getattr(error, "logged", False):
-                attempt.stops.append(_stop(error, code, "nothing_compiled"))
+            else:
+                if inspect.signature(original).bind(code, *args, **kwargs).arguments["one_graph"]:
+                    attempt.error = "an error at a break, under fullgraph=True"
+                if not getattr(error, "logged", False):
+                    attempt.stops.append(_stop(error, code, "nothing_compiled"))
             raise
         finally:
             self._open.pop()

@@ -106,6 +106,8 @@ def test_compiles_kernels_and_export_are_gated(project):
     project.model("net.py", forward, "torch.ones(3, 4), 0.5", more)
     run = crosspath.check("net.py", gates=["export", "kernels"])
     assert "`crosspath check --update net.py --gate export,kernels`" in " ".join(str(run).split())
+    assert "the dtype of x changed" in run.results[0].recompiles[-1].cause
+    assert "Why net.py recompiles" in str(run)
     # From torch 2.16 the float is an input, and only the new dtype compiles again.
     assert not run.passed and run.results[0].compiles == (3 if torch.__version__ >= "2.16" else 4)
     assert {c.kind for c in run.results[0].changes if c.regression} == {

@@ -226,6 +226,9 @@ def test_a_block_reports_the_limit_skipped_functions_and_cuda_graphs(project):
     assert [r.hit_limit for r in row.recompiles] == [False, True] and row.at_recompile_limit
     seen = in_a_block(loops, torch.ones(2))
     assert "loops" in seen.results[0].skipped[0].function and "Nothing was compiled" in str(seen)
+    with pytest.raises(Exception, match="print"), crosspath.watch() as seen:
+        torch.compile(lambda: print(torch.ones(1)), backend="eager", fullgraph=True)()
+    assert "fullgraph=True" in seen.results[0].skipped[0].reason and "block raised" in str(seen)
     (row,) = in_a_block(lambda x: x.cos(), torch.ones(2), backend="cudagraphs").results
     assert "cpu" in row.cudagraph_skips[0]
 
