@@ -144,5 +144,6 @@ def fix_from_outside(kind: Kind, library: str) -> str:
         return kind.fix
     return (
         f"It lies inside {library}. From outside, call .compile() on the submodules around it, in "
-        "place of compiling the whole; the code between them then runs in eager."
+        "place of compiling the whole. The code between them then runs in eager, so leave a break "
+        "that costs little."
     )

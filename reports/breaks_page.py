@@ -40,7 +40,7 @@ def afterword(row: BreaksResult) -> list[Block]:
         Paragraph(f"{figures.capitalised(why)}.") for why in [row.missing.get("time_ms")] if why
     ]
     for trial in row.settings_tried:
-        blocks.append(_trial(trial))
+        blocks.append(_trial(trial, row.uncompiled_share or 0))
     return blocks
 
 
@@ -124,13 +124,16 @@ def _setting(setting: str | None, found: GraphBreak, tried: Sequence[SettingTria
     return f" Or `{setting}`, which removed it when tried{others}."
 
 
-def _trial(trial: SettingTrial) -> Table:
+def _trial(trial: SettingTrial, share_now: float) -> Table:
     title = "a setting" if len(trial.settings) == 1 else "the settings together"
     lines = [["with", statement] for statement in trial.settings]
     if not trial.settings:
         title = "compiling the submodules around the breaks, in place of the whole"
         lines = [["with", f"for name in {trial.submodules}: model.get_submodule(name).compile()"]]
-    return Table(("tried", title), [*lines, ["left", _left(trial)]], "lw")
+    left = _left(trial)
+    if round(trial.uncompiled_share or 0, 2) > round(share_now, 2):
+        left += f". That is more than the {share_now:.0%} now, so the breaks leave less in eager"
+    return Table(("tried", title), [*lines, ["left", left]], "lw")
 
 
 def _left(trial: SettingTrial) -> str:
