@@ -130,6 +130,9 @@ def test_generating_says_where_values_were_needed(project):
         project.cli("kernels", "net.py", "--target", "sm_80", "--format", "json").stdout
     )["results"]
     assert row["kernels"] and row["generated_only"]
+    # The stack frame that `sin` declares is no spill.
+    assert "__local_depot" in row["files"][row["kernels"][0]["files"]["ptx"]]
+    assert row["kernels"][0]["resources"]["spill_bytes"] == 0
     assert f"stops at net.py:{project.line_of('net.py', 'x.sum()')}" in row["warnings"][0]
 
 
