@@ -6,15 +6,18 @@ A path only compiles, calls and waits. It never times or judges itself.
 import contextlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from crosspath.base.cases import Tweaks
 from crosspath.base.errors import NotMeasured, Unsupported
 from crosspath.base.kernel_records import Kernel, KernelCount, KernelListing
 from crosspath.base.notices import Notice, notice
 from crosspath.base.records import GraphBreak, StageListener
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
+from crosspath.paths.ports import Package, Ports
 
 __all__ = [
     "CallFacts",
@@ -49,6 +52,11 @@ class Target:
     enter: StageListener = lambda stage: None
     # The settings of a variant from `[tool.crosspath.variants]`.
     variant_options: dict[str, Any] = field(default_factory=dict)
+    # As in `Case`. The module has its precision and memory format already.
+    tweaks: Tweaks = field(default_factory=Tweaks)
+    open_axes: bool = False
+    lists_kernels: bool = True
+    shelf: Path | None = None
 
     @property
     def on_gpu(self) -> bool:
@@ -111,6 +119,18 @@ class Compiled(ABC):
     @abstractmethod
     def reset(self) -> None:
         """Puts the model's state back to what it was before the first call."""
+
+    def pipelined(self) -> contextlib.AbstractContextManager[None]:
+        """Inside it, `call` returns without waiting for the device. Leaving it waits once."""
+        raise NotMeasured("this path waits for each call")
+
+    def snippet(self) -> str | None:
+        """Plain lines that make `fast` from `model`, `args` and `kwargs`, if there are any."""
+        return None
+
+    def ship(self, folder: Path, ports: Ports) -> Package:
+        """Writes the files of a path that declares `ships`."""
+        raise Unsupported("this path has no files to export")
 
     def compiles(self) -> int:
         """How often it has compiled so far. A round of timing in which this grows is dropped."""

@@ -1,6 +1,8 @@
 """PyTorch as written, one op at a time."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,9 +11,11 @@ from crosspath.capture import launches
 from crosspath.capture.kernels.watching import Watcher, count_own_ops
 from crosspath.models.workload.slots import Checkpoint
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
+from crosspath.paths import capturing
 from crosspath.paths.contract import Compiled, KernelCount, KernelListing, Target
+from crosspath.paths.ports import Package, Ports
 
-CAPABILITIES = {"compiler": "eager", "ranks": "processes", "weight_copies": 1}
+CAPABILITIES = {"compiler": "eager", "ranks": "processes", "weight_copies": 1, "ships": "settings"}
 VARIANTS = {
     "eager": {
         "summary": "PyTorch as written, one op at a time",
@@ -27,7 +31,9 @@ class TorchCallable(Compiled):
 
     def __init__(self, workload: Workload, target: Target, function: Callable[..., Any]) -> None:
         self.workload, self.target, self.function = workload, target, function
-        self._on_gpu = target.on_gpu
+        self._on_gpu = self._waits = target.on_gpu
+        if target.tweaks.captured:
+            self.function = capturing.captured(function, workload)
         effects = workload.effects
         self._start = Checkpoint(workload.module, effects.state + effects.python_state)
         self._loaded_bytes = torch.accelerator.memory_allocated() if self._on_gpu else 0
@@ -37,9 +43,18 @@ class TorchCallable(Compiled):
 
     def call(self, bound: Inputs) -> tuple[Any, Inputs]:
         output = self.workload.step(self.function, bound, self.target.mixed_precision())
-        if self._on_gpu:
+        if self._waits:
             torch.accelerator.synchronize()
         return output, bound
+
+    @contextlib.contextmanager
+    def pipelined(self) -> Iterator[None]:
+        self._waits = False
+        try:
+            yield
+        finally:
+            self._waits = self._on_gpu
+        torch.accelerator.synchronize()
 
     def read(self, raw: tuple[Any, Inputs]) -> Outcome:
         return to_outcome(self.workload.observe(*raw))
@@ -79,6 +94,12 @@ def _idle_in_graph_pools() -> int:
 class Eager(TorchCallable):
     def compiles(self) -> int:
         return 0
+
+    def snippet(self) -> str:
+        return capturing.snippet("model", self.target)
+
+    def ship(self, folder: Path, ports: Ports) -> Package:
+        return Package("torch")
 
 
 def prepare(workload: Workload, target: Target) -> Compiled:

@@ -20,9 +20,9 @@ from torch.overrides import TorchFunctionMode
 from crosspath.base.errors import Explained, Unsupported, raised_at
 from crosspath.base.frames import calling_site
 from crosspath.capture.internals.fx_ops import SITE, origin_of
-from crosspath.capture.internals.names import load_dynamo, tree_map_only
+from crosspath.capture.internals.names import load_dynamo, tree_leaves, tree_map_only
 from crosspath.models.workload import training
-from crosspath.models.workload.slots import Checkpoint, read_slot, write_slot
+from crosspath.models.workload.slots import SCALARS, Checkpoint, read_slot, write_slot
 from crosspath.models.workload.tree import map_tensors, tensors
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
 from crosspath.paths.contract import Target
@@ -45,6 +45,10 @@ class Signature:
     fed_back: list[int] = field(default_factory=list)
     # In training, the outputs from which the backward pass starts, each as its fake tensor.
     seeded: dict[str, Tensor] = field(default_factory=dict)
+    # The graph writes to the inputs in `fed_back`, and does not return them.
+    in_place: bool = False
+    # Whether plain `torch.export` would know the classes that the outputs come in.
+    has_plain_outputs: bool = True
 
     def outcome(self, outputs: Sequence[Tensor]) -> Outcome:
         named = zip(self.output_names, outputs, strict=True)
@@ -71,14 +75,21 @@ def baked_inputs(workload: Workload, inputs: Inputs) -> dict[str, Any]:
 
 
 def export(
-    workload: Workload, inputs: Inputs, target: Target, dynamic_axes: list[list[int]] | None = None
+    workload: Workload,
+    inputs: Inputs,
+    target: Target,
+    dynamic_axes: list[list[int]] | None = None,
+    in_place: bool = False,
 ) -> tuple[ExportedProgram, Signature]:
     """The graph takes `inputs.tensors()`, then `state_of(workload)`."""
     target.enter("export")
-    signature = Signature()
+    signature = Signature(in_place=in_place)
+    layout = torch.contiguous_format if in_place else torch.preserve_format
     state = state_of(workload)
     example = tuple(
-        tensor.detach().clone().requires_grad_(workload.train and tensor.requires_grad)
+        tensor.detach()
+        .clone(memory_format=layout)
+        .requires_grad_(workload.train and tensor.requires_grad)
         for tensor in [*inputs.tensors(), *state]
     )
     count = len(example) - len(state)
@@ -143,7 +154,8 @@ class _Flat(nn.Module):
 
     def forward(self, *flat: Tensor) -> tuple[Tensor, ...]:
         workload, template, target, signature = self._parts()
-        given = (t.clone() if i in signature.fed_back else t for i, t in enumerate(flat))
+        copied = () if signature.in_place else signature.fed_back
+        given = (t.clone() if i in copied else t for i, t in enumerate(flat))
         template = copy.deepcopy(template, {id(tensor): tensor for tensor in template.tensors()})
         inputs = map_tensors(template, lambda _: next(given))
         originals = {slot: read_slot(self.model, slot) for slot in workload.effects.state}
@@ -163,7 +175,25 @@ class _Flat(nn.Module):
         signature.constant_outputs = {
             k: v for k, v in observed.items() if not isinstance(v, Tensor)
         }
-        return tuple(observed[name] for name in signature.output_names)
+        signature.has_plain_outputs = all(
+            isinstance(leaf, Tensor | None) for leaf in tree_leaves(output)
+        )
+        results = [observed[name] for name in signature.output_names]
+        changed = [flat[position] for position in signature.fed_back]
+        return _written_back(results, changed) if signature.in_place else tuple(results)
+
+
+def _written_back(results: list[Tensor], changed: list[Tensor]) -> tuple[Tensor, ...]:
+    """The last results go into `changed`, unless the model wrote them there itself."""
+    count = len(results) - len(changed)
+    rebound = [
+        pair for pair in zip(changed, results[count:], strict=True) if pair[0] is not pair[1]
+    ]
+    # A result may be a view of what is about to be overwritten.
+    outputs = [output.clone() if rebound else output for output in results[:count]]
+    for tensor, value in [(tensor, value.clone()) for tensor, value in rebound]:
+        tensor.copy_(value)
+    return tuple(outputs)
 
 
 def _makes_values(func: Any) -> bool:
@@ -190,3 +220,24 @@ def _refuse_own_backward(outputs: Iterable[Tensor]) -> None:
 def _as_tensor(leaf: Any) -> Any:
     dtype = _SYMBOLIC_DTYPES.get(type(leaf))
     return leaf if dtype is None else torch.scalar_tensor(leaf, dtype=dtype)
+
+
+def snippet(workload: Workload, signature: Signature, axes: list[list[int]] | None) -> str | None:
+    """Lines that make `program` with plain `torch.export`, if that would give this graph."""
+    inputs = workload.inputs
+    places = {f"args[{index}]": value for index, value in enumerate(inputs.args)}
+    places |= {f"kwargs[{key!r}]": value for key, value in inputs.kwargs.items()}
+    given = {place: value for place, value in places.items() if isinstance(value, Tensor)}
+    is_flat = all(isinstance(value, (Tensor, *SCALARS)) for value in places.values())
+    if signature.fed_back or not (is_flat and signature.has_plain_outputs):
+        return None
+    if not axes:
+        return "program = torch.export.export(model, args, kwargs)\n"
+    lines = ["shapes, auto = torch.export.ShapesCollection(), torch.export.Dim.AUTO"]
+    for (place, tensor), own in zip(given.items(), axes, strict=True):
+        if any(tensor.shape[axis] < 2 for axis in own):  # export would fix such an axis
+            return None
+        if own:
+            lines.append(f"shapes[{place}] = {{{', '.join(f'{axis}: auto' for axis in own)}}}")
+    lines.append("program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes)")
+    return "\n".join(lines) + "\n"

@@ -1,6 +1,7 @@
 """`torch.compile` with TorchInductor: Triton on a GPU, C++ on the CPU."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from crosspath.capture.internals.inductor_annotations import Annotating
 from crosspath.capture.internals.patching import Moved
 from crosspath.capture.kernels.inductor_kernels import InductorKernels
 from crosspath.models.workload.workload import Inputs, Workload
+from crosspath.paths import capturing, regions
 from crosspath.paths.contract import (
     Compiled,
     Facts,
@@ -23,6 +25,7 @@ from crosspath.paths.contract import (
     Unsupported,
 )
 from crosspath.paths.dynamo import Dynamo
+from crosspath.paths.ports import Package, Ports
 from crosspath.paths.triton_attention import triton_attention
 
 CAPABILITIES = {
@@ -31,6 +34,7 @@ CAPABILITIES = {
     "more_variants": "declared",
     "ranks": "processes",
     "compile_effort": 4,
+    "ships": "settings",
 }
 VARIANTS = {
     "inductor:static": {
@@ -62,6 +66,7 @@ VARIANTS = {
         "summary": "no vendor library: matmuls, convolutions and attention from Triton",
         "autotunes": True,
         "forbids_libraries": True,
+        "ships": None,
     },
 }
 _VARIANT_OPTIONS: dict[str, dict[str, Any]] = {
@@ -80,19 +85,24 @@ _VARIANT_OPTIONS: dict[str, dict[str, Any]] = {
 
 class Inductor(Dynamo):
     def __init__(self, workload: Workload, target: Target) -> None:
-        own = target.variant_options or _VARIANT_OPTIONS.get(target.variant, {})
-        options = CompileOptions(target.compile_options, own)
+        own = _VARIANT_OPTIONS.get(target.variant, {})
+        options = CompileOptions(target.compile_options, own, target.variant_options)
+        self._options, self._regions = options, regions.find(workload, target)
         self._effects = inductor_hooks.Effects().__enter__()
         self._cannot_list: str | None = None
         try:
-            self._effects.enter_context(Annotating())
+            if target.lists_kernels:
+                self._effects.enter_context(Annotating())
         except Moved as error:
             self._cannot_list = str(error)
         self._wants_cudagraphs = options.uses_cudagraphs and target.device.type == "cuda"
         self._wants_freezing = bool(options.inductor.get("freezing"))
         if target.variant == "triton-only":
             self._effects.enter_context(triton_attention())
-        super().__init__(workload, target, options, options.compile(workload.module))
+        for name in self._regions:
+            workload.module.get_submodule(name).compile(**options.arguments)
+        function = workload.module if self._regions else options.compile(workload.module)
+        super().__init__(workload, target, options, function)
 
     def call(self, bound: Inputs) -> tuple[Any, Inputs]:
         if self._wants_cudagraphs:
@@ -103,8 +113,25 @@ class Inductor(Dynamo):
             inductor_hooks.raise_if_toolchain_is_missing(error)
             raise
 
+    def snippet(self) -> str | None:
+        if self.target.variant == "triton-only":  # its attention is a kernel of ours
+            return None
+        settings = self._options.process_settings()
+        arguments = [f"{key}={value!r}" for key, value in self._options.arguments.items()]
+        if self._regions:
+            settings += regions.snippet(self.workload.module, self._regions, ", ".join(arguments))
+        whole = f"torch.compile({', '.join(['model', *arguments])})"
+        return settings + capturing.snippet("model" if self._regions else whole, self.target)
+
+    def ship(self, folder: Path, ports: Ports) -> Package:
+        if saved := torch.compiler.save_cache_artifacts():
+            (folder / "cache.bin").write_bytes(saved[0])
+        return Package("torch", self._options.arguments | self._options.dynamo)
+
     def facts(self) -> Facts:
         facts = super().facts()
+        if self._regions:
+            facts.details["regions"] = self._regions
         if self._wants_freezing and self._effects.froze:
             facts.notices.append(notice("frozen"))
         for proof in self._shortfalls():
@@ -126,7 +153,7 @@ class Inductor(Dynamo):
             )
         if self._wants_freezing and compiled_here and not effects.froze:
             yield notice("not-frozen")
-        if self.target.variant == "max-autotune" and compiled_here and not effects.autotuned:
+        if self._options.inductor.get("max_autotune") and compiled_here and not effects.autotuned:
             yield notice("not-autotuned")
 
     def count_kernels(self, bound: Inputs) -> KernelCount:

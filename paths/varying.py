@@ -5,7 +5,7 @@ from torch.export import ExportedProgram
 
 from crosspath.models.workload.slots import SCALARS
 from crosspath.models.workload.tree import form
-from crosspath.paths.contract import Inputs, Unsupported, Workload
+from crosspath.paths.contract import Inputs, Target, Unsupported, Workload
 
 Axes = list[list[int]]
 
@@ -17,6 +17,10 @@ def require_dynamic_axes(workload: Workload) -> Axes:
     if not any(axes):
         raise Unsupported("no axis of any input changes over the calls")
     return axes
+
+
+def axes_to_open(workload: Workload, target: Target) -> Axes | None:
+    return require_dynamic_axes(workload) if target.open_axes else None
 
 
 def best_example(workload: Workload, axes: Axes) -> Inputs:

@@ -27,6 +27,19 @@ class CompileOptions:
     def uses_cudagraphs(self) -> bool:
         return bool(self.inductor.get("triton.cudagraphs"))
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """For `torch.compile` with Inductor."""
+        return self.keywords | ({"options": self.inductor} if self.inductor else {})
+
+    def process_settings(self) -> str:
+        """What `applied` does, as lines of a user's script."""
+        lines = [f"torch._dynamo.config.{key} = {value!r}\n" for key, value in self.dynamo.items()]
+        if "freezing" in self.inductor:
+            lines.append("import torch._inductor.config\n")
+            lines.append(f"torch._inductor.config.freezing = {self.inductor['freezing']!r}\n")
+        return "".join(lines)
+
     def compile(self, function: Callable[..., Any], backend: Any = "inductor") -> Any:
         options = self.inductor if backend == "inductor" else None
         return torch.compile(function, backend=backend, options=options or None, **self.keywords)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from crosspath.base.errors import CrosspathError, suggest
@@ -61,12 +62,28 @@ class PathInfo:
     weight_copies: float = 2
     # Its name promises that every kernel is generated, which the profiler has to confirm.
     forbids_libraries: bool = False
-    # For a variant from `[tool.crosspath.variants]`.
+    # What `export` writes: files that run without the model's code, or settings to apply to it.
+    ships: Literal["stand-alone", "settings"] | None = None
+    # For a variant from `[tool.crosspath.variants]`, or from `tune`.
     options: dict[str, Any] = field(default_factory=dict, hash=False)
 
     @property
     def variant(self) -> str:
         return self.name.partition(":")[2]
+
+
+@dataclass(frozen=True)
+class Tweaks:
+    """What `tune` does to a model besides choosing a path and that path's options."""
+
+    # "tf32", a half type or a quantisation scheme. Inputs and outputs keep their dtypes.
+    precision: str | None = None
+    autocast: bool = False
+    channels_last: bool = False
+    # Compile only the repeated blocks, or only the submodules that have no graph break.
+    regions: Literal["blocks", "submodules"] | None = None
+    # Capture the whole call, with Python and guards left out, as one CUDA graph.
+    captured: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,6 +102,13 @@ class Case:
     tolerance: float | None = None
     # Counts the rows of a path that was named more than once.
     repeat: int = 1
+    tweaks: Tweaks = Tweaks()
+    # Whether an exported graph leaves open the axes that change over the model's calls.
+    open_axes: bool = False
+    # Listing Inductor's kernels changes its cache keys, which cache artefacts have to keep.
+    lists_kernels: bool = True
+    # A folder for files that are slow to make, shared by the cases that have the same graph.
+    shelf: Path | None = None
 
     @property
     def on_gpu(self) -> bool:

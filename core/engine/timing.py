@@ -15,13 +15,15 @@ from crosspath.engine.jobs import Job
 from crosspath.runtime import machine
 from crosspath.runtime.process import Worker
 from crosspath.runtime.protocol import Failure, Request
-from crosspath.runtime.requests.measuring import TimeRound, WarmUp
+from crosspath.runtime.requests.measuring import TimeBackToBack, TimeRound, WarmUp
 
 _ROUND_S = 0.02
 # OpenMP's threads spin for about 11 ms after their last work.
 _SETTLE_S = 0.012
 _FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 5, 12, 60
 _PRECISE_WITHIN = 0.025
+# The one wait is shared among this many calls, or as many as fill a burst's time.
+_BURSTS, _BURST_MS, _FEWEST_IN_A_BURST, _MOST_IN_A_BURST = 7, 30, 3, 200
 _TOLERATED_FOREIGN_CORES = 0.2
 
 
@@ -66,7 +68,30 @@ def time_in_rounds(
             record.notices.append(notice("disturbed", cores=foreign))
         record.latency_ms = stats.latency_if_steady(record.samples_ms)
         record.calibration_ms = dict(fixed_work)
+    if step is None:
+        _time_back_to_back(timed)
     return timed
+
+
+def _time_back_to_back(timed: dict[Job[Any], Timed]) -> None:
+    """On the CPU a call returns when it is done, so there is nothing to overlap."""
+    bursts: dict[Job[Any], list[list[float]]] = {
+        job: [] for job, record in timed.items() if job.case.on_gpu and record.latency_ms
+    }
+    for job in [*bursts] * _BURSTS:
+        record = timed[job]
+        if "back_to_back_ms" in record.missing or not record.latency_ms:
+            continue
+        calls = round(_BURST_MS / record.latency_ms.median)
+        try:
+            took = job.ask(TimeBackToBack(min(max(calls, _FEWEST_IN_A_BURST), _MOST_IN_A_BURST)))
+        except Failure as failure:
+            took = f"measuring it failed: {failure.reason}"
+        if isinstance(took, str):
+            record.missing["back_to_back_ms"], record.back_to_back_ms = took, None
+        else:
+            bursts[job].append([took])
+            record.back_to_back_ms = stats.latency_if_steady(bursts[job])
 
 
 def _precise(records: Iterable[Timed], done: int) -> bool:

@@ -3,11 +3,13 @@
 import gc
 import importlib
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from crosspath.base.cases import Case
+from crosspath.base.errors import NotMeasured
 from crosspath.base.records import OutputCheck, StageListener, Status
 from crosspath.base.sharding import threads_a_rank
 from crosspath.capture.lockstep import agreed
@@ -15,6 +17,7 @@ from crosspath.models.workload.making import Maker
 from crosspath.models.workload.quantised import quantise
 from crosspath.models.workload.snapshot import load_snapshot
 from crosspath.models.workload.workload import Outcome, Workload
+from crosspath.paths import tweaking
 from crosspath.paths.contract import Compiled, Target
 from crosspath.runtime import machine
 from crosspath.runtime.requests.building import Plan
@@ -49,18 +52,34 @@ class LoadedCase:
         threads = threads_a_rank(case.threads, case.ranks)
         torch.set_num_threads(threads)
         load_snapshot(self.workload, plan.snapshot, str(device))
-        self._reference_file = plan.reference
+        self._reference_file, self.dtype = plan.reference, model.dtype
         self.workload.effects, self.workload.sharding = self.reference().effects, model.sharding
         self.tolerance = Tolerance(model.dtype, case.tolerance or plan.floor)
         settings = (case.path.variant, case.compile_options, self.enter, case.path.options)
-        self.target = Target(device, model.dtype, case.autocast, threads, *settings)
+        dtype = "tf32" if case.tweaks.precision == "tf32" else model.dtype
+        more = (case.tweaks, case.open_axes, case.lists_kernels, case.shelf)
+        self.target = Target(device, dtype, case.autocast, threads, *settings, *more)
+        tweaking.apply(self.workload.module, case.tweaks, self.target.device, model.dtype)
 
-    def reference(self) -> Reference:
+    def pristine(self, plan: Plan) -> Workload:
+        """Another copy of the model, which no path or tweak has touched."""
+        maker = Maker(plan.model.recipe, self.case.seed)
+        workload = maker.make(self.case.device, from_snapshot_of=plan.data_bytes)
+        load_snapshot(workload, plan.snapshot, str(self.target.device))
+        workload.effects = self.workload.effects
+        return workload
+
+    def reference(self, file: Path | None = None) -> Reference:
         """Mapped anew for each use, so that it does not stay in this worker's memory."""
-        return Reference.load(self._reference_file)
+        return Reference.load(file or self._reference_file)
 
-    def check(self, outcome: Outcome, call: int) -> list[OutputCheck]:
-        return judge(outcome, self.reference().expected(call), self.tolerance, call)
+    def check(
+        self, outcome: Outcome, call: int, reference: Path | None = None
+    ) -> list[OutputCheck]:
+        expected = self.reference(reference).expected(call)
+        if self.case.tweaks.precision:
+            outcome = tweaking.with_state_upcast(outcome, expected.eager)
+        return judge(outcome, expected, self.tolerance, call)
 
     def verdict(
         self, checks: list[OutputCheck], name_call: bool = True
@@ -115,6 +134,18 @@ class LoadedCase:
         finally:
             gc.enable()
         return times if self.compiled.compiles() == compiles else []
+
+    def time_back_to_back(self, calls: int) -> float:
+        """Milliseconds a call, with one wait after the last."""
+        if self.workload.effects.accumulates or self.workload.effects.inputs:
+            raise NotMeasured("the model's state or inputs have to be reset between calls")
+        compiled, bound = self.compiled, self.ready()
+        compiled.call(bound)
+        start = time.perf_counter_ns()
+        with compiled.pipelined():
+            for _ in range(calls):
+                compiled.call(bound)
+        return (time.perf_counter_ns() - start) / 1e6 / calls
 
 
 def _may_skip_padding(workload: Workload) -> bool:

@@ -86,6 +86,14 @@ def time_round(loaded: LoadedCase, request: requests.TimeRound) -> list[float]:
 
 
 @handles
+def time_back_to_back(loaded: LoadedCase, request: requests.TimeBackToBack) -> float | str:
+    try:
+        return loaded.time_back_to_back(request.calls)
+    except NotMeasured as error:
+        return str(error)
+
+
+@handles
 def inspect(loaded: LoadedCase, request: requests.Inspect) -> Inspected:
     """Looking changes the program, so this comes after the last round of timing."""
     found, compiled = Inspected(worker_peak_bytes=memory.peak_bytes()), loaded.compiled

@@ -1,8 +1,10 @@
 """ONNX Runtime."""
 
+import contextlib
 import re
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -31,9 +33,13 @@ from crosspath.paths.contract import (
     Unsupported,
     Workload,
 )
+from crosspath.paths.onnx import shipping
 from crosspath.paths.onnx.in_place import scatters_in_place
+from crosspath.paths.onnx.options import OnnxOptions
 from crosspath.paths.onnx.providers import CPU_PROVIDER, choose_provider
 from crosspath.paths.onnx.translation import input_name, on_cpu, write_onnx
+from crosspath.paths.ports import Package, Ports
+from crosspath.paths.shelf import made_once
 
 CAPABILITIES = {
     "compiler": "onnx",
@@ -42,6 +48,7 @@ CAPABILITIES = {
     "no_ranks": "standard ONNX has no collective ops, so it cannot take --ranks",
     "compile_effort": 3,
     "weight_copies": 3,
+    "ships": "stand-alone",
 }
 VARIANTS = {
     "onnx": {
@@ -75,7 +82,9 @@ class Onnx(Compiled):
         self._workload, self._target = workload, target
         self._provider = choose_provider(target)
         self._notes: list[str] = []
-        axes = varying.require_dynamic_axes(workload) if target.variant == "dynamic" else None
+        self._options, self._waits = OnnxOptions(**target.variant_options), True
+        is_dynamic = target.variant == "dynamic" or target.open_axes
+        axes = self._axes = varying.require_dynamic_axes(workload) if is_dynamic else None
         self._example = varying.best_example(workload, axes) if axes else workload.inputs
         self._latest = self._example
         program, self._signature = exported.export(workload, self._example, target, axes)
@@ -84,7 +93,7 @@ class Onnx(Compiled):
             program = on_cpu(program, target.autocast)
         mark_nodes(program)
         self._program, self._folder = program, tempfile.TemporaryDirectory()
-        *others, last = self._provider.opsets
+        *others, last = self._provider.opsets[-1 if self._options.rewrites else 0 :]
         for opset in others:
             try:
                 self._start(program, opset)
@@ -113,11 +122,33 @@ class Onnx(Compiled):
     def call(self, bound: Bound) -> ort.IOBinding:
         written, replaced = self._bind_fed_back(bound) if bound.spares else ([], [])
         self._session.run_with_iobinding(bound.binding)
-        self._provider.wait(bound.binding)
+        self._running = bound.binding
+        if self._waits:
+            self._provider.wait(bound.binding)
         if replaced:
             self._signature.carry(written, bound.inputs, self._state)
             bound.spares = replaced
         return bound.binding
+
+    @contextlib.contextmanager
+    def pipelined(self) -> Iterator[None]:
+        self._waits = False
+        try:
+            yield
+        finally:
+            self._waits = True
+        self._provider.wait(self._running)
+
+    def snippet(self) -> str | None:
+        lines = exported.snippet(self._workload, self._signature, self._axes)
+        if lines is None or self._target.on_gpu or self._target.tweaks.autocast:
+            return None
+        return lines + self._options.snippet(self._opset, self._provider)
+
+    def ship(self, folder: Path, ports: Ports) -> Package:
+        in_place = [name in self._in_place for _, name in self._fed_back(list(self._outputs))]
+        settings = shipping.write(self._file, folder, ports, in_place)
+        return Package("onnx", settings | self._options.for_loader(self._provider))
 
     def read(self, raw: ort.IOBinding) -> Outcome:
         return self._signature.outcome(self._provider.download(raw))
@@ -167,7 +198,7 @@ class Onnx(Compiled):
 
     def kernels(self, bound: Bound, stages: bool) -> KernelListing:
         """Saving the optimised graph and profiling both slow a session, so this opens another."""
-        options, saved = ort.SessionOptions(), self._file.with_name("optimised.onnx")
+        options, saved = ort.SessionOptions(), Path(self._folder.name, "optimised.onnx")
         options.optimized_model_filepath = str(saved)
         options.add_session_config_entry(_WEIGHTS_FILE, "optimised.data")
         self._open(self._file, options)
@@ -190,8 +221,9 @@ class Onnx(Compiled):
         """Loading is not proof that a graph works, so it is run once, and that run is profiled."""
         self._opset = opset
         self._target.enter("export")
-        self._file = Path(self._folder.name, f"model-{opset}.onnx")
-        write_onnx(program, opset, self._file)
+        shelf = self._target.shelf or Path(self._folder.name)
+        written = made_once(shelf / f"{opset}/model.onnx", lambda f: write_onnx(program, opset, f))
+        self._file = self._options.rewritten(written)
         self._in_place = self._find_in_place()
         self._target.enter("compile")
         self._open(self._file, ort.SessionOptions())
@@ -205,11 +237,9 @@ class Onnx(Compiled):
             raise Unsupported(f"{provider} took no node, so this would only time the CPU")
 
     def _open(self, file: Path, options: ort.SessionOptions) -> None:
-        options.intra_op_num_threads = self._target.threads
-        # Otherwise its pool spins for 44 ms after each call, into the next path's round.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._options.apply(options, self._target.threads)
         options.enable_profiling = True
-        options.profile_file_prefix = str(file.with_name("profile"))
+        options.profile_file_prefix = str(Path(self._folder.name, "profile"))
         try:
             session = self._session = self._provider.open(file, options)
         except Exception as error:

@@ -35,7 +35,7 @@ class Provider:
         self.device_id = target.device.index or 0
 
     def open(self, file: Path, options: ort.SessionOptions) -> ort.InferenceSession:
-        session = ort.InferenceSession(file, options, self._request(options), enable_fallback=False)
+        session = ort.InferenceSession(file, options, self.request(options), enable_fallback=False)
         if session.get_providers()[0] != self.name:
             raise Unsupported(f"{self.name} is installed but did not start; check its libraries")
         return session
@@ -63,7 +63,7 @@ class Provider:
     def wait(self, binding: ort.IOBinding) -> None:
         """On the CPU, a run returns when it is done."""
 
-    def _request(self, options: ort.SessionOptions) -> list[Any] | None:
+    def request(self, options: ort.SessionOptions) -> list[Any] | None:
         return [self.name]
 
 
@@ -74,7 +74,7 @@ class Cuda(Provider):
     def wait(self, binding: ort.IOBinding) -> None:
         binding.synchronize_outputs()
 
-    def _request(self, options: ort.SessionOptions) -> list[Any] | None:
+    def request(self, options: ort.SessionOptions) -> list[Any] | None:
         tf32 = int(self.target.dtype == "tf32")  # on unless it is turned off
         return [(self.name, {"device_id": self.device_id, "use_tf32": tf32})]
 
@@ -82,7 +82,7 @@ class Cuda(Provider):
 class OtherGpu(Cuda):
     scatters_in_place = False
 
-    def _request(self, options: ort.SessionOptions) -> list[Any] | None:
+    def request(self, options: ort.SessionOptions) -> list[Any] | None:
         return [(self.name, {"device_id": self.device_id})]
 
 
@@ -128,7 +128,7 @@ class WebGpu(Provider):
         # `synchronize_outputs` returns at once here; a copy to the host waits for the queue.
         ort.copy_tensors(self._fence, self._fence_copy)
 
-    def _request(self, options: ort.SessionOptions) -> list[Any] | None:
+    def request(self, options: ort.SessionOptions) -> list[Any] | None:
         options.add_provider_for_devices(self._devices[:1], {})
         return None
 

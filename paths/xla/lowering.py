@@ -55,6 +55,9 @@ class Lowering:
         kinds = [spec.kind for spec in signature.output_specs]
         return [r for r, kind in zip(results, kinds, strict=True) if kind == OutputKind.USER_OUTPUT]
 
+    def shape_of(self, example: torch.Tensor) -> tuple[Any, ...]:
+        return tuple(example.shape)
+
     def _evaluate(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
         values: dict[fx.Node, Any] = {}
         remaining = iter(arguments)
@@ -84,14 +87,14 @@ class Lowering:
             )
         rule, example = find_rule(node.target), node.meta.get("val")
         assert rule
-        op = Op(node, self._on_gpu, self._next_key, self.remarks.setdefault)
+        op = Op(node, self._on_gpu, self._next_key, self.remarks.setdefault, self.shape_of)
         whose = "your" if rule.from_user else "our"
         if rule.from_user:
             op.remark(f"uses your JAX rule for {node.target}")
         try:
             args = _cast_operands(rule, op, args)
             result = rule.function(*([op] if rule.takes_op else []), *args, **kwargs)
-            return _conform(result, example)
+            return _conform(result, example, self.shape_of)
         except CannotLower as error:
             raise Unsupported(f"our JAX rule for {_named(node)} does not cover {error}") from error
         except Exception as error:
@@ -172,17 +175,20 @@ def _cast_operands(rule: Rule, op: Op, args: Any) -> Any:
     return fx.node.map_aggregate(args, lambda x: x.astype(dtype) if isinstance(x, Array) else x)
 
 
-def _conform(result: Any, example: Any) -> Any:
+def _conform(result: Any, example: Any, shape_of: Callable[[Any], tuple[Any, ...]]) -> Any:
     """Gives a result torch's dtype, and checks that it has torch's shape."""
     if isinstance(example, tuple | list):
         if not isinstance(result, tuple | list) or len(result) != len(example):
             raise ValueError(f"torch has a sequence of {len(example)} results here")
-        return [r if r is None else _conform(r, e) for r, e in zip(result, example, strict=True)]
+        return [
+            r if r is None else _conform(r, e, shape_of)
+            for r, e in zip(result, example, strict=True)
+        ]
     if not isinstance(example, torch.Tensor):
         return result
     if example.dtype == torch.complex32:
         raise CannotLower("complex32, which XLA lacks")
     array = jax.numpy.asarray(result).astype(jax_dtype(example.dtype))
-    if array.shape != tuple(example.shape):
+    if array.shape != shape_of(example):
         raise ValueError(f"shape {array.shape} where torch has {tuple(example.shape)}")
     return array

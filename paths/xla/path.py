@@ -1,8 +1,10 @@
 """JAX and XLA."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -30,6 +32,8 @@ from crosspath.paths.contract import (
     Unsupported,
     Workload,
 )
+from crosspath.paths.ports import Package, Ports
+from crosspath.paths.xla import shipping
 from crosspath.paths.xla.arrays import to_jax, to_torch
 from crosspath.paths.xla.gradients import training_step
 from crosspath.paths.xla.lowering import Lowering
@@ -42,6 +46,7 @@ CAPABILITIES = {
     "ranks": "mesh",
     "compile_effort": 2,
     "weight_copies": 2.5,
+    "ships": "stand-alone",
 }
 VARIANTS = {
     "xla": {
@@ -91,6 +96,7 @@ class Xla(Compiled):
         self._key: jax.Array | None = None
         self._form: dict[str, str] = {}
         self._guard: str | None = None
+        self._waits = True
         self.reset()
 
     def bind(self, inputs: Inputs) -> Bound:
@@ -109,12 +115,27 @@ class Xla(Compiled):
         outputs, key = program.executable(
             program.weights, bound.inputs, self._state, program.cotangents, key
         )
-        for output in outputs:
-            output.block_until_ready()
+        if self._waits:
+            for output in outputs:
+                output.block_until_ready()
+        else:
+            self._running = outputs
         if key is not None:
             self._key = key
         program.signature.carry(outputs, bound.inputs, self._state)
         return program, outputs
+
+    @contextlib.contextmanager
+    def pipelined(self) -> Iterator[None]:
+        self._waits = False
+        try:
+            yield
+        finally:
+            self._waits = True
+        jax.block_until_ready(self._running)
+
+    def ship(self, folder: Path, ports: Ports) -> Package:
+        return shipping.write(self._workload, self._target, folder)
 
     def read(self, raw: tuple[Program, list[jax.Array]]) -> Outcome:
         program, outputs = raw

@@ -40,15 +40,17 @@ class Op:
     random_key: Callable[[], Array]
     # Says something in the row about how the op was lowered.
     remark: Callable[[str], None]
+    # An example's shape, in JAX's terms: a size that is left open is a symbol.
+    shape_of: Callable[[torch.Tensor], tuple[int, ...]]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self._first.shape)
+        return self.shape_of(self._first)
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
         """For an op with several results, the shape of each."""
-        return [tuple(example.shape) for example in self.node.meta["val"]]
+        return [self.shape_of(example) for example in self.node.meta["val"]]
 
     @property
     def dtype(self) -> Any:

@@ -35,6 +35,12 @@ class TimeRound(Request[list[float]], frozen=True):
     step: int | None = None
 
 
+class TimeBackToBack(Request[float | str], frozen=True):
+    """Milliseconds a call when only the last is waited for, or else why that is not known."""
+
+    calls: int
+
+
 class Inspect(Request[Inspected], frozen=True):
     pass
 

@@ -1,0 +1,75 @@
+"""AOTInductor, whose entry points and schedule are private."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from torch._inductor import aoti_compile_and_package, aoti_load_package
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch.export import ExportedProgram
+
+from crosspath.capture.internals.inductor_annotations import Annotating, Original
+from crosspath.capture.internals.inductor_schedule import Scheduled
+from crosspath.capture.internals.patching import wrapped
+from crosspath.capture.wrappers import Notes
+
+
+def compile_package(program: ExportedProgram, file: Path, settings: dict[str, Any]) -> None:
+    aoti_compile_and_package(program, package_path=str(file), inductor_configs=dict(settings))
+
+
+def load_package(file: Path) -> Callable[..., Any]:
+    return aoti_load_package(str(file))
+
+
+def snippet(settings: dict[str, Any]) -> str:
+    configs = f", inductor_configs={settings!r}" if settings else ""
+    return (
+        "from torch._inductor import aoti_compile_and_package, aoti_load_package\n"
+        f"aoti_compile_and_package(program, package_path='model.pt2'{configs})\n"
+        "fast = aoti_load_package('model.pt2')\n"
+    )
+
+
+class Recording(Annotating):
+    """Keeps the notes on a C++ wrapper, which is compiled afresh each time and never read back."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.notes: Notes | None = None
+        self.wrapper = ""
+        # By kernel name.
+        self.definitions: dict[str, str] = {}
+
+    def __enter__(self) -> Self:
+        self.enter_context(wrapped(PythonWrapperCodegen, "define_kernel", self._on_definition))
+        return super().__enter__()
+
+    def _on_graph(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs)
+
+    def _on_codegen(self, original: Original, graph: Any) -> Any:
+        generated = super()._on_codegen(original, graph)
+        if not self._depth:
+            self.notes, self.wrapper = self._notes(graph), generated[0].value
+        return generated
+
+    def _on_definition(
+        self,
+        original: Original,
+        wrapper: Any,
+        kernel_name: str,
+        kernel_body: str,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        self.definitions[kernel_name] = kernel_body
+        return original(wrapper, kernel_name, kernel_body, *args, **kwargs)
+
+    def _marked(
+        self, found: Scheduled | None, steps: list[Any], wrapper: Any, write: Callable[[], Any]
+    ) -> Any:
+        if found is not None:
+            self._kernel_of |= {step.get_name(): len(self._scheduled) for step in steps}
+            self._scheduled.append(found)
+        return write()

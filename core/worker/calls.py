@@ -1,0 +1,122 @@
+"""Settles a model's calls in its builder, and sends them through what a path compiled."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from crosspath.base.errors import reason_for
+from crosspath.base.records import OutputCheck, Step
+from crosspath.base.tuning import Called
+from crosspath.models.workload import snapshot
+from crosspath.models.workload.tree import map_tensors
+from crosspath.models.workload.workload import Inputs, Outcome, Workload
+from crosspath.paths.contract import Unsupported
+from crosspath.paths.regions import repeated_blocks
+from crosspath.paths.varying import form_of
+from crosspath.runtime.requests import calls as requests
+from crosspath.runtime.requests.building import MakePlan, Plan
+from crosspath.worker.building import Builder, make_plan
+from crosspath.worker.handlers import handles
+from crosspath.worker.judge import worst_error
+from crosspath.worker.loaded import LoadedCase
+from crosspath.worker.sweep_calls import describe_calls
+
+
+@handles
+def survey_model(builder: Builder, request: requests.SurveyModel) -> requests.Survey:
+    workload, model, found = builder.workload, replace(builder.model), requests.Survey()
+    calls = workload.calls
+    if request.infer and not calls and (resized := _resized_tokens(workload)):
+        calls = [call for call in resized if _runs(workload, call)]
+        snapshot.load_snapshot(workload, builder.snapshot, "cpu")  # the calls may have changed it
+        found.is_inferred = bool(calls)
+    example = form_of(workload, workload.inputs)
+    if calls and all(form_of(workload, call) != example for call in calls):
+        workload.calls = [workload.inputs.fresh(), *calls]  # one graph has to take them all
+        snapshot.save_snapshot(workload, builder.snapshot)
+    if workload.calls:
+        describe_calls(model, workload, ())
+        found.labels, found.dynamic_axes = (
+            builder.model.step_labels or model.step_labels,
+            model.dynamic_axes,
+        )
+    layers = list(workload.module.modules())
+    found.has_convolutions = any(isinstance(layer, nn.Conv2d) for layer in layers)
+    found.has_linear_layers = any(type(x).__name__ in ("Linear", "Conv1D") for x in layers)
+    found.has_blocks = bool(repeated_blocks(workload.module))
+    return found
+
+
+@handles
+def plan_example(builder: Builder, request: requests.PlanExample) -> Plan:
+    builder.workload.calls = []  # loading the snapshot brings them back
+    return make_plan(builder, MakePlan(request.device, request.reference))
+
+
+@handles
+def send_calls(loaded: LoadedCase, request: requests.SendCalls) -> Called:
+    found = Called(steps=[Step(label=label) for label in request.labels])
+    # A CUDA graph is replayed only from a shape's second call on.
+    for _ in range(2 if loaded.target.on_gpu else 1):
+        results = judged_calls(loaded, loaded.workload.calls, request.reference)
+        for step in found.steps:
+            try:
+                _, checks = next(results)
+            except Exception as error:
+                step.status = "unsupported" if isinstance(error, Unsupported) else "failed"
+                step.reason = reason_for(error)
+                return found
+            if step.status in ("not_run", "ok"):
+                step.status, step.reason = loaded.verdict(checks, name_call=False)
+                step.error = worst_error(checks)
+                if step.status == "wrong" and (baked := loaded.compiled.latest_call().baked):
+                    step.reason = f"export baked in {baked}: the graph has no input for it"
+    loaded.compiled.reset()
+    facts = loaded.compiled.facts()
+    found.took_effect = facts.took_effect
+    found.notices = [each for each in facts.notices if each.code == "recompile-limit"]
+    return found
+
+
+def judged_calls(
+    loaded: LoadedCase, calls: list[Inputs], reference: Path
+) -> Iterator[tuple[Outcome, list[OutputCheck]]]:
+    """In order, from the state before the first call."""
+    compiled = loaded.compiled
+    compiled.reset()
+    for number, inputs in enumerate(calls, 1):
+        outcome = compiled.read(compiled.call(compiled.bind(inputs.fresh())))
+        yield outcome, loaded.check(outcome, number, reference)
+
+
+def _resized_tokens(workload: Workload) -> list[Inputs]:
+    """If the inputs are token IDs and masks: more and shorter rows, and then one longer row."""
+    given = workload.inputs.tensors()
+    is_text = all(x.ndim == 2 and not (x.is_floating_point() or x.is_complex()) for x in given)
+    if not given or not is_text or len({x.shape for x in given}) > 1 or min(given[0].shape) < 1:
+        return []
+    batch, length = given[0].shape
+
+    def resized(rows: int, columns: int) -> Inputs:
+        def cycled(x: Tensor) -> Tensor:
+            return x[torch.arange(rows) % batch][:, torch.arange(columns) % length].contiguous()
+
+        return map_tensors(workload.inputs, cycled)
+
+    if length == 1:  # a decode step
+        return []
+    # No two of the sizes are equal, or export might take their axes for one.
+    shorter = max(length * 2 // 3, 3)
+    return [resized(batch + 1 + (batch + 1 == shorter), shorter), resized(1, length + 5)]
+
+
+def _runs(workload: Workload, inputs: Inputs) -> bool:
+    try:
+        with torch.no_grad():
+            workload.module(*inputs.fresh().args, **inputs.fresh().kwargs)
+    except Exception:  # the model does not take that size, so nobody will send it
+        return False
+    return True

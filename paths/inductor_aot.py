@@ -1,0 +1,152 @@
+"""AOTInductor: Inductor's kernels for the exported graph, called from C++ with no guards."""
+
+import contextlib
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crosspath.base.notices import notice
+from crosspath.capture import launches
+from crosspath.capture.internals import aot, inductor_hooks
+from crosspath.capture.internals.compile_options import CompileOptions
+from crosspath.capture.internals.patching import Moved
+from crosspath.capture.kernels import aot_kernels
+from crosspath.paths import exported, varying
+from crosspath.paths.contract import (
+    Compiled,
+    Facts,
+    Inputs,
+    KernelCount,
+    KernelListing,
+    NotMeasured,
+    Outcome,
+    Target,
+    Unsupported,
+    Workload,
+)
+from crosspath.paths.eager import TorchCallable
+from crosspath.paths.ports import Package, Ports
+from crosspath.paths.shelf import made_once
+
+CAPABILITIES = {
+    "compiler": "inductor",
+    "takes_compile_options": True,
+    "exports": True,
+    "no_ranks": "an AOTInductor package is built for one device, so it cannot take --ranks",
+    "compile_effort": 6,
+    "weight_copies": 3,
+    "ships": "stand-alone",
+}
+VARIANTS = {
+    "inductor:aot": {
+        "summary": "AOTInductor: the exported graph as a shared library",
+        "strategy": "one shape",
+    }
+}
+
+
+class Aot(TorchCallable):
+    def __init__(self, workload: Workload, target: Target) -> None:
+        if workload.train:
+            raise Unsupported("AOTInductor only runs inference; it has no backward pass")
+        self._settings = _inductor_settings(target)
+        axes = self._axes = varying.axes_to_open(workload, target)
+        self._example = varying.best_example(workload, axes) if axes else workload.inputs
+        program, self._signature = exported.export(
+            workload, self._example, target, axes, in_place=True
+        )
+        self._shapes = varying.AcceptedShapes(workload, self._example, program, axes)
+        target.enter("compile")
+        self._folder, self._recording = tempfile.TemporaryDirectory(), aot.Recording()
+        self._cannot_list: str | None = None
+        shelf = target.shelf or Path(self._folder.name)
+        self._file = made_once(shelf / "aot/model.pt2", lambda file: self._compile(program, file))
+        self._start_state = exported.state_of(workload)
+        self._state = [_dense_copy(tensor) for tensor in self._start_state]
+        super().__init__(workload, target, aot.load_package(self._file))
+
+    def bind(self, inputs: Inputs) -> Any:
+        """The package checks neither sizes nor strides, and would read past a tensor's end."""
+        self._shapes.check(inputs)
+        return [*map(_dense_copy, inputs.tensors()), *self._state]
+
+    def call(self, bound: Any) -> Any:
+        outputs = self.function(*bound)
+        if self._waits:
+            torch.accelerator.synchronize()
+        return outputs, bound
+
+    def read(self, raw: Any) -> Outcome:
+        outputs, bound = raw
+        return self._signature.outcome([*outputs, *(bound[at] for at in self._signature.fed_back)])
+
+    def reset(self) -> None:
+        for tensor, start in zip(self._state, self._start_state, strict=True):
+            tensor.copy_(start)
+
+    def facts(self) -> Facts:
+        facts = Facts()
+        if self._settings.get("freezing"):
+            facts.notices.append(notice("frozen"))
+        if baked := exported.baked_inputs(self.workload, self._example):
+            values = ", ".join(f"{name}={value!r}" for name, value in baked.items())
+            facts.notes.append(f"the graph has no input for {values}: export baked that in")
+        return facts
+
+    def snippet(self) -> str | None:
+        lines = exported.snippet(self.workload, self._signature, self._axes)
+        return lines and lines + aot.snippet(self._settings)
+
+    def ship(self, folder: Path, ports: Ports) -> Package:
+        shutil.copyfile(self._file, folder / "model.pt2")
+        settings = {"threads": self.target.threads, "tf32": self.target.dtype == "tf32"}
+        return Package("aot", settings | {"inductor": self._settings})
+
+    def count_kernels(self, bound: Any) -> KernelCount:
+        if self.target.on_gpu:
+            return launches.on_gpu(lambda: self.call(bound))
+        return KernelCount(len(aot_kernels.planned(self._recorded())), "calls")
+
+    def kernels(self, bound: Any, stages: bool) -> KernelListing:
+        call = lambda: self.call(bound)  # noqa: E731
+        return aot_kernels.findings(self._recorded(), call, self.target.on_gpu).listing()
+
+    def _recorded(self) -> aot.Recording:
+        if self._cannot_list:
+            raise NotMeasured(self._cannot_list)
+        return self._recording
+
+    def _compile(self, program: torch.export.ExportedProgram, file: Path) -> None:
+        with contextlib.closing(self._recording):
+            try:
+                self._recording.__enter__()
+            except Moved as error:
+                self._cannot_list = str(error)
+            try:
+                aot.compile_package(program, file, self._settings)
+            except Exception as error:
+                inductor_hooks.raise_if_toolchain_is_missing(error)
+                raise
+
+
+def _dense_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _inductor_settings(target: Target) -> dict[str, Any]:
+    options = CompileOptions(target.compile_options, target.variant_options)
+    if unread := [
+        *options.keywords,
+        *options.dynamo,
+        *["triton.cudagraphs"] * options.uses_cudagraphs,
+    ]:
+        raise Unsupported(f"AOTInductor does not read the compile option {unread[0]}")
+    return options.inductor
+
+
+def prepare(workload: Workload, target: Target) -> Compiled:
+    return Aot(workload, target)

@@ -1,0 +1,84 @@
+"""The names under which exported files take and give tensors."""
+
+import keyword
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from crosspath.base.notices import Notice
+from crosspath.models.workload.workload import Outcome, Workload
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    dtype: str
+    # None for an axis that is left open.
+    shape: list[int | None]
+
+
+@dataclass
+class Ports:
+    """A graph takes the inputs, then the state. It gives the outputs, then the updates."""
+
+    inputs: list[Port] = field(default_factory=list)
+    state: list[Port] = field(default_factory=list)
+    outputs: list[Port] = field(default_factory=list)
+    # For each input or piece of state that a call changes, the name of its new value.
+    updates: dict[str, str] = field(default_factory=dict)
+    # For each tensor of an `Outcome`, the output, update or state that stands for it.
+    observed: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Package:
+    """What a path wrote."""
+
+    # Names the loader, in `standalone/`.
+    kind: str
+    # For the manifest, where the loader finds them.
+    settings: dict[str, Any] = field(default_factory=dict)
+    notices: list[Notice] = field(default_factory=list)
+
+
+def name_ports(workload: Workload, outcomes: list[Outcome]) -> Ports:
+    """`outcomes` has one for each call, so an axis is open if it differs among them."""
+    ports, taken = Ports(), set[str]()
+
+    def port(wanted: str, examples: list[Any]) -> Port:
+        taken.add(name := _identifier(wanted, taken))
+        sizes = zip(*(example.shape for example in examples), strict=True)
+        shape = [size[0] if len(set(size)) == 1 else None for size in sizes]
+        return Port(name, str(examples[0].dtype).removeprefix("torch."), shape)
+
+    calls = [call.tensors() for call in workload.calls or [workload.inputs]]
+    by_name = {
+        name: port(name, [call[position] for call in calls])
+        for position, name in enumerate(workload.input_names(workload.inputs))
+    }
+    ports.inputs = list(by_name.values())
+    for name in (name for name, value in outcomes[0].items() if isinstance(value, Tensor)):
+        examples = [outcome[name] for outcome in outcomes]
+        if name.startswith("output"):
+            ports.outputs.append(port(re.sub(r"^output(\['|\.)", "", name), examples))
+            ports.observed[name] = ports.outputs[-1].name
+            continue
+        if name.startswith("self."):
+            ports.state.append(port(name.removeprefix("self."), examples))
+        changed = by_name[name[len("input ") :]] if name.startswith("input ") else ports.state[-1]
+        ports.updates[changed.name] = port(f"{changed.name}_next", examples).name
+        is_state = name.startswith("self.")
+        ports.observed[name] = changed.name if is_state else ports.updates[changed.name]
+    return ports
+
+
+def _identifier(text: str, taken: Collection[str]) -> str:
+    """`batch['ids']` becomes `batch_ids`, which can be a keyword argument."""
+    name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_") or "value"
+    name = f"_{name}" if name[0].isdigit() or keyword.iskeyword(name) or name == "self" else name
+    while name in taken:
+        name += "_"
+    return name

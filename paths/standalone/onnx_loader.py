@@ -1,0 +1,94 @@
+"""Runs model.onnx. It needs onnxruntime and numpy.
+
+from loader import load
+model = load()
+outputs = model(...)  # NumPy arrays in, by position or name; a dict of them out
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+
+class Model:
+    def __init__(self, folder):
+        manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
+        self.folder, self.settings = folder, manifest["settings"]
+        self.inputs = [port["name"] for port in manifest["inputs"]]
+        self.session = open_session(folder / "model.onnx", self.settings)
+        self.reset()
+        updates = manifest["updates"]
+        self.carried = {name: updates[name] for name in updates if name not in self.inputs}
+        self.outputs = [port["name"] for port in manifest["outputs"]]
+        self.outputs += [updates[name] for name in updates if name in self.inputs]
+
+    def reset(self):
+        """Back to the state before the first call."""
+        with np.load(self.folder / "state.npz") as arrays:
+            self.state = {name: self.on_device(array) for name, array in arrays.items()}
+            # A new value is written to its spare, and the two then trade places.
+            self.spares = {
+                name: self.state[name] if name in self.settings["in_place"] else self.on_device(x)
+                for name, x in arrays.items()
+            }
+
+    def on_device(self, array):
+        return ort.OrtValue.ortvalue_from_numpy(array.copy(), *self.settings["device"])
+
+    def __call__(self, *args, **kwargs):
+        given = dict(zip(self.inputs[: len(args)], args, strict=True), **kwargs)
+        if not self.state:
+            return dict(zip(self.outputs, self.session.run(self.outputs, given), strict=True))
+        binding = self.session.io_binding()
+        given = {name: np.asarray(array, order="C") for name, array in given.items()}
+        for name, array in given.items():
+            binding.bind_cpu_input(name, array)
+        for name in self.outputs:
+            binding.bind_output(name)
+        for name, update in self.carried.items():
+            binding.bind_ortvalue_input(name, self.state[name])
+            binding.bind_ortvalue_output(update, self.spares[name])
+        self.session.run_with_iobinding(binding)
+        self.state, self.spares = self.spares, self.state
+        return dict(zip(self.outputs, map(to_numpy, binding.get_outputs()), strict=False))
+
+
+def open_session(file, settings):
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = settings["threads"]
+    level = getattr(ort.GraphOptimizationLevel, settings["optimization_level"])
+    options.graph_optimization_level = level
+    for entry in settings["session_entries"].items():
+        options.add_session_config_entry(*entry)
+    providers = [p if isinstance(p, str) else tuple(p) for p in settings["providers"] or ()]
+    if not providers:  # WebGPU, which is a plug-in
+        import onnxruntime_ep_webgpu as plugin
+
+        if all(device.ep_name != plugin.get_ep_name() for device in ort.get_ep_devices()):
+            ort.register_execution_provider_library("webgpu", plugin.get_library_path())
+        devices = [d for d in ort.get_ep_devices() if d.ep_name == plugin.get_ep_name()]
+        options.add_provider_for_devices(devices[:1], {})
+    session = ort.InferenceSession(file, options, providers or None, enable_fallback=False)
+    if session.get_providers()[0] != settings["provider"]:
+        raise RuntimeError(f"{settings['provider']} did not start")
+    return session
+
+
+def from_numpy(array, dtype):
+    return array.astype(dtype)
+
+
+def to_numpy(value):
+    if isinstance(value, np.ndarray):
+        return value
+    if value.device_name() == "cpu":
+        return value.numpy()
+    host = ort.OrtValue.ortvalue_from_shape_and_type(value.shape(), value.element_type())
+    ort.copy_tensors([value], [host])
+    return host.numpy()
+
+
+def load():
+    return Model(Path(__file__).parent)

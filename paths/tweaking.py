@@ -1,0 +1,68 @@
+"""A model's precision and memory format, changed by running the lines that `tune` prints."""
+
+import torch
+from torch import Tensor, nn
+
+from crosspath.base.cases import Tweaks
+from crosspath.paths.contract import Outcome, Target
+
+_HALF = ("float16", "bfloat16")
+_TF32 = "torch.set_float32_matmul_precision('high')\n"
+_CAST = """\
+def cast(values, dtype):
+    return torch.utils._pytree.tree_map_only(
+        torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, values
+    )
+"""
+_CAST_INPUTS = """\
+model.to(torch.{low})
+model.register_forward_pre_hook(lambda _, *given: cast(given, torch.{low}), with_kwargs=True)
+"""
+_CAST_OUTPUTS = "model.register_forward_hook(lambda _, args, output: cast(output, torch.{dtype}))\n"
+_AUTOCAST = "model.forward = torch.autocast({device!r}, torch.{low})(model.forward)\n"
+_QUANTISE = "from crosspath.models.workload.quantised import prepare_all, quantise\n"
+
+
+def lines(tweaks: Tweaks, device: torch.device, dtype: str) -> str:
+    """`dtype` is the model's own, which its inputs and outputs keep."""
+    low, text = tweaks.precision, ""
+    if low == "tf32":
+        text = _TF32 + "torch.backends.cudnn.allow_tf32 = True\n"
+    elif low in _HALF:
+        template = _CAST + (_AUTOCAST if tweaks.autocast else _CAST_INPUTS) + _CAST_OUTPUTS
+        text = template.format(low=low, device=device.type, dtype=dtype.replace("tf32", "float32"))
+    elif low:
+        text = f"{_QUANTISE}quantise(model, {low!r})\nprepare_all(model)\n"
+    return text + "model.to(memory_format=torch.channels_last)\n" * tweaks.channels_last
+
+
+def apply(module: nn.Module, tweaks: Tweaks, device: torch.device, dtype: str) -> None:
+    exec(lines(tweaks, device, dtype), {"torch": torch, "model": module})
+
+
+def process_lines(target: Target, trains: bool) -> str:
+    """What every worker sets before it loads a model, as far as that bears on this target."""
+    text = "" if trains else "torch.set_grad_enabled(False)\n"
+    if not target.on_gpu:
+        text += f"torch.set_num_threads({target.threads})\n"
+    elif target.dtype == "float32":
+        text += "torch.backends.cudnn.allow_tf32 = False\n"
+    elif target.dtype == "tf32" and not target.tweaks.precision:
+        text += _TF32
+    if target.autocast:
+        text += _AUTOCAST.format(device=target.device.type, low=target.dtype)
+    return text
+
+
+def with_state_upcast(outcome: Outcome, eager: Outcome) -> Outcome:
+    """A model in a half type keeps its state in that type, which is not a fault."""
+
+    def upcast(name: str, value: Tensor | str | None) -> Tensor | str | None:
+        like = eager.get(name)
+        if not (
+            name.startswith("self.") and isinstance(value, Tensor) and isinstance(like, Tensor)
+        ):
+            return value
+        return value.to(like.dtype) if value.is_floating_point() else value
+
+    return {name: upcast(name, value) for name, value in outcome.items()}
