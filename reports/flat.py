@@ -15,6 +15,8 @@ _INTERVALS = (
     "latency_ms",
     "back_to_back_ms",
     "speedup",
+    "speedup_over_default",
+    "search_ms",
     "drift",
     "slowdown",
     "latency_ms_before",

@@ -56,3 +56,7 @@ class TuneResult(Shipped, Described, Called, RunResult):
     # From starting its worker to having verified it.
     cost_s: float | None = None
     exported: list[str] = field(default_factory=list)
+
+    @property
+    def is_eager(self) -> bool:
+        return super().is_eager and not self.changes

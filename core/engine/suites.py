@@ -26,7 +26,7 @@ def take_up(session: Session, jobs: Sequence[Job[Row]], sweep: object) -> list[J
     names = list(dict.fromkeys(job.row.model for job in jobs))
     if session.settings.resume and folder and (folder / RUN_FILE).exists():
         earlier = load(folder)
-        before, now = (_conditions(each) for each in (earlier, run))
+        before, now = (conditions(each) for each in (earlier, run))
         if differing := [key for key in now if before.get(key, now[key]) != now[key]]:
             raise CrosspathError(
                 f"the run in {folder} cannot be resumed: it has another {differing[0]}.",
@@ -55,7 +55,7 @@ def mark_finished(session: Session, model: Model) -> None:
     session.save()
 
 
-def _conditions(run: Run) -> dict[str, object]:
+def conditions(run: Run) -> dict[str, object]:
     environment = run.environment
     hardware, settings = environment.get("hardware", {}), environment.get("settings", {})
     return {

@@ -1,0 +1,102 @@
+"""`export`: verify and time a path, then write what was verified."""
+
+import re
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+from crosspath.base.cases import PathInfo
+from crosspath.base.errors import CrosspathError
+from crosspath.base.records import Run
+from crosspath.base.tuning import ExportResult
+from crosspath.commands.registry import ModelName, Models, Sweep, command
+from crosspath.commands.shapes import sweep_steps
+from crosspath.engine import passes
+from crosspath.engine.comparison import Comparison
+from crosspath.engine.flags import Flag
+from crosspath.engine.groundwork import Groundwork, lay_groundwork, one_model, verify_on_all_calls
+from crosspath.engine.jobs import Job, make_jobs, side_by_side
+from crosspath.engine.paths import choose_paths, known_paths
+from crosspath.engine.session import open_session
+from crosspath.engine.settings import read_options
+from crosspath.engine.shipping import ship
+from crosspath.reports import export_page
+from crosspath.reports.pages import Page
+from crosspath.runtime.protocol import Failure
+from crosspath.storage.export_folder import refuse_other_files
+
+_TO = "The folder for the files. Several paths get a sub-folder each."
+_NOT_FOR_EXPORT = (
+    "train",
+    "ranks",
+    "quantize",
+    "locate",
+    "warm_cache",
+    "shard",
+    "resume",
+    "memory",
+)
+_TIMING_S = 1.0
+
+
+@command(ExportResult, Page(export_page.page), without=_NOT_FOR_EXPORT, is_gate=True)
+def export(
+    models: Models,
+    to: Annotated[ModelName, Flag(_TO, "DIR", Path)],
+    sweep: Sweep = None,
+    **options: Any,
+) -> Run:
+    """Give me the files to ship.
+
+    A path that is not exported is a row whose `files` is empty, and the run has then not passed.
+    """
+    settings, steps = read_options(options), sweep_steps(sweep or {})
+    recipe, device = one_model(models, settings, steps, "export"), settings.device[0]
+    folders = _folders(settings.paths, device, Path(to), settings.out)
+    with open_session("export", settings) as session:
+        groundwork = lay_groundwork(session, recipe, steps, infer=True)
+        for path, folder in folders.items():
+            case = replace(settings.case(recipe, path, device), lists_kernels=False)
+            (job,) = make_jobs(session, [case], ExportResult)
+            session.run.results.append(job.row)
+            groundwork.give_to(job)
+            _export(job, groundwork, folder)
+            job.close()
+            session.save()
+    return session.run
+
+
+def _folders(
+    names: tuple[str, ...], device: str, to: Path, out: Path | None
+) -> dict[PathInfo, Path]:
+    able = ", ".join(n for n, path in known_paths().items() if path.ships and not path.shapes_only)
+    if not names:
+        raise CrosspathError("export needs a path.", f"Give --paths one or more of: {able}.")
+    paths = list(dict.fromkeys(choose_paths(names, device)))
+    for path in (path for path in paths if not path.ships):
+        raise CrosspathError(f"{path.name} has no files to export.", f"These have: {able}.")
+    folders = {p: to / re.sub(r"\W+", "-", p.name) if paths[1:] else to for p in paths}
+    for folder in folders.values():
+        refuse_other_files(folder, out)
+    return folders
+
+
+def _export(job: Job[Any], groundwork: Groundwork, folder: Path) -> None:
+    row, comparison = job.row, Comparison(job.session, [job])
+    side_by_side([job], partial(verify_on_all_calls, groundwork=groundwork), 1)
+    if row.status in ("ok", "unverified"):
+        passes.time(comparison, _TIMING_S)
+    if why := _why_not(row):
+        row.missing["files"] = why
+        return
+    try:
+        row.files, row.passed = ship(job, groundwork, folder), True
+    except Failure as failure:
+        row.missing["files"], row.traceback = failure.reason, failure.traceback
+
+
+def _why_not(row: ExportResult) -> str | None:
+    if row.status not in ("ok", "unverified"):
+        return f"the row is {row.status}"
+    return None if row.took_effect else "the path did not do what its name says"

@@ -1,0 +1,1 @@
+"""`tune`: the fastest configuration that is right."""

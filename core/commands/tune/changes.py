@@ -1,0 +1,156 @@
+"""What `tune` can change about a path, where each change applies, and what it may gain."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from crosspath.base.cases import Case, PathInfo
+from crosspath.base.kernel_records import Limit
+from crosspath.base.records import RunResult
+from crosspath.runtime.requests.calls import Survey
+
+_FIXES_FOR_BREAKS = {
+    "tensor-to-python": "capture_scalar_outputs",
+    "data-dependent-shape": "capture_dynamic_output_shape_ops",
+    "recurrent-module": "allow_rnn",
+}
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str
+    # For planning only: the share of the time under each limit that it may save, and how long it
+    # takes to compile beside the path without it. At 0, it uses the same graph.
+    saves: Mapping[Limit, float] = field(hash=False)
+    effort: float = 1.0
+    # One change of a group replaces another.
+    group: str = ""
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    tweaks: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    threads: int | None = None
+    autotunes: bool = False
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.group == "precision"
+
+
+@dataclass(frozen=True)
+class Situation:
+    """What decides which changes are worth a try."""
+
+    # The default's.
+    case: Case
+    dtype: str
+    survey: Survey
+    allows_error: bool
+    exports: bool
+    # The default's row, as far as it has come.
+    default: Callable[[], RunResult]
+
+
+def changes_for(path: PathInfo, at: Situation) -> dict[str, Change]:
+    """In the order in which a row's name lists them."""
+    own = _BY_COMPILER.get(path.compiler)
+    found = [*(own(path, at) if own else ()), *_threads(at)]
+    if own and at.allows_error:
+        found += _precisions(path, at)
+    return {change.name: change for change in found}
+
+
+def _eager(path: PathInfo, at: Situation) -> Iterator[Change]:
+    if at.case.device.startswith("cuda") and not at.case.recipe.train:
+        yield Change("captured", {"launches": 0.95}, group="graphs", tweaks={"captured": True})
+    if at.survey.has_convolutions:
+        yield Change("channels-last", {"compute": 0.15}, tweaks={"channels_last": True})
+
+
+def _inductor(path: PathInfo, at: Situation) -> Iterator[Change]:
+    on_cuda, trains = at.case.device.startswith("cuda"), at.case.recipe.train
+    if not path.exports:
+        yield from _dynamo(at)
+        if on_cuda:
+            options = {"mode": "reduce-overhead"}
+            yield Change("cudagraphs", {"launches": 0.75}, group="graphs", options=options)
+    yield from (c for c in _eager(path, at) if not (path.exports and c.group == "graphs"))
+    if not trains:
+        saves: dict[Limit, float] = {"compute": 0.15, "memory": 0.2, "launches": 0.1}
+        yield Change("freezing", saves, options={"freezing": True})
+    # On the CPU, Inductor has matmul templates only for frozen weights.
+    options = {"max_autotune": True} | ({} if at.case.on_gpu else {"freezing": True})
+    if at.case.on_gpu or not trains:
+        saves = {"compute": 0.2, "memory": 0.1}
+        yield Change("autotune", saves, 4, options=options, autotunes=True)
+    if at.case.on_gpu:
+        options = {"coordinate_descent_tuning": True}
+        yield Change("coordinate-descent", {"memory": 0.25}, 2, options=options, autotunes=True)
+
+
+def _dynamo(at: Situation) -> Iterator[Change]:
+    default = at.default()
+    kinds = {each.kind for each in default.breaks or ()}
+    if fixes := {setting: True for kind, setting in _FIXES_FOR_BREAKS.items() if kind in kinds}:
+        yield Change("fewer-breaks", {"launches": 0.5, "memory": 0.3}, options=fixes)
+    is_troubled = bool(kinds) or default.status not in ("ok", "not_run") or not default.took_effect
+    saves: dict[Limit, float] = {"launches": 0.3, "memory": 0.3} if is_troubled else {}
+    if at.survey.has_blocks:
+        yield Change("blocks", saves, 0.3, "regions", tweaks={"regions": "blocks"})
+    if is_troubled:
+        yield Change("submodules", saves, 1.5, "regions", tweaks={"regions": "submodules"})
+    if at.survey.dynamic_axes and not at.survey.is_inferred:
+        saves = {"launches": 0.2, "memory": 0.2}
+        yield Change("static", saves, len(at.survey.labels) / 2, options={"dynamic": False})
+
+
+def _onnx(path: PathInfo, at: Situation) -> Iterator[Change]:
+    saves: dict[Limit, float] = {"launches": 0.4, "memory": 0.3}
+    if at.survey.has_linear_layers:
+        yield Change("fusions", saves, options={"transformer_fusions": True})
+    for level in ("extended", "basic"):
+        options = {"optimization_level": level}
+        yield Change(level, {"compute": 0.08, "memory": 0.08}, 0, "level", options)
+
+
+def _threads(at: Situation) -> Iterator[Change]:
+    """Short kernels can take longer to hand out than to run."""
+    most = 1 if at.case.on_gpu else at.case.threads
+    for count in sorted({most // 2, most // 4, 1} - {0, most}, reverse=True):
+        saves: dict[Limit, float] = {"launches": 0.3, "memory": 0.1, "compute": 0.03}
+        yield Change(f"threads={count}", saves, 0, "threads", threads=count)
+
+
+def _precisions(path: PathInfo, at: Situation) -> Iterator[Change]:
+    def change(name: str, compute: float, memory: float, **what: Any) -> Change:
+        return Change(name, {"compute": compute, "memory": memory}, group="precision", **what)
+
+    on_gpu, trains, is_onnx = at.case.on_gpu, at.case.recipe.train, path.compiler == "onnx"
+    if at.dtype == "float32" and at.case.device.startswith("cuda"):
+        yield change("tf32", 0.7, 0, tweaks={"precision": "tf32"})
+    for half in ("float16", "bfloat16") if at.dtype in ("float32", "tf32") else ():
+        # Few CPUs multiply in float16, and ONNX Runtime has few kernels for bfloat16.
+        if (on_gpu or half == "bfloat16") and not (is_onnx and half == "bfloat16"):
+            gain = 0.85 if on_gpu else 0.55
+            if not trains:  # training keeps its weights in float32
+                yield change(half, gain, 0.5, tweaks={"precision": half})
+            if path.compiler in ("eager", "inductor") and not path.exports:
+                tweaks = {"precision": half, "autocast": True}
+                yield change(f"autocast-{half}", gain - 0.15, 0.2, tweaks=tweaks)
+    # The layers that torch's paths quantise with are ours, so only a graph can be shipped.
+    if at.survey.has_linear_layers and not trains and (path.exports or not at.exports):
+        for bits in (8, 4):
+            how = (
+                {"options": {"weight_bits": bits}, "effort": 0}
+                if is_onnx
+                else {"tweaks": {"precision": f"int{bits}"}}
+            )
+            yield change(f"int{bits}", 0.5 if bits == 8 else 0.2, 0.6 if bits == 8 else 0.4, **how)
+        if on_gpu and not is_onnx:
+            yield change("fp8", 0.4, 0.5, tweaks={"precision": "fp8"})
+
+
+_BY_COMPILER: dict[str, Callable[[PathInfo, Situation], Iterator[Change]]] = {
+    "eager": _eager,
+    "inductor": _inductor,
+    "onnx": _onnx,
+    "xla": lambda path, at: iter(()),
+}

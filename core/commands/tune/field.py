@@ -1,0 +1,150 @@
+"""The candidates' jobs, and the passes that `tune` takes them through."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from crosspath.base.cases import Case
+from crosspath.base.notices import notice
+from crosspath.base.tuning import TuneResult
+from crosspath.commands.tune.candidates import Candidate
+from crosspath.engine import passes
+from crosspath.engine.comparison import Comparison
+from crosspath.engine.groundwork import Groundwork, send_calls, verify_on_all_calls
+from crosspath.engine.jobs import Job, fill, make_jobs, note
+from crosspath.engine.session import Session
+from crosspath.reports import notices
+from crosspath.runtime.requests.measuring import Verify
+from crosspath.runtime.requests.shipping import Describe
+
+TuneJob = Job[TuneResult]
+# Added to a row's complexity: for losing precision, and with --to, for needing the model's code.
+_LOSSY, _NEEDS_CODE = 3, 100
+
+
+class Field:
+    def __init__(
+        self,
+        session: Session,
+        groundwork: Groundwork,
+        default: Case,
+        allowed_error: float | None,
+        exports: bool,
+    ) -> None:
+        self.session, self.groundwork = session, groundwork
+        self.jobs: dict[Candidate, TuneJob] = {}
+        self._default, self._allowed_error, self._exports = default, allowed_error, exports
+        # All share their compilers' caches, or the budget would go to building headers.
+        self._caches = session.pool.new_folder()
+        self._shelves: dict[Candidate, Path] = {}
+
+    @property
+    def rows(self) -> dict[Candidate, TuneResult]:
+        return {candidate: job.row for candidate, job in self.jobs.items()}
+
+    def job_of(self, row: TuneResult) -> TuneJob:
+        return next(job for job in self.jobs.values() if job.row is row)
+
+    def add(self, candidate: Candidate, earlier: TuneResult | None = None) -> TuneJob:
+        is_default = candidate == Candidate(self._default.path)
+        shelf = self._shelves.setdefault(candidate.graph, self._caches / str(len(self.jobs)))
+        case = candidate.case(self._default, self._allowed_error, shelf)
+        (job,) = make_jobs(self.session, [replace(case, lists_kernels=is_default)], TuneResult)
+        self.groundwork.give_to(job)
+        row, path = job.row, candidate.path
+        row.path, row.base_path, row.changes = candidate.label, path.name, candidate.names
+        row.threads, row.is_default = case.threads, is_default
+        row.is_lossy = any(change.is_lossy for change in candidate.changes)
+        row.complexity = (
+            (0 if path.compiler == "eager" else 1 if path == self._default.path else 3)
+            + len(candidate.changes)
+            + _LOSSY * row.is_lossy
+        )
+        row.complexity += _NEEDS_CODE * (self._exports and path.ships != "stand-alone")
+        if self._exports and not path.ships:
+            row.missing["exported"] = "this path has no files to export"
+        job.row, job.folder = earlier or row, self._caches
+        self.jobs[candidate] = job
+        self.session.run.results.append(job.row)
+        return job
+
+    def remove(self, candidate: Candidate) -> None:
+        row = self.jobs.pop(candidate).row
+        self.session.run.results = [each for each in self.session.run.results if each is not row]
+
+    def verify(self, job: TuneJob) -> None:
+        """Its worker has just been started."""
+        row, started = job.row, time.monotonic()
+        try:
+            verify_on_all_calls(job, self.groundwork)
+            if row.error is not None:
+                fill(row, job.ask(Describe()))
+        finally:
+            row.cost_s = time.monotonic() - started
+        self._hold_to_allowed_error(row)
+        self._charge_for_shared_graph(job)
+        if row.status != "ok" or not row.took_effect:
+            row.missing["latency_ms"] = "it cannot be chosen, so it was not timed"
+            job.close()
+
+    def restart(self, job: TuneJob) -> None:
+        """A fresh process, which is verified again but leaves the row its first compile's time."""
+        job.show("starting again")
+        job.start(keep_caches=True)
+        again = job.ask(Verify(job.plan))
+        if again.status != "ok":
+            job.row.status, job.row.reason = again.status, f"in a second process: {again.reason}"
+        send_calls(job, self.groundwork)
+
+    def time(self, jobs: Sequence[TuneJob], seconds_each: float) -> None:
+        comparison = self.comparison(jobs)
+        number = 1 + max(row.timed_in or 0 for row in self.rows.values())
+        for row in (job.row for job in comparison.alive):
+            row.timed_in, row.missing["latency_ms"] = number, "the run was stopped"
+            _forget_disturbance(row)
+        if comparison.alive:
+            passes.time(comparison, seconds_each)
+
+    def profile(self, job: TuneJob) -> None:
+        """Finds where its time goes. Looking changes the program, so its worker is closed."""
+        comparison, row = self.comparison([job]), job.row
+        passes.list_kernels(comparison, stages=False)
+        passes.set_against_roofline(comparison)
+        row.kernels, row.files, row.source_lines, row.loose_ops, row.not_fused = (
+            None,
+            {},
+            {},
+            [],
+            [],
+        )
+        job.close()
+
+    def comparison(self, jobs: Sequence[TuneJob]) -> Comparison[Any]:
+        return Comparison(self.session, list(jobs))
+
+    def _hold_to_allowed_error(self, row: TuneResult) -> None:
+        """The judge adds eager's own error to what it allows, and --allow-error does not."""
+        errors = (e for e in (row.error, *(step.error for step in row.steps)) if e is not None)
+        worst, allowed = max(errors, default=0.0), self._allowed_error
+        if row.is_lossy and allowed and row.status in ("ok", "wrong") and worst > allowed:
+            row.status = "wrong"
+            row.reason = f"its error is {worst:.1e}, and --allow-error is {allowed:g}"
+
+    def _charge_for_shared_graph(self, job: TuneJob) -> None:
+        sharing = (j for j in self.jobs.values() if j.case.shelf == job.case.shelf)
+        first = next(itertools.dropwhile(lambda each: each.row.compile_s is None, sharing)).row
+        if first is not job.row and (first.compile_s or 0) > (job.row.compile_s or 0):
+            job.row.compile_s = first.compile_s
+            note(job.row, notice("shared-compile"))
+
+
+def _forget_disturbance(row: TuneResult) -> None:
+    """That of an earlier timing says nothing of the next."""
+    for old in [
+        each for each in row.notices if each.code == "disturbed" and "cores" in each.figures
+    ]:
+        row.notices.remove(old)
+        row.warnings.remove(notices.sentence(old))

@@ -1,0 +1,128 @@
+"""The search: waves of candidates compile side by side, and are then timed against the leaders."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from crosspath.base.records import Judged
+from crosspath.base.tuning import TuneResult
+from crosspath.commands.tune.budget import Budget, stopped_when
+from crosspath.commands.tune.candidates import Candidate, Planner
+from crosspath.commands.tune.choosing import Judge, is_eligible
+from crosspath.commands.tune.field import Field, TuneJob
+from crosspath.engine import fitting
+from crosspath.engine.jobs import fill, side_by_side
+from crosspath.reports.tune_page import standing
+from crosspath.runtime.protocol import Failure
+
+# A wave is at least this large, so that a core seldom waits for another's compile.
+_SMALLEST_WAVE, _LARGEST_WAVE = 3, 9
+_TIMING_S = 0.4
+_OUT_OF_BUDGET = "the budget ended while it compiled"
+
+
+class Search:
+    def __init__(
+        self,
+        field: Field,
+        planner: Planner,
+        judge: Judge,
+        budget: Budget,
+        baselines: Sequence[Candidate],
+    ) -> None:
+        """`baselines` are the default and eager, which the budget never stops."""
+        self._field, self._planner, self._judge, self._budget = field, planner, judge, budget
+        self._baselines, self._session = baselines, field.session
+        self._size = min(max(self._session.settings.jobs, _SMALLEST_WAVE), _LARGEST_WAVE)
+        self._memory = fitting.host_budget(self._session.settings)
+        self._waiting = 0
+
+    def run(self) -> int:
+        """Returns how many candidates were left untried."""
+        field = self._field
+        opening = dict.fromkeys([*self._baselines, *self._planner.opening()])
+        wave = [c for c in opening if c not in field.jobs and not c.autotunes][: self._size]
+        wave = wave if any(c in self._baselines for c in wave) else self._next_wave()
+        while wave:
+            self._take_through(wave)
+            mark_chosen(field, self._judge, self._judge.pick(list(field.rows.values())))
+            self._session.save()
+            self._session.progress.clear()
+            self._session.progress.say(standing(self._session.run.results))
+            wave = self._next_wave()
+        return len(self._planner.proposals(field.rows))
+
+    def _left_s(self) -> float:
+        default, eager = (self._field.jobs[candidate].row for candidate in self._baselines)
+        return self._budget.for_search(default, eager, self._waiting)
+
+    def _next_wave(self) -> list[Candidate]:
+        self._waiting = self._size
+        left_s, wave, spent_s = self._left_s(), list[Candidate](), 0.0
+        for proposal in self._planner.proposals(self._field.rows):
+            candidate = proposal.candidate
+            fits = spent_s + proposal.cost_s < left_s * self._budget.at_once
+            if proposal.cost_s >= left_s or not fits or (wave and candidate.autotunes):
+                continue
+            wave.append(candidate)
+            spent_s += proposal.cost_s
+            # One that times its own kernels needs the device to itself.
+            if candidate.autotunes or len(wave) == self._size:
+                break
+        return wave
+
+    def _take_through(self, wave: list[Candidate]) -> None:
+        field = self._field
+        leaders = [field.job_of(row) for row in self._judge.leaders(list(field.rows.values()))]
+        for job in (job for job in field.jobs.values() if job not in leaders):
+            job.close()
+        new = {field.add(candidate): candidate for candidate in wave}
+        while len(new) > 1 and fitting.shortage([*leaders, *new], self._memory):
+            if new[last := list(new)[-1]] in self._baselines:
+                break
+            field.remove(new.pop(last))
+        self._waiting = len(new) + len(leaders)
+        # Only the first leader is worth a new process: it is what the others have to beat.
+        sleeping = [job for job in leaders[:1] if job.worker is None]
+        is_alone = any(candidate.autotunes for candidate in new.values())
+        at_once = 1 if is_alone else self._budget.at_once
+        side_by_side([*new, *sleeping], partial(self._start, new=new), at_once)
+        for job, candidate in new.items():
+            if job.row.status == "not_run":
+                field.remove(candidate)
+        field.time([*leaders, *new], _TIMING_S)
+        default = field.jobs[self._baselines[0]]
+        if default in new and default.worker:
+            field.profile(default)
+
+    def _start(self, job: TuneJob, new: dict[TuneJob, Candidate]) -> None:
+        if job not in new:
+            self._field.restart(job)
+            return
+        is_needed = new[job] in self._baselines
+        if not is_needed and self._left_s() <= 0:
+            return
+        job.start(keep_caches=True)
+        assert job.worker
+        with stopped_when(
+            lambda: not is_needed and self._left_s() <= 0, job.worker.close
+        ) as stopped:
+            try:
+                self._field.verify(job)
+            except Failure:
+                if not stopped.is_set():
+                    raise
+        if stopped.is_set():
+            job.close()
+            fill(job.row, Judged(status="timeout", stage="compile", reason=_OUT_OF_BUDGET))
+
+
+def mark_chosen(field: Field, judge: Judge, chosen: TuneResult | None) -> None:
+    """Also sets each row against the default, as far as they were timed at the same stage."""
+    rows = field.rows.values()
+    default = next(row for row in rows if row.is_default)
+    for row in rows:
+        row.chosen = row is chosen
+        if default.latency_ms is None:
+            row.missing["speedup_over_default"] = "the default was not timed"
+        elif is_eligible(row) and row.confirmed == default.confirmed:
+            row.speedup_over_default = judge.speedup(row, default)

@@ -1,0 +1,85 @@
+"""The folder that `export` fills: only over our own files, and never half done."""
+
+import contextlib
+import json
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from crosspath.base.errors import CrosspathError
+from crosspath.base.files import digest, read_json
+
+MANIFEST = "manifest.json"
+MADE_BY = "crosspath"
+_STAGING = re.compile(r"\.crosspath-[0-9a-f]{8}\.partial")
+_MOST_MEGABYTES = 64
+
+
+def refuse_other_files(folder: Path, out: Path | None = None) -> list[Path]:
+    """Returns the files of an earlier export, as it wrote them, if that is all there is."""
+    if out and out.resolve().is_relative_to(folder.resolve()):
+        raise CrosspathError(
+            f"the run would be saved in {out}, among the exported files.",
+            "Give --to and --out folders of their own.",
+        )
+    try:
+        held = sorted(folder.iterdir()) if folder.exists() or folder.is_symlink() else []
+    except OSError as error:
+        why = "it is a file" if folder.is_file() else error.strerror
+        raise CrosspathError(
+            f"{folder} cannot be exported to: {why}.", "Give --to a folder."
+        ) from error
+    written = _written_earlier(folder / MANIFEST)
+    held = [f for f in held if f.name != "__pycache__" and not _STAGING.fullmatch(f.name)]
+    for file in held:
+        is_ours = file.name == MANIFEST or digest(str(file)) == written.get(file.name, "")
+        if not (written and is_ours) or file.is_symlink():
+            how = "has been edited" if file.name in written else "is not from an earlier export"
+            raise CrosspathError(
+                f"{folder} holds {file.name}, which {how}.",
+                "Nothing was written. Give --to a new or empty folder.",
+            )
+    return held
+
+
+@contextlib.contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A hidden folder to fill. What `publish` has not moved out of it is removed."""
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    staging = folder.absolute() / f".crosspath-{secrets.token_hex(4)}.partial"
+    try:
+        staging.mkdir(parents=True)
+    except OSError as error:
+        raise CrosspathError(
+            f"{folder} cannot be exported to: {error.strerror}.", "Give --to a writable folder."
+        ) from error
+    try:
+        yield staging
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+        for path in created:
+            with contextlib.suppress(OSError):  # it is not empty
+                path.rmdir()
+
+
+def publish(staging: Path) -> list[str]:
+    """No loader runs without its manifest, which is therefore the first out and the last in."""
+    folder, manifest = staging.parent, staging / MANIFEST
+    files = sorted(file for file in staging.iterdir() if file != manifest)
+    about = json.loads(manifest.read_bytes()) | {"files": {f.name: digest(str(f)) for f in files}}
+    manifest.write_text(json.dumps(about, indent=1) + "\n", encoding="utf-8")
+    for file in sorted(refuse_other_files(folder), key=lambda file: file.name != MANIFEST):
+        file.unlink()
+    for file in (*files, manifest):
+        file.rename(folder / file.name)
+    return [file.name for file in (*files, manifest)]
+
+
+def _written_earlier(manifest: Path) -> dict[str, str]:
+    with contextlib.suppress(CrosspathError, ValueError):
+        about = read_json(manifest, _MOST_MEGABYTES)
+        if isinstance(about, dict) and about.get("made_by") == MADE_BY:
+            return files if isinstance(files := about.get("files"), dict) else {}
+    return {}
