@@ -83,22 +83,26 @@ _VARIANT_OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
+def options_of(target: Target) -> CompileOptions:
+    own = _VARIANT_OPTIONS.get(target.variant, {})
+    return CompileOptions(target.compile_options, own, target.variant_options)
+
+
 class Inductor(Dynamo):
     def __init__(self, workload: Workload, target: Target) -> None:
-        own = _VARIANT_OPTIONS.get(target.variant, {})
-        options = CompileOptions(target.compile_options, own, target.variant_options)
-        self._options, self._regions = options, regions.find(workload, target)
-        self._effects = inductor_hooks.Effects().__enter__()
+        options = self._options = options_of(target)
+        self._regions = regions.find(workload, target)
+        self._effects = self.in_force.enter_context(inductor_hooks.Effects())
         self._cannot_list: str | None = None
         try:
             if target.lists_kernels:
-                self._effects.enter_context(Annotating())
+                self.in_force.enter_context(Annotating())
         except Moved as error:
             self._cannot_list = str(error)
         self._wants_cudagraphs = options.uses_cudagraphs and target.device.type == "cuda"
         self._wants_freezing = bool(options.inductor.get("freezing"))
         if target.variant == "triton-only":
-            self._effects.enter_context(triton_attention())
+            self.in_force.enter_context(triton_attention())
         for name in self._regions:
             workload.module.get_submodule(name).compile(**options.arguments)
         function = workload.module if self._regions else options.compile(workload.module)

@@ -84,6 +84,9 @@ class Aot(TorchCallable):
         outputs, bound = raw
         return self._signature.outcome([*outputs, *(bound[at] for at in self._signature.fed_back)])
 
+    def shared_memory(self, raw: Any) -> dict[str, str]:
+        return {}  # the package works on copies of the caller's tensors
+
     def reset(self) -> None:
         for tensor, start in zip(self._state, self._start_state, strict=True):
             tensor.copy_(start)

@@ -34,6 +34,7 @@ def join_shards(runs: Sequence[Run]) -> list[Run]:
         suite = next((other for other in joined if _are_shards(other, run)), None)
         if suite:
             suite.results += run.results
+            suite.verdicts = [*suite.verdicts, *run.verdicts]
             suite.complete &= run.complete
         else:
             joined.append(replace(run, results=list(run.results)))
@@ -48,6 +49,7 @@ def _are_shards(first: Run, second: Run) -> bool:
     return (
         first.command == second.command != "diff"
         and _machine_kind(first) == _machine_kind(second)
+        and first.environment.get("check") == second.environment.get("check")
         and devices[0] == devices[1]
         and models[0].isdisjoint(models[1])
     )
@@ -59,7 +61,6 @@ def _machine_kind(run: Run) -> list[Any]:
         *(likeness.hardware_name(environment, device) for device in ("cpu", "cuda")),
         environment.get("versions"),
         *(environment.get("settings", {}).get(name) for name in ("threads", "tolerance")),
-        environment.get("check"),
     ]
 
 
@@ -127,7 +128,7 @@ def _cell(entry: Entry | None) -> str:
     row = entry.row
     if row.status != "ok" or row.latency_ms is None:
         return "not timed" if row.status == "ok" else row.status
-    speed = f" ({figures.speed(row.speedup)})" if row.speedup else ""
+    speed = f" ({figures.speed_of(row)})" if row.speedup and figures.is_comparable(row) else ""
     return figures.latency(row.latency_ms) + speed
 
 

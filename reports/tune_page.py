@@ -79,7 +79,7 @@ def _accuracy(row: TuneResult) -> str:
     alike += [] if row.top1_agreement is None else [f"top-1 agreement {row.top1_agreement:.1%}"]
     others = [
         plural(len(each), noun)
-        for each, noun in ((row.steps, "call"), (getattr(row, "trials", ()), "trial"))
+        for each, noun in ((row.steps, "call"), (row.trials, "trial"))
         if each
     ]
     return (
@@ -128,7 +128,7 @@ def _search(rows: Sequence[TuneResult], about: Mapping[str, Any]) -> Iterator[Bl
         shares = [f"{share:.0%} to {_LIMITS[key]}" for key, share in default.time_by_limit.items()]
         said += f" The default's time goes {listing(shares)}."
     yield Paragraph(said)
-    base = default and _in_search(default, about)
+    base = _in_search(default, about) if default else None
     ranked = sorted(
         rows, key=lambda r: found.median if (found := _in_search(r, about)) else float("inf")
     )
@@ -144,7 +144,7 @@ def _cells(row: TuneResult, time: Interval | None, base: Interval | None, lossy:
     return [
         _name(row),
         f"{status}, {plural(len(found), 'finding')}"
-        if (found := getattr(row, "findings", ()))
+        if (found := row.findings)
         else status,
         figures.error(row.error),
         MISSING if cosine is None else f"{cosine:.6f}",
@@ -170,8 +170,8 @@ def _plots(rows: Sequence[TuneResult], about: Mapping[str, Any]) -> Iterator[Blo
 def _remarks(row: TuneResult) -> Iterator[str]:
     if row.status != "ok":
         yield figures.problem(row)
-    for trial in getattr(row, "findings", ())[:1]:
-        yield f"{trial.status} on the trial {trial.name}: {trial.reason}"
+    for trial in row.findings[:1]:
+        yield f"{trial.status} on the trial with {trial.name}: {trial.reason}"
     if "exported" in row.missing:
         yield f"not exported: {row.missing['exported']}"
     yield from row.warnings

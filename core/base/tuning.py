@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from crosspath.base.records import Interval, Record, Result, RunResult, Step, Timed, Verified
+from crosspath.base.records import Interval, Record, Result, RunResult, Step, Timed, Tried, Verified
 
 
 @dataclass(kw_only=True)
@@ -27,8 +27,9 @@ class Shipped(Record):
 
 
 @dataclass(kw_only=True)
-class ExportResult(Shipped, Called, Timed, Verified, Result):
+class ExportResult(Shipped, Called, Tried, Timed, Verified, Result):
     compile_overlapped: bool | None = None
+    complexity: int = 0
     # In `folder`. Empty if nothing was exported, and `missing` then says why.
     files: list[str] = field(default_factory=list)
     passed: bool = False
@@ -44,8 +45,6 @@ class TuneResult(Shipped, Described, Called, RunResult):
     is_default: bool = False
     # It changes the precision, under --allow-error.
     is_lossy: bool = False
-    # On a tie, the lowest wins.
-    complexity: int = 0
     chosen: bool = False
     # Its figures are from a fresh process, after the search. `search_ms` is the earlier one.
     confirmed: bool = False

@@ -15,7 +15,7 @@ from crosspath.commands.shapes import sweep_steps
 from crosspath.engine import passes
 from crosspath.engine.comparison import Comparison
 from crosspath.engine.flags import Flag
-from crosspath.engine.groundwork import Groundwork, lay_groundwork, one_model, verify_on_all_calls
+from crosspath.engine.groundwork import Groundwork, lay_groundwork, one_model, try_inputs, verify_on_all_calls
 from crosspath.engine.jobs import Job, make_jobs, side_by_side
 from crosspath.engine.paths import choose_paths, known_paths
 from crosspath.engine.session import open_session
@@ -24,6 +24,7 @@ from crosspath.engine.shipping import ship
 from crosspath.reports import export_page
 from crosspath.reports.pages import Page
 from crosspath.runtime.protocol import Failure
+from crosspath.runtime.requests.measuring import Compile
 from crosspath.storage.export_folder import refuse_other_files
 
 _TO = "The folder for the files. Several paths get a sub-folder each."
@@ -87,10 +88,14 @@ def _export(job: Job[Any], groundwork: Groundwork, folder: Path) -> None:
     side_by_side([job], partial(verify_on_all_calls, groundwork=groundwork), 1)
     if row.status in ("ok", "unverified"):
         passes.time(comparison, _TIMING_S)
+        try_inputs([job], groundwork)
     if why := _why_not(row):
         row.missing["files"] = why
         return
     try:
+        if job.worker is None:  # an input that eager refuses too has ended it
+            job.start(keep_caches=True)
+            job.ask(Compile(job.plan))
         row.files, row.passed = ship(job, groundwork, folder), True
     except Failure as failure:
         row.missing["files"], row.traceback = failure.reason, failure.traceback
@@ -99,4 +104,6 @@ def _export(job: Job[Any], groundwork: Groundwork, folder: Path) -> None:
 def _why_not(row: ExportResult) -> str | None:
     if row.status not in ("ok", "unverified"):
         return f"the row is {row.status}"
+    for trial in row.findings:
+        return f"it is {trial.status} on the trial with {trial.name}: {trial.reason}"
     return None if row.took_effect else "the path did not do what its name says"

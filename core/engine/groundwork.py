@@ -1,15 +1,18 @@
 """For `tune` and `export`: one model, timed on its example and verified on all its calls."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from crosspath.base.cases import Recipe, refuse_unknown_params
+from crosspath.base.cases import Recipe, Tweaks, refuse_unknown_params
 from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import notice
 from crosspath.base.records import Result
-from crosspath.engine import passes
+from crosspath.engine import passes, trials
+from crosspath.engine.comparison import Comparison
+from crosspath.runtime.requests.trials import Prepared, PrepareTrials
 from crosspath.engine.building import ask_builder, building_limit
 from crosspath.engine.jobs import Job, fill, make_jobs, note
 from crosspath.engine.paths import known_paths
@@ -24,8 +27,10 @@ Steps = Sequence[Mapping[str, Any]]
 _WORST_FIRST = ("wrong", "failed", "unsupported", "unverified")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Groundwork:
+    # Plain eager's, which never has a worker. The trials' references are made from its case.
+    builder: Job[Any]
     plan: Plan
     survey: Survey
     # What the calls should give, if there are any.
@@ -34,6 +39,16 @@ class Groundwork:
     def calls_for(self, job: Job[Any]) -> Path | None:
         """Calls of our own making are there to open a graph's axes. Other paths recompile."""
         return self.calls if job.case.path.exports or not self.survey.is_inferred else None
+
+    @functools.cached_property
+    def trials(self) -> Prepared | str:
+        """Made once for all jobs. Text says why there are none."""
+        session, self.builder.plan = self.builder.session, self.plan
+        request = PrepareTrials(self.plan, session.pool.new_folder(), session.settings.stress, {})
+        try:
+            return trials.prepare(Comparison(session, []), self.builder, request)
+        except (Failure, CrosspathError) as error:
+            return f"other inputs could not be made: {error}"
 
     def give_to(self, job: Job[Any]) -> None:
         job.plan, axes = self.plan, self.survey.dynamic_axes
@@ -79,13 +94,31 @@ def lay_groundwork(session: Session, recipe: Recipe, steps: Steps, infer: bool) 
         error.add_note(failure.traceback or "")
         raise error from None
     builder.close()
+    if raises := next((each for each in plan.notices if each.code == "eager-raises"), None):
+        cause = f"{recipe.name} does not run in eager PyTorch: {raises.figures['error']}"
+        raise CrosspathError(cause, "Check the inputs against forward().")
     session.progress.show(title, "built", done=True)
-    return Groundwork(plan, survey, calls if survey.labels else None)
+    return Groundwork(builder, plan, survey, calls if survey.labels else None)
 
 
 def verify_on_all_calls(job: Job[Any], groundwork: Groundwork) -> None:
     passes.verify(job)
     send_calls(job, groundwork)
+
+
+def try_inputs(jobs: Sequence[Job[Any]], groundwork: Groundwork) -> None:
+    """As in `run`, but an eager that was changed has trials too."""
+    jobs = [j for j in jobs if j.worker and (j.case.path.compiler != "eager" or j.case.tweaks != Tweaks())]
+    if not jobs:
+        return
+    session = jobs[0].session
+    Comparison(session, jobs).show("trying other inputs")
+    if isinstance(prepared := groundwork.trials, Prepared):
+        try_each = functools.partial(trials.try_each, prepared=prepared)
+        session.pool.each(try_each, jobs, session.settings.jobs)
+    else:
+        for job in jobs:
+            job.row.missing["trials"] = prepared
 
 
 def send_calls(job: Job[Any], groundwork: Groundwork) -> None:

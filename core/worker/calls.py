@@ -20,7 +20,7 @@ from crosspath.runtime.requests import calls as requests
 from crosspath.runtime.requests.building import MakePlan, Plan
 from crosspath.worker.building import Builder, make_plan
 from crosspath.worker.handlers import handles
-from crosspath.worker.judge import worst_error
+from crosspath.worker.judge import Expected, worst_error
 from crosspath.worker.loaded import LoadedCase
 from crosspath.worker.sweep_calls import describe_calls
 
@@ -58,22 +58,15 @@ def plan_example(builder: Builder, request: requests.PlanExample) -> Plan:
 
 @handles
 def send_calls(loaded: LoadedCase, request: requests.SendCalls) -> Called:
-    found = Called(steps=[Step(label=label) for label in request.labels])
+    found, reference = Called(), loaded.reference(request.reference)
+    found.steps = [Step(label=label) for label in request.labels]
     # A CUDA graph is replayed only from a shape's second call on.
     for _ in range(2 if loaded.target.on_gpu else 1):
-        results = judged_calls(loaded, loaded.workload.calls, request.reference)
-        for step in found.steps:
-            try:
-                _, checks = next(results)
-            except Exception as error:
-                step.status = "unsupported" if isinstance(error, Unsupported) else "failed"
-                step.reason = reason_for(error)
+        loaded.compiled.reset()
+        for number, (step, inputs) in enumerate(zip(found.steps, loaded.workload.calls, strict=True), 1):
+            _take(loaded, step, inputs, reference.expected(number))
+            if step.status not in ("ok", "unverified"):
                 return found
-            if step.status in ("not_run", "ok"):
-                step.status, step.reason = loaded.verdict(checks, name_call=False)
-                step.error = worst_error(checks)
-                if step.status == "wrong" and (baked := loaded.compiled.latest_call().baked):
-                    step.reason = f"export baked in {baked}: the graph has no input for it"
     loaded.compiled.reset()
     facts = loaded.compiled.facts()
     found.took_effect = facts.took_effect
@@ -81,15 +74,21 @@ def send_calls(loaded: LoadedCase, request: requests.SendCalls) -> Called:
     return found
 
 
-def judged_calls(
-    loaded: LoadedCase, calls: list[Inputs], reference: Path
-) -> Iterator[tuple[Outcome, list[OutputCheck]]]:
-    """In order, from the state before the first call."""
+def _take(loaded: LoadedCase, step: Step, inputs: Inputs, expected: Expected) -> None:
     compiled = loaded.compiled
-    compiled.reset()
-    for number, inputs in enumerate(calls, 1):
-        outcome = compiled.read(compiled.call(compiled.bind(inputs.fresh())))
-        yield outcome, loaded.check(outcome, number, reference)
+    try:
+        loaded.refuse_what_cannot_be_exported(inputs)
+        checks = loaded.check_result(compiled.call(compiled.bind(inputs.fresh())), 1, expected)
+    except Exception as error:
+        step.status = "unsupported" if isinstance(error, Unsupported) else "failed"
+        step.reason, step.raised = reason_for(error), bool(expected.raises)
+        if step.raised:
+            step.status, step.reason = "ok", None
+        return
+    step.status, step.reason = loaded.verdict(checks, inputs, name_call=False)
+    step.error = worst_error(checks)
+    if step.status == "wrong" and (baked := compiled.latest_call().baked):
+        step.reason = f"export baked in {baked}: the graph has no input for it"
 
 
 def _resized_tokens(workload: Workload) -> list[Inputs]:

@@ -1,6 +1,7 @@
 """The model and its calls in one file, from which check.py tests `torch.compile`'s settings."""
 
 import contextlib
+import copy
 import sys
 from collections.abc import Callable
 from importlib.metadata import packages_distributions
@@ -12,7 +13,9 @@ import cloudpickle
 import torch
 
 from crosspath.base.frames import is_model_code
-from crosspath.models.workload.workload import Inputs, Workload, to_outcome
+from crosspath.models.workload.slots import read_slot
+from crosspath.models.workload.tree import leaves, tensors
+from crosspath.models.workload.workload import Inputs, Workload
 
 
 def own_modules() -> dict[str, ModuleType]:
@@ -31,16 +34,22 @@ def own_modules() -> dict[str, ModuleType]:
 
 
 def write(workload: Workload, calls: list[Inputs], names: dict[str, str], file: Path) -> None:
+    # `run` is pickled with all that it names, so it keeps to plain values and small functions.
+    module, effects, given = workload.module, workload.effects, [(c.args, c.kwargs) for c in calls]
+    changed = {f"input {workload.input_names(calls[0])[at]}": at for at in effects.inputs}
+    state = effects.state
+
     def run(fast: Callable[..., Any], index: int) -> dict[str, Any]:
-        inputs = calls[index].fresh()
-        outcome: Any = to_outcome(workload.observe(fast(*inputs.args, **inputs.kwargs), inputs))
-        found = {port: outcome[name] for name, port in names.items()}
-        return {
-            k: (x.float() if x.dtype == torch.bfloat16 else x).numpy() for k, x in found.items()
-        }
+        args, kwargs = inputs = copy.deepcopy(given[index])
+        seen = dict(leaves(fast(*args, **kwargs), "output"))
+        seen |= {name: tensors(inputs)[at] for name, at in changed.items()}
+        for slot in state:
+            seen |= leaves(read_slot(module, slot), f"self.{slot}")
+        found = {port: torch.as_tensor(seen[name]).detach().cpu() for name, port in names.items()}
+        return {k: (x.float() if x.dtype == torch.bfloat16 else x).numpy() for k, x in found.items()}
 
     with contextlib.ExitStack() as stack, file.open("wb") as stream:
-        for module in own_modules().values():
-            cloudpickle.register_pickle_by_value(module)
-            stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        cloudpickle.dump((workload.module, run), stream)
+        for own in own_modules().values():
+            cloudpickle.register_pickle_by_value(own)
+            stack.callback(cloudpickle.unregister_pickle_by_value, own)
+        cloudpickle.dump((module, run), stream)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,11 @@ from crosspath.base.errors import Explained, first_line
 from crosspath.base.notices import Notice
 from crosspath.base.records import OutputCheck
 from crosspath.base.tuning import Described
-from crosspath.models.workload.workload import Outcome
+from crosspath.models.workload.workload import Inputs, Outcome
 from crosspath.paths import exported, standalone, tweaking
 from crosspath.paths.ports import Ports, name_ports
 from crosspath.runtime.requests import shipping as requests
 from crosspath.worker import example_pickle
-from crosspath.worker.calls import judged_calls
 from crosspath.worker.handlers import handles
 from crosspath.worker.judge import Expected
 from crosspath.worker.loaded import LoadedCase
@@ -42,6 +41,14 @@ _RUN_WITHOUT = (
     "import runpy, sys; sys.modules.update(dict.fromkeys(sys.argv[1:])); "
     "runpy.run_path('check.py', run_name='__main__')"
 )
+
+
+@dataclass(frozen=True)
+class _Sample:
+    inputs: Inputs
+    outcome: Outcome
+    expected: Expected
+    checks: list[OutputCheck]
 
 
 @handles
@@ -70,30 +77,15 @@ def describe(loaded: LoadedCase, request: requests.Describe) -> Described:
 
 @handles
 def ship(loaded: LoadedCase, request: requests.Ship) -> list[Notice]:
-    folder, workload = request.folder, loaded.workload
-    calls, reference = workload.calls, request.calls or request.plan.reference
-    if request.calls is None:
-        carries_state = workload.effects.state and not workload.effects.inputs
-        calls = [workload.inputs] * (2 if carries_state else 1)
-    judged = list(judged_calls(loaded, calls, reference))
-    ports = name_ports(replace(workload, calls=calls), [outcome for outcome, _ in judged])
-    loaded.compiled.reset()
+    folder, workload, samples = request.folder, loaded.workload, _samples(loaded, request.calls)
+    calls = [sample.inputs for sample in samples]
+    ports = name_ports(replace(workload, calls=calls), [sample.outcome for sample in samples])
     loaded.enter("export")
     package = loaded.compiled.ship(folder, ports)
-    arrays, samples = {}, []
-    for index, (inputs, (outcome, checks)) in enumerate(zip(calls, judged, strict=True)):
-        named = dict(zip((port.name for port in ports.inputs), inputs.tensors(), strict=True))
-        expected = loaded.reference(reference).expected(index + 1)
-        limits = _limits(ports, checks, with_state=index == len(calls) - 1)
-        for name, port in ports.observed.items():
-            if port in limits:
-                named[port] = _expected(name, outcome, expected)
-        arrays |= {f"{index}.{name}": _array(value) for name, value in named.items()}
-        samples.append(limits)
-    numpy.savez(folder / "samples.npz", **arrays)  # type: ignore[arg-type]
+    limits = _write_samples(samples, ports, folder / "samples.npz")
     loader = standalone.source(f"{package.kind}_loader")
     if package.kind == "torch":
-        loader = loader.replace("    fast = model\n", textwrap.indent(_lines(loaded), "    "))
+        loader = loader.removesuffix("    return model\n") + textwrap.indent(f"{_lines(loaded)}return fast\n", "    ")
         pristine = loaded.pristine(request.plan)
         example_pickle.write(pristine, calls, ports.observed, folder / "example.pkl")
     else:
@@ -102,7 +94,7 @@ def ship(loaded: LoadedCase, request: requests.Ship) -> list[Notice]:
     manifest = request.about | {"kind": package.kind, "settings": package.settings}
     manifest |= {key: value for key, value in vars(ports).items() if key != "observed"}
     baked = exported.baked_inputs(workload, workload.inputs) if loaded.case.path.exports else {}
-    manifest |= {"baked_in": baked, "samples": samples}
+    manifest |= {"baked_in": baked, "samples": limits}
     texts = {
         "loader.py": loader,
         "check.py": standalone.source("check"),
@@ -113,6 +105,35 @@ def ship(loaded: LoadedCase, request: requests.Ship) -> list[Notice]:
     loaded.enter("run")
     _run_check(folder, package.kind)
     return package.notices
+
+
+def _samples(loaded: LoadedCase, calls: Path | None) -> list[_Sample]:
+    """The model's calls, or else its example: twice if that shows the state being carried."""
+    workload, compiled, reference = loaded.workload, loaded.compiled, loaded.reference(calls)
+    repeats = 2 if workload.effects.state and not workload.effects.inputs else 1
+    compiled.reset()
+    samples = []
+    for number, inputs in enumerate(workload.calls if calls else [workload.inputs] * repeats, 1):
+        if not (expected := reference.expected(number)).raises:
+            raw = compiled.call(compiled.bind(inputs.fresh()))
+            checks = loaded.check_result(raw, number, expected)
+            samples.append(_Sample(inputs, compiled.read(raw), expected, checks))
+    compiled.reset()
+    return samples
+
+
+def _write_samples(samples: list[_Sample], ports: Ports, file: Path) -> list[dict[str, Any]]:
+    """Returns each sample's limits."""
+    arrays: dict[str, Any] = {}
+    limits = [_limits(ports, each.checks, with_state=each is samples[-1]) for each in samples]
+    for index, sample in enumerate(samples):
+        named = dict(zip((p.name for p in ports.inputs), sample.inputs.tensors(), strict=True))
+        for name, port in ports.observed.items():
+            if port in limits[index]:
+                named[port] = _expected(name, sample.outcome, sample.expected)
+        arrays |= {f"{index}.{name}": _array(value) for name, value in named.items()}
+    numpy.savez(file, **arrays)
+    return limits
 
 
 def _lines(loaded: LoadedCase) -> str:
@@ -139,7 +160,7 @@ def _limits(ports: Ports, checks: list[OutputCheck], with_state: bool) -> dict[s
     """State can be large, and a fault in it lasts, so only the last sample keeps it."""
     return {
         ports.observed[check.name]: (
-            {"rms": check.rms_allowed, "max": check.max_allowed} if check.status == "ok" else None
+            {"rms": check.rms_allowed or 0, "max": check.max_allowed or 0} if check.status == "ok" else None
         )
         for check in checks
         if check.name in ports.observed and (with_state or not check.name.startswith("self."))

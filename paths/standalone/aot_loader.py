@@ -7,6 +7,7 @@ outputs = model(...)  # tensors in, by position or name; a dict of them out
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ MANIFEST = json.loads(Path(__file__).with_name("manifest.json").read_text(encodi
 
 
 class Model:
-    def __init__(self, folder):
+    def __init__(self, folder: Path) -> None:
         self.folder, self.package = folder, aoti_load_package(str(folder / "model.pt2"))
         self.device = torch.empty(0, device=MANIFEST["device"]).device
         self.inputs = {
@@ -31,13 +32,13 @@ class Model:
         torch.set_float32_matmul_precision("high" if tf32 else "highest")
         self.reset()
 
-    def reset(self):
+    def reset(self) -> None:
         """Back to the state before the first call."""
         with np.load(self.folder / "state.npz") as arrays:
             ports = MANIFEST["state"]
             self.state = {p["name"]: from_numpy(arrays[p["name"]], p["dtype"]) for p in ports}
 
-    def __call__(self, *args, **kwargs):
+    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
         given = dict(zip(self.inputs, args, strict=False), **kwargs)
         if given.keys() != self.inputs.keys() or len(args) + len(kwargs) != len(given):
             raise TypeError(f"the inputs are {', '.join(self.inputs)}")
@@ -46,7 +47,7 @@ class Model:
         changed = {update: given[name] for name, update in self.changed.items()}
         return dict(zip(self.outputs, outputs, strict=True)) | changed
 
-    def checked(self, name, x):
+    def checked(self, name: str, x: torch.Tensor) -> torch.Tensor:
         """The package checks nothing itself, and would read past the end of a tensor."""
         dtype, shape = self.inputs[name]
         fits = x.ndim == len(shape) and all(
@@ -57,13 +58,13 @@ class Model:
         return x.contiguous()
 
 
-def from_numpy(array, dtype):
+def from_numpy(array: np.ndarray, dtype: str) -> torch.Tensor:
     return torch.tensor(array, dtype=getattr(torch, dtype), device=MANIFEST["device"])
 
 
-def to_numpy(tensor):
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
 
 
-def load():
+def load() -> Model:
     return Model(Path(__file__).parent)

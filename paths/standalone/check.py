@@ -4,10 +4,13 @@ The expected outputs are the original model's, in the precision that manifest.js
 reference. The limits are those by which the files were verified.
 """
 
+import importlib
 import json
 import pickle
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +18,7 @@ HERE = Path(__file__).parent
 MASK_FILL = -1e4
 
 
-def problem(got, expected, limits):
+def problem(got: np.ndarray, expected: np.ndarray, limits: dict[str, float] | None) -> str | None:
     if got.shape != expected.shape:
         return f"has shape {got.shape}, not {expected.shape}"
     if limits is None:  # it could not be verified, as when it is random
@@ -23,10 +26,8 @@ def problem(got, expected, limits):
     if expected.dtype.kind not in "fc":
         differing = np.count_nonzero(got != expected)
         return f"differs in {differing} of {got.size} values" if differing else None
-    got, expected = (
-        np.float64([x.real, x.imag] if x.dtype.kind == "c" else x) for x in (got, expected)
-    )
-    got, expected = np.ravel(got), np.ravel(expected)
+    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    got, expected = (x.astype(wide).ravel().view(np.float64) for x in (got, expected))
     # A mask's fill value would swamp the scale of the real values.
     finite = np.isfinite(expected)
     apart = ~finite | (expected <= min(MASK_FILL, expected[finite].min(initial=0) / 2))
@@ -41,10 +42,10 @@ def problem(got, expected, limits):
     return None
 
 
-def results(manifest, arrays):
+def results(manifest: dict[str, Any], arrays: Any) -> Iterator[dict[str, np.ndarray]]:
     """For each sample in turn, the outputs and the state that it leaves."""
     sys.path.insert(0, str(HERE))
-    import loader
+    loader = importlib.import_module("loader")
 
     if manifest["kind"] == "torch":
         with (HERE / "example.pkl").open("rb") as file:
@@ -62,7 +63,7 @@ def results(manifest, arrays):
         yield {name: loader.to_numpy(value) for name, value in found.items()}
 
 
-def main():
+def main() -> int:
     sys.dont_write_bytecode = True
     manifest = json.loads((HERE / "manifest.json").read_text(encoding="utf-8"))
     arrays, failed = np.load(HERE / "samples.npz"), False

@@ -1,3 +1,6 @@
+"""`tune` prints this function as it stands, which is why it has no annotations."""
+# mypy: allow-untyped-defs
+
 import torch
 
 

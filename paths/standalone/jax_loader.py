@@ -7,6 +7,7 @@ outputs = model(...)  # arrays in, by position or name; a dict of them out
 
 import json
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ MANIFEST = json.loads(Path(__file__).with_name("manifest.json").read_text(encodi
 
 
 class Model:
-    def __init__(self, folder):
+    def __init__(self, folder: Path) -> None:
         module = jax.export.deserialize(bytearray((folder / "model.jax").read_bytes()))
         with np.load(folder / "weights.npz") as raw:
             self.weights = [
@@ -31,13 +32,13 @@ class Model:
         self.outputs = [*(p["name"] for p in MANIFEST["outputs"]), *MANIFEST["updates"].values()]
         self.reset()
 
-    def reset(self):
+    def reset(self) -> None:
         """Back to the state before the first call."""
         with np.load(self.folder / "state.npz") as arrays:
             ports = MANIFEST["state"]
             self.state = {p["name"]: from_numpy(arrays[p["name"]], p["dtype"]) for p in ports}
 
-    def __call__(self, *args, **kwargs):
+    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, jax.Array]:
         given = dict(zip(self.inputs, args, strict=False), **kwargs)
         if given.keys() != set(self.inputs) or len(args) + len(kwargs) != len(given):
             raise TypeError(f"the inputs are {', '.join(self.inputs)}")
@@ -48,20 +49,20 @@ class Model:
         return outputs
 
 
-def on_device(array):
+def on_device(array: np.ndarray) -> jax.Array:
     platform, _, index = MANIFEST["device"].partition(":")
     return jax.device_put(
         array, jax.devices("cpu" if platform == "cpu" else "gpu")[int(index or 0)]
     )
 
 
-def from_numpy(array, dtype):
+def from_numpy(array: np.ndarray, dtype: str) -> jax.Array:
     return on_device(array.astype(jnp.dtype(dtype)))
 
 
-def to_numpy(array):
+def to_numpy(array: jax.Array) -> np.ndarray:
     return np.asarray(array, np.float32 if array.dtype == jnp.bfloat16 else None)
 
 
-def load():
+def load() -> Model:
     return Model(Path(__file__).parent)

@@ -7,13 +7,14 @@ outputs = model(...)  # NumPy arrays in, by position or name; a dict of them out
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
 
 class Model:
-    def __init__(self, folder):
+    def __init__(self, folder: Path) -> None:
         manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
         self.folder, self.settings = folder, manifest["settings"]
         self.inputs = [port["name"] for port in manifest["inputs"]]
@@ -24,7 +25,7 @@ class Model:
         self.outputs = [port["name"] for port in manifest["outputs"]]
         self.outputs += [updates[name] for name in updates if name in self.inputs]
 
-    def reset(self):
+    def reset(self) -> None:
         """Back to the state before the first call."""
         with np.load(self.folder / "state.npz") as arrays:
             self.state = {name: self.on_device(array) for name, array in arrays.items()}
@@ -34,10 +35,10 @@ class Model:
                 for name, x in arrays.items()
             }
 
-    def on_device(self, array):
+    def on_device(self, array: np.ndarray) -> ort.OrtValue:
         return ort.OrtValue.ortvalue_from_numpy(array.copy(), *self.settings["device"])
 
-    def __call__(self, *args, **kwargs):
+    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, np.ndarray]:
         given = dict(zip(self.inputs[: len(args)], args, strict=True), **kwargs)
         if not self.state:
             return dict(zip(self.outputs, self.session.run(self.outputs, given), strict=True))
@@ -55,7 +56,7 @@ class Model:
         return dict(zip(self.outputs, map(to_numpy, binding.get_outputs()), strict=False))
 
 
-def open_session(file, settings):
+def open_session(file: Path, settings: dict[str, Any]) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.intra_op_num_threads = settings["threads"]
     level = getattr(ort.GraphOptimizationLevel, settings["optimization_level"])
@@ -76,11 +77,11 @@ def open_session(file, settings):
     return session
 
 
-def from_numpy(array, dtype):
+def from_numpy(array: np.ndarray, dtype: str) -> np.ndarray:
     return array.astype(dtype)
 
 
-def to_numpy(value):
+def to_numpy(value: Any) -> np.ndarray:
     if isinstance(value, np.ndarray):
         return value
     if value.device_name() == "cpu":
@@ -90,5 +91,5 @@ def to_numpy(value):
     return host.numpy()
 
 
-def load():
+def load() -> Model:
     return Model(Path(__file__).parent)

@@ -4,14 +4,15 @@ from loader import load
 fast = load(model)  # on the device and in the dtype that manifest.json names
 """
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
 
-def load(model):
+def load(model: torch.nn.Module) -> Callable[..., Any]:
     # With the same torch and kind of device, this saves most of the compile.
     if (cache := Path(__file__).with_name("cache.bin")).exists():
         torch.compiler.load_cache_artifacts(cache.read_bytes())
-    fast = model
-    return fast
+    return model

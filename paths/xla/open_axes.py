@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import sympy
 import torch
 from torch import fx
 from torch.export import ExportedProgram
@@ -48,22 +47,22 @@ class OpenLowering(Lowering):
         given = (by_name[str(n)].meta["val"] for n in self.program.graph_signature.user_inputs)
         return [jax.ShapeDtypeStruct(self.shape_of(x), jax_dtype(x.dtype)) for x in given]
 
-    def shape_of(self, example: torch.Tensor) -> tuple[Any, ...]:
+    def shape_of(self, example: Any) -> tuple[Any, ...]:
         return tuple(
-            self._value(size.node.expr) if _is_open(size) else size for size in example.shape
+            self._value(size.node.expr) if isinstance(size, torch.SymInt) else size for size in example.shape
         )
 
     def _value(self, expression: Any) -> Any:
         if expression.is_Number:
             return int(expression) if expression.is_Integer else float(expression)
-        if isinstance(expression, sympy.Symbol):
+        if expression.is_Symbol:
             return jax.export.symbolic_shape(expression.name, scope=self._scope)[0]
         if (function := _ARITHMETIC.get(type(expression).__name__)) is None:
             raise Unsupported(f"jax.export cannot keep the size {expression} open")
         return function(*map(self._value, expression.args))
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        example = node.meta.get("val")
+        example: Any = node.meta.get("val")
         if isinstance(example, torch.SymBool | bool) or str(node.target).startswith(_CHECKS):
             return None
         if isinstance(example, torch.SymInt | torch.SymFloat):
@@ -78,10 +77,6 @@ class OpenLowering(Lowering):
             steps = jnp.arange(self.shape_of(example)[0])
             return (steps * step + start).astype(jax_dtype(example.dtype))
         return super()._call(node, args, kwargs)
-
-
-def _is_open(size: Any) -> bool:
-    return isinstance(size, torch.SymInt)
 
 
 def _slice(

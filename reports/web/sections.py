@@ -26,6 +26,7 @@ from crosspath.reports.web.fusion import fusion_map
 from crosspath.reports.web.layout import Answers, Panel, Section, Verdict, Workload
 
 _WITH_KERNELS = ("run", "kernels", "fusion")
+_MOST_REGRESSIONS = 5
 # Any other command's page is a section as it is.
 _LAID_OUT = (*_WITH_KERNELS, "diff", "shapes", "breaks", "portability")
 
@@ -33,9 +34,8 @@ _LAID_OUT = (*_WITH_KERNELS, "diff", "shapes", "breaks", "portability")
 class Contents:
     def __init__(self, runs: Sequence[Run], sides: Sequence[across_runs.Column], by: str) -> None:
         self.runs, self.sides, self.by = runs, sides, by
-        labels = {id(row): f"{column.label}: " for column in sides for row in column.rows}
         self.workloads = [
-            Workload(run, title, rows, labels.get(id(rows[0]), "") + _machine(run, rows[0]))
+            Workload(run, title, rows, self._letters(run, rows[0].device) + _machine(run, rows[0]))
             for run in runs
             for title, rows in figures.by_workload(run.results).items()
         ]
@@ -68,6 +68,17 @@ class Contents:
         ]
         return [section for section in found if section.panels]
 
+    def _letters(self, run: Run, device: str | None = None) -> str:
+        """A run that timed nothing has those of the runs that were made on its machine."""
+        sides = [side for side in self.sides if device in (None, side.device)]
+        alike = [
+            side
+            for side in sides
+            if _machine(run, side.rows[0]) == _machine(side.run, side.rows[0])
+        ]
+        own = [side for side in sides if side.run is run] or alike
+        return f"{', '.join(side.label for side in own)}: " if own else ""
+
     def _of(self, *commands: str) -> list[Workload]:
         return [workload for workload in self.workloads if workload.run.command in commands]
 
@@ -80,17 +91,19 @@ class Contents:
         cautions = across_runs.warnings(self.sides)
         if not all(run.complete for run in self.runs):
             cautions.append("A run was stopped before it finished.")
-        if cautions:
-            yield Panel("", "", [Verdict("", False, cautions)])
         for run in self.runs:
             if run.command in ("check", "diff"):
                 said = (check_page if run.command == "check" else diff_page).verdict(run)
-                yield Panel(run.command, "", [Verdict(figures.capitalised(said), run.passed)])
+                found = diff_page.regressions(run)[:_MOST_REGRESSIONS]
+                verdict = Verdict(figures.capitalised(said), run.passed, found)
+                yield Panel(run.command, "", [verdict])
         # Where paths were timed, that is the answer; the other commands have their sections.
         answered = {workload.title for workload in self.timed}
         for workload in self._of(*_WITH_KERNELS, "breaks", "shapes", "portability"):
             if workload.run.command in _WITH_KERNELS or workload.title not in answered:
                 yield workload.panel(summaries.verdict(workload))
+        if cautions:
+            yield Panel("", "", [Verdict("", False, cautions)])
 
     def _latency(self) -> Iterator[Panel]:
         if self.sides:
@@ -173,7 +186,9 @@ class Contents:
             for name, environment in (parts or {run.command: run.environment}).items():
                 key = repr([environment.get(part) for part in ("hardware", "versions", "settings")])
                 started = environment.get("started", "undated")
-                shown.setdefault(key, ([], environment))[0].append(f"{name}, {started}")
+                shown.setdefault(key, ([], environment))[0].append(
+                    f"{self._letters(run)}{name}, {started}"
+                )
         for names, environment in shown.values():
             yield Panel("; ".join(names), "", [summaries.environment_table(environment)])
         given = {run.command for run in self.runs}

@@ -122,7 +122,7 @@ class Planner:
     def _has_lost(
         self, change: Change, base: Candidate, rows: Mapping[Candidate, TuneResult]
     ) -> bool:
-        """It gained nothing where it was tried. Launch overhead hides gains, so that counts apart."""
+        """It gained nothing where it was tried. Launches hide gains, so graphs count apart."""
 
         def replays(candidate: Candidate) -> bool:
             return any(each.group == "graphs" and each != change for each in candidate.changes)

@@ -6,7 +6,7 @@ from typing import Any
 
 from crosspath.base.cases import Case, PathInfo
 from crosspath.base.kernel_records import Limit
-from crosspath.base.records import RunResult
+from crosspath.base.tuning import TuneResult
 from crosspath.runtime.requests.calls import Survey
 
 _FIXES_FOR_BREAKS = {
@@ -46,7 +46,7 @@ class Situation:
     allows_error: bool
     exports: bool
     # The default's row, as far as it has come.
-    default: Callable[[], RunResult]
+    default: Callable[[], TuneResult]
 
 
 def changes_for(path: PathInfo, at: Situation) -> dict[str, Change]:
@@ -70,7 +70,7 @@ def _inductor(path: PathInfo, at: Situation) -> Iterator[Change]:
     if not path.exports:
         yield from _dynamo(at)
         if on_cuda:
-            options = {"mode": "reduce-overhead"}
+            options: dict[str, Any] = {"mode": "reduce-overhead"}
             yield Change("cudagraphs", {"launches": 0.75}, group="graphs", options=options)
     yield from (c for c in _eager(path, at) if not (path.exports and c.group == "graphs"))
     if not trains:

@@ -11,7 +11,7 @@ GOALS = ("latency", "throughput")
 
 
 def is_eligible(row: TuneResult) -> bool:
-    is_right = row.status == "ok" and not getattr(row, "findings", None)
+    is_right = row.status == "ok" and not row.findings
     return (
         is_right
         and row.took_effect
@@ -40,9 +40,9 @@ class Judge:
 
     def beats(self, row: TuneResult, other: TuneResult) -> bool:
         """Two processes can differ by luck, so a win in fresh ones has to repeat the search's."""
-        if row.search_ms and other.search_ms:
-            if other.search_ms.median <= stats.MARGIN * row.search_ms.median:
-                return False
+        ours, theirs = row.search_ms, other.search_ms
+        if ours and theirs and theirs.median <= stats.MARGIN * ours.median:
+            return False
         return stats.verdict(self.speedup(row, other)) == "faster"
 
     def pick(self, rows: Sequence[TuneResult]) -> TuneResult | None:

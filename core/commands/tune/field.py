@@ -58,12 +58,6 @@ class Field:
         row.path, row.base_path, row.changes = candidate.label, path.name, candidate.names
         row.threads, row.is_default = case.threads, is_default
         row.is_lossy = any(change.is_lossy for change in candidate.changes)
-        row.complexity = (
-            (0 if path.compiler == "eager" else 1 if path == self._default.path else 3)
-            + len(candidate.changes)
-            + _LOSSY * row.is_lossy
-        )
-        row.complexity += _NEEDS_CODE * (self._exports and path.ships != "stand-alone")
         if self._exports and not path.ships:
             row.missing["exported"] = "this path has no files to export"
         job.row, job.folder = earlier or row, self._caches
@@ -84,6 +78,8 @@ class Field:
                 fill(row, job.ask(Describe()))
         finally:
             row.cost_s = time.monotonic() - started
+        row.complexity += len(row.changes) + _LOSSY * row.is_lossy
+        row.complexity += _NEEDS_CODE * (self._exports and job.case.path.ships != "stand-alone")
         self._hold_to_allowed_error(row)
         self._charge_for_shared_graph(job)
         if row.status != "ok" or not row.took_effect:
@@ -130,7 +126,7 @@ class Field:
         errors = (e for e in (row.error, *(step.error for step in row.steps)) if e is not None)
         worst, allowed = max(errors, default=0.0), self._allowed_error
         if row.is_lossy and allowed and row.status in ("ok", "wrong") and worst > allowed:
-            row.status = "wrong"
+            row.status = "imprecise"
             row.reason = f"its error is {worst:.1e}, and --allow-error is {allowed:g}"
 
     def _charge_for_shared_graph(self, job: TuneJob) -> None:

@@ -10,6 +10,7 @@ from crosspath.commands.tune.candidates import Candidate, Planner
 from crosspath.commands.tune.choosing import Judge, is_eligible
 from crosspath.commands.tune.field import Field, TuneJob
 from crosspath.engine import fitting
+from crosspath.engine.groundwork import try_inputs
 from crosspath.engine.jobs import fill, side_by_side
 from crosspath.reports.tune_page import standing
 from crosspath.runtime.protocol import Failure
@@ -90,6 +91,7 @@ class Search:
             if job.row.status == "not_run":
                 field.remove(candidate)
         field.time([*leaders, *new], _TIMING_S)
+        try_inputs(list(new), field.groundwork)
         default = field.jobs[self._baselines[0]]
         if default in new and default.worker:
             field.profile(default)
