@@ -143,9 +143,7 @@ def _cells(row: TuneResult, time: Interval | None, base: Interval | None, lossy:
     status = "no effect" if row.status == "ok" and not row.took_effect else row.status
     return [
         _name(row),
-        f"{status}, {plural(len(found), 'finding')}"
-        if (found := row.findings)
-        else status,
+        f"{status}, {plural(len(found), 'finding')}" if (found := row.findings) else status,
         figures.error(row.error),
         MISSING if cosine is None else f"{cosine:.6f}",
         MISSING if top1 is None else f"{top1:.1%}",

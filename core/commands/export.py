@@ -15,7 +15,13 @@ from crosspath.commands.shapes import sweep_steps
 from crosspath.engine import passes
 from crosspath.engine.comparison import Comparison
 from crosspath.engine.flags import Flag
-from crosspath.engine.groundwork import Groundwork, lay_groundwork, one_model, try_inputs, verify_on_all_calls
+from crosspath.engine.groundwork import (
+    Groundwork,
+    lay_groundwork,
+    one_model,
+    try_inputs,
+    verify_on_all_calls,
+)
 from crosspath.engine.jobs import Job, make_jobs, side_by_side
 from crosspath.engine.paths import choose_paths, known_paths
 from crosspath.engine.session import open_session

@@ -11,9 +11,8 @@ from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import notice
 from crosspath.base.records import Result
 from crosspath.engine import passes, trials
-from crosspath.engine.comparison import Comparison
-from crosspath.runtime.requests.trials import Prepared, PrepareTrials
 from crosspath.engine.building import ask_builder, building_limit
+from crosspath.engine.comparison import Comparison
 from crosspath.engine.jobs import Job, fill, make_jobs, note
 from crosspath.engine.paths import known_paths
 from crosspath.engine.recipes import with_params
@@ -22,6 +21,7 @@ from crosspath.engine.settings import Settings
 from crosspath.runtime.protocol import Failure
 from crosspath.runtime.requests.building import Build, MakePlan, OpenBuilder, Plan
 from crosspath.runtime.requests.calls import PlanExample, SendCalls, Survey, SurveyModel
+from crosspath.runtime.requests.trials import Prepared, PrepareTrials
 
 Steps = Sequence[Mapping[str, Any]]
 _WORST_FIRST = ("wrong", "failed", "unsupported", "unverified")
@@ -108,7 +108,11 @@ def verify_on_all_calls(job: Job[Any], groundwork: Groundwork) -> None:
 
 def try_inputs(jobs: Sequence[Job[Any]], groundwork: Groundwork) -> None:
     """As in `run`, but an eager that was changed has trials too."""
-    jobs = [j for j in jobs if j.worker and (j.case.path.compiler != "eager" or j.case.tweaks != Tweaks())]
+    jobs = [
+        j
+        for j in jobs
+        if j.worker and (j.case.path.compiler != "eager" or j.case.tweaks != Tweaks())
+    ]
     if not jobs:
         return
     session = jobs[0].session

@@ -1,18 +1,16 @@
 """Settles a model's calls in its builder, and sends them through what a path compiled."""
 
-from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from crosspath.base.errors import reason_for
-from crosspath.base.records import OutputCheck, Step
+from crosspath.base.records import Step
 from crosspath.base.tuning import Called
 from crosspath.models.workload import snapshot
 from crosspath.models.workload.tree import map_tensors
-from crosspath.models.workload.workload import Inputs, Outcome, Workload
+from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.contract import Unsupported
 from crosspath.paths.regions import repeated_blocks
 from crosspath.paths.varying import form_of
@@ -63,7 +61,9 @@ def send_calls(loaded: LoadedCase, request: requests.SendCalls) -> Called:
     # A CUDA graph is replayed only from a shape's second call on.
     for _ in range(2 if loaded.target.on_gpu else 1):
         loaded.compiled.reset()
-        for number, (step, inputs) in enumerate(zip(found.steps, loaded.workload.calls, strict=True), 1):
+        for number, (step, inputs) in enumerate(
+            zip(found.steps, loaded.workload.calls, strict=True), 1
+        ):
             _take(loaded, step, inputs, reference.expected(number))
             if step.status not in ("ok", "unverified"):
                 return found

@@ -46,7 +46,9 @@ def write(workload: Workload, calls: list[Inputs], names: dict[str, str], file: 
         for slot in state:
             seen |= leaves(read_slot(module, slot), f"self.{slot}")
         found = {port: torch.as_tensor(seen[name]).detach().cpu() for name, port in names.items()}
-        return {k: (x.float() if x.dtype == torch.bfloat16 else x).numpy() for k, x in found.items()}
+        return {
+            k: (x.float() if x.dtype == torch.bfloat16 else x).numpy() for k, x in found.items()
+        }
 
     with contextlib.ExitStack() as stack, file.open("wb") as stream:
         for own in own_modules().values():

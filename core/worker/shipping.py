@@ -85,7 +85,9 @@ def ship(loaded: LoadedCase, request: requests.Ship) -> list[Notice]:
     limits = _write_samples(samples, ports, folder / "samples.npz")
     loader = standalone.source(f"{package.kind}_loader")
     if package.kind == "torch":
-        loader = loader.removesuffix("    return model\n") + textwrap.indent(f"{_lines(loaded)}return fast\n", "    ")
+        loader = loader.removesuffix("    return model\n") + textwrap.indent(
+            f"{_lines(loaded)}return fast\n", "    "
+        )
         pristine = loaded.pristine(request.plan)
         example_pickle.write(pristine, calls, ports.observed, folder / "example.pkl")
     else:
@@ -160,7 +162,9 @@ def _limits(ports: Ports, checks: list[OutputCheck], with_state: bool) -> dict[s
     """State can be large, and a fault in it lasts, so only the last sample keeps it."""
     return {
         ports.observed[check.name]: (
-            {"rms": check.rms_allowed or 0, "max": check.max_allowed or 0} if check.status == "ok" else None
+            {"rms": check.rms_allowed or 0, "max": check.max_allowed or 0}
+            if check.status == "ok"
+            else None
         )
         for check in checks
         if check.name in ports.observed and (with_state or not check.name.startswith("self."))

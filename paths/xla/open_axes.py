@@ -49,7 +49,8 @@ class OpenLowering(Lowering):
 
     def shape_of(self, example: Any) -> tuple[Any, ...]:
         return tuple(
-            self._value(size.node.expr) if isinstance(size, torch.SymInt) else size for size in example.shape
+            self._value(size.node.expr) if isinstance(size, torch.SymInt) else size
+            for size in example.shape
         )
 
     def _value(self, expression: Any) -> Any:

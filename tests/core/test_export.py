@@ -1,0 +1,174 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import onnx
+import pytest
+
+import crosspath
+from crosspath.base.errors import CrosspathError
+from crosspath.commands.export import export
+from crosspath.storage import export_folder
+
+CACHED = """
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.head = nn.Embedding(50, 8), nn.Linear(8, 50)
+            self.cache = nn.Buffer(torch.zeros(32, 8))
+
+        def forward(self, ids, positions):
+            x = self.embed(ids)
+            self.cache[positions] = x
+            visible = torch.arange(32) <= positions[:, None]
+            scores = (x @ self.cache.T).masked_fill(~visible, -torch.inf)
+            return {"logits": self.head(scores.softmax(-1) @ self.cache)[1:]}
+
+    def step(start, count):
+        return torch.arange(count) * 7 % 50 + start % 2, torch.arange(start, start + count)
+
+    def build():
+        torch.manual_seed(0)
+        return Cached().eval(), step(0, 5)
+
+    def calls():
+        return [step(0, 5), step(5, 3), step(8, 4)]
+"""
+# Sizes that the export never saw, one call after another, against the model itself.
+USER = """
+    import sys, numpy, net
+    sys.path.insert(0, sys.argv[1])
+    import loader
+    model, shipped = net.build()[0].requires_grad_(False), loader.load()
+    for _ in range(2):
+        for ids, positions in (net.step(0, 7), net.step(7, 2)):
+            given = [loader.from_numpy(x.numpy(), "int64") for x in (ids, positions)]
+            got = loader.to_numpy(shipped(given[0], positions=given[1])["logits"])
+            numpy.testing.assert_allclose(got, model(ids, positions)["logits"], atol=1e-5)
+        numpy.testing.assert_allclose(loader.to_numpy(shipped.state["cache"]), model.cache)
+        shipped.reset()
+        model.cache.zero_()
+"""
+FOLDERS = {"onnx": "onnx", "xla": "xla", "inductor:aot": "inductor-aot"}
+
+
+def python(*arguments, cwd, **variables):
+    command, environment = [sys.executable, *map(str, arguments)], os.environ | variables
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def exported(module_project):
+    module_project.write("net.py", CACHED)
+    flags = ["--paths", ",".join(FOLDERS), "--to", "ship", "--out", "run"]
+    return module_project.rows("export", "net.py", *flags)
+
+
+@pytest.mark.parametrize("path", FOLDERS)
+def test_each_format_carries_a_kv_cache_through_other_lengths(module_project, exported, path):
+    row, folder = exported[path], module_project.root / "ship" / FOLDERS[path]
+    assert sorted(row["files"]) == sorted(file.name for file in folder.iterdir())
+    assert [step["status"] for step in row["steps"]] == ["ok"] * 3
+    manifest = json.loads((folder / "manifest.json").read_text())
+    assert manifest["inputs"][0] == {"name": "ids", "dtype": "int64", "shape": [None]}
+    assert manifest["latency_ms"] == row["latency_ms"] and manifest["error"] == row["error"]
+    assert "torch" in manifest["versions"] and "cpu" in manifest["hardware"]
+    done = python("-c", textwrap.dedent(USER), folder, cwd=module_project.root)
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_onnx_file_has_the_models_names_and_none_of_this_machines_paths(
+    module_project, exported
+):
+    file = module_project.root / "ship/onnx/model.onnx"
+    graph = onnx.load(file).graph
+    assert [value.name for value in graph.input] == ["ids", "positions", "cache"]
+    assert [value.name for value in graph.output] == ["logits", "cache_next"]
+    assert str(module_project.root).encode() not in file.read_bytes()
+
+
+def test_check_fails_when_a_weight_has_changed(module_project, exported, tmp_path):
+    for file in (module_project.root / "ship/onnx").glob("*.*"):
+        (tmp_path / file.name).write_bytes(file.read_bytes())
+    assert python("check.py", cwd=tmp_path).returncode == 0
+    model = onnx.load(tmp_path / "model.onnx")
+    bias = next(weight for weight in model.graph.initializer if weight.name.endswith("bias"))
+    bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) * 1.01, bias.name))
+    onnx.save(model, tmp_path / "model.onnx")
+    done = python("check.py", cwd=tmp_path)
+    assert done.returncode == 1 and "sample 1: logits has rms error" in done.stderr
+
+
+@pytest.mark.parametrize("format", ["table", "markdown", "csv", "html"])
+def test_the_stored_run_opens_in_every_format(module_project, exported, format):
+    assert "ship/inductor-aot" in crosspath.report(module_project.root / "run", format=format)
+
+
+def test_torch_compiles_artefacts_spare_a_fresh_process_the_compile(project):
+    project.model("net.py", "def forward(self, x):\n    return self.proj(x), x")
+    (row,) = export("net.py", "ship", paths="inductor", progress=False).results
+    assert {"cache.bin", "loader.py", "check.py"} <= set(row.files)
+    user = (
+        "import sys, torch, net; sys.path.append('ship'); import loader\n"
+        "model, args = net.build()\n"
+        "torch.testing.assert_close(loader.load(model)(*args), model(*args))\n"
+        "assert torch._dynamo.utils.counters['inductor']['fxgraph_cache_hit'] == 1"
+    )
+    done = python("-c", user, cwd=project.root, TORCHINDUCTOR_CACHE_DIR=str(project.root / "cold"))
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_path_that_is_wrong_is_not_exported(project):
+    project.model("net.py", "def forward(self, x):\n    self.count += 1\n    return x * self.count")
+    done = project.cli("export", "net.py", "--paths", "onnx", "--to", "ship")
+    assert done.returncode == 1 and "onnx was not exported: the row is wrong" in done.stdout
+    assert not (project.root / "ship").exists()
+
+
+def test_a_stopped_export_leaves_no_folder(project):
+    project.model("net.py", "def forward(self, x):\n    return self.proj(x)")
+    process = project.popen("export", "net.py", "--paths", "eager", "--to", "ship")
+    assert any("writing its files" in line for line in process.stderr)
+    while not any(project.root.glob("ship/*/check.py")) and process.poll() is None:
+        pass
+    process.send_signal(signal.SIGINT)
+    process.communicate()
+    assert process.returncode == 130 and not (project.root / "ship").exists()
+
+
+def publish(folder, **texts):
+    with export_folder.staged(folder) as staging:
+        for name, text in texts.items():
+            (staging / name).write_text(text)
+        (staging / "manifest.json").write_text('{"made_by": "crosspath"}')
+        return export_folder.publish(staging)
+
+
+def test_only_an_untouched_earlier_export_is_replaced(tmp_path):
+    publish(tmp_path, old="1", loader="1")
+    assert publish(tmp_path, loader="2") == ["loader", "manifest.json"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["loader", "manifest.json"]
+    (tmp_path / "loader").write_text("mine")
+    with pytest.raises(CrosspathError, match="holds loader, which has been edited"):
+        publish(tmp_path, loader="3")
+    assert (tmp_path / "loader").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"paths": "onnx", "to": "."}, "holds net.py, which is not from an earlier export"),
+        ({"paths": "onnx", "to": "net.py"}, "it is a file"),
+        ({"paths": "onnx", "to": "ship", "out": "ship/run"}, "among the exported files"),
+        ({"paths": "torch:eager", "to": "ship"}, "has no files to export"),
+        ({"to": "ship"}, "export needs a path"),
+        ({"paths": "onnx", "to": "ship", "train": True}, "--train does not go with export"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_runs(project, options, message):
+    project.write("net.py", "raise SystemExit")
+    with pytest.raises(CrosspathError, match=message):
+        export("net.py", **options)

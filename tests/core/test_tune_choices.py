@@ -1,0 +1,91 @@
+"""Which candidate is tried next, and which wins. Both read rows alone."""
+
+import random
+
+import pytest
+
+from crosspath.base import stats
+from crosspath.base.cases import Case, Recipe
+from crosspath.base.records import GraphBreak, Interval, Trial
+from crosspath.base.tuning import TuneResult
+from crosspath.commands.tune.candidates import Candidate, Planner
+from crosspath.commands.tune.changes import Situation
+from crosspath.commands.tune.choosing import Judge
+from crosspath.engine.paths import known_paths
+from crosspath.runtime.requests.calls import Survey
+
+INDUCTOR = known_paths()["inductor"]
+
+
+def row(path, ms, complexity=2, **fields):
+    noise = random.Random(f"{path}{ms}")
+    samples = [[ms * noise.uniform(0.99, 1.01)] for _ in range(12)]
+    key = {"model": "m", "path": path, "device": "cpu", "dtype": "float32", "status": "ok"}
+    timed = {"samples_ms": samples, "latency_ms": stats.latency(samples), "cost_s": 10}
+    return TuneResult(**key | timed | fields, complexity=complexity, is_default=path == "default")
+
+
+def exactly(ms):
+    return Interval(ms, ms, ms)
+
+
+@pytest.mark.parametrize(
+    "rival, winner",
+    [
+        (row("faster", 0.9), "faster"),
+        (row("within the margin", 0.97), "default"),
+        (row("simpler, and a tie", 1.02, complexity=0), "simpler, and a tie"),
+        (row("wrong", 0.1, status="wrong"), "default"),
+        (row("fails a trial", 0.1, trials=[Trial("ties", "wrong")]), "default"),
+        (row("hollow", 0.1, took_effect=False), "default"),
+        (row("lucky the second time", 0.9, search_ms=exactly(0.99)), "default"),
+        (row("lucky the first time", 0.99, search_ms=exactly(0.8)), "default"),
+    ],
+)
+def test_a_rival_has_to_be_right_and_clearly_faster_twice(rival, winner):
+    assert Judge().pick([rival, row("default", 1.0, 1, search_ms=exactly(1.0))]).path == winner
+
+
+def test_the_goal_picks_the_figure():
+    rows = [
+        row("default", 1.0, 1, back_to_back_ms=exactly(0.9)),
+        row("xla", 1.3, back_to_back_ms=exactly(0.5)),
+    ]
+    assert [Judge(goal).pick(rows).path for goal in ("latency", "throughput")] == ["default", "xla"]
+
+
+def proposed(default, device="cuda", allows_error=False, train=False):
+    case = Case(Recipe("m", "file", "m.py", train=train), INDUCTOR, device)
+    at = Situation(
+        case, "float32", Survey(has_linear_layers=True), allows_error, False, lambda: default
+    )
+    proposals = Planner([INDUCTOR], at, Judge()).proposals({Candidate(INDUCTOR): default})
+    return [name for proposal in proposals for name in proposal.candidate.names]
+
+
+@pytest.mark.parametrize(
+    "limit, first, never",
+    [
+        ("launches", "captured", "autotune"),
+        ("compute", "freezing", "cudagraphs"),
+        ("memory", "freezing", "captured"),
+    ],
+)
+def test_the_profile_says_what_is_worth_a_try(limit, first, never):
+    shares = {"compute": 0.02, "memory": 0.02, "launches": 0.02, limit: 0.96}
+    names = proposed(row("default", 1.0, time_by_limit=shares))
+    assert names[0] == first and never not in names
+
+
+def test_precision_changes_only_when_an_error_is_allowed():
+    lossy = {"tf32", "float16", "bfloat16", "autocast-bfloat16", "int8"}
+    assert not lossy & set(proposed(row("default", 1.0)))
+    assert lossy <= set(proposed(row("default", 1.0), allows_error=True))
+    training = set(proposed(row("default", 1.0), allows_error=True, train=True))
+    assert "autocast-bfloat16" in training and not {"bfloat16", "int8", "freezing"} & training
+
+
+def test_a_break_brings_its_setting_and_a_failure_brings_the_submodules():
+    found = GraphBreak("tensor-to-python", "m.py", 1, "f", "", "", 1, "resumed", "", "", "f")
+    assert "fewer-breaks" in proposed(row("default", 1.0, breaks=[found]), "cpu")
+    assert proposed(row("default", 1.0, status="failed"), "cpu") == ["submodules"]

@@ -1,0 +1,58 @@
+"""`inductor:aot`, back-to-back times, `tune` and `export`, as only a GPU can show them."""
+
+import importlib.util
+import json
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.gpu
+ONNX = ["onnx"] * bool(importlib.util.find_spec("onnxruntime_ep_webgpu"))
+
+
+def test_each_path_is_timed_back_to_back_and_aot_lists_its_launches(project):
+    paths = ",".join(["eager", "inductor:aot", "xla", *ONNX])
+    rows = project.rows("run", "mlp", "--dtype", "float16", "--paths", paths)
+    assert all(row["status"] == "ok" and row["back_to_back_ms"] for row in rows.values()), rows
+    kernels = rows["inductor:aot"]["kernels"]
+    assert len(kernels) == rows["inductor:aot"]["kernel_count"]
+    assert all(kernel["time_ms"] for kernel in kernels)
+    generated = next(kernel for kernel in kernels if kernel["language"] == "triton")
+    assert "@triton.jit" in rows["inductor:aot"]["files"][generated["files"]["source"]]
+    assert generated["lines"][0].partition(":")[0].endswith("mlp.py")
+
+
+@pytest.mark.parametrize("path", ["inductor:aot", "inductor:cudagraphs", "xla", *ONNX])
+def test_a_kv_cache_is_exported(project, path):
+    done = project.cli("export", "decode", "--dtype", "float16", "--paths", path, "--to", "out")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert json.loads((project.root / "out/manifest.json").read_text())["device"] == "cuda"
+
+
+@pytest.mark.parametrize("path", ["inductor:aot", "xla"])
+def test_open_axes_are_exported_in_bfloat16(project, path):
+    flags = ["--dtype", "bfloat16", "--sweep", "seq=64,33,128", "--paths", path, "--to", "out"]
+    done = project.cli("export", "llama", *flags)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_captured_call_wins_on_many_small_ops_and_its_lines_replay_new_inputs(project):
+    forward = """
+        def forward(self, x):
+            for _ in range(40):
+                x = self.proj(x).sin()
+            return x
+    """
+    calls = "def calls():\n    return [(torch.randn(n, 4),) for n in (3, 5, 3)]"
+    file = project.model("net.py", forward, more=calls)
+    rows = project.rows("tune", "net.py", "--paths", "eager", "--for", "throughput")
+    winner = rows["eager+captured"]
+    assert winner["chosen"] and winner["confirmed"] and winner["back_to_back_ms"], rows
+    assert [step["status"] for step in winner["steps"]] == ["ok"] * 3
+    source = {}
+    exec(file.read_text(), source)
+    given = {"model": source["build"]()[0].cuda()}
+    with torch.no_grad():
+        exec(winner["snippet"], given)
+        for x in torch.randn(3, 3, 4, device="cuda"):
+            torch.testing.assert_close(given["fast"](x), given["model"](x))

@@ -1,0 +1,144 @@
+"""The lines that `tune` prints give what the path itself gave."""
+
+import copy
+import importlib
+
+import onnx
+import pytest
+import torch
+from torch import nn
+
+from crosspath.base.cases import Tweaks
+from crosspath.capture.internals import aot
+from crosspath.capture.kernels import aot_kernels
+from crosspath.engine.paths import known_paths
+from crosspath.models.workload.workload import Inputs, Workload, to_outcome
+from crosspath.paths import exported, regions, tweaking
+from crosspath.paths.contract import Target
+from crosspath.paths.onnx import shipping
+from crosspath.paths.ports import name_ports
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.proj, self.norm = nn.Linear(32, 32), nn.LayerNorm(32)
+
+    def forward(self, x):
+        return self.norm(x + nn.functional.gelu(self.proj(x)))
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(Block(), Block())
+
+    def forward(self, x, scale):
+        return self.blocks(x) * scale
+
+
+class Chatty(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Block()
+
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return self.inner(x)
+
+
+def inputs(length):
+    return Inputs((torch.randn(2, length, 32),), {"scale": torch.rand(32)})
+
+
+@pytest.fixture
+def prepared(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    opened = []
+
+    def prepare(path, module, tweaks=None, **options):
+        info, tweaks, device = known_paths()[path], tweaks or Tweaks(), torch.device("cpu")
+        target = Target(
+            device,
+            "float32",
+            threads=torch.get_num_threads(),
+            variant=info.variant,
+            variant_options=options,
+            tweaks=tweaks,
+            open_axes=info.exports,
+        )
+        workload = Workload(copy.deepcopy(module), inputs(3), [inputs(3), inputs(5)])
+        tweaking.apply(workload.module, tweaks, device, "float32")
+        opened.append(importlib.import_module(info.module).prepare(workload, target))
+        return opened[-1], workload, target
+
+    with torch.no_grad():
+        yield prepare
+    for compiled in opened:
+        compiled.close()
+
+
+def run_lines(lines, module, example):
+    given = {"torch": torch, "model": module, "args": example.args, "kwargs": example.kwargs}
+    exec(lines, given)
+    return given["fast"]
+
+
+@pytest.mark.parametrize(
+    "path, tweaks, options",
+    [
+        ("eager", Tweaks("bfloat16", channels_last=True), {}),
+        ("eager", Tweaks("bfloat16", autocast=True), {}),
+        ("eager", Tweaks("int8"), {}),
+        ("inductor", Tweaks(regions="blocks"), {"freezing": True, "capture_scalar_outputs": True}),
+        (
+            "onnx",
+            Tweaks(),
+            {"transformer_fusions": True, "weight_bits": 8, "optimization_level": "basic"},
+        ),
+    ],
+)
+def test_the_lines_give_the_paths_own_result(prepared, path, tweaks, options):
+    module, other = Net().eval(), inputs(3 if path == "inductor" else 7)
+    exact = module(*other.args, **other.kwargs)
+    compiled, workload, target = prepared(path, module, tweaks, **options)
+    own = compiled.read(compiled.call(compiled.bind(other)))["output"]
+    lines = tweaking.process_lines(target, False) + tweaking.lines(tweaks, target.device, "float32")
+    got = run_lines(lines + compiled.snippet(), module, workload.inputs)(
+        *other.args, **other.kwargs
+    )
+    assert torch.equal(torch.from_numpy(got[0]) if path == "onnx" else got, own)
+    is_lossy = bool(tweaks.precision or options.get("weight_bits"))
+    assert own.dtype == torch.float32 and (1e-4 < (own - exact).abs().max() < 0.1) == is_lossy
+
+
+def test_aotinductors_lines_leave_the_axis_open_and_its_kernels_are_listed(prepared):
+    module, other = Net().eval(), inputs(7)
+    _, workload, _ = prepared("eager", module)
+    lines = exported.snippet(workload, exported.Signature(), [[1], []]) + aot.snippet({})
+    with aot.Recording() as recording:
+        fast = run_lines(lines, module, workload.inputs)
+    torch.testing.assert_close(*(f(*other.args, **other.kwargs) for f in (fast, module)))
+    kernels = aot_kernels.findings(recording, lambda: None, on_gpu=False).listing()
+    assert [kernel.kind for kernel in kernels.kernels] == ["library", "generated"] * 2
+    generated = kernels.kernels[1]
+    assert "erf" in generated.ops and generated.lines[0].split(":")[0].endswith("test_snippets.py")
+    assert generated.name in kernels.files[generated.files["source"]]
+
+
+def test_the_submodules_without_a_break_are_found(prepared):
+    module = nn.Sequential(Block(), Chatty(), nn.ReLU())
+    target = Target(torch.device("cpu"), "float32", tweaks=Tweaks(regions="submodules"))
+    assert regions.find(Workload(module, Inputs(inputs(3).args)), target) == ["0", "1.inner"]
+    assert regions.repeated_blocks(Net()) == ["blocks.0", "blocks.1"]
+
+
+def test_weights_past_the_limit_of_a_protobuf_go_into_a_file_beside_it(
+    prepared, tmp_path, monkeypatch
+):
+    compiled, workload, _ = prepared("onnx", Net().eval())
+    outcome = to_outcome([("output", torch.zeros(2, 3, 32))])
+    monkeypatch.setattr(shipping, "MOST_INLINE_BYTES", 1000)
+    compiled.ship(tmp_path, name_ports(workload, [outcome]))
+    assert (tmp_path / "model.onnx.data").stat().st_size >= 2 * 32 * 32 * 4
+    onnx.checker.check_model(tmp_path / "model.onnx")
