@@ -42,7 +42,8 @@ TOKENS = """
     class Classifier(nn.Module):
         def __init__(self):
             super().__init__()
-            self.embed, self.inner, self.head = nn.Embedding(50, 64), nn.Linear(64, 64), nn.Linear(64, 5)
+            self.embed, self.inner = nn.Embedding(50, 64), nn.Linear(64, 64)
+            self.head = nn.Linear(64, 5)
 
         def forward(self, ids):
             return self.head(self.inner(self.embed(ids)).mean(1))

@@ -95,7 +95,15 @@ class Planner:
         for path in self._paths:
             own = {c: row for c, row in rows.items() if c.path == path}
             found += self._from_leader(own, best_ms) if own else ()
-        new = [proposal for proposal in found if proposal.candidate not in rows]
+        # If one quantisation is too far off, so are the others that keep no more bits.
+        too_far = (c for c, row in rows.items() if row.status == "imprecise")
+        too_few = max((each.bits or 0 for c in too_far for each in c.changes), default=0)
+        new = [
+            proposal
+            for proposal in found
+            if proposal.candidate not in rows
+            if all(each.bits is None or each.bits > too_few for each in proposal.candidate.changes)
+        ]
         return sorted(new, key=lambda proposal: -proposal.gain / max(proposal.cost_s, 1))
 
     def _from_leader(

@@ -31,6 +31,11 @@ class Change:
     autotunes: bool = False
 
     @property
+    def bits(self) -> int | None:
+        """For a quantisation, those that it keeps of each weight."""
+        return {"int8": 8, "fp8": 8, "int4": 4}.get(self.name)
+
+    @property
     def is_lossy(self) -> bool:
         return self.group == "precision"
 
@@ -127,9 +132,10 @@ def _precisions(path: PathInfo, at: Situation) -> Iterator[Change]:
     if at.dtype == "float32" and at.case.device.startswith("cuda"):
         yield change("tf32", 0.7, 0, tweaks={"precision": "tf32"})
     for half in ("float16", "bfloat16") if at.dtype in ("float32", "tf32") else ():
-        # Few CPUs multiply in float16, and ONNX Runtime has few kernels for bfloat16.
-        if (on_gpu or half == "bfloat16") and not (is_onnx and half == "bfloat16"):
-            gain = 0.85 if on_gpu else 0.55
+        # On the CPU only torch multiplies in a half type, and ONNX Runtime lacks bfloat16 kernels.
+        is_native = on_gpu or (half == "bfloat16" and path.compiler in ("eager", "inductor"))
+        if is_native and not (is_onnx and half == "bfloat16"):
+            gain = 0.85 if on_gpu else 0.7
             if not trains:  # training keeps its weights in float32
                 yield change(half, gain, 0.5, tweaks={"precision": half})
             if path.compiler in ("eager", "inductor") and not path.exports:
