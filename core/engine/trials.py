@@ -33,7 +33,7 @@ def try_inputs(comparison: Comparison[RunResult]) -> None:
             continue
         comparison.show("trying other inputs")
         try:
-            prepared = _prepare(
+            prepared = prepare(
                 comparison,
                 jobs[0],
                 requests.PrepareTrials(plan, folder, session.settings.stress, {}),
@@ -41,7 +41,7 @@ def try_inputs(comparison: Comparison[RunResult]) -> None:
         except (Failure, CrosspathError) as error:
             for job in jobs:
                 job.row.missing["trials"] = f"other inputs could not be made: {error}"
-        session.pool.each(partial(_try_each, prepared=prepared), jobs, session.settings.jobs)
+        session.pool.each(partial(try_each, prepared=prepared), jobs, session.settings.jobs)
         for job in jobs:
             job.trial_inputs = {each.name: each for each in prepared.inputs}
             _tell_rounding_from_faults(job)
@@ -53,7 +53,7 @@ def _why_not(job: Job[RunResult]) -> str | None:
     return "eager refuses the example itself" if job.row.notice("eager-raises") else None
 
 
-def _prepare(
+def prepare(
     comparison: Comparison[RunResult], first: Job[RunResult], request: requests.PrepareTrials
 ) -> Prepared:
     """Eager's worker has the model loaded, and is no longer needed."""
@@ -76,7 +76,7 @@ def _prepare(
             oracle.close()
 
 
-def _try_each(job: Job[RunResult], prepared: Prepared) -> None:
+def try_each(job: Job[RunResult], prepared: Prepared) -> None:
     found = Tried(notices=prepared.notices)
     for each in prepared.inputs:
         try:

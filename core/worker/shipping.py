@@ -1,0 +1,205 @@
+"""Writes a verified path's files, with a loader and a check, and runs that check."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from crosspath.base.errors import Explained, first_line
+from crosspath.base.notices import Notice
+from crosspath.base.records import OutputCheck
+from crosspath.base.tuning import Described
+from crosspath.models.workload.workload import Inputs, Outcome
+from crosspath.paths import exported, standalone, tweaking
+from crosspath.paths.ports import Ports, name_ports
+from crosspath.runtime.requests import shipping as requests
+from crosspath.worker import example_pickle
+from crosspath.worker.handlers import handles
+from crosspath.worker.judge import Expected
+from crosspath.worker.loaded import LoadedCase
+
+_MASK_FILL = -1e4
+# What each kind's check has to do without, besides crosspath and the user's own modules.
+_NOT_NEEDED = {
+    "onnx": ("torch", "jax", "transformers", "onnx"),
+    "jax": ("torch", "onnxruntime", "transformers"),
+    "aot": ("jax", "onnxruntime", "transformers"),
+    "torch": (),
+}
+_RUN_WITHOUT = (
+    "import runpy, sys; sys.modules.update(dict.fromkeys(sys.argv[1:])); "
+    "runpy.run_path('check.py', run_name='__main__')"
+)
+
+
+@dataclass(frozen=True)
+class _Sample:
+    inputs: Inputs
+    outcome: Outcome
+    expected: Expected
+    checks: list[OutputCheck]
+
+
+@handles
+def describe(loaded: LoadedCase, request: requests.Describe) -> Described:
+    found, compiled = Described(snippet=_snippet(loaded)), loaded.compiled
+    compiled.reset()
+    got = compiled.read(compiled.call(compiled.bind(loaded.workload.inputs.fresh())))
+    truth = loaded.reference().expected(1).truth
+    for name, value in got.items():
+        right = truth.get(name)
+        if not (
+            name.startswith("output") and isinstance(value, Tensor) and isinstance(right, Tensor)
+        ):
+            continue
+        is_vectors = value.is_floating_point() and value.ndim and value.shape[-1] > 1
+        if is_vectors and value.numel() and value.shape == right.shape:
+            usable = right.isfinite().all(-1) & right.any(-1)
+            if usable.any():
+                ours, theirs = value[usable].double(), right[usable].double()
+                found.cosine_similarity = float(F.cosine_similarity(ours, theirs, -1, 0).min())
+            if _are_scores(name, value, loaded.workload.module):
+                found.top1_agreement = float((value.argmax(-1) == right.argmax(-1)).double().mean())
+            break
+    return found
+
+
+@handles
+def ship(loaded: LoadedCase, request: requests.Ship) -> list[Notice]:
+    folder, workload, samples = request.folder, loaded.workload, _samples(loaded, request.calls)
+    calls = [sample.inputs for sample in samples]
+    ports = name_ports(replace(workload, calls=calls), [sample.outcome for sample in samples])
+    loaded.enter("export")
+    package = loaded.compiled.ship(folder, ports)
+    limits = _write_samples(samples, ports, folder / "samples.npz")
+    loader = standalone.source(f"{package.kind}_loader")
+    if package.kind == "torch":
+        loader = loader.removesuffix("    return model\n") + textwrap.indent(
+            f"{_lines(loaded)}return fast\n", "    "
+        )
+        pristine = loaded.pristine(request.plan)
+        example_pickle.write(pristine, calls, ports.observed, folder / "example.pkl")
+    else:
+        state = zip(ports.state, exported.state_of(workload), strict=True)
+        numpy.savez(folder / "state.npz", **{port.name: _array(value) for port, value in state})  # type: ignore[arg-type]
+    manifest = request.about | {"kind": package.kind, "settings": package.settings}
+    manifest |= {key: value for key, value in vars(ports).items() if key != "observed"}
+    baked = exported.baked_inputs(workload, workload.inputs) if loaded.case.path.exports else {}
+    manifest |= {"baked_in": baked, "samples": limits}
+    texts = {
+        "loader.py": loader,
+        "check.py": standalone.source("check"),
+        "manifest.json": json.dumps(msgspec.to_builtins(manifest, enc_hook=repr)),
+    }
+    for name, text in texts.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    loaded.enter("run")
+    _run_check(folder, package.kind)
+    return package.notices
+
+
+def _samples(loaded: LoadedCase, calls: Path | None) -> list[_Sample]:
+    """The model's calls, or else its example: twice if that shows the state being carried."""
+    workload, compiled, reference = loaded.workload, loaded.compiled, loaded.reference(calls)
+    repeats = 2 if workload.effects.state and not workload.effects.inputs else 1
+    compiled.reset()
+    samples = []
+    for number, inputs in enumerate(workload.calls if calls else [workload.inputs] * repeats, 1):
+        if not (expected := reference.expected(number)).raises:
+            raw = compiled.call(compiled.bind(inputs.fresh()))
+            checks = loaded.check_result(raw, number, expected)
+            samples.append(_Sample(inputs, compiled.read(raw), expected, checks))
+    compiled.reset()
+    return samples
+
+
+def _write_samples(samples: list[_Sample], ports: Ports, file: Path) -> list[dict[str, Any]]:
+    """Returns each sample's limits."""
+    arrays: dict[str, Any] = {}
+    limits = [_limits(ports, each.checks, with_state=each is samples[-1]) for each in samples]
+    for index, sample in enumerate(samples):
+        named = dict(zip((p.name for p in ports.inputs), sample.inputs.tensors(), strict=True))
+        for name, port in ports.observed.items():
+            if port in limits[index]:
+                named[port] = _expected(name, sample.outcome, sample.expected)
+        arrays |= {f"{index}.{name}": _array(value) for name, value in named.items()}
+    numpy.savez(file, **arrays)
+    return limits
+
+
+def _lines(loaded: LoadedCase) -> str:
+    own, target = loaded.compiled.snippet(), loaded.target
+    if own is None:
+        return ""
+    changes = tweaking.lines(target.tweaks, target.device, loaded.dtype)
+    return tweaking.process_lines(target, loaded.workload.train) + changes + own
+
+
+def _snippet(loaded: LoadedCase) -> str | None:
+    lines, where = _lines(loaded), f"on {loaded.case.device}, in {loaded.dtype}"
+    return f"# Given model, args and kwargs {where}:\nimport torch\n{lines}" if lines else None
+
+
+def _are_scores(name: str, output: Tensor, module: nn.Module) -> bool:
+    """Logits, or the result of a last layer that maps to another size, as a classifier's does."""
+    last = [layer for layer in module.modules() if hasattr(layer, "out_features")][-1:]
+    heads = [layer for layer in last if layer.in_features != layer.out_features == output.shape[-1]]
+    return "logit" in name or (output.ndim == 2 and bool(heads))
+
+
+def _limits(ports: Ports, checks: list[OutputCheck], with_state: bool) -> dict[str, Any]:
+    """State can be large, and a fault in it lasts, so only the last sample keeps it."""
+    return {
+        ports.observed[check.name]: (
+            {"rms": check.rms_allowed or 0, "max": check.max_allowed or 0}
+            if check.status == "ok"
+            else None
+        )
+        for check in checks
+        if check.name in ports.observed and (with_state or not check.name.startswith("self."))
+    }
+
+
+def _expected(name: str, outcome: Outcome, expected: Expected) -> Tensor:
+    """The reference's values, but the path's own where the judge allows more than one."""
+    got, truth = outcome[name], expected.truth.get(name)
+    assert isinstance(got, Tensor)
+    if not (got.is_floating_point() and isinstance(truth, Tensor) and truth.shape == got.shape):
+        return got
+    is_fill = (got <= _MASK_FILL) & (truth <= 2 * got.double())
+    kept = truth.where(got.isfinite() & truth.isfinite() & ~is_fill, got.to(truth.dtype))
+    return kept.to(torch.promote_types(got.dtype, torch.float32))
+
+
+def _array(tensor: Tensor) -> numpy.ndarray:
+    wide = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+    return wide.detach().cpu().contiguous().numpy()
+
+
+def _run_check(folder: Path, kind: str) -> None:
+    own = {name.partition(".")[0] for name in example_pickle.own_modules()} - {"loader"}
+    with tempfile.TemporaryDirectory() as scratch:
+        # Stand-alone files must not lean on what this worker compiled.
+        caches = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR")
+        environment = os.environ | dict.fromkeys(() if kind == "torch" else caches, scratch)
+        command = [sys.executable, "-P", "-B", "-c", _RUN_WITHOUT, *own, *_NOT_NEEDED[kind]]
+        done = subprocess.run(
+            command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace"
+        )
+    if done.returncode:
+        error = Explained(
+            f"check.py failed: {first_line(done.stderr.strip().rpartition(chr(10))[2])}"
+        )
+        error.add_note(done.stderr)
+        raise error
