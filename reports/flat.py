@@ -42,6 +42,7 @@ _TOO_DEEP = (
     "files",
     "source_lines",
     "rows",
+    "timeline",
     "answers",
 )
 
