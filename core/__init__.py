@@ -10,12 +10,15 @@ if TYPE_CHECKING:
     from crosspath.commands.check.command import check
     from crosspath.commands.diff.command import diff
     from crosspath.commands.doctor import doctor
+    from crosspath.commands.export import export
+    from crosspath.commands.generate import generate
     from crosspath.commands.kernels import fusion, kernels
     from crosspath.commands.portability.command import portability
     from crosspath.commands.reduce import reduce
     from crosspath.commands.run import compare, run
     from crosspath.commands.shapes import shapes
     from crosspath.commands.survey import survey
+    from crosspath.commands.tune.command import tune
     from crosspath.commands.watch.command import watch
     from crosspath.engine.catalog import list_models
     from crosspath.reports import report
@@ -29,7 +32,9 @@ __all__ = [
     "compare",
     "diff",
     "doctor",
+    "export",
     "fusion",
+    "generate",
     "kernels",
     "list_models",
     "load",
@@ -39,6 +44,7 @@ __all__ = [
     "run",
     "shapes",
     "survey",
+    "tune",
     "watch",
 ]
 

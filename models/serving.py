@@ -5,7 +5,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
-def grouped_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+def grouped_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visible: Tensor,
+    scale: float | None = None,
+    softcap: float | None = None,
+) -> Tensor:
     """Attention of a few queries on many keys. `visible` is [batch, queries, keys].
 
     Under a mask, `enable_gqa` can fall back to repeating the keys for each query head. Here the
@@ -15,7 +22,10 @@ def grouped_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tenso
     group = heads // k.shape[1]
     rows = q.reshape(batch, k.shape[1], group * queries, head_dim)
     mask = visible[:, None].expand(-1, group, -1, -1).reshape(batch, 1, group * queries, -1)
-    return F.scaled_dot_product_attention(rows, k, v, attn_mask=mask).reshape(q.shape)
+    if softcap:  # no fused kernel has it
+        scores = softcap * (rows @ k.mT * ((scale or head_dim**-0.5) / softcap)).tanh()
+        return (scores.masked_fill(~mask, -torch.inf).softmax(-1) @ v).reshape(q.shape)
+    return F.scaled_dot_product_attention(rows, k, v, attn_mask=mask, scale=scale).reshape(q.shape)
 
 
 def uneven_lengths(batch: int, longest: int) -> Tensor:

@@ -54,7 +54,8 @@ class TorchCallable(Compiled):
             yield
         finally:
             self._waits = self._on_gpu
-        torch.accelerator.synchronize()
+        if self._on_gpu:
+            torch.accelerator.synchronize()
 
     def read(self, raw: tuple[Any, Inputs]) -> Outcome:
         return to_outcome(self.workload.observe(*raw))

@@ -58,6 +58,10 @@ VARIANTS = {
         "default_on": ("cuda",),
     },
     "inductor:freezing": {"summary": "treats the weights as constants"},
+    "inductor:gemv": {
+        "summary": "CUDA graphs, with a one-row matmul as a tuned reduction that can be fused",
+        "autotunes": True,
+    },
     "inductor:max-autotune": {
         "summary": "times candidate kernels and keeps the best",
         "autotunes": True,
@@ -74,6 +78,7 @@ _VARIANT_OPTIONS: dict[str, dict[str, Any]] = {
     "dynamic": {"dynamic": True},
     "cudagraphs": {"mode": "reduce-overhead"},
     "freezing": {"freezing": True},
+    "gemv": {"mode": "reduce-overhead", "coordinate_descent_tuning": True},
     "max-autotune": {"mode": "max-autotune"},
     "triton-only": {
         "max_autotune_gemm": True,
@@ -185,7 +190,7 @@ def count_kernels(call: Callable[[], object], target: Target) -> KernelCount:
 
 
 def prepare(workload: Workload, target: Target) -> Compiled:
-    if target.variant == "cudagraphs" and target.device.type != "cuda":
+    if target.variant in ("cudagraphs", "gemv") and target.device.type != "cuda":
         raise Unsupported("CUDA graphs need a CUDA device")
     if target.variant == "triton-only" and not target.on_gpu:
         raise Unsupported("Triton kernels need a GPU to run on")

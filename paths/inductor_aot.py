@@ -36,6 +36,7 @@ CAPABILITIES = {
     "compiler": "inductor",
     "takes_compile_options": True,
     "exports": True,
+    "one_graph": True,
     "no_ranks": "an AOTInductor package is built for one device, so it cannot take --ranks",
     "compile_effort": 6,
     "weight_copies": 3,

@@ -30,6 +30,8 @@ WARNINGS: dict[str, Wording] = {
     "script-passes": "the script does not show the fault on its own, so the fault needs something "
     "that the model's code or crosspath sets up",
     "out-of-budget": "shrinking stopped after {seconds:g} s (--budget), so it may get smaller yet",
+    "cache-copied": "it copies its cache on each step: {kernels} kernels write {megabytes:.2g} MB "
+    "in whole layers' keys or values",
     "unsteady": "its time varied too much from round to round for a ratio",
     "options-unused": "--compile-option had no effect: none of these paths uses torch.compile",
     "ranks-wait": "there are more ranks than threads, so ranks wait for a core",
@@ -79,6 +81,7 @@ NOTES: dict[str, Wording] = {
     "inductor-options-unused": "Inductor's settings have no effect here: no kernel is compiled",
     "recompiled": "compiled again when a guard failed: {guards}",
     "left-to-torch": WARNINGS["all-left-to-torch"],
+    "cache-grows": "it copies its cache on each step, to make room for the new token",
     "frozen": "weights are constants, folded into the compiled code",
     "upcasts": "upcasts {dtype} to float32 for {ops}",
     "no-libraries": "the profiler saw no library kernel in {launches} launches",

@@ -25,7 +25,7 @@ _ON_A_TRIAL = {
     "crashed": "crashes on",
     "timeout": "hangs on",
 }
-_TIMED_BY = ("run", "kernels", "fusion")
+_TIMED_BY = ("run", "kernels", "fusion", "generate")
 
 
 def verdicts(run: Run, others: Sequence[Run] = ()) -> list[Advice]:

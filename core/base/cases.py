@@ -13,6 +13,20 @@ HF_SIZES = {"batch": 1, "seq": 64, "layers": None}
 
 
 @dataclass(frozen=True)
+class Decoding:
+    """Makes a language model into its decode step, over a static KV cache."""
+
+    # Set by `generate`. Otherwise the cache is filled at once, and a call makes one token.
+    generates: bool = False
+    new_tokens: int = 64
+    # With none, the prompts are random tokens.
+    prompts: tuple[str, ...] = ()
+    chat: bool = False
+    # Further lengths of prompt, for which the cache has room too.
+    lengths: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Recipe:
     """How to make a model, as far as that is known without running anything."""
 
@@ -32,6 +46,7 @@ class Recipe:
     # A file of tensors, named after the parameters of `forward`.
     inputs_file: str | None = None
     train: bool = False
+    decoding: Decoding | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +64,8 @@ class PathInfo:
     takes_compile_options: bool | None = False
     # It runs a graph from `torch.export`, which freezes Python state.
     exports: bool = False
+    # It compiles one graph, and never another for new shapes.
+    one_graph: bool = False
     # What may follow its colon besides `VARIANTS`: any name, or one from [tool.crosspath.variants].
     more_variants: Literal["any", "declared"] | None = None
     # How it runs a model that is split over ranks, or else why it cannot.
@@ -59,6 +76,8 @@ class PathInfo:
     # For `shapes`: how it meets new shapes, and whether it exists for that command alone.
     strategy: str = "default"
     shapes_only: bool = False
+    # It writes a whole text by itself, and so exists for `generate` alone.
+    only_generates: bool = False
     # Rough needs, used only to plan: start the slowest first, and see what fits in memory.
     compile_effort: int = 1
     weight_copies: float = 2

@@ -64,7 +64,7 @@ def compare(
     refuse_unused_params(session, jobs)
     waiting = suites.take_up(session, jobs, passes.sweep) if listed else jobs
     budget = fitting.host_budget(session.settings)
-    for _, group in groupby(waiting, lambda job: job.case.recipe.name):
+    for _, group in groupby(waiting, lambda job: job.case.recipe):
         _compare_model(session, list(group), passes, budget)
         session.progress.clear()
     raise_if_nothing_built(jobs)

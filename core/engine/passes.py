@@ -34,10 +34,10 @@ def usual_passes(
     return Passes(verify, measure, [set_against_each_other])
 
 
-def verify(job: Job[RunResult]) -> None:
+def verify(job: Job[RunResult], request: Request[Any] | None = None) -> None:
     case, row = job.case, job.row
     try:
-        compile_with(job, Verify(job.plan))
+        compile_with(job, request or Verify(job.plan))
     finally:
         row.compile_overlapped, row.complexity = job.overlapped, case.path.complexity
     row.missing["latency_ms"] = "the run was stopped before this row was timed"
@@ -67,14 +67,14 @@ def inspect(comparison: Comparison[RunResult]) -> None:
     comparison.show("counting kernels and memory")
     # On a GPU this times kernels, and so is done alone.
     at_once = 1 if comparison.jobs[0].case.on_gpu else comparison.session.settings.jobs
-    each = partial(_or_missing, request=Inspect(), figures=("peak_memory_bytes", "kernel_count"))
+    each = partial(or_missing, request=Inspect(), figures=("peak_memory_bytes", "kernel_count"))
     comparison.session.pool.each(each, comparison.alive, at_once)
 
 
 def list_kernels(comparison: Comparison[RunResult], stages: bool) -> None:
     comparison.show("reading and timing kernels")
     for job in comparison.alive:
-        _or_missing(job, ListKernels(stages), ("kernels",))
+        or_missing(job, ListKernels(stages), ("kernels",))
         if job.case.ranks > 1 and job.row.collectives is None:
             unseen = "none was seen in a call, as happens when a CUDA graph replays it"
             job.row.missing["collectives"] = job.row.missing.get("kernels", unseen)
@@ -107,7 +107,7 @@ def compile_warm(comparison: Comparison[RunResult]) -> None:
             job.show(job.row.status, done=True)
 
 
-def _or_missing(job: Job[RunResult], request: Request[Any], figures: Sequence[str]) -> None:
+def or_missing(job: Job[RunResult], request: Request[Any], figures: Sequence[str]) -> None:
     try:
         fill(job.row, job.ask(request))
     except Failure as failure:

@@ -40,8 +40,9 @@ def known_paths() -> dict[str, PathInfo]:
     return found
 
 
-def choose_paths(names: Sequence[str], device: str) -> list[PathInfo]:
-    known = {name: path for name, path in known_paths().items() if not path.shapes_only}
+def choose_paths(names: Sequence[str], device: str, generating: bool = False) -> list[PathInfo]:
+    usable = (path for path in known_paths().values() if generating or not path.only_generates)
+    known = {path.name: path for path in usable if not path.shapes_only}
     if not names:
         kind = "cuda" if device.startswith("cuda") else "cpu"  # other GPUs have no CUDA graphs
         return [path for path in known.values() if kind in path.default_on]
@@ -50,7 +51,8 @@ def choose_paths(names: Sequence[str], device: str) -> list[PathInfo]:
 
 def choose_strategies(names: Sequence[str]) -> list[PathInfo]:
     """For `shapes`. A compiler's name stands for all its strategies."""
-    known, chosen = known_paths(), list[PathInfo]()
+    known = {name: path for name, path in known_paths().items() if not path.only_generates}
+    chosen: list[PathInfo] = []
     for name in names or [path.name for path in choose_paths((), "cpu")]:
         its = [
             p for p in known.values() if p.name == name or (p.shapes_only and p.compiler == name)

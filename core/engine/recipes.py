@@ -9,11 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from crosspath.base.cases import CAPTURE_FILE, HF_SIZES, Recipe, refuse_unknown_params
+from crosspath.base.cases import CAPTURE_FILE, HF_SIZES, Decoding, Recipe, refuse_unknown_params
 from crosspath.base.errors import CrosspathError, suggest
 from crosspath.base.files import read_json, refuse_newer_format
 from crosspath.engine.catalog import blocks
 
+DECODE = "decode:"
 INPUT_SUFFIXES = (".safetensors", ".npz")
 FORMS = (
     "A model is a reference block, FILE.py[:FUNCTION], package.module:FUNCTION, hf:ID, FILE.pt2 "
@@ -96,6 +97,8 @@ def parse_recipe(name: str, root: Path | None = None) -> Recipe:
     root = root or Path.cwd()
     if block := blocks().get(name):
         return Recipe(name, "block", block.module, sizes=block.sizes)
+    if name.startswith(DECODE):
+        return decoding(parse_recipe(name.removeprefix(DECODE), root), Decoding(), name)
     if name.startswith("hf:"):
         return _hugging_face(name, root)
     if os.path.isfile(root / name / CAPTURE_FILE):  # noqa: PTH113
@@ -116,6 +119,15 @@ def parse_recipe(name: str, root: Path | None = None) -> Recipe:
         f"there is no model {name!r}.{suggest(name, nearby)}",
         f"{FORMS} `crosspath models` lists the blocks.",
     )
+
+
+def decoding(recipe: Recipe, how: Decoding, name: str | None = None) -> Recipe:
+    if recipe.kind != "hf" and recipe.source != blocks()["llama-model"].module:
+        raise CrosspathError(
+            f"{recipe.name} is not a language model that crosspath can decode with.",
+            "Name llama-model, or a decoder-only model as hf:ID or hf:FOLDER.",
+        )
+    return replace(recipe, name=name or recipe.name, decoding=how)
 
 
 def _captures_in(name: str, root: Path) -> list[str]:

@@ -148,6 +148,8 @@ class Settings:
         return recipes[index - 1 :: shards]
 
     def applied_to(self, recipes: Sequence[Recipe]) -> list[Recipe]:
+        if any(recipe.decoding for recipe in recipes):
+            refuse(vars(self), ("train", "inputs", "ranks"), "decoding")
         loading = (self.random_weights, self.trust_remote_code, self.inputs)
         return [replace(r, train=self.train) for r in with_loading_options(recipes, *loading)]
 

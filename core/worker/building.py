@@ -32,6 +32,7 @@ from crosspath.worker.judge import FLOORS, Expected, Tolerance, judge, worst_err
 from crosspath.worker.oracle import Oracle
 from crosspath.worker.reference import Reference
 from crosspath.worker.sharding import read_sharding, refuse_effects
+from crosspath.worker.text_reference import text_reference
 
 _BUSY_GPU_PERCENT = 10
 _MORE_THAN_ANY_SNAPSHOT = 1 << 60
@@ -124,7 +125,7 @@ def make_plan(builder: Builder, request: requests.MakePlan) -> Plan:
             plan.notices.append(notice("disturbed", gpu_percent=load))
     plan.data_bytes = snapshot.data_bytes(workload)
     before = memory.resident_bytes()
-    reference = Oracle(workload, plan.snapshot, target).reference()
+    reference = _reference(builder, workload, plan.snapshot, target)
     peak = (
         torch.accelerator.max_memory_allocated() if target.on_gpu else memory.peak_bytes() - before
     )
@@ -147,7 +148,7 @@ def make_quantised_plan(builder: Builder, request: requests.MakeQuantisedPlan) -
     _quantise(workload, plan.model, request.scheme)
     plan.model.fingerprint = snapshot.fingerprint(workload)
     snapshot.save_snapshot(workload, plan.snapshot)
-    reference = Oracle(workload, plan.snapshot, target).reference()
+    reference = _reference(builder, workload, plan.snapshot, target)
     reference.save(plan.reference)
     plan.notices = [*(n for n in plain.notices if n.code == "disturbed"), *reference.notices()]
     truth = Reference.load(plain.reference).expected(1).truth
@@ -162,6 +163,13 @@ def make_quantised_plan(builder: Builder, request: requests.MakeQuantisedPlan) -
         # Activations are rounded too, and the least difference flips some of those roundings.
         plan.floor = max(plan.quantization_error, FLOORS[target.dtype])
     return plan
+
+
+def _reference(builder: Builder, workload: Workload, file: Path, target: Target) -> Reference:
+    recipe = builder.case.recipe
+    if recipe.decoding and recipe.decoding.generates:
+        return text_reference(workload, recipe, builder.maker.prompts, file, target)
+    return Oracle(workload, file, target).reference()
 
 
 def _check_settings(case: Case, devices: tuple[str, ...]) -> None:

@@ -19,6 +19,7 @@ from crosspath.worker.judge import worst_error
 from crosspath.worker.loaded import LoadedCase
 from crosspath.worker.ranks import Mesh, Rank
 from crosspath.worker.roofline import roofline_of
+from crosspath.worker.writing import Writing
 
 # Dynamo gives up on a function after 8 compiles, and this many calls bring that out.
 _CALLS_TO_SHOW_RECOMPILES = 10
@@ -30,6 +31,8 @@ _STABLE_WITHIN = 0.03
 @handles
 def open_case(enter: StageListener, request: requests.OpenCase) -> LoadedCase:
     case = request.case
+    if case.recipe.decoding and case.recipe.decoding.generates:
+        return Writing(enter, case)
     if request.rank:
         return Rank(enter, case, *request.rank)
     if case.ranks > 1 and case.path.ranks is None:

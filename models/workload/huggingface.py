@@ -46,6 +46,13 @@ class HuggingFaceModel:
                 f"The keys are: {others}." if others else "It takes no settings.",
             )
 
+    def as_a_decoder(self) -> Any:
+        """Its config, if crosspath can decode with it."""
+        from crosspath.models.hf_generation import refuse_undrivable
+
+        refuse_undrivable(self._recipe.name, self._config, self._class)
+        return self._config
+
     def inputs(self, params: Mapping[str, Any]) -> Inputs:
         made = self._inputs.tensors(params.get("batch", HF_SIZES["batch"]), params.get("seq"))
         return Inputs((), made | self._inputs.switches())

@@ -20,6 +20,7 @@ from crosspath.base.notices import Notice, notice
 from crosspath.capture.internals.names import loaded_dynamo_config
 from crosspath.models.workload import captured, own_inputs, user_code
 from crosspath.models.workload.function import Function, free_inputs
+from crosspath.models.workload.prompts import Prompts
 from crosspath.models.workload.training import mark_inputs, start_training
 from crosspath.models.workload.workload import Inputs, Workload
 
@@ -69,6 +70,8 @@ class Maker:
         if on_meta:
             given = {name: tensor.to("meta") for name, tensor in given.items()}
         self.notices = []
+        if recipe.decoding:  # before any weight is fetched
+            self.prompts = self._prompts(overrides or {}, from_snapshot_of is not None)
         with torch.device("meta") if on_meta else contextlib.nullcontext():
             if recipe.kind == "live":
                 workload = self._unpickle()
@@ -82,6 +85,8 @@ class Maker:
                 workload = self._load_hf(overrides or {}, from_snapshot_of is None, given)
             else:
                 workload = Workload(*self.build(overrides or {}))
+            if recipe.decoding:
+                return self.prompts.workload(workload.module, with_values=from_snapshot_of is None)
         if isinstance(workload.module, Function):
             self._is_function = True
             with self._blamed_on("its first step"):
@@ -148,6 +153,11 @@ class Maker:
 
     def _sizes(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
         return {**(self.recipe.sizes or {}), **self.params, **overrides}
+
+    def _prompts(self, overrides: Mapping[str, Any], prefer_cached: bool) -> Prompts:
+        self.open_config(prefer_cached)
+        config = self._hf.as_a_decoder() if self._hf else None
+        return Prompts(self.recipe, self._sizes(overrides), config, self.seed)
 
     def _load_hf(
         self, overrides: Mapping[str, Any], with_weights: bool, given: Mapping[str, Tensor]

@@ -44,6 +44,7 @@ from crosspath.paths.shelf import made_once
 CAPABILITIES = {
     "compiler": "onnx",
     "exports": True,
+    "one_graph": True,
     "more_variants": "any",
     "no_ranks": "standard ONNX has no collective ops, so it cannot take --ranks",
     "compile_effort": 3,
@@ -62,6 +63,7 @@ VARIANTS = {
         "shapes_only": True,
     },
 }
+_FEW = 1024
 _CPP_FUNCTION = re.compile(r"/\S+:\d+ [^()]*\([^()]*\)( const)?( \[with [^]]*])? ")
 _WEIGHTS_FILE = "session.optimized_model_external_initializers_file_name"
 
@@ -177,7 +179,16 @@ class Onnx(Compiled):
             facts.notices.append(
                 notice("upcasts", dtype="float16", ops="ops that have no float16 kernel")
             )
-        if copied := len(self._signature.fed_back) - len(self._in_place):
+        flat = [*self._example.tensors(), *exported.state_of(self._workload)]
+        replaced = (
+            flat[at]
+            for at, name in self._fed_back(list(self._outputs))
+            if name not in self._in_place
+        )
+        # A counter is not worth a word.
+        if copied := sum(
+            tensor.is_floating_point() or tensor.numel() > _FEW for tensor in replaced
+        ):
             facts.notes.append(f"copies {copied} of its changed tensors whole on each call")
         if baked := exported.baked_inputs(self._workload, self._example):
             values = ", ".join(f"{name}={value!r}" for name, value in baked.items())

@@ -47,6 +47,7 @@ class Evidence:
             self._attention(),
             self._precision(),
             self._collectives(),
+            *self._serving(),
         ]
 
     def _time_shares(self) -> Answer:
@@ -185,6 +186,35 @@ class Evidence:
             answer.answer = "none"
             answer.evidence = ["for a sharded model, --ranks N lists them with their sizes"]
         return answer
+
+    def _serving(self) -> list[Answer]:
+        """For a model that counts tokens, such as a decode step."""
+        rows = list(self._rows.values())
+        if not any(row.tokens_per_s for row in rows):
+            return []
+        answer = Answer(
+            key="serving", question="Which stacks can serve it, at which precision, at what speed?"
+        )
+        for row in rows:
+            precision = row.quantize or row.dtype
+            precision += ", upcast to float32" if row.notice("upcasts") else ""
+            if row.status == "ok" and row.tokens_per_s and not row.findings:
+                answer.figures[row.path] = {
+                    "precision": precision,
+                    "tokens_per_s": row.tokens_per_s,
+                }
+                answer.evidence.append(
+                    f"{row.path}: {row.tokens_per_s:,.0f} tokens/s in {precision}"
+                )
+            else:
+                why = (
+                    f"{row.findings[0].status} on a trial"
+                    if row.status == "ok" and row.findings
+                    else _why_not(row)
+                )
+                answer.evidence.append(f"{row.path}: {why}")
+        answer.answer = f"{listing(list(answer.figures)) or 'none'}, on {rows[0].device}"
+        return [answer]
 
     def _labelled(self) -> list[tuple[str, RunResult]]:
         offline = [] if self._on_gpu else self._generated[:1]

@@ -1,0 +1,98 @@
+"""A language model as one step of greedy decoding, with all its state on the device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from crosspath.models.decode import KVCache
+from crosspath.models.llama import rope, rope_tables
+from crosspath.models.parts import merge_heads, split_heads
+from crosspath.models.serving import grouped_attention
+
+# In place of a token: nothing, before a shorter prompt; and the token that the last call picked.
+PAD, PICKED = -1, -2
+
+
+class DecodeStep(nn.Module):
+    """Takes [batch, n] further tokens, and returns the logits of the one after them.
+
+    A prompt and a single token go through the same code. Feeding it PICKED continues the text
+    without the host seeing a token. Once the cache is full, its last place is written over.
+    """
+
+    length: Tensor
+    picked: Tensor
+    text: Tensor
+
+    def __init__(self, model: Any, batch: int, context: int) -> None:
+        super().__init__()
+        self.model = model
+        self.length = nn.Buffer(torch.zeros(batch, 1, dtype=torch.int64))
+        self.picked = nn.Buffer(torch.zeros(batch, 1, dtype=torch.int64))
+        # Each picked token, at its position.
+        self.text = nn.Buffer(torch.zeros(batch, context, dtype=torch.int64))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        batch, context = self.text.shape
+        tokens = torch.where(tokens == PICKED, self.picked, tokens)
+        is_real = tokens != PAD
+        positions = (self.length + is_real.long().cumsum(1) - 1).clamp(0, context - 2)
+        # Padding is written to a last place, which no real token sees.
+        slots = torch.where(is_real, positions, context - 1)
+        logits = self.last_logits(tokens.clamp(min=0), positions, slots)
+        self.length.copy_(positions[:, -1:] + 1)
+        self.picked.copy_(logits.argmax(-1, keepdim=True))
+        self.text[torch.arange(batch, device=tokens.device)[:, None], self.length] = self.picked
+        return logits
+
+    def last_logits(self, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def plain_logits(self, tokens: Tensor, last: int) -> Tensor:
+        """Those of the last positions, from the model's own forward pass with no cache."""
+        raise NotImplementedError
+
+
+def attend_with_cache(
+    cache: nn.Module,
+    qkv: tuple[Tensor, Tensor, Tensor],
+    slots: Tensor,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    keys, values = cache(*qkv[1:], slots)
+    behind = slots[..., None] - torch.arange(keys.shape[2], device=slots.device)
+    visible = (behind >= 0) & (behind < window) if window else behind >= 0
+    return grouped_attention(qkv[0], keys, values, visible, scale, softcap)
+
+
+class LlamaStep(DecodeStep):
+    def __init__(self, model: Any, batch: int, context: int) -> None:
+        super().__init__(model, batch, context)
+        head_dim = model.cos.shape[1]
+        model.cos, model.sin = map(nn.Buffer, rope_tables(context, head_dim))
+        kv_heads = model.layers[0].kv_heads
+        self.caches = nn.ModuleList(
+            KVCache(batch, kv_heads, context, head_dim) for _ in model.layers
+        )
+
+    def last_logits(self, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+        model = self.model
+        x, cos, sin = (
+            model.embedding(tokens),
+            model.cos[positions][:, None],
+            model.sin[positions][:, None],
+        )
+        for layer, cache in zip(model.layers, self.caches, strict=True):
+            h = layer.attention_norm(x)
+            q = rope(split_heads(layer.query(h), layer.heads), cos, sin)
+            k = rope(split_heads(layer.key(h), layer.kv_heads), cos, sin)
+            v = split_heads(layer.value(h), layer.kv_heads)
+            x = x + layer.out(merge_heads(attend_with_cache(cache, (q, k, v), slots)))
+            x = x + layer.mlp(layer.mlp_norm(x))
+        return model.head(model.norm(x[:, -1]))
+
+    def plain_logits(self, tokens: Tensor, last: int) -> Tensor:
+        return self.model(tokens)[:, -last:]

@@ -1,0 +1,106 @@
+"""A transformers decoder as a `DecodeStep`.
+
+The library's cache classes change between releases, and none of them exports. Its attention
+interface is stable, so the cache lives in an attention function of ours, and the library runs as if
+it had none. A mask of four axes reaches that function untouched, and so carries the cache's slots.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from crosspath.base.errors import CrosspathError
+from crosspath.models.decode import KVCache
+from crosspath.models.generation import DecodeStep, attend_with_cache
+
+_CACHED, _PROBING = "crosspath_cached", "crosspath_probing"
+_KNOWN_LAYERS = {"full_attention", "sliding_attention"}
+
+
+def refuse_undrivable(name: str, config: Any, model_class: Any) -> None:
+    """What its config tells, before any weight is fetched."""
+    if config.is_encoder_decoder:
+        _refuse(name, "it is an encoder-decoder")
+    if (
+        not model_class.can_generate()
+        or "input_ids" not in inspect.signature(model_class.forward).parameters
+    ):
+        _refuse(name, f"{model_class.__name__} does not generate text from tokens")
+    other = set(getattr(config.get_text_config(), "layer_types", None) or ()) - _KNOWN_LAYERS
+    if other or getattr(model_class, "_is_stateful", False):
+        kind = min(other, default="state-space or recurrent")
+        _refuse(name, f"its {kind} layers keep a state of their own")
+    if not model_class.is_backend_compatible():
+        _refuse(
+            name, "its attention has a cache of its own, outside transformers' attention interface"
+        )
+
+
+def _refuse(name: str, why: str) -> None:
+    raise CrosspathError(
+        f"crosspath cannot decode with {name}: {why}.",
+        "Name a decoder-only transformer; `crosspath run` takes one forward pass of this one.",
+    )
+
+
+def _attend(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any
+) -> tuple[Tensor, None]:
+    settings = (options.get(name) for name in ("scaling", "sliding_window", "softcap"))
+    cache = module.get_submodule("kv_cache")
+    return attend_with_cache(cache, (q, k, v), mask[:, 0, :, 0], *settings).transpose(1, 2), None
+
+
+transformers.AttentionInterface.register(_CACHED, _attend)
+
+
+class TransformersStep(DecodeStep):
+    def __init__(self, name: str, model: Any, batch: int, context: int) -> None:
+        super().__init__(model, batch, context)
+        self.own_attention = model.config._attn_implementation
+        self.keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+
+        def probe(
+            module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any
+        ) -> Any:
+            extra = [key for key in ("s_aux", "position_bias") if options.get(key) is not None]
+            is_ours = isinstance(mask, Tensor) and mask.dtype == torch.int64
+            if extra or not is_ours or k.shape != v.shape or hasattr(module, "kv_cache"):
+                _refuse(name, "its attention is not plain attention over one cache a layer")
+            module.kv_cache = KVCache(batch, k.shape[1], context, k.shape[3])
+            return q.transpose(1, 2), None
+
+        transformers.AttentionInterface.register(_PROBING, probe)
+        model.set_attn_implementation(_PROBING)
+        with torch.no_grad():
+            self.last_logits(self.picked, self.length, self.length)
+        if not any(isinstance(module, KVCache) for module in model.modules()):
+            _refuse(name, "it has no attention layer that transformers' interface reaches")
+        model.set_attn_implementation(_CACHED)
+
+    def last_logits(self, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+        given = {"position_ids": positions, "attention_mask": slots[:, None, :, None]}
+        return self._logits(tokens, 1, **given)[:, 0]
+
+    def plain_logits(self, tokens: Tensor, last: int) -> Tensor:
+        # Only the plainest attention has a soft cap in every release.
+        is_capped = getattr(self.model.config.get_text_config(), "attn_logit_softcapping", None)
+        with self.as_it_came("eager" if is_capped else None):
+            return self._logits(tokens, last)
+
+    @contextlib.contextmanager
+    def as_it_came(self, attention: str | None = None) -> Iterator[None]:
+        self.model.set_attn_implementation(attention or self.own_attention)
+        try:
+            yield
+        finally:
+            self.model.set_attn_implementation(_CACHED)
+
+    def _logits(self, tokens: Tensor, last: int, **given: Any) -> Tensor:
+        kept = {"logits_to_keep": last} if self.keeps_logits else {}
+        return self.model(input_ids=tokens, use_cache=False, **given, **kept).logits[:, -last:]
