@@ -92,7 +92,7 @@ def left_padded(rows: Sequence[Sequence[int]]) -> Tensor:
 
 
 def continuing(prompt: Tensor) -> Inputs:
-    return Inputs((torch.full_like(prompt[:, :1], PICKED).contiguous(),))
+    return Inputs((prompt.new_full((len(prompt), 1), PICKED),))
 
 
 def _tokenizer(recipe: Recipe) -> Any:
