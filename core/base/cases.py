@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from crosspath.base.errors import CrosspathError, suggest
@@ -9,6 +10,20 @@ from crosspath.base.errors import CrosspathError, suggest
 # It marks a folder that `watch --capture` wrote.
 CAPTURE_FILE = "capture.json"
 HF_SIZES = {"batch": 1, "seq": 64, "layers": None}
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """Makes a language model into its decode step, over a static KV cache."""
+
+    # Set by `generate`. Otherwise the cache is filled at once, and a call makes one token.
+    generates: bool = False
+    new_tokens: int = 64
+    # With none, the prompts are random tokens.
+    prompts: tuple[str, ...] = ()
+    chat: bool = False
+    # Further lengths of prompt, for which the cache has room too.
+    lengths: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -31,6 +46,7 @@ class Recipe:
     # A file of tensors, named after the parameters of `forward`.
     inputs_file: str | None = None
     train: bool = False
+    decoding: Decoding | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +64,8 @@ class PathInfo:
     takes_compile_options: bool | None = False
     # It runs a graph from `torch.export`, which freezes Python state.
     exports: bool = False
+    # It compiles one graph, and never another for new shapes.
+    one_graph: bool = False
     # What may follow its colon besides `VARIANTS`: any name, or one from [tool.crosspath.variants].
     more_variants: Literal["any", "declared"] | None = None
     # How it runs a model that is split over ranks, or else why it cannot.
@@ -58,12 +76,16 @@ class PathInfo:
     # For `shapes`: how it meets new shapes, and whether it exists for that command alone.
     strategy: str = "default"
     shapes_only: bool = False
+    # It writes a whole text by itself, and so exists for `generate` alone.
+    only_generates: bool = False
     # Rough needs, used only to plan: start the slowest first, and see what fits in memory.
     compile_effort: int = 1
     weight_copies: float = 2
     # Its name promises that every kernel is generated, which the profiler has to confirm.
     forbids_libraries: bool = False
-    # For a variant from `[tool.crosspath.variants]`.
+    # What `export` writes: files that run without the model's code, or settings to apply to it.
+    ships: Literal["stand-alone", "settings"] | None = None
+    # For a variant from `[tool.crosspath.variants]`, or from `tune`.
     options: dict[str, Any] = field(default_factory=dict, hash=False)
 
     @property
@@ -73,6 +95,20 @@ class PathInfo:
     @property
     def variant(self) -> str:
         return self.name.partition(":")[2]
+
+
+@dataclass(frozen=True)
+class Tweaks:
+    """What `tune` does to a model besides choosing a path and that path's options."""
+
+    # "tf32", a half type or a quantisation scheme. Inputs and outputs keep their dtypes.
+    precision: str | None = None
+    autocast: bool = False
+    channels_last: bool = False
+    # Compile only the repeated blocks, or only the submodules that have no graph break.
+    regions: Literal["blocks", "submodules"] | None = None
+    # Capture the whole call, with Python and guards left out, as one CUDA graph.
+    captured: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,6 +127,13 @@ class Case:
     tolerance: float | None = None
     # Counts the rows of a path that was named more than once.
     repeat: int = 1
+    tweaks: Tweaks = Tweaks()
+    # Whether an exported graph leaves open the axes that change over the model's calls.
+    open_axes: bool = False
+    # Listing Inductor's kernels changes its cache keys, which cache artefacts have to keep.
+    lists_kernels: bool = True
+    # A folder for files that are slow to make, shared by the cases that have the same graph.
+    shelf: Path | None = None
 
     @property
     def on_gpu(self) -> bool:
