@@ -74,7 +74,9 @@ def _process(row: WatchResult) -> list[Block]:
         blocks.append(Paragraph(_how_measured(row)))
     if row.recompiles:
         blocks += [Heading("Recompiles"), *breaks_page.recompiles(row.recompiles)]
-    remarks = [f"{s.function} ({s.file}:{s.line}) was not compiled: {s.reason}" for s in row.skipped]
+    remarks = [
+        f"{s.function} ({s.file}:{s.line}) was not compiled: {s.reason}" for s in row.skipped
+    ]
     remarks += [f"{name} hit the recompile limit" for name in row.at_recompile_limit]
     remarks += [f"CUDA graphs were skipped: {reason}" for reason in row.cudagraph_skips]
     remarks += [

@@ -112,7 +112,9 @@ class ProgramTracing(Tracing):
         for place in places:
             self._tell_break(place)
         if attempt.error:
-            self._tell(Event(skipped=Skipped(file, line, function, f"compiling it raised {attempt.error}")))
+            self._tell(
+                Event(skipped=Skipped(file, line, function, f"compiling it raised {attempt.error}"))
+            )
         elif any(stop.cost == "nothing_compiled" for stop in attempt.stops):
             found = self._told[places[0]]
             reason = f"tracing could not resume after the break at {found.file}:{found.line}"
