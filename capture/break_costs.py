@@ -16,6 +16,7 @@ import torch
 from crosspath.base.frames import calling_site
 from crosspath.base.watch_records import Cost
 from crosspath.capture.internals import autograd
+from crosspath.capture.internals.aten_work import op_name
 from crosspath.capture.internals.dynamo_hooks import Stop
 from crosspath.capture.launches import OpCounter
 
@@ -46,7 +47,7 @@ class OpMeter(OpCounter):
         self._by_line: dict[Place, Place] = {}
         self._by_function: dict[tuple[str, str, int], Place] = {}
         self._by_step: dict[int, Place | None] = {}
-        self._used_gpu = False
+        self._used_gpu = self._is_on = False
 
     def blame(self, place: Place, stop: Stop, code: CodeType) -> None:
         self._by_line[place] = place
@@ -73,17 +74,15 @@ class OpMeter(OpCounter):
             return graph(*inputs)
         finally:
             self._graphs_running -= 1
-            if self.is_on:
+            if self._is_on:
                 self._by_step |= dict.fromkeys(range(first, autograd.latest_step() + 1), _IN_GRAPH)
 
-    is_on = False
-
     def __enter__(self) -> Any:
-        self.is_on = True
+        self._is_on = True
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
-        self.is_on = False
+        self._is_on = False
         super().__exit__(*error)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -110,8 +109,16 @@ class OpMeter(OpCounter):
             return op(*args, **kwargs)
         spent = self._spent[place]
         spent.ops += 1
-        with self._timed_on_gpu(spent) if torch.cuda.is_initialized() else _timed(spent):
-            return op(*args, **kwargs)
+        on_gpu = torch.cuda.is_initialized()
+        self._used_gpu |= on_gpu
+        wait = torch.cuda.synchronize if on_gpu else lambda: None
+        wait()
+        start = time.perf_counter()
+        result = op(*args, **kwargs)
+        wait()
+        spent.seconds += time.perf_counter() - start
+        spent.waits += makes_host_wait(op, args, kwargs, result)
+        return result
 
     def _culprit(self) -> Place | None:
         """The nearest function that a break made Dynamo skip, or else the nearest broken line."""
@@ -123,28 +130,22 @@ class OpMeter(OpCounter):
                 return found
         return None
 
-    @contextlib.contextmanager
-    def _timed_on_gpu(self, spent: _Spent) -> Iterator[None]:
-        self._used_gpu, before = True, torch.cuda.get_sync_debug_mode()
-        torch.cuda.synchronize()
-        with warnings.catch_warnings(record=True) as heard:
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                with _timed(spent):
-                    yield
-                    waited = any("called a synchronizing" in str(w.message) for w in heard)
-                    torch.cuda.synchronize()
-            finally:
-                torch.cuda.set_sync_debug_mode(before)
-        spent.waits += waited
+
+def makes_host_wait(op: Any, args: Any, kwargs: Any, result: Any) -> bool:
+    """The host needs a value or a size from the device, or copies to or from it and blocks."""
+    given = _tensors([*args, *kwargs.values()])
+    name, tags = op_name(op), getattr(op, "tags", ())
+    if name in ("_to_copy", "copy_"):
+        blocks = not (kwargs.get("non_blocking") or any(value is True for value in args))
+        return blocks and len({tensor.is_cpu for tensor in given + _tensors([result])}) > 1
+    if name == "index":
+        return any(t.dtype == torch.bool and not t.is_cpu for t in _tensors(args[1]))
+    needs_data = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+    return needs_data and kwargs.get("output_size") is None and not all(t.is_cpu for t in given)
 
 
-@contextlib.contextmanager
-def _timed(spent: _Spent) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    spent.seconds += time.perf_counter() - start
+def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:
+    return [value for value in values if isinstance(value, torch.Tensor)]
 
 
 def _is_in_guard() -> bool:

@@ -84,8 +84,9 @@ def test_breaks_and_recompiles_match_torchs_logs_one_for_one(training):
     }
     places = set(re.findall(r"in user code at \S+/(\S+)", plain.stderr))
     assert {found.origin.rpartition("/")[2] for found in row.breaks} == places
-    printing = next(found for found in row.breaks if found.also)
-    assert (printing.kind, printing.also[0].kind) == ("tensor-to-python", "print-or-log")
+    printing = next(found for found in row.breaks if found.kind == "tensor-to-python")
+    is_logged = "Failed to trace builtin operator" in plain.stderr  # not in every release
+    assert [cause.kind for cause in printing.also] == ["print-or-log"] * is_logged
     assert printing.ops_outside_graphs == 1 and printing.time_ms > 0
     assert row.compile_s >= sum(r.stall_s for r in row.recompiles) > 0
 
@@ -125,7 +126,8 @@ def is_gone(pid, patience=0.0):
 
 def test_a_killed_program_leaves_a_report_and_no_process(project):
     project.write("forks.py", FORKING)
-    process = project.popen("watch", "--out", "o", "--", PYTHON, "forks.py")
+    no_gpu = {"CUDA_VISIBLE_DEVICES": ""}  # CUDA does not survive a fork
+    process = project.popen("watch", "--out", "o", "--", PYTHON, "forks.py", env=no_gpu)
     program, stray = map(int, process.stdout.readline().split())
     os.kill(program, signal.SIGKILL)
     _, report = process.communicate(timeout=60)
