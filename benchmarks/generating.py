@@ -1,4 +1,4 @@
-"""`generate` at the shapes of Llama 3, with random weights: 128 tokens of prompt and 64 new ones."""
+"""`generate` at Llama 3's shapes, with random weights: a prompt of 128 tokens, and 64 more."""
 
 import argparse
 import subprocess

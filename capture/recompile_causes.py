@@ -172,6 +172,13 @@ def explain(guard: str) -> Reason:
     return _OTHER
 
 
+def in_words(guard: str) -> str:
+    reason = explain(guard)
+    if re.match(r"2 <= .*\.size\(\)|.*\.size\(\)\[\d+\] != 1$", guard):
+        return "a size of 1 needs its own compile"
+    return guard if reason is _OTHER else reason.cause
+
+
 def _as_written(name: str) -> str:
     name = re.sub(r"\._(modules|parameters|buffers)\['(\w+)'\]", r".\2", name)
     name = re.sub(r"\b(?:[GL]|kwargs)\['(\w+)'\]", r"\1", name)

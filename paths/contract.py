@@ -96,6 +96,8 @@ class CallFacts:
     # Where the call was not the one asked for: inputs were padded, or an argument was baked in.
     padding: str | None = None
     baked: str | None = None
+    # The guard in words, where it is not already.
+    cause: str | None = None
 
 
 class Compiled(ABC):

@@ -11,6 +11,7 @@ from crosspath.base.errors import suggest
 from crosspath.base.notices import notice
 from crosspath.capture.internals.compile_options import CompileOptions
 from crosspath.capture.launches import OpCounter
+from crosspath.capture.recompile_causes import in_words
 from crosspath.capture.tracing import Tracing
 from crosspath.paths.contract import CallFacts, Compiled, Facts, Target, Unsupported, Workload
 from crosspath.paths.eager import TorchCallable
@@ -55,7 +56,9 @@ class Dynamo(TorchCallable):
         self._seen = now
         guards = self.tracing.recompiles[before.recompiles :]
         fell_back = now.graph_runs == before.graph_runs or now.limit_hits > before.limit_hits
-        return CallFacts(guards[0] if guards else None, fell_back)
+        if not guards:
+            return CallFacts(None, fell_back)
+        return CallFacts(guards[0], fell_back, cause=in_words(guards[0]))
 
     def facts(self) -> Facts:
         tracing = self.tracing

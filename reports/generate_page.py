@@ -141,6 +141,8 @@ def _remarks(row: GenerateResult) -> Iterator[str]:
     )
     yield from row.warnings
     yield from row.notes
+    if row.notice("memory-estimated"):
+        yield f"memory is an {row.memory_basis}"
     for key, name in {
         "latency_ms": "speed",
         "first_token_ms": "token times",

@@ -52,7 +52,7 @@ def _steps(row: ShapesResult) -> Iterator[list[str]]:
 
 
 def _why(step: Step) -> str:
-    compiled = (step.guard or "compiled") if step.compiled else None
+    compiled = (step.cause or step.guard or "compiled") if step.compiled else None
     return "; ".join(
         filter(None, [compiled, "ran uncompiled" if step.fell_back else None, step.reason])
     )

@@ -54,6 +54,19 @@ def with_checkpoints(project):
     exec(first_example("models.md", containing="savez"), {"numpy": numpy, "ids": ids, "mask": ids})
 
 
+def with_a_chat_model(project):
+    import transformers as hf
+    from tokenizers import Tokenizer, models
+
+    folder, words = "HuggingFaceTB/SmolLM2-135M-Instruct", {f"w{n}": n for n in range(8)}
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    hf.LlamaForCausalLM(hf.LlamaConfig(8, intermediate_size=16, **sizes)).save_pretrained(folder)
+    hf.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(models.WordLevel(words, "w0")),
+        chat_template="{{ messages[0].content }}",
+    ).save_pretrained(folder)
+
+
 def with_stored_runs(project):
     runs = {"h200": "h200-fusion", "laptop": "cpu-quiet"}
     for folder, name in (runs | {"before": "cpu-quiet", "after": "cpu-added-op"}).items():
@@ -65,6 +78,7 @@ GIVEN = {
     "tutorial.md": lambda project: project.write("net.py", first_example("tutorial.md")),
     "gate.md": with_models_to_gate,
     "watch.md": lambda project: project.write("train.py", first_example("watch.md"), prelude=""),
+    "generate.md": with_a_chat_model,
     "models.md": with_checkpoints,
     "report.md": with_stored_runs,
 }
@@ -78,7 +92,7 @@ def test_a_pages_commands_run_in_order(project, page):
     GIVEN.get(page, lambda _: None)(project)
     for arguments in commands(page):
         # Other tests cover the compilers. Here they would take ten minutes.
-        if arguments[0] in ("run", "survey", "fusion") and not AS_WRITTEN:
+        if arguments[0] in ("run", "survey", "fusion", "generate") and not AS_WRITTEN:
             arguments += ["--paths", "eager", "--strict"]
         done = project.cli(*arguments, env={"CUDA_VISIBLE_DEVICES": ""})
         assert done.returncode == 0 and done.stdout, (arguments, done.stderr)

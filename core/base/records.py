@@ -401,8 +401,9 @@ class Step:
     status: Status = "not_run"
     reason: str | None = None
     compiled: bool = False
-    # What made it compile.
+    # What made it compile, as the compiler puts it and in words.
     guard: str | None = None
+    cause: str | None = None
     # It ran in eager, wholly or in part, past the recompile limit.
     fell_back: bool = False
     # It raised, and rightly, since eager does.

@@ -55,6 +55,7 @@ def _take(loaded: LoadedCase, index: int, step: Step, inputs: Inputs) -> float:
     facts = loaded.compiled.latest_call()
     step.status, step.reason = loaded.verdict(checks, inputs, name_call=False)
     step.error, step.guard, step.fell_back = worst_error(checks), facts.guard, facts.fell_back
+    step.cause = facts.cause
     if step.status == "wrong" and facts.padding:
         step.status = "unsupported"
         step.reason = f"padding {facts.padding} changes the result"

@@ -1,6 +1,7 @@
 import pytest
 
 import crosspath
+from crosspath.capture.recompile_causes import in_words
 from crosspath.commands.shapes import sweep_steps
 from crosspath.engine.recipes import parse_recipes
 from crosspath.worker.sweep_sizes import default_steps, room_for_largest
@@ -42,6 +43,7 @@ def test_each_strategy_compiles_as_often_as_it_should_and_is_right(project):
         assert row["stall_s"] == pytest.approx(sum(each(row, "stall_s")))
         assert bool(row["price"]) == (row["strategy"] not in ("none", "static"))
     assert "size mismatch" in each(rows["inductor"], "guard")[1]
+    assert " of x changed from " in each(rows["inductor"], "cause")[1]
     assert each(rows["xla"], "guard")[2] == "x is now float32[4, 4]"
     table = crosspath.report("o")
     assert max(map(len, table.splitlines())) <= 100 and "rows=3" in table
@@ -127,3 +129,9 @@ def test_a_sweep_that_cannot_be_sent_is_refused(project, model, sweep, message):
     project.write("net.py", ROWWISE)
     with pytest.raises(crosspath.CrosspathError, match=message):
         crosspath.shapes(model, sweep, paths="eager")
+
+
+def test_a_failed_guard_is_put_in_words():
+    assert in_words("2 <= x.size()[1]") == "a size of 1 needs its own compile"
+    assert in_words("scale == 2.0") == "scale is a Python number, and it changed from 2.0"
+    assert in_words("___unheard_of()") == "___unheard_of()"

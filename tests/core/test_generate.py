@@ -1,0 +1,166 @@
+"""`generate`: the same text on every path, judged by each step's logits."""
+
+import pytest
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import crosspath
+from crosspath.models.hf_generation import TransformersStep
+from crosspath.models.workload.prompts import continuing, left_padded
+
+WORDS = [f"w{number}" for number in range(96)]
+SIZES = {
+    "vocab_size": len(WORDS),
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "sliding_window": 6,
+    "initializer_range": 0.3,
+}
+CONFIGS = {
+    "qwen": lambda: hf.Qwen2Config(use_sliding_window=True, max_window_layers=1, **SIZES),
+    "gemma": lambda: hf.Gemma2Config(tie_word_embeddings=False, **SIZES),
+    "mistral": lambda: hf.MistralConfig(**SIZES),
+    "gpt2": lambda: hf.GPT2Config(
+        vocab_size=96, n_embd=16, n_head=2, n_layer=1, n_positions=32, initializer_range=0.3
+    ),
+}
+PROMPTS = [[5, 6, 7, 8, 9], [10], [11, 12, 13]]
+
+
+def tiny(name):
+    torch.manual_seed(0)
+    model = hf.AutoModelForCausalLM.from_config(CONFIGS[name]()).eval()
+    model.generation_config = hf.GenerationConfig(pad_token_id=0)
+    return model
+
+
+def librarys_text(model, prompts, count):
+    texts = (
+        model.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)
+        for prompt in prompts
+    )
+    return [text[0, -count:].tolist() for text in texts]
+
+
+def save(model, folder, with_tokenizer=True):
+    model.save_pretrained(folder)
+    if with_tokenizer:
+        words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "w0"))
+        words.pre_tokenizer = pre_tokenizers.Whitespace()
+        hf.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return f"hf:{folder}"
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_padded_batch_gets_the_librarys_text_past_the_window(name):
+    model, prompt = tiny(name), left_padded(PROMPTS)
+    expected = librarys_text(model, PROMPTS, 16)
+    assert len(set(expected[0])) > 1
+    step = TransformersStep(name, model, 3, 32).eval()
+    with torch.no_grad():
+        logits = [step(prompt), *(step(*continuing(prompt).args) for _ in range(15))]
+    assert torch.stack(logits, 1).argmax(-1).tolist() == expected
+
+
+def test_each_path_writes_the_librarys_text_and_compiles_its_step_once(project):
+    model = tiny("mistral")
+    prompts = [f"--prompt={' '.join(WORDS[n] for n in prompt)}" for prompt in PROMPTS]
+    paths = "eager,inductor,onnx,xla,transformers"
+    flags = ("--new-tokens", 10, "--paths", paths, "--device", "cpu", "--out", "kept")
+    rows = project.rows("generate", save(model, "./m"), *prompts, *flags)
+    expected = librarys_text(model, PROMPTS, 10)
+    for path, row in rows.items():
+        assert (row["status"], row["tokens"]) == ("ok", expected), (path, row["reason"])
+        assert row["text"] == " ".join(WORDS[n] for n in expected[0])
+        assert row["first_token_ms"] > 0 and row["token_p99_ms"] >= row["token_ms"] > 0
+        assert row["tokens_per_s"] == pytest.approx(30_000 / row["latency_ms"]["median"])
+    assert [row["decode_compiles"] for row in rows.values()] == [0, 1, 1, 1, None]
+    run = crosspath.load("kept")
+    copying = {row.path for row in run.results if row.notice("cache-copied")}
+    assert not copying & {"eager", "inductor"}
+    assert run.results[-1].notice("cache-grows")
+    for format in ("table", "markdown", "csv", "html"):
+        assert rows["xla"]["text"] in crosspath.report(run, format=format)
+
+
+PLANTED = """
+    from crosspath.paths.eager import Eager
+
+    def prepare(workload, target):
+        step = workload.module
+        {change}
+        return Eager(workload, target, step)
+"""
+SKIPS_A_PLACE = (
+    "step.register_forward_pre_hook(lambda *_: (step.length.add_(step.length == 7), None)[1])"
+)
+FAVOURS_ODD = "step.model.lm_head.weight.data[1::2] *= 1 + 2e-6"
+COPIES = (
+    "step.model.model.layers[0].self_attn.kv_cache.register_forward_hook("
+    "lambda _, given, cache: [each.clone() for each in cache])"
+)
+
+
+def test_an_off_by_one_is_wrong_at_its_step_and_a_near_tie_is_not(project):
+    model = tiny("mistral")
+    model.lm_head.weight.data[1::2] = model.lm_head.weight.data[::2]
+    changes = {"skips": SKIPS_A_PLACE, "tied": FAVOURS_ODD, "copies": COPIES}
+    env = project.plant_paths(**{name: PLANTED.format(change=c) for name, c in changes.items()})
+    flags = ("--set", "seq=4", "--new-tokens", 8, "--paths", ",".join(changes), "--device", "cpu")
+    rows = project.rows("generate", save(model, "./m"), *flags, "--out", "kept", env=env)
+    assert rows["skips"]["status"] == "wrong" and rows["skips"]["reason"].startswith("at token 5,")
+    assert rows["tied"]["status"] == "ok" and rows["tied"]["departure"]["near_tie"]
+    run = crosspath.load("kept")
+    assert "by a near-tie" in str(run)
+    assert [bool(row.notice("cache-copied")) for row in run.results] == [False, False, True]
+
+
+SMALL = ("--set", "layers=1", "--set", "dim=32", "--set", "hidden=32", "--set", "vocab=64")
+
+
+def test_a_new_length_of_prompt_stalls_a_compiler_and_is_plotted(project):
+    flags = ("--sweep", "seq=4,9", "--new-tokens", 4, "--paths", "eager,xla", "--device", "cpu")
+    rows = project.rows("generate", "llama-model", *SMALL, *flags, "--out", "kept")
+    (eager,), (xla,) = (row["lengths"] for row in rows.values())
+    assert (xla["prompt_tokens"], xla["status"]) == (9, "ok")
+    assert xla["stall_s"] > eager["stall_s"] == 0
+    assert "<svg" in crosspath.report(crosspath.load("kept"), format="html")
+
+
+def test_the_decode_step_is_a_model_for_other_commands(project):
+    flags = ("--set", "seq=4", "--paths", "eager", "--device", "cpu")
+    (row,) = project.rows("kernels", f"decode:{save(tiny('qwen'), './m')}", *flags).values()
+    assert row["status"] == "ok"
+    assert sum("index_put" in " ".join(kernel["ops"]) for kernel in row["kernels"]) == 5
+
+
+def test_what_cannot_be_decoded_is_refused_before_any_compile(project):
+    gpt2 = save(tiny("gpt2"), "./gpt2")
+    hf.T5Config(architectures=["T5ForConditionalGeneration"]).save_pretrained("t5")
+    hf.MambaConfig(architectures=["MambaForCausalLM"]).save_pretrained("mamba")
+    refusals = {
+        "encoder-decoder": {"models": "hf:./t5"},
+        "state of their own": {"models": "hf:./mamba"},
+        "no tokenizer": {"models": save(tiny("gpt2"), "./bare", with_tokenizer=False)},
+        "32 positions": {"models": gpt2, "prompt": "w1 w2", "new_tokens": 31},
+        "prompt is empty": {"models": gpt2, "prompt": " "},
+        "llama-model": {"models": "mlp"},
+    }
+    for cause, arguments in refusals.items():
+        with pytest.raises(crosspath.CrosspathError, match=cause):
+            crosspath.generate(**arguments, paths="eager", device="cpu", progress=False)
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_and_xla_decode_in_place_on_a_gpu(project):
+    flags = ("--set", "seq=5", "--new-tokens", 12, "--device", "cuda")
+    paths = ("--paths", "inductor:cudagraphs,xla")
+    rows = project.rows("generate", save(tiny("mistral"), "./m"), *flags, *paths)
+    for row in rows.values():
+        assert (row["status"], row["departure"], row["decode_compiles"]) == ("ok", None, 1), row
+        assert row["took_effect"] is not False
