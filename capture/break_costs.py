@@ -1,12 +1,10 @@
 """What each break costs: the ops that it leaves outside graphs, their time, and waits for a GPU."""
 
-import contextlib
 import sys
 import time
 import traceback
-import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
