@@ -122,6 +122,9 @@ def footer(run: Run, packages: Sequence[str]) -> list[Block]:
         used[:0] = dict.fromkeys(gpu["name"] for gpu in hardware.get("gpus", []))
     software = ", ".join(f"{name} {versions[name]}" for name in packages if name in versions)
     blocks: list[Block] = [Paragraph("; ".join([*used, software]))]
+    if variables := run.environment.get("variables"):
+        given = ", ".join(f"{name}={value}" for name, value in variables.items())
+        blocks.insert(0, Paragraph(f"The environment sets {given}, which can change results."))
     if not run.complete:
         blocks.insert(0, Paragraph("This run was stopped before it finished."))
     return blocks

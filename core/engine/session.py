@@ -14,7 +14,7 @@ from crosspath.base.records import Run
 from crosspath.engine.settings import Settings
 from crosspath.reports.verdict import verdicts
 from crosspath.runtime import machine
-from crosspath.runtime.pool import ALLOCATOR_SETTINGS, WorkerPool
+from crosspath.runtime.pool import ALLOCATOR_SETTINGS, WorkerPool, compiler_variables
 from crosspath.runtime.progress import Progress
 from crosspath.storage.runs import RunFolder
 
@@ -87,4 +87,4 @@ def _environment(settings: Settings) -> dict[str, object]:
         "settings": msgspec.json.decode(msgspec.json.encode(recorded, enc_hook=repr)),
         "allocator": dict(ALLOCATOR_SETTINGS),
         "seed": settings.seed,
-    }
+    } | ({"variables": variables} if (variables := compiler_variables()) else {})

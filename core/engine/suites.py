@@ -62,6 +62,7 @@ def conditions(run: Run) -> dict[str, object]:
         "command": run.command,
         "set of package versions": environment.get("versions"),
         "processor": [hardware.get("cpu"), *(gpu["name"] for gpu in hardware.get("gpus", ()))],
+        "set of compiler variables": environment.get("variables"),
         "seed": environment.get("seed"),
         "sweep": environment.get("sweep"),
     } | {f"value of {key}": value for key, value in settings.items() if key not in _FREE_TO_CHANGE}

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import psutil
@@ -13,7 +13,6 @@ from crosspath.base.records import Timed
 from crosspath.engine.calibration import Calibration
 from crosspath.engine.jobs import Job
 from crosspath.runtime import machine
-from crosspath.runtime.process import Worker
 from crosspath.runtime.protocol import Failure, Request
 from crosspath.runtime.requests.measuring import TimeBackToBack, TimeRound, WarmUp
 
@@ -40,16 +39,21 @@ def time_in_rounds(
     return timed
 
 
-def _is_quiet(jobs: Iterable[Job[Any]]) -> bool:
+def _is_quiet(jobs: Collection[Job[Any]]) -> bool:
     """Timing again is of no use while the other work goes on."""
-    load = _ForeignLoad([job.worker for job in jobs if job.worker])
+    load = _ForeignLoad(jobs)
     time.sleep(_LISTENING_S)
     return not any(_crowds(load.cores(), job) for job in jobs)
 
 
 def _crowds(foreign_cores: float, job: Job[Any]) -> bool:
-    spare = max(0, len(machine.allowed_cpus()) - (1 if job.case.on_gpu else job.case.threads))
+    # A worker on the CPU is pinned, so it cannot move to an idle core. One that feeds a GPU can.
+    spare = len(machine.allowed_cpus()) - 1 if job.case.on_gpu else 0
     return foreign_cores > spare + _TOLERATED_FOREIGN_CORES
+
+
+def _most_threads(jobs: Iterable[Job[Any]]) -> int:
+    return max((job.case.threads for job in jobs), default=1)
 
 
 def _time_once(
@@ -67,11 +71,11 @@ def _time_once(
             time.sleep(_SETTLE_S)
 
     # Before the warm-up, because BLAS's threads spin for a while once they are loaded.
-    threads = max((job.case.threads for job in jobs), default=1)
+    threads = _most_threads(jobs)
     calibration, fixed_work = Calibration(machine.allowed_cpus()[:threads]), defaultdict(list)
     for job in jobs:
         ask(job, WarmUp(step))
-    load = _ForeignLoad([job.worker for job in timed if job.worker])
+    load = _ForeignLoad(timed)
     end = time.monotonic() + seconds_each * len(timed)
     for done in range(_MOST_ROUNDS):
         out_of_time = done >= _FEWEST_ROUNDS and time.monotonic() > end
@@ -132,18 +136,19 @@ def _precise(records: Iterable[Timed], done: int) -> bool:
 class _ForeignLoad:
     """CPU time that went to anything but us, a hypervisor's other guests included."""
 
-    def __init__(self, workers: Sequence[Worker]) -> None:
-        self._workers = workers
+    def __init__(self, jobs: Collection[Job[Any]]) -> None:
+        self._workers = [job.worker for job in jobs if job.worker]
+        pinned = None if any(job.case.on_gpu for job in jobs) else _most_threads(jobs)
+        self._cpus = set(machine.allowed_cpus()[:pinned])
         self._started, self._before = time.monotonic(), self._foreign_seconds()
 
     def cores(self) -> float:
         return (self._foreign_seconds() - self._before) / (time.monotonic() - self._started)
 
     def _foreign_seconds(self) -> float:
-        cpus = set(machine.allowed_cpus())
         busy = sum(
             times.user + times.nice + times.system + getattr(times, "steal", 0.0)
             for cpu, times in enumerate(psutil.cpu_times(percpu=True))
-            if cpu in cpus
+            if cpu in self._cpus
         )
         return busy - time.process_time() - sum(worker.cpu_seconds() for worker in self._workers)

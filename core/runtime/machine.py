@@ -7,13 +7,20 @@ import math
 import os
 import platform
 import re
+import subprocess
+import sys
 from collections.abc import Collection, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import psutil
 import pynvml
 
+from crosspath.runtime import cgroups
+from crosspath.runtime.cgroups import read
+
+CPU_INFO = "/proc/cpuinfo"
 PACKAGES = (
     "crosspath",
     "torch",
@@ -49,9 +56,7 @@ def pin_threads(cpus: Collection[int], as_batch: bool = False) -> None:
 
 def usable_cores() -> int:
     """How many CPUs can be busy at once: a container's quota can be below the CPU count."""
-    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
-    cpus = len(allowed_cpus())
-    return min(cpus, math.ceil(int(quota) / int(period))) if quota.isdigit() else cpus
+    return min([len(allowed_cpus()), *map(math.ceil, cgroups.cpu_quotas())])
 
 
 def default_threads() -> int:
@@ -59,17 +64,14 @@ def default_threads() -> int:
 
 
 def available_memory() -> int:
-    available = psutil.virtual_memory().available
-    limit = _read("/sys/fs/cgroup/memory.max")
-    # The group's file cache can be reclaimed, so only its anonymous memory counts as used.
-    used = re.search(r"^anon (\d+)", _read("/sys/fs/cgroup/memory.stat"), re.MULTILINE)
-    return min(available, int(limit) - int(used[1])) if limit.isdigit() and used else available
+    return min([psutil.virtual_memory().available, *cgroups.free_bytes()])
 
 
 def gpus() -> list[dict[str, Any]]:
+    """Those in sight. NVML lists every one, whatever CUDA_VISIBLE_DEVICES says."""
     found = []
     with _nvml() as handles:
-        for handle in handles:
+        for handle in _visible(handles):
             gpu = {"name": pynvml.nvmlDeviceGetName(handle)}
             with contextlib.suppress(pynvml.NVMLError):  # not every device answers these
                 gpu["driver"] = pynvml.nvmlSystemGetDriverVersion()
@@ -78,10 +80,33 @@ def gpus() -> list[dict[str, Any]]:
     return found
 
 
+def _visible(handles: dict[int, Any]) -> list[Any]:
+    listed = _listed_devices("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return list(handles.values())
+    found = []
+    for entry in listed:
+        with contextlib.suppress(pynvml.NVMLError, KeyError):
+            by_uuid = (h for h in handles.values() if pynvml.nvmlDeviceGetUUID(h).startswith(entry))
+            if entry.isdigit():
+                found.append(handles[int(entry)])
+            else:  # a MIG slice is found only by its whole name
+                found.append(next(by_uuid, None) or pynvml.nvmlDeviceGetHandleByUUID(entry))
+    return found
+
+
+def _listed_devices(variable: str) -> list[str] | None:
+    """Everything from the first invalid entry on is hidden."""
+    if (value := os.environ.get(variable)) is None:
+        return None
+    entries = (entry.strip() for entry in value.split(","))
+    return list(takewhile(re.compile(r"\d+|(GPU|MIG)-.+").fullmatch, entries))
+
+
 def gpu_load(uuid: str) -> int | None:
     """The share of the last moment, in percent, for which this GPU was busy."""
     with _nvml() as handles, contextlib.suppress(pynvml.NVMLError):
-        for handle in handles:
+        for handle in handles.values():
             if pynvml.nvmlDeviceGetUUID(handle).endswith(uuid):
                 return int(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
     return None
@@ -89,16 +114,15 @@ def gpu_load(uuid: str) -> int | None:
 
 def torch_has_gpu() -> bool:
     """Whether there is a GPU in sight that torch calls `cuda`, as it does AMD's too."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return False
     if torch_built_with("hip"):
-        return Path("/dev/kfd").exists()
+        lists = (_listed_devices(f"{name}_VISIBLE_DEVICES") for name in ("CUDA", "HIP", "ROCR"))
+        return Path("/dev/kfd").exists() and [] not in lists
     return torch_built_with("cuda") and bool(gpus())
 
 
 def torch_built_with(toolkit: str) -> bool:
     spec = importlib.util.find_spec("torch")
-    versions = _read(str(Path(spec.origin).with_name("version.py"))) if spec and spec.origin else ""
+    versions = read(str(Path(spec.origin).with_name("version.py"))) if spec and spec.origin else ""
     return bool(re.search(rf"^{toolkit}\b.*= ['\"]", versions, re.MULTILINE))
 
 
@@ -110,11 +134,20 @@ def versions() -> dict[str, str]:
     return found
 
 
+def cpu_name() -> str:
+    if sys.platform == "darwin":
+        ask = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        return subprocess.run(ask, capture_output=True, text=True).stdout.strip()
+    facts = dict(re.findall(r"^(.*?)\s*: (.*)", read(CPU_INFO), re.MULTILINE))
+    # Arm has only numbers, for the maker and the core.
+    numbers = [f"{key} {facts[key]}" for key in ("CPU implementer", "CPU part") if key in facts]
+    return facts.get("model name") or ", ".join([platform.machine(), *numbers])
+
+
 def hardware() -> dict[str, Any]:
-    model = re.search(r"^model name\s*: (.*)", _read("/proc/cpuinfo"), re.MULTILINE)
     return {
         "system": f"{platform.system()} {platform.machine()}",
-        "cpu": model[1] if model else platform.machine(),
+        "cpu": cpu_name(),
         "cores": usable_cores(),
         "memory_bytes": psutil.virtual_memory().total,
         "gpus": gpus(),
@@ -124,27 +157,25 @@ def hardware() -> dict[str, Any]:
 def _split_by_core(cpus: list[int]) -> tuple[list[int], list[int]]:
     first: dict[str, int] = {}
     for cpu in cpus:
-        siblings = _read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        siblings = read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         first.setdefault(siblings or str(cpu), cpu)
     return list(first.values()), [cpu for cpu in cpus if cpu not in first.values()]
 
 
 @contextlib.contextmanager
-def _nvml() -> Iterator[list[Any]]:
+def _nvml() -> Iterator[dict[int, Any]]:
+    """By index. A device that is counted may still refuse its handle."""
     try:
         pynvml.nvmlInit()
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
+        count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError:
-        yield []
+        yield {}
         return
+    handles = {}
+    for index in range(count):
+        with contextlib.suppress(pynvml.NVMLError):
+            handles[index] = pynvml.nvmlDeviceGetHandleByIndex(index)
     try:
         yield handles
     finally:
         pynvml.nvmlShutdown()
-
-
-def _read(file: str) -> str:
-    try:
-        return Path(file).read_text().strip()
-    except OSError:
-        return ""

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -34,9 +35,20 @@ _DROPPED_VARIABLES = (
     "TORCH_COMPILE_DISABLE",
     "TORCHDYNAMO_SUPPRESS_ERRORS",
 )
+# These reach the compilers, and can change a verdict, a count or a time.
+_TELLING_VARIABLES = re.compile(
+    r"(TORCH_?DYNAMO|TORCHINDUCTOR|TORCH_COMPILE|TRITON|JAX|ONEDNN|DNNL)_(?!(\w+_)?DIR$)\w+"
+    r"|XLA_FLAGS|CUDA_LAUNCH_BLOCKING|ATEN_CPU_CAPABILITY"
+)
 
 Item = TypeVar("Item")
 Done = TypeVar("Done")
+
+
+def compiler_variables() -> dict[str, str]:
+    overruled = {*_DROPPED_VARIABLES, "JAX_PLATFORMS"}
+    names = filter(_TELLING_VARIABLES.fullmatch, sorted(os.environ.keys() - overruled))
+    return {name: os.environ[name] for name in names}
 
 
 class Stopped(Exception):

@@ -48,6 +48,7 @@ class _Environment(TypedDict, total=False):
     versions: dict[str, str]
     hardware: _Hardware
     settings: dict[str, Any]
+    variables: dict[str, str]
 
 
 def new_run_folder() -> Path:

@@ -1,6 +1,7 @@
 """One setting for the precision of torch's matmuls and convolutions."""
 
 from collections import Counter
+from typing import Any
 
 import torch
 
@@ -13,9 +14,14 @@ from crosspath.worker.judge import FLOORS
 def configure_torch(device: str, dtype: str) -> torch.device:
     """Called after the user's code has run, which may have set its own."""
     torch.set_grad_enabled(False)
-    tf32 = dtype == "tf32"
+    tf32, cudnn, mkldnn = dtype == "tf32", torch.backends.cudnn, torch.backends.mkldnn
+    # Torch has two sets of flags. The older does not undo the newer, and export refuses a mix.
+    newer: list[Any] = [torch.backends, torch.backends.cuda.matmul, cudnn, mkldnn]
+    newer += [getattr(owner, op) for owner in (cudnn, mkldnn) for op in ("conv", "rnn")]
+    for flags in newer:
+        flags.fp32_precision = "none"
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
-    torch.backends.cudnn.allow_tf32 = tf32
+    cudnn.allow_tf32 = tf32
     if device == "cpu":
         return torch.device("cpu")
     chosen = torch.device(torch.device(device).type, torch.device(device).index or 0)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import GatedRepoError
 from torch import Tensor, nn
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
@@ -118,6 +119,7 @@ class HuggingFaceModel:
                 output_loading_info=True,
             )
         except OSError as error:
+            _refuse_gated(recipe, error)
             raise CrosspathError(
                 f"the weights of {recipe.name} could not be loaded: {first_line(error)}",
                 "Pass --random-weights to build it from its config alone.",
@@ -135,11 +137,20 @@ def _open(recipe: Recipe, prefer_cached: bool) -> tuple[Any, Any]:
     try:
         return _config_and_class(recipe, local_files_only=False)
     except (OSError, ValueError) as error:
+        _refuse_gated(recipe, error)
         raise CrosspathError(
             f"{recipe.name} could not be loaded: {first_line(error)}",
             "Check the ID, and that this machine can reach the hub or has the model cached."
             if isinstance(error, OSError)
             else "Check its config.json, or upgrade transformers.",
+        ) from error
+
+
+def _refuse_gated(recipe: Recipe, error: Exception) -> None:
+    if isinstance(error.__cause__, GatedRepoError):
+        raise CrosspathError(
+            f"{recipe.name} is a gated repository, and this machine has no access to it.",
+            "Accept its licence on its page at the hub, then set HF_TOKEN or run `hf auth login`.",
         ) from error
 
 

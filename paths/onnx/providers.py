@@ -83,7 +83,10 @@ class OtherGpu(Cuda):
     scatters_in_place = False
 
     def request(self, options: ort.SessionOptions) -> list[Any] | None:
-        return [(self.name, {"device_id": self.device_id})]
+        own: list[Any] = [(self.name, {"device_id": self.device_id})]
+        # Without CUDA behind it, what TensorRT cannot take would run on the CPU.
+        is_backed = "tensorrt" in _short(self.name) and Cuda.name in ort.get_available_providers()
+        return own + (Cuda(self.target).request(options) or []) if is_backed else own
 
 
 class WebGpu(Provider):

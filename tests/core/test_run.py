@@ -35,9 +35,9 @@ def forward(self, x):
 @pytest.fixture(scope="module")
 def llama(module_project):
     module_project.write("models/__init__.py", "raise SystemExit('the wrong models package')")
-    done = module_project.cli(
-        "run", "llama", "--set", "dim=128", "--device", "cpu", "--out", "kept", "--strict"
-    )
+    flags = ("--set", "dim=128", "--device", "cpu", "--out", "kept", "--strict")
+    # The one compile of the suite that starts from nothing, as a user's first does.
+    done = module_project.cli("run", "llama", *flags, env={"CROSSPATH_CACHE": ""})
     assert done.returncode == 0, done.stdout + done.stderr
     return done, json.loads((module_project.root / "kept/run.json").read_text())
 
@@ -197,7 +197,7 @@ def test_inductor_never_passes_eager_off_as_compiled(project):
 
 def test_other_load_on_the_machine_is_flagged(project):
     if machine.usable_cores() < len(machine.allowed_cpus()):
-        pytest.skip("under a CPU quota, the other CPUs are spare")
+        pytest.skip("under a CPU quota, the load is spread over cores that no worker uses")
     spin = [sys.executable, "-c", "while True: pass"]
     hogs = [subprocess.Popen(spin) for _ in machine.allowed_cpus()]
     try:
