@@ -175,6 +175,12 @@ def _cast_operands(rule: Rule, op: Op, args: Any) -> Any:
     return fx.node.map_aggregate(args, lambda x: x.astype(dtype) if isinstance(x, Array) else x)
 
 
+def _saturates(dtype: torch.dtype) -> bool:
+    """XLA makes a NaN of what float8 cannot hold. Whether torch does depends on its version."""
+    is_float8 = dtype.is_floating_point and dtype.itemsize == 1
+    return is_float8 and bool(torch.tensor(torch.inf).to(dtype).float().isfinite())
+
+
 def _conform(result: Any, example: Any, shape_of: Callable[[Any], tuple[Any, ...]]) -> Any:
     """Gives a result torch's dtype, and checks that it has torch's shape."""
     if isinstance(example, tuple | list):
@@ -188,7 +194,10 @@ def _conform(result: Any, example: Any, shape_of: Callable[[Any], tuple[Any, ...
         return result
     if example.dtype == torch.complex32:
         raise CannotLower("complex32, which XLA lacks")
-    array = jax.numpy.asarray(result).astype(jax_dtype(example.dtype))
+    array = jax.numpy.asarray(result)
+    if array.dtype != jax_dtype(example.dtype) and _saturates(example.dtype):
+        array = array.clip(torch.finfo(example.dtype).min, torch.finfo(example.dtype).max)
+    array = array.astype(jax_dtype(example.dtype))
     if array.shape != shape_of(example):
         raise ValueError(f"shape {array.shape} where torch has {tuple(example.shape)}")
     return array

@@ -247,15 +247,16 @@ class Xla(Compiled):
 
 
 def find_device(device: torch.device) -> Any:
+    platform = "rocm" if torch.version.hip and device.type == "cuda" else device.type
     try:
-        return jax.devices("rocm" if torch.version.hip and device.type == "cuda" else device.type)[
-            device.index or 0
-        ]
+        return jax.devices("oneapi" if platform == "xpu" else platform)[device.index or 0]
     except (RuntimeError, IndexError, AssertionError) as error:
-        raise Unsupported(
-            f"JAX cannot use {device} ({first_line(error)}); run `pip install 'jax[cuda13]'`, "
-            "or jax[cuda12] to match your torch"
-        ) from error
+        fix = (
+            "run `pip install 'jax[cuda13]'`, or jax[cuda12] to match your torch"
+            if platform == "cuda"
+            else f"install JAX's plug-in for {platform}"
+        )
+        raise Unsupported(f"JAX cannot use {device} ({first_line(error)}); {fix}") from error
 
 
 def prepare(workload: Workload, target: Target) -> Compiled:

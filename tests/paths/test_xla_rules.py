@@ -157,6 +157,15 @@ def beyond_core(x, n):
     )  # fmt: skip
 
 
+def edges(x, n):
+    not_a_number = torch.where(n > 4, (x * 0) / (x * 0), x)
+    return (
+        (x * 500).to(torch.float8_e4m3fn).float(), (x * 1e5).to(torch.float8_e5m2).float(),
+        not_a_number.topk(3).values, not_a_number.topk(3, largest=False).values,
+        n.any(dim=()), n.all(dim=()), x.var(1, correction=4), x.var(correction=99),
+    )  # fmt: skip
+
+
 class Family(nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -175,6 +184,7 @@ class Family(nn.Module):
         layers,
         attending,
         beyond_core,
+        edges,
     ],
 )
 def test_rules_agree_with_eager(in_process, family):

@@ -38,9 +38,17 @@ def attention(
     return _plain(query, key, value, attn_mask, is_causal, scale, enable_gqa)
 
 
+def has_cudnn_attention(capability: str | None) -> bool:
+    """JAX does not check this while it traces. AMD's capability is a name, such as gfx942."""
+    major = "8" if capability is None else capability.partition(".")[0]
+    return major.isdigit() and int(major) >= 8
+
+
 def _fused(q: Array, k: Array, v: Array, mask: Array | None, causal: bool, scale: float) -> Array:
     if q.dtype not in (jnp.bfloat16, jnp.float16):
         raise NotImplementedError("cuDNN fuses only bfloat16 and float16")
+    if not has_cudnn_attention(getattr(jax.devices()[0], "compute_capability", None)):
+        raise NotImplementedError("it needs an NVIDIA GPU, Ampere or later")
     if q.shape[-2] <= _FEW_QUERIES:
         raise NotImplementedError("that is faster for a few queries")
     if q.ndim != 4 or (causal and q.shape[-2] != k.shape[-2]):

@@ -1,5 +1,6 @@
 """Ops that combine or order values along dimensions."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -28,8 +29,20 @@ def _reduction(name: str, reduce: Callable[..., Array], casting: Casting) -> Non
 
 for _name in ("sum", "mean", "prod"):
     _reduction(_name, getattr(jnp, _name), "compute")
-for _name in ("amax", "amin", "any", "all", "max.default", "min.default"):
+for _name in ("amax", "amin", "max.default", "min.default"):
     _reduction(_name, getattr(jnp, _name.removesuffix(".default")), "as_is")
+
+
+def _logical(
+    reduce: Callable[..., Array], x: Array, dim: Any = None, keepdim: bool = False
+) -> Array:
+    """These two take an empty list of dimensions at its word."""
+    is_none = isinstance(dim, Sequence) and not dim
+    return reduce(x, axis=() if is_none else axes(x, dim), keepdims=keepdim)
+
+
+rule("any")(partial(_logical, jnp.any))
+rule("all")(partial(_logical, jnp.all))
 
 
 @rule("argmax")
@@ -63,7 +76,11 @@ def _extreme(x: Array, dim: int, keepdim: bool, reduce: Any, find: Any) -> Array
 
 @rule("var.correction", casting="compute")
 def var(x: Array, dim: Dims = None, correction: Any = None, keepdim: bool = False) -> Array:
-    return jnp.var(x, axes(x, dim), ddof=1 if correction is None else correction, keepdims=keepdim)
+    over, correction = axes(x, dim), 1 if correction is None else correction
+    count = x.size if over is None else math.prod(x.shape[axis] for axis in over)
+    if isinstance(count, int) and count <= correction:  # torch then divides by zero
+        return jnp.var(x, over, keepdims=keepdim) * jnp.inf
+    return jnp.var(x, over, ddof=correction, keepdims=keepdim)
 
 
 @rule("cumsum", casting="compute")
@@ -102,6 +119,8 @@ def topk(
 ) -> tuple[Array, ...]:
     if not x.ndim:
         return sort(x)
+    if jnp.issubdtype(x.dtype, jnp.floating):  # XLA ranks a NaN by its sign, and 0/0 has one
+        x = jnp.where(jnp.isnan(x), jnp.nan, x)
     if largest:
         return tuple(jnp.moveaxis(part, -1, dim) for part in lax.top_k(jnp.moveaxis(x, dim, -1), k))
     return tuple(lax.slice_in_dim(part, 0, k, axis=dim % x.ndim) for part in sort(x, dim))
