@@ -22,6 +22,7 @@ from crosspath.base.frames import calling_site
 from crosspath.capture.internals.fx_ops import SITE, origin_of
 from crosspath.capture.internals.names import load_dynamo, tree_leaves, tree_map_only
 from crosspath.models.workload import training
+from crosspath.models.workload.function import takes_a_training_step
 from crosspath.models.workload.slots import SCALARS, Checkpoint, read_slot, write_slot
 from crosspath.models.workload.tree import map_tensors, tensors
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
@@ -82,6 +83,8 @@ def export(
     in_place: bool = False,
 ) -> tuple[ExportedProgram, Signature]:
     """The graph takes `inputs.tensors()`, then `state_of(workload)`."""
+    if takes_a_training_step(workload.module):
+        raise Unsupported("a step with its own backward pass cannot be exported; --train can be")
     target.enter("export")
     signature = Signature(in_place=in_place)
     layout = torch.contiguous_format if in_place else torch.preserve_format

@@ -16,6 +16,7 @@ from crosspath.base.frames import is_model_code
 from crosspath.base.notices import notice
 from crosspath.base.records import StageListener
 from crosspath.models.workload import quantised, snapshot
+from crosspath.models.workload.function import takes_a_training_step
 from crosspath.models.workload.making import Maker
 from crosspath.models.workload.slots import read_slots
 from crosspath.models.workload.training import mark_inputs
@@ -198,7 +199,7 @@ def _describe(maker: Maker, workload: Workload, case: Case) -> Model:
     model.tokens, model.notices = workload.tokens, list(maker.notices)
     model.weight_bytes = quantised.stored_bytes(workload.module)
     model.sources = {os.path.relpath(file): digest(file) for file in _sources(case.recipe)}
-    if training and not workload.train:
+    if training and not workload.train and not takes_a_training_step(workload.module):
         model.notices.append(notice("training-mode"))
     return model
 

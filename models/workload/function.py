@@ -218,3 +218,7 @@ def _refill(optimiser: Optimizer, states: list[dict[str, Any]]) -> list[dict[str
             on_device = group.get("capturable") or group.get("fused")
             own["step"] = step.copy_(state["step"]).to(p.device if on_device else "cpu")
     return [optimiser.state[p] for _, p in _parameters(optimiser)]
+
+
+def takes_a_training_step(module: nn.Module) -> bool:
+    return isinstance(module, Function) and module.trains
