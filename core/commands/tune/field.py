@@ -2,7 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from crosspath.base.tuning import TuneResult
 from crosspath.commands.tune.candidates import Candidate
 from crosspath.engine import passes
 from crosspath.engine.comparison import Comparison
-from crosspath.engine.groundwork import Groundwork, send_calls, verify_on_all_calls
+from crosspath.engine.groundwork import Groundwork, send_calls, try_inputs, verify_on_all_calls
 from crosspath.engine.jobs import Job, fill, make_jobs, note
 from crosspath.engine.session import Session
 from crosspath.reports import notices
@@ -40,6 +41,11 @@ class Field:
         # All share their compilers' caches, or the budget would go to building headers.
         self._caches = session.pool.new_folder()
         self._shelves: dict[Candidate, Path] = {}
+        self._tried: set[TuneJob] = set()
+        # What the latest timing took for each row.
+        self.timing_s = 0.0
+        # The trials' references are made while the first wave compiles.
+        self._preparing = ThreadPoolExecutor(1).submit(lambda: groundwork.trials)
 
     @property
     def rows(self) -> dict[Candidate, TuneResult]:
@@ -101,8 +107,21 @@ class Field:
         for row in (job.row for job in comparison.alive):
             row.timed_in, row.missing["latency_ms"] = number, "the run was stopped"
             _forget_disturbance(row)
-        if comparison.alive:
+        self._preparing.result()
+        if count := len(comparison.alive):
+            started = time.monotonic()
             passes.time(comparison, seconds_each)
+            self.timing_s = (time.monotonic() - started) / count
+
+    def try_leaders(self, leaders: Callable[[], Sequence[TuneResult]]) -> None:
+        """Only a row that may win is worth the trials. If it fails one, the next moves up."""
+        while jobs := [
+            job
+            for job in map(self.job_of, leaders())
+            if job.worker and job not in self._tried and not job.row.trials
+        ]:
+            self._tried.update(jobs)
+            try_inputs(jobs, self.groundwork)
 
     def profile(self, job: TuneJob) -> None:
         """Finds where its time goes. Looking changes the program, so its worker is closed."""

@@ -65,6 +65,7 @@ def _confirm(field: Field, judge: Judge, budget: Budget) -> list[TuneResult]:
     finalists = [job.row for job in jobs if job.worker]
     for row in finalists:
         row.confirmed = True
+    field.try_leaders(lambda: judge.leaders(finalists)[:1])
     compare_with_eager(finalists)
     mark_chosen(field, judge, judge.pick(finalists))
     field.session.save()
@@ -73,7 +74,7 @@ def _confirm(field: Field, judge: Judge, budget: Budget) -> list[TuneResult]:
 
 def _exported(field: Field, job: TuneJob, to: Path) -> bool:
     try:
-        if job.case.lists_kernels:
+        if job.case.lists_kernels or job.worker is None:
             job.case = replace(job.case, lists_kernels=False)
             field.restart(job)
         job.row.exported = ship(job, field.groundwork, to)

@@ -10,7 +10,6 @@ from crosspath.commands.tune.candidates import Candidate, Planner
 from crosspath.commands.tune.choosing import Judge, is_eligible
 from crosspath.commands.tune.field import Field, TuneJob
 from crosspath.engine import fitting
-from crosspath.engine.groundwork import try_inputs
 from crosspath.engine.jobs import fill, side_by_side
 from crosspath.reports.tune_page import standing
 from crosspath.runtime.protocol import Failure
@@ -54,7 +53,7 @@ class Search:
 
     def _left_s(self) -> float:
         default, eager = (self._field.jobs[candidate].row for candidate in self._baselines)
-        return self._budget.for_search(default, eager, self._waiting)
+        return self._budget.for_search(default, eager, self._waiting, self._field.timing_s)
 
     def _next_wave(self) -> list[Candidate]:
         self._waiting = self._size
@@ -91,9 +90,11 @@ class Search:
             if job.row.status == "not_run":
                 field.remove(candidate)
         field.time([*leaders, *new], _TIMING_S)
-        try_inputs(list(new), field.groundwork)
+        self._waiting = 0
+        field.try_leaders(lambda: self._judge.leaders(list(field.rows.values())))
         default = field.jobs[self._baselines[0]]
-        if default in new and default.worker:
+        # The profile is only there to steer the waves to come.
+        if default in new and default.worker and self._next_wave():
             field.profile(default)
 
     def _start(self, job: TuneJob, new: dict[TuneJob, Candidate]) -> None:
