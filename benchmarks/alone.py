@@ -17,14 +17,21 @@ class Alone:
         job = json.dumps([model, device, dtype, lines])
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._process = subprocess.Popen([sys.executable, __file__, job], **pipes)
+        self._is_ready = False
 
-    def wait_until_ready(self) -> bool:
-        return any(line == "ready\n" for line in self._process.stdout)
+    def wait_until_ready(self) -> None:
+        self._is_ready = self._is_ready or "ready\n" in self._process.stdout
 
     def milliseconds(self) -> float | None:
         """None if the lines failed."""
-        answer = self._process.communicate("go\n")[0]
-        return None if self._process.returncode else float(answer.split()[-1])
+        self.wait_until_ready()
+        if not self._is_ready:
+            return None
+        print("go", file=self._process.stdin, flush=True)
+        answer = self._process.stdout.readline()
+        self._process.kill()
+        self._process.wait()
+        return float(answer) if answer else None
 
 
 def _serve(name: str, device: str, dtype: str | None, lines: str) -> None:

@@ -51,7 +51,10 @@ def write(workload: Workload, calls: list[Inputs], names: dict[str, str], file: 
         }
 
     with contextlib.ExitStack() as stack, file.open("wb") as stream:
+        pickler = cloudpickle.Pickler(stream)
         for own in own_modules().values():
+            # Dynamo imports the module that a function's globals name, so they name none.
+            pickler.globals_ref[id(vars(own))] = {"__doc__": None}
             cloudpickle.register_pickle_by_value(own)
             stack.callback(cloudpickle.unregister_pickle_by_value, own)
-        cloudpickle.dump((module, run), stream)
+        pickler.dump((module, run))

@@ -105,7 +105,7 @@ def ship(loaded: LoadedCase, request: requests.Ship) -> list[Notice]:
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8")
     loaded.enter("run")
-    _run_check(folder, package.kind)
+    _run_check(folder, package.kind, loaded.target.on_gpu)
     return package.notices
 
 
@@ -187,12 +187,14 @@ def _array(tensor: Tensor) -> numpy.ndarray:
     return wide.detach().cpu().contiguous().numpy()
 
 
-def _run_check(folder: Path, kind: str) -> None:
+def _run_check(folder: Path, kind: str, on_gpu: bool) -> None:
     own = {name.partition(".")[0] for name in example_pickle.own_modules()} - {"loader"}
     with tempfile.TemporaryDirectory() as scratch:
-        # Stand-alone files must not lean on what this worker compiled.
+        # A GPU's kernels are files of their own, which a package must not find in our caches.
         caches = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR")
-        environment = os.environ | dict.fromkeys(() if kind == "torch" else caches, scratch)
+        environment = os.environ | dict.fromkeys(
+            caches if on_gpu and kind != "torch" else (), scratch
+        )
         command = [sys.executable, "-P", "-B", "-c", _RUN_WITHOUT, *own, *_NOT_NEEDED[kind]]
         done = subprocess.run(
             command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace"

@@ -108,7 +108,8 @@ def test_the_stored_run_opens_in_every_format(module_project, exported, format):
 
 
 def test_torch_compiles_artefacts_spare_a_fresh_process_the_compile(project):
-    project.model("net.py", "def forward(self, x):\n    return self.proj(x), x")
+    helper = "SIZE = 4\ndef shaped(x):\n    return x.view(-1, SIZE)"
+    project.model("net.py", "def forward(self, x):\n    return shaped(self.proj(x))", more=helper)
     (row,) = export("net.py", "ship", paths="inductor", progress=False).results
     assert {"cache.bin", "loader.py", "check.py"} <= set(row.files)
     user = (

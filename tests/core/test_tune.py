@@ -42,14 +42,14 @@ TOKENS = """
     class Classifier(nn.Module):
         def __init__(self):
             super().__init__()
-            self.embed, self.inner = nn.Embedding(50, 64), nn.Linear(64, 64)
-            self.head = nn.Linear(64, 5)
+            self.embed, self.inner = nn.Embedding(50, 512), nn.Linear(512, 512)
+            self.head = nn.Linear(512, 5)
 
         def forward(self, ids):
             return self.head(self.inner(self.embed(ids)).mean(1))
 
     def build():
-        return Classifier().eval(), (torch.randint(50, (2, 6)),)
+        return Classifier().eval(), (torch.randint(50, (4, 64)),)
 """
 
 
