@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from crosspath.base.errors import CrosspathError, suggest
 
+# It marks a folder that `watch --capture` wrote.
+CAPTURE_FILE = "capture.json"
 HF_SIZES = {"batch": 1, "seq": 64, "layers": None}
 
 
@@ -15,7 +17,7 @@ class Recipe:
     """How to make a model, as far as that is known without running anything."""
 
     name: str
-    kind: Literal["block", "file", "module", "hf", "pt2", "live"]
+    kind: Literal["block", "file", "module", "hf", "pt2", "live", "captured"]
     source: str
     function: str = "build"
     params: dict[str, Any] = field(default_factory=dict, hash=False)
