@@ -12,8 +12,10 @@ ONNX = ["onnx"] * bool(importlib.util.find_spec("onnxruntime_ep_webgpu"))
 
 def test_each_path_is_timed_back_to_back_and_aot_lists_its_launches(project):
     paths = ",".join(["eager", "inductor:aot", "xla", *ONNX])
-    rows = project.rows("run", "mlp", "--dtype", "float16", "--paths", paths)
-    assert all(row["status"] == "ok" and row["back_to_back_ms"] for row in rows.values()), rows
+    rows = project.rows("run", "mlp", "--paths", paths)
+    for path, row in rows.items():
+        assert (path, row["status"], row["reason"]) == (path, "ok", None)
+        assert row["back_to_back_ms"], (path, row["missing"])
     kernels = rows["inductor:aot"]["kernels"]
     assert len(kernels) == rows["inductor:aot"]["kernel_count"]
     assert all(kernel["time_ms"] for kernel in kernels)

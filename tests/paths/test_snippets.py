@@ -142,3 +142,13 @@ def test_weights_past_the_limit_of_a_protobuf_go_into_a_file_beside_it(
     compiled.ship(tmp_path, name_ports(workload, [outcome]))
     assert (tmp_path / "model.onnx.data").stat().st_size >= 2 * 32 * 32 * 4
     onnx.checker.check_model(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("path", ["onnx", "xla"])
+def test_calls_that_are_not_waited_for_give_the_same_result(prepared, path):
+    compiled, workload, _ = prepared(path, Net().eval())
+    bound = compiled.bind(workload.inputs)
+    waited = compiled.read(compiled.call(bound))
+    with compiled.pipelined():
+        last = [compiled.call(bound) for _ in range(3)][-1]
+    assert torch.equal(compiled.read(last)["output"], waited["output"])
