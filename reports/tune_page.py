@@ -68,7 +68,7 @@ def _against_default(row: TuneResult) -> str:
     if row.is_default:
         return "which is torch.compile as it comes"
     if ratio is None:
-        return "and default torch.compile gave no right answer to set it against"
+        return "with no time of default torch.compile to set it against"
     if stats.verdict(ratio) == "tie":
         return "a tie with default torch.compile"
     return f"{ratio.median:.2f}× the speed of default torch.compile"
