@@ -80,7 +80,7 @@ def functions_of_torch():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", ["dynamo", "inductor", "annotations", "absent gpu"])
+@pytest.mark.parametrize("name", ["dynamo", "inductor", "annotations", "aot", "absent gpu"])
 def test_each_patch_undoes_itself_and_fails_when_a_target_moves(name, monkeypatch):
     patch = patches()[name]
     before, owners = functions_of_torch()

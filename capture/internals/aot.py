@@ -1,5 +1,6 @@
 """AOTInductor, whose entry points and schedule are private."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
@@ -42,8 +43,10 @@ class Recording(Annotating):
         self.definitions: dict[str, str] = {}
 
     def __enter__(self) -> Self:
-        self.enter_context(wrapped(PythonWrapperCodegen, "define_kernel", self._on_definition))
-        return super().__enter__()
+        with contextlib.ExitStack() as own:  # undone if one of the other hooks has moved
+            own.enter_context(wrapped(PythonWrapperCodegen, "define_kernel", self._on_definition))
+            super().__enter__().enter_context(own.pop_all())
+        return self
 
     def _on_graph(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)

@@ -92,7 +92,7 @@ def test_ctrl_c_keeps_the_best_so_far_and_resume_tries_only_the_rest(stopped_the
     )
 
 
-def test_resume_refuses_a_run_with_another_goal(module_project, stopped_then_resumed):
+def test_resume_refuses_a_run_of_other_paths(module_project, stopped_then_resumed):
     flags = ["--paths", "eager", "--threads", 1, "--out", "run", "--resume"]
     done = module_project.cli("tune", "net.py", *flags)
     assert done.returncode == 2 and "it has another value of paths" in done.stderr

@@ -18,6 +18,9 @@ from crosspath.paths.contract import Target
 from crosspath.paths.onnx import shipping
 from crosspath.paths.ports import name_ports
 
+# A header that is used once is not worth precompiling.
+ONE_COMPILE = {"aot_inductor.precompile_headers": False}
+
 
 class Block(nn.Module):
     def __init__(self):
@@ -115,7 +118,7 @@ def test_the_lines_give_the_paths_own_result(prepared, path, tweaks, options):
 def test_aotinductors_lines_leave_the_axis_open_and_its_kernels_are_listed(prepared):
     module, other = Net().eval(), inputs(7)
     _, workload, _ = prepared("eager", module)
-    lines = exported.snippet(workload, exported.Signature(), [[1], []]) + aot.snippet({})
+    lines = exported.snippet(workload, exported.Signature(), [[1], []]) + aot.snippet(ONE_COMPILE)
     with aot.Recording() as recording:
         fast = run_lines(lines, module, workload.inputs)
     torch.testing.assert_close(*(f(*other.args, **other.kwargs) for f in (fast, module)))
