@@ -1,8 +1,10 @@
 """The candidates' jobs, and the passes that `tune` takes them through."""
 
+import contextlib
+import copy
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +26,7 @@ from crosspath.runtime.requests.shipping import Describe
 TuneJob = Job[TuneResult]
 # Added to a row's complexity: for losing precision, and with --to, for needing the model's code.
 _LOSSY, _NEEDS_CODE = 3, 100
+_RETIMINGS = 2
 
 
 class Field:
@@ -101,7 +104,28 @@ class Field:
             job.row.status, job.row.reason = again.status, f"in a second process: {again.reason}"
         send_calls(job, self.groundwork)
 
-    def time(self, jobs: Sequence[TuneJob], seconds_each: float) -> None:
+    def time(
+        self, jobs: Sequence[TuneJob], seconds_each: float, has_time: Callable[[], bool]
+    ) -> None:
+        """Again, if other work disturbed it and there is time."""
+        for _ in range(1 + _RETIMINGS):
+            self._time_once(jobs, seconds_each)
+            if not (any(job.row.disturbed for job in jobs if job.worker) and has_time()):
+                break
+
+    @contextlib.contextmanager
+    def keeping_quiet_times(self, jobs: Sequence[TuneJob]) -> Iterator[None]:
+        """A disturbed timing does not replace one that was not."""
+        quiet = [
+            (j.row, copy.copy(j.row)) for j in jobs if j.row.latency_ms and not j.row.disturbed
+        ]
+        yield
+        for row, earlier in (pair for pair in quiet if pair[0].disturbed):
+            _forget_disturbance(row)
+            for name in ("latency_ms", "back_to_back_ms", "samples_ms", "tokens_per_s", "timed_in"):
+                setattr(row, name, getattr(earlier, name))
+
+    def _time_once(self, jobs: Sequence[TuneJob], seconds_each: float) -> None:
         comparison = self.comparison(jobs)
         number = 1 + max(row.timed_in or 0 for row in self.rows.values())
         for row in (job.row for job in comparison.alive):

@@ -14,8 +14,8 @@ from crosspath.engine.shipping import ship
 from crosspath.runtime.protocol import Failure
 
 _TIMING_S = 1.0
-# A disturbed timing is repeated while this much of the budget is left, at most this often.
-_SPARE_S, _RETRIES = 20.0, 2
+# A disturbed timing is repeated while this much of the budget is left.
+_SPARE_S = 20.0
 _FROM_FOLDER = """\
 {hint}import sys
 sys.path.insert(0, {folder!r})
@@ -58,10 +58,7 @@ def _confirm(field: Field, judge: Judge, budget: Budget) -> list[TuneResult]:
         f"timing again in fresh processes: {', '.join(j.row.path for j in jobs)}"
     )
     side_by_side(jobs, field.restart, budget.at_once)
-    for _ in range(1 + _RETRIES):
-        field.time(jobs, _TIMING_S)
-        if budget.left_s < _SPARE_S or not any(job.row.disturbed for job in jobs):
-            break
+    field.time(jobs, _TIMING_S, lambda: budget.left_s > _SPARE_S)
     finalists = [job.row for job in jobs if job.worker]
     for row in finalists:
         row.confirmed = True

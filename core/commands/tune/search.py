@@ -17,6 +17,8 @@ from crosspath.runtime.protocol import Failure
 # A wave is at least this large, so that a core seldom waits for another's compile.
 _SMALLEST_WAVE, _LARGEST_WAVE = 3, 9
 _TIMING_S = 0.4
+# A disturbed wave is timed again only while the search has this much left.
+_SPARE_S = 30.0
 _OUT_OF_BUDGET = "the budget ended while it compiled"
 
 
@@ -89,7 +91,8 @@ class Search:
         for job, candidate in new.items():
             if job.row.status == "not_run":
                 field.remove(candidate)
-        field.time([*leaders, *new], _TIMING_S)
+        with field.keeping_quiet_times(leaders):
+            field.time([*leaders, *new], _TIMING_S, lambda: self._left_s() > _SPARE_S)
         self._waiting = 0
         field.try_leaders(lambda: self._judge.leaders(list(field.rows.values())))
         default = field.jobs[self._baselines[0]]
