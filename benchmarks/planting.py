@@ -11,9 +11,9 @@ from pathlib import Path
 def planted(module: str, *names: str) -> Iterator[None]:
     """`module` is a file in this folder, and serves each of `names`."""
     with tempfile.TemporaryDirectory() as folder:
-        metadata = Path(folder, "benchmark-1.dist-info")
+        metadata = Path(folder, f"{module}-1.dist-info")
         metadata.mkdir()
-        (metadata / "METADATA").write_text("Name: benchmark\nVersion: 1\n")
+        (metadata / "METADATA").write_text(f"Name: {module}\nVersion: 1\n")
         entries = "".join(f"{name} = {module}\n" for name in names)
         (metadata / "entry_points.txt").write_text(f"[crosspath.paths]\n{entries}")
         sys.path += [folder, str(Path(__file__).parent)]
