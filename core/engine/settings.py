@@ -86,7 +86,7 @@ _INPUTS = "Take the inputs from a .safetensors or .npz file."
 _COMPILE_OPTIONS = "For torch.compile: mode, dynamic, fullgraph, or a Dynamo or Inductor setting."
 _PATHS = (
     "From eager, inductor, inductor:cudagraphs, inductor:freezing, inductor:max-autotune, "
-    "inductor:gemv, inductor:triton-only, onnx, onnx:PROVIDER, xla and torch:BACKEND."
+    "inductor:gemv, inductor:triton-only, inductor:aot, onnx, onnx:PROVIDER, xla and torch:BACKEND."
 )
 
 

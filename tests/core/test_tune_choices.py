@@ -1,6 +1,8 @@
 """Which candidate is tried next, and which wins. Both read rows alone."""
 
 import random
+import threading
+import time
 
 import pytest
 
@@ -8,6 +10,7 @@ from crosspath.base import stats
 from crosspath.base.cases import Case, Recipe
 from crosspath.base.records import GraphBreak, Interval, Trial
 from crosspath.base.tuning import TuneResult
+from crosspath.commands.tune.budget import Budget, stopped_when
 from crosspath.commands.tune.candidates import Candidate, Planner
 from crosspath.commands.tune.changes import Situation
 from crosspath.commands.tune.choosing import Judge
@@ -89,3 +92,19 @@ def test_a_break_brings_its_setting_and_a_failure_brings_the_submodules():
     found = GraphBreak("tensor-to-python", "m.py", 1, "f", "", "", 1, "resumed", "", "", "f")
     assert "fewer-breaks" in proposed(row("default", 1.0, breaks=[found]), "cpu")
     assert proposed(row("default", 1.0, status="failed"), "cpu") == ["submodules"]
+
+
+def test_the_search_leaves_time_to_confirm_and_to_export():
+    rows = [row("default", 1.0, cost_s=45), row("eager", 2.0, cost_s=5, compiler="eager")]
+    plain, exporting = (Budget(time.monotonic(), 300, 2, exports) for exports in (False, True))
+    assert 200 < exporting.for_search(rows, 3, 1) < plain.for_search(rows, 3, 1) - 5 < 270
+    assert plain.for_search(rows, 3, 40) < 0
+
+
+def test_work_is_stopped_once_it_is_due():
+    ended = threading.Event()
+    with stopped_when(lambda: True, ended.set) as stopped:
+        assert ended.wait(10)
+    with stopped_when(lambda: False, ended.clear) as left_alone:
+        pass
+    assert stopped.is_set() and ended.is_set() and not left_alone.is_set()

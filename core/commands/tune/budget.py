@@ -1,10 +1,9 @@
 """How long the search may go on, so that confirming and exporting still fit."""
 
 import contextlib
-import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from crosspath.base.tuning import TuneResult
@@ -12,10 +11,10 @@ from crosspath.base.tuning import TuneResult
 # Until the default has compiled, nothing is known of this model's costs.
 _UNKNOWN_RESERVE = 0.3
 # The share of a compile that warm caches do not save.
-_WARM = 0.35
-_FINALISTS = 3
-# The least that timing a row, and checking an export, are taken to need.
-_TIMING_S, _CHECK_S = 1.2, 5.0
+_WARM = 0.25
+_FINALISTS = 4
+# The least that timing a row is taken to need.
+_TIMING_S = 1.2
 _POLL_S = 0.25
 
 
@@ -30,17 +29,18 @@ class Budget:
     def left_s(self) -> float:
         return self.started + self.seconds - time.monotonic()
 
-    def for_search(
-        self, default: TuneResult, eager: TuneResult, waiting: int, timing_s: float
-    ) -> float:
+    def for_search(self, rows: Sequence[TuneResult], waiting: int, timing_s: float) -> float:
         """`waiting` rows have yet to be timed, which last took `timing_s` a row."""
-        if default.cost_s is None or eager.cost_s is None:
+        default_s = next((row.cost_s for row in rows if row.is_default), None)
+        eager_s = next((row.cost_s for row in rows if row.is_eager), None)
+        if default_s is None or eager_s is None:
             return self.left_s - _UNKNOWN_RESERVE * self.seconds
-        load_s = min(eager.cost_s, default.cost_s)
-        warm_s = load_s + _WARM * (default.cost_s - load_s)
-        restarts_s = warm_s * math.ceil(_FINALISTS / self.at_once)
-        timing_s = max(timing_s, _TIMING_S) * (waiting + 2 * _FINALISTS)
-        return self.left_s - restarts_s - timing_s - (warm_s + _CHECK_S if self.exports else 0)
+        load_s = min(eager_s, default_s)
+        warm_s = load_s + _WARM * (default_s - load_s)
+        # The two leaders and the default start again, and so does eager, which only loads.
+        restarts_s = max(warm_s, (3 * warm_s + load_s) / self.at_once)
+        timing_s = max(timing_s, _TIMING_S) * (waiting + _FINALISTS)
+        return self.left_s - restarts_s - timing_s - warm_s * self.exports
 
 
 @contextlib.contextmanager

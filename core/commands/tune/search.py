@@ -54,8 +54,9 @@ class Search:
         return len(self._planner.proposals(field.rows))
 
     def _left_s(self) -> float:
-        default, eager = (self._field.jobs[candidate].row for candidate in self._baselines)
-        return self._budget.for_search(default, eager, self._waiting, self._field.timing_s)
+        return self._budget.for_search(
+            self._session.run.results, self._waiting, self._field.timing_s
+        )
 
     def _next_wave(self) -> list[Candidate]:
         self._waiting = self._size
