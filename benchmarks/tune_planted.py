@@ -18,9 +18,12 @@ def main() -> None:
         for _ in range(flags.runs):
             run = tune(flags.model, paths="fast-and-wrong,twin", threads=1, progress=False)
             rows = {row.path: row for row in run.results}
-            chosen.update(path for path, row in rows.items() if row.chosen)
-            ratio = rows["twin"].speedup_over_default
-            print(f"fast-and-wrong is {rows['fast-and-wrong'].status}; twin at {ratio.median:.2f}×")
+            winner = next(path for path, row in rows.items() if row.chosen)
+            chosen[winner] += 1
+            status, ratio = rows["fast-and-wrong"].status, rows["twin"].speedup_over_default
+            print(
+                f"{winner}; fast-and-wrong is {status}, twin is at {ratio.median:.2f}×", flush=True
+            )
     print(f"chosen: {dict(chosen)}")
 
 
