@@ -42,14 +42,14 @@ TOKENS = """
     class Classifier(nn.Module):
         def __init__(self):
             super().__init__()
-            self.embed, self.inner = nn.Embedding(50, 64), nn.Linear(64, 64)
-            self.head = nn.Linear(64, 5)
+            self.embed, self.inner = nn.Embedding(50, 512), nn.Linear(512, 512)
+            self.head = nn.Linear(512, 5)
 
         def forward(self, ids):
             return self.head(self.inner(self.embed(ids)).mean(1))
 
     def build():
-        return Classifier().eval(), (torch.randint(50, (2, 6)),)
+        return Classifier().eval(), (torch.randint(50, (4, 64)),)
 """
 
 
@@ -92,7 +92,7 @@ def test_ctrl_c_keeps_the_best_so_far_and_resume_tries_only_the_rest(stopped_the
     )
 
 
-def test_resume_refuses_a_run_with_another_goal(module_project, stopped_then_resumed):
+def test_resume_refuses_a_run_of_other_paths(module_project, stopped_then_resumed):
     flags = ["--paths", "eager", "--threads", 1, "--out", "run", "--resume"]
     done = module_project.cli("tune", "net.py", *flags)
     assert done.returncode == 2 and "it has another value of paths" in done.stderr

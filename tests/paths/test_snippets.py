@@ -18,6 +18,9 @@ from crosspath.paths.contract import Target
 from crosspath.paths.onnx import shipping
 from crosspath.paths.ports import name_ports
 
+# A header that is used once is not worth precompiling.
+ONE_COMPILE = {"aot_inductor.precompile_headers": False}
+
 
 class Block(nn.Module):
     def __init__(self):
@@ -115,7 +118,7 @@ def test_the_lines_give_the_paths_own_result(prepared, path, tweaks, options):
 def test_aotinductors_lines_leave_the_axis_open_and_its_kernels_are_listed(prepared):
     module, other = Net().eval(), inputs(7)
     _, workload, _ = prepared("eager", module)
-    lines = exported.snippet(workload, exported.Signature(), [[1], []]) + aot.snippet({})
+    lines = exported.snippet(workload, exported.Signature(), [[1], []]) + aot.snippet(ONE_COMPILE)
     with aot.Recording() as recording:
         fast = run_lines(lines, module, workload.inputs)
     torch.testing.assert_close(*(f(*other.args, **other.kwargs) for f in (fast, module)))
@@ -142,3 +145,13 @@ def test_weights_past_the_limit_of_a_protobuf_go_into_a_file_beside_it(
     compiled.ship(tmp_path, name_ports(workload, [outcome]))
     assert (tmp_path / "model.onnx.data").stat().st_size >= 2 * 32 * 32 * 4
     onnx.checker.check_model(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("path", ["onnx", "xla"])
+def test_calls_that_are_not_waited_for_give_the_same_result(prepared, path):
+    compiled, workload, _ = prepared(path, Net().eval())
+    bound = compiled.bind(workload.inputs)
+    waited = compiled.read(compiled.call(bound))
+    with compiled.pipelined():
+        last = [compiled.call(bound) for _ in range(3)][-1]
+    assert torch.equal(compiled.read(last)["output"], waited["output"])

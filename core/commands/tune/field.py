@@ -1,8 +1,11 @@
 """The candidates' jobs, and the passes that `tune` takes them through."""
 
+import contextlib
+import copy
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +16,7 @@ from crosspath.base.tuning import TuneResult
 from crosspath.commands.tune.candidates import Candidate
 from crosspath.engine import passes
 from crosspath.engine.comparison import Comparison
-from crosspath.engine.groundwork import Groundwork, send_calls, verify_on_all_calls
+from crosspath.engine.groundwork import Groundwork, send_calls, try_inputs, verify_on_all_calls
 from crosspath.engine.jobs import Job, fill, make_jobs, note
 from crosspath.engine.session import Session
 from crosspath.reports import notices
@@ -23,6 +26,7 @@ from crosspath.runtime.requests.shipping import Describe
 TuneJob = Job[TuneResult]
 # Added to a row's complexity: for losing precision, and with --to, for needing the model's code.
 _LOSSY, _NEEDS_CODE = 3, 100
+_RETIMINGS = 2
 
 
 class Field:
@@ -40,6 +44,11 @@ class Field:
         # All share their compilers' caches, or the budget would go to building headers.
         self._caches = session.pool.new_folder()
         self._shelves: dict[Candidate, Path] = {}
+        self._tried: set[TuneJob] = set()
+        # What the latest timing took for each row.
+        self.timing_s = 0.0
+        # The trials' references are made while the first wave compiles.
+        self._preparing = ThreadPoolExecutor(1).submit(lambda: groundwork.trials)
 
     @property
     def rows(self) -> dict[Candidate, TuneResult]:
@@ -95,14 +104,48 @@ class Field:
             job.row.status, job.row.reason = again.status, f"in a second process: {again.reason}"
         send_calls(job, self.groundwork)
 
-    def time(self, jobs: Sequence[TuneJob], seconds_each: float) -> None:
+    def time(
+        self, jobs: Sequence[TuneJob], seconds_each: float, has_time: Callable[[], bool]
+    ) -> None:
+        """Again, if other work disturbed it and there is time."""
+        for _ in range(1 + _RETIMINGS):
+            self._time_once(jobs, seconds_each)
+            if not (any(job.row.disturbed for job in jobs if job.worker) and has_time()):
+                break
+
+    @contextlib.contextmanager
+    def keeping_quiet_times(self, jobs: Sequence[TuneJob]) -> Iterator[None]:
+        """A disturbed timing does not replace one that was not."""
+        quiet = [
+            (j.row, copy.copy(j.row)) for j in jobs if j.row.latency_ms and not j.row.disturbed
+        ]
+        yield
+        for row, earlier in (pair for pair in quiet if pair[0].disturbed):
+            _forget_disturbance(row)
+            for name in ("latency_ms", "back_to_back_ms", "samples_ms", "tokens_per_s", "timed_in"):
+                setattr(row, name, getattr(earlier, name))
+
+    def _time_once(self, jobs: Sequence[TuneJob], seconds_each: float) -> None:
         comparison = self.comparison(jobs)
         number = 1 + max(row.timed_in or 0 for row in self.rows.values())
         for row in (job.row for job in comparison.alive):
             row.timed_in, row.missing["latency_ms"] = number, "the run was stopped"
             _forget_disturbance(row)
-        if comparison.alive:
+        self._preparing.result()
+        if count := len(comparison.alive):
+            started = time.monotonic()
             passes.time(comparison, seconds_each)
+            self.timing_s = (time.monotonic() - started) / count
+
+    def try_leaders(self, leaders: Callable[[], Sequence[TuneResult]]) -> None:
+        """Only a row that may win is worth the trials. If it fails one, the next moves up."""
+        while jobs := [
+            job
+            for job in map(self.job_of, leaders())
+            if job.worker and job not in self._tried and not job.row.trials
+        ]:
+            self._tried.update(jobs)
+            try_inputs(jobs, self.groundwork)
 
     def profile(self, job: TuneJob) -> None:
         """Finds where its time goes. Looking changes the program, so its worker is closed."""

@@ -10,7 +10,6 @@ from crosspath.commands.tune.candidates import Candidate, Planner
 from crosspath.commands.tune.choosing import Judge, is_eligible
 from crosspath.commands.tune.field import Field, TuneJob
 from crosspath.engine import fitting
-from crosspath.engine.groundwork import try_inputs
 from crosspath.engine.jobs import fill, side_by_side
 from crosspath.reports.tune_page import standing
 from crosspath.runtime.protocol import Failure
@@ -18,6 +17,8 @@ from crosspath.runtime.protocol import Failure
 # A wave is at least this large, so that a core seldom waits for another's compile.
 _SMALLEST_WAVE, _LARGEST_WAVE = 3, 9
 _TIMING_S = 0.4
+# A disturbed wave is timed again only while the search has this much left.
+_SPARE_S = 30.0
 _OUT_OF_BUDGET = "the budget ended while it compiled"
 
 
@@ -53,8 +54,9 @@ class Search:
         return len(self._planner.proposals(field.rows))
 
     def _left_s(self) -> float:
-        default, eager = (self._field.jobs[candidate].row for candidate in self._baselines)
-        return self._budget.for_search(default, eager, self._waiting)
+        return self._budget.for_search(
+            self._session.run.results, self._waiting, self._field.timing_s
+        )
 
     def _next_wave(self) -> list[Candidate]:
         self._waiting = self._size
@@ -90,10 +92,13 @@ class Search:
         for job, candidate in new.items():
             if job.row.status == "not_run":
                 field.remove(candidate)
-        field.time([*leaders, *new], _TIMING_S)
-        try_inputs(list(new), field.groundwork)
+        with field.keeping_quiet_times(leaders):
+            field.time([*leaders, *new], _TIMING_S, lambda: self._left_s() > _SPARE_S)
+        self._waiting = 0
+        field.try_leaders(lambda: self._judge.leaders(list(field.rows.values())))
         default = field.jobs[self._baselines[0]]
-        if default in new and default.worker:
+        # The profile is only there to steer the waves to come.
+        if default in new and default.worker and self._next_wave():
             field.profile(default)
 
     def _start(self, job: TuneJob, new: dict[TuneJob, Candidate]) -> None:
