@@ -9,10 +9,10 @@ from traceback import FrameSummary
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from crosspath.base.break_records import CHEAPEST_FIRST, Cause, GraphBreak, Recompile, Uncompiled
 from crosspath.base.errors import first_line
 from crosspath.base.frames import is_model_code, library_of, owner_of, short_path
 from crosspath.base.notices import Notice, notice
-from crosspath.base.records import CHEAPEST_FIRST, Cause, GraphBreak, Recompile, Uncompiled
 from crosspath.capture import break_kinds
 from crosspath.capture.internals.dynamo_hooks import Attempt, DynamoHooks, Stop, registry
 from crosspath.capture.recompile_causes import explain, plain_guard

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
+from crosspath.base.break_records import GraphBreak
 from crosspath.base.cases import Tweaks
 from crosspath.base.errors import NotMeasured, Unsupported
 from crosspath.base.kernel_records import Kernel, KernelCount, KernelListing
 from crosspath.base.notices import Notice, notice
-from crosspath.base.records import GraphBreak, StageListener
+from crosspath.base.records import StageListener
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
 from crosspath.paths.ports import Package, Ports
 

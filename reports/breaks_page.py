@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from crosspath.base.records import BreaksResult, GraphBreak, Recompile, Run, SettingTrial
+from crosspath.base.break_records import GraphBreak, Recompile, SettingTrial
+from crosspath.base.records import BreaksResult, Run
 from crosspath.base.text import listing, plural
 from crosspath.reports import figures
 from crosspath.reports.document import Block, Heading, Paragraph, Table

@@ -21,8 +21,8 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.utils import counters
 
+from crosspath.base.break_records import BreakCost
 from crosspath.base.errors import first_line
-from crosspath.base.records import BreakCost
 from crosspath.capture.internals.patching import wrapped
 
 _LIMIT = "Dynamo recompile limit exceeded"

@@ -5,8 +5,9 @@ Each pass returns a small `Record`, and a row has the fields of the records that
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal
 
+from crosspath.base.break_records import GraphBreak, Recompile, SettingTrial, Uncompiled
 from crosspath.base.kernel_records import KernelListing, Limit, Roofline
 from crosspath.base.notices import Notice
 
@@ -26,8 +27,6 @@ Status = Literal[
 Stage = Literal["build", "export", "lowering", "compile", "run"]
 StageListener = Callable[[Stage], None]
 Versus = Literal["faster", "slower", "tie"]
-BreakCost = Literal["resumed", "rest_skipped", "nothing_compiled"]
-CHEAPEST_FIRST: tuple[BreakCost, ...] = get_args(BreakCost)
 
 # A row with one of these ran to the end, and so has figures.
 RAN: tuple[Status, ...] = ("ok", "wrong", "imprecise", "unverified")
@@ -67,82 +66,6 @@ class Trial:
     reason: str | None = None
     error: float | None = None
     like_rounding: bool = False
-
-
-@dataclass(frozen=True)
-class Cause:
-    """A further reason for which a line breaks."""
-
-    kind: str
-    message: str
-    fix: str
-    origin: str
-    setting: str | None = None
-
-
-@dataclass(frozen=True)
-class GraphBreak:
-    kind: str
-    file: str
-    line: int
-    function: str
-    source: str
-    # The statement around the line, in a form that reformatting does not change.
-    statement: str
-    statement_line: int
-    cost: BreakCost
-    message: str
-    fix: str
-    # The function that the cost falls on. A break in a helper can cost its caller.
-    costs_function: str
-    hits: int | None = None
-    # FILE:LINE where Dynamo stopped, which torch's log names, and the break's ID in its registry.
-    origin: str = ""
-    torch_id: str | None = None
-    # The installed package whose code breaks, and the user's own line that leads there.
-    library: str | None = None
-    called_from: str | None = None
-    # A Python statement that may remove the break with no other edit.
-    setting: str | None = None
-    also: tuple[Cause, ...] = ()
-    # What one call leaves outside graphs because of it. None where that was not measured.
-    ops_outside_graphs: int | None = None
-    time_ms: float | None = None
-    host_waits: int | None = None
-
-
-@dataclass(frozen=True)
-class Recompile:
-    """A function whose guards all failed. The place is the function's, as in torch's log."""
-
-    file: str
-    line: int
-    function: str
-    # Torch's name for this compile, such as "7/1".
-    compile_id: str
-    guard: str
-    kind: str
-    cause: str
-    fix: str
-    stall_s: float
-    # It was not compiled again, and such calls run in eager from now on.
-    hit_limit: bool = False
-    called_from: str | None = None
-
-
-@dataclass(frozen=True)
-class SettingTrial:
-    """What was left when the model was traced again under these statements."""
-
-    settings: list[str]
-    # As FILE:LINE.
-    removed: list[str]
-    breaks_left: list[str] | None
-    graphs: int | None = None
-    uncompiled_share: float | None = None
-    failure: str | None = None
-    # In place of a setting: these were compiled, and not the whole model.
-    submodules: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -328,16 +251,6 @@ class ReduceResult(Reduced, RunResult):
     reduce_s: float | None = None
     # In the run's folder.
     script_file: str | None = None
-
-
-@dataclass(frozen=True)
-class Uncompiled:
-    """A function in which ops ran outside any graph."""
-
-    file: str
-    function: str
-    # The first line of each statement that ran such ops.
-    lines: list[int]
 
 
 @dataclass(kw_only=True)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from statistics import median, median_low
 from typing import NamedTuple
 
-from crosspath.base.records import CHEAPEST_FIRST, CheckResult, GraphBreak, Recompile
+from crosspath.base.break_records import CHEAPEST_FIRST, GraphBreak, Recompile
+from crosspath.base.records import CheckResult
 
 # Below this, the order of two times is noise.
 _SHORTEST_RANKED_MS = 0.05

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
+from crosspath.base.break_records import SettingTrial
 from crosspath.base.cases import PathInfo, Recipe
-from crosspath.base.records import BreaksResult, Run, SettingTrial
+from crosspath.base.records import BreaksResult, Run
 from crosspath.commands.registry import FOR_COMPARING, Models, command
 from crosspath.engine.building import each_on_its_own, raise_if_nothing_built, refuse_unused_params
 from crosspath.engine.flags import Flag

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import msgspec
 
+from crosspath.base.break_records import BreakCost, GraphBreak
 from crosspath.base.errors import CrosspathError
 from crosspath.base.files import read_json, refuse_newer_format, write_atomically
-from crosspath.base.records import BreakCost, CheckResult, GraphBreak
+from crosspath.base.records import CheckResult
 
 BASELINE_FORMAT = 1
 MOST_MEGABYTES = 16

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import torch
 
-from crosspath.base.records import GraphBreak
+from crosspath.base.break_records import GraphBreak
 from crosspath.base.watch_records import Compile, Cost, Event, Skipped, with_cost
 from crosspath.capture.internals.dynamo_hooks import Attempt, cache_counts
 from crosspath.capture.tracing import Place, Tracing

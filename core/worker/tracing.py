@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from crosspath.base.break_records import SettingTrial
 from crosspath.base.errors import reason_for
 from crosspath.base.notices import notice
-from crosspath.base.records import Gated, SettingTrial, StageListener, Traced
+from crosspath.base.records import Gated, StageListener, Traced
 from crosspath.base.watch_records import costliest_first, with_cost
 from crosspath.capture.internals.compile_options import CompileOptions, dynamo_set_by
 from crosspath.capture.tracing import Tracing

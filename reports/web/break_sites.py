@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from crosspath.base.break_records import GraphBreak, SettingTrial
 from crosspath.base.kernel_records import SourceLine
-from crosspath.base.records import GraphBreak, SettingTrial
 from crosspath.reports import breaks_page
 
 _NEARBY = 4

@@ -7,8 +7,9 @@ import time
 import pytest
 
 from crosspath.base import stats
+from crosspath.base.break_records import GraphBreak
 from crosspath.base.cases import Case, Recipe
-from crosspath.base.records import GraphBreak, Interval, Trial
+from crosspath.base.records import Interval, Trial
 from crosspath.base.tuning import TuneResult
 from crosspath.commands.tune.budget import Budget, stopped_when
 from crosspath.commands.tune.candidates import Candidate, Planner

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from crosspath.base.records import CHEAPEST_FIRST, Change, CheckResult
+from crosspath.base.break_records import CHEAPEST_FIRST
+from crosspath.base.records import Change, CheckResult
 from crosspath.base.text import plural
 from crosspath.reports.figures import COSTS, problem
 from crosspath.storage.baseline import Entry, breaks_by_statement, entry_for

@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from typing import Any
 
+from crosspath.base.break_records import CHEAPEST_FIRST, GraphBreak
 from crosspath.base.records import (
-    CHEAPEST_FIRST,
     Difference,
     DiffResult,
-    GraphBreak,
     PortabilityResult,
     Result,
     RunResult,

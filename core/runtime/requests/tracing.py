@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from crosspath.base.records import Gated, SettingTrial, Traced
+from crosspath.base.break_records import SettingTrial
+from crosspath.base.records import Gated, Traced
 from crosspath.runtime.protocol import Open, Request
 
 
