@@ -1,6 +1,7 @@
 """Every option of every function takes effect, or is refused."""
 
 import sys
+import threading
 from functools import partial
 
 import numpy
@@ -9,6 +10,7 @@ import torch
 
 import crosspath
 from crosspath.commands.check.assertions import Assertions
+from crosspath.engine.jobs import Job
 from crosspath.engine.settings import OPTIONS, Settings
 from crosspath.runtime.pool import WorkerPool
 
@@ -41,6 +43,7 @@ FOR_THE_PARENT = {
     "shard": "1/1",
 }
 NAMED = ["run", "breaks", "check", "shapes", "kernels", "fusion", "portability", "survey"]
+NAMED += ["reduce", "generate"]
 ASSERTIONS = ["assert_no_breaks", "assert_no_recompiles", "assert_matches_baseline"]
 
 
@@ -73,9 +76,18 @@ def test_an_option_for_workers_reaches_one_or_is_refused(project, monkeypatch, n
 
         def spawn(pool, request, folder=None):
             sent.add(repr(request.case).replace(request.case.recipe.source, ""))
-            if not type(request).__name__.endswith(("Case", "Group")):
+            if not type(request).__name__.endswith(("Case", "Group", "Builder")):
                 raise Spawned
 
+        def ask(*_):
+            # The paths' workers are started on a thread, while the model is being built.
+            for thread in set(threading.enumerate()) - before:
+                if threading.current_thread() in before and "Executor" in thread.name:
+                    thread.join(5)
+            raise Spawned
+
+        before = set(threading.enumerate())
+        monkeypatch.setattr(Job, "ask", ask)
         monkeypatch.setattr(WorkerPool, "spawn", spawn)
         with pytest.raises(Spawned):
             function_for(name, project.root)(**{"jobs": 99} | options)
