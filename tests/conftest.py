@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -81,6 +82,8 @@ class Project:
     def popen(self, *arguments, env=None, **options):
         command = [sys.executable, "-m", "crosspath", *map(str, arguments)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        # A suite that runs in the background would pass on that it ignores Ctrl-C.
+        pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
         return subprocess.Popen(
             command, cwd=self.root, env=os.environ | (env or {}), **pipes | options
         )

@@ -57,7 +57,6 @@ def start_stalling(project, *arguments):
     project.write("net.py", STALLING)
     parent = project.popen(
         *("run", "net.py", *ON_TWO, "--format", "json", *arguments),
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     marker = project.root / "stalled"
     wait_for(lambda: marker.exists() or parent.poll() is not None)

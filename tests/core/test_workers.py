@@ -61,7 +61,6 @@ def test_ending_the_parent_leaves_no_process_or_folder_and_keeps_finished_rows(p
     parent = project.popen(
         *("run", "net.py", "--paths", "eager,hang", "--jobs", "2", "--out", "o"),
         env=env,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     family = psutil.Process(parent.pid)
     wait_for(lambda: (project.root / "o/run.json").exists())
@@ -100,10 +99,9 @@ def test_ctrl_c_keeps_the_finished_rows_of_portability_and_prints_those_of_break
     env = project.plant_paths(
         hang=ENDING.format(ending="open('waiting', 'w').close(); time.sleep(999)")
     )
-    as_in_a_shell = {"env": env, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
 
     def interrupted(*arguments, until=lambda: True):
-        parent = project.popen(*arguments, "--device", "cpu", **as_in_a_shell)
+        parent = project.popen(*arguments, "--device", "cpu", env=env)
         wait_for(lambda: (project.root / "waiting").exists() and until())
         parent.send_signal(signal.SIGINT)
         stdout, _ = parent.communicate()
