@@ -60,7 +60,8 @@ def with_a_chat_model(project):
 
     folder, words = "HuggingFaceTB/SmolLM2-135M-Instruct", {f"w{n}": n for n in range(8)}
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
-    hf.LlamaForCausalLM(hf.LlamaConfig(8, intermediate_size=16, **sizes)).save_pretrained(folder)
+    config = hf.LlamaConfig(vocab_size=8, intermediate_size=16, **sizes)
+    hf.LlamaForCausalLM(config).save_pretrained(folder)
     hf.PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer(models.WordLevel(words, "w0")),
         chat_template="{{ messages[0].content }}",

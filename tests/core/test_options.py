@@ -126,7 +126,7 @@ def test_an_option_for_the_parent_is_read_or_refused(project, monkeypatch, name)
 
     monkeypatch.setattr(Settings, "__getattribute__", spy)
     on_cpu = {} if name == "target" else {"device": "cpu"}
-    paths = {"paths": "eager"} if name in ("run", "shapes") else {}
+    paths = {"run": {"paths": "torch:eager"}, "shapes": {"paths": "eager"}}.get(name, {})
     function_for(name, project.root, "net.py")(**paths, **on_cpu)
     assert taken and set(taken) <= read
 
