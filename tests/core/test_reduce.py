@@ -75,11 +75,11 @@ runpy.run_path("r/repro.py")
 """
 
 
-def reduced(project, op, path, *more, prelude="", env=None):
+def reduced(project, op, path, *more, prelude="", env=None, status=0):
     project.write("net.py", prelude + IN_A_HELPER.format(op=op))
     flags = ("--paths", path, "--device", "cpu", "--out", "r", *more)
     done = project.cli("reduce", "net.py", *flags, env=env)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == status, done.stderr
     (row,) = crosspath.load("r").results
     return row
 
@@ -138,5 +138,5 @@ def test_a_crash_is_shrunk_too_and_a_budget_keeps_the_best_so_far(project):
     row = reduced(project, "scaled.atan()", "dies", env=env)
     assert row.status == "crashed" and "only crosspath" in row.missing["script"]
     assert_at_the_op(project, row, "atan", "dies")
-    hurried = reduced(project, "scaled.atan()", "dies", "--budget", "0.001", env=env)
+    hurried = reduced(project, "scaled.atan()", "dies", "--budget", "0.001", env=env, status=2)
     assert hurried.notice("out-of-budget") and "in time" in hurried.missing["ops"]

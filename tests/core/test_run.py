@@ -183,7 +183,7 @@ def test_inductor_never_passes_eager_off_as_compiled(project):
             return x
         """,
     )
-    forward = "def forward(self, x):\n    self.count += 1\n    return x * self.count"
+    forward = "def forward(self, x):\n    self.count += 1\n    return x + self.count"
     project.model("counting.py", forward)
     options = {"recompile_limit": 2}
     run = crosspath.run(["skipped.py", "counting.py"], paths="inductor", compile_options=options)

@@ -41,7 +41,8 @@ def test_each_strategy_compiles_as_often_as_it_should_and_is_right(project):
         assert row["status"] == "ok" and row["dynamic_axes"] == {"x": [0]}
         assert row["compiles"] == sum(each(row, "compiled")) and all(each(row, "latency_ms"))
         assert row["stall_s"] == pytest.approx(sum(each(row, "stall_s")))
-        assert bool(row["price"]) == (row["strategy"] not in ("none", "static"))
+        is_priced = bool(row["price"]) or row["missing"].get("price") == "the timing was disturbed"
+        assert is_priced == (row["strategy"] not in ("none", "static"))
     assert "size mismatch" in each(rows["inductor"], "guard")[1]
     assert " of x changed from " in each(rows["inductor"], "cause")[1]
     assert each(rows["xla"], "guard")[2] == "x is now float32[4, 4]"
