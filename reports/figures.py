@@ -114,6 +114,11 @@ def problem(row: Result) -> str:
     return f"{row.status.replace('_', ' ')}{stage}: {row.reason}"
 
 
+def any_compile_overlapped(rows: Iterable[RunResult]) -> bool:
+    """Whether a table of these rows needs the `OVERLAPPED` footnote."""
+    return any(row.compile_s and row.compile_overlapped for row in rows)
+
+
 def footer(run: Run, packages: Sequence[str]) -> list[Block]:
     hardware, versions = run.environment.get("hardware", {}), run.environment.get("versions", {})
     threads = run.environment.get("settings", {}).get("threads", "?")

@@ -45,7 +45,7 @@ def page(run: Run) -> list[Block]:
         blocks += [Paragraph(advice.get(title, "")), *_texts(rows)]
         blocks.append(figures.remarks(rows, {row.path: _remarks(row) for row in rows}))
     blocks += [*_plot(run.results), Paragraph(_LEGEND)]
-    if any(row.compile_s and row.compile_overlapped for row in run.results):
+    if figures.any_compile_overlapped(run.results):
         blocks.append(Paragraph(figures.OVERLAPPED))
     return blocks + figures.footer(run, ("torch", "transformers", "onnxruntime", "jax"))
 

@@ -35,7 +35,7 @@ def page(run: Run) -> list[Block]:
     advice = {each.workload: each.text for each in run.verdicts}
     for title, rows in figures.by_workload(run.results).items():
         blocks += [Heading(title), *tables(rows), Paragraph(advice.get(title, "")), remarks(rows)]
-    if any(row.compile_s and row.compile_overlapped for row in run.results):
+    if figures.any_compile_overlapped(run.results):
         blocks.append(Paragraph(figures.OVERLAPPED))
     return blocks + figures.footer(run, ("torch", "onnxruntime", "jax"))
 

@@ -32,7 +32,7 @@ def page(run: Run) -> list[Block]:
             *_plots(rows, about),
         ]
         blocks.append(figures.remarks(rows, {row.path: _remarks(row) for row in rows}))
-    if any(row.compile_s and row.compile_overlapped for row in run.results):
+    if figures.any_compile_overlapped(run.results):
         blocks.append(Paragraph(_COMPILES))
     return blocks + figures.footer(run, ("torch", "onnxruntime", "jax"))
 

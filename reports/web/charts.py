@@ -107,7 +107,7 @@ def compile_time(rows: Sequence[RunResult], series: Sequence[str]) -> Bars:
             text = f"{figures.seconds(seconds)}{star}, {_break_even(row)}"
         bars.append(Bar(row.path, series.index(row.path), text, extent, row.status != "ok"))
     caption = "Compile time. Break-even is an estimate: that over what each call saves."
-    overlapped = any(row.compile_s and row.compile_overlapped for row in rows)
+    overlapped = figures.any_compile_overlapped(rows)
     return Bars(f"{caption} {figures.OVERLAPPED}" if overlapped else caption, bars)
 
 
