@@ -57,6 +57,8 @@ NOTES: dict[str, Wording] = {
     "path-note": "{text}",
     # The model.
     "random-weights": "the weights are random, made from the config",
+    "random-vision-weights": "the weights are random, with none left at zero, and batch norms "
+    "are fitted to random images",
     "missing-weights": "weights that the checkpoint lacks are random: {names}",
     "own-inputs": lambda file, given, kept: (
         f"inputs from {file}: {given}" + (f"; as built: {kept}" if kept else "")

@@ -10,6 +10,8 @@ from crosspath.base.errors import CrosspathError, suggest
 # It marks a folder that `watch --capture` wrote.
 CAPTURE_FILE = "capture.json"
 HF_SIZES = {"batch": 1, "seq": 64, "layers": None}
+VISION_LIBRARIES = ("timm", "torchvision")
+VISION_SIZES = {"batch": 1, "size": None}
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Recipe:
     """How to make a model, as far as that is known without running anything."""
 
     name: str
-    kind: Literal["block", "file", "module", "hf", "pt2", "live", "captured"]
+    kind: Literal["block", "file", "module", "hf", "timm", "torchvision", "pt2", "live", "captured"]
     source: str
     function: str = "build"
     params: dict[str, Any] = field(default_factory=dict, hash=False)
@@ -40,13 +42,18 @@ class Recipe:
     import_path: tuple[str, ...] = ()
     # Keys that it may lack: among several models, a `--set` key need only suit one.
     optional: frozenset[str] = frozenset()
-    # For `hf:` models: build from the config alone; let the repository's own Python run.
+    # For a library's model: fetch no weights; let an `hf:` repository's own Python run.
     random_weights: bool = False
     remote_code: bool = False
     # A file of tensors, named after the parameters of `forward`.
     inputs_file: str | None = None
     train: bool = False
     decoding: Decoding | None = None
+
+    @property
+    def is_from_library(self) -> bool:
+        """Its weights are downloaded, and its code is not the user's to edit."""
+        return self.kind in ("hf", *VISION_LIBRARIES)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ from crosspath.storage.runs import ROW_TYPES
 ModelName = str | os.PathLike[str]
 ModelNames = ModelName | Sequence[ModelName]
 FORMS = (
-    "A reference block, FILE.py[:FUNCTION], package.module:FUNCTION, hf:ID, FILE.pt2 or a capture."
+    "A reference block, FILE.py[:FUNCTION], package.module:FUNCTION, hf:ID, timm:NAME, "
+    "torchvision:NAME, FILE.pt2 or a capture."
 )
 Models = Annotated[ModelNames, Flag(FORMS, "MODEL", list[str], name="")]
 _SWEEP = "The sizes to call with. Keys with equally many values move together."

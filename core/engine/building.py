@@ -17,7 +17,7 @@ _SHORTEST_LIMIT_S = 60.0
 
 
 def building_limit(job: Job[Any]) -> float:
-    downloads = job.case.recipe.kind == "hf"
+    downloads = job.case.recipe.is_from_library
     return max(job.session.settings.timeout, 6 * START_LIMIT_S if downloads else _SHORTEST_LIMIT_S)
 
 

@@ -13,12 +13,13 @@ from crosspath.base.cases import CAPTURE_FILE, HF_SIZES, Decoding, Recipe, refus
 from crosspath.base.errors import CrosspathError, suggest
 from crosspath.base.files import read_json, refuse_newer_format
 from crosspath.engine.catalog import blocks
+from crosspath.base.cases import VISION_LIBRARIES, VISION_SIZES
 
 DECODE = "decode:"
 INPUT_SUFFIXES = (".safetensors", ".npz")
 FORMS = (
-    "A model is a reference block, FILE.py[:FUNCTION], package.module:FUNCTION, hf:ID, FILE.pt2 "
-    "or a folder from `watch --capture`."
+    "A model is a reference block, FILE.py[:FUNCTION], package.module:FUNCTION, hf:ID, "
+    "timm:NAME, torchvision:NAME, FILE.pt2 or a folder from `watch --capture`."
 )
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _DOTTED_NAME = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
@@ -74,22 +75,25 @@ def with_loading_options(
     remote_code: bool = False,
     inputs_file: str | os.PathLike[str] | None = None,
 ) -> list[Recipe]:
-    """Applies `--random-weights` and `--trust-remote-code` to `hf:` models, `--inputs` to all."""
-    for flag, given in (("--random-weights", random_weights), ("--trust-remote-code", remote_code)):
-        if given and not any(recipe.kind == "hf" for recipe in recipes):
-            raise CrosspathError(
-                f"{flag} is for hf: models, and none was named.", f"Leave {flag} out."
-            )
+    """Applies each option to the models that take it."""
+    if random_weights and not any(recipe.is_from_library for recipe in recipes):
+        raise _none_named("--random-weights", "hf:, timm: and torchvision:")
+    if remote_code and not any(recipe.kind == "hf" for recipe in recipes):
+        raise _none_named("--trust-remote-code", "hf:")
     file = None if inputs_file is None else _inputs_file(os.fspath(inputs_file))
     return [
         replace(
             recipe,
-            random_weights=random_weights and recipe.kind == "hf",
+            random_weights=random_weights and recipe.is_from_library,
             remote_code=remote_code and recipe.kind == "hf",
             inputs_file=file,
         )
         for recipe in recipes
     ]
+
+
+def _none_named(flag: str, forms: str) -> CrosspathError:
+    return CrosspathError(f"{flag} is for {forms} models, and none was named.", f"Leave {flag} out.")
 
 
 def parse_recipe(name: str, root: Path | None = None) -> Recipe:
@@ -101,6 +105,8 @@ def parse_recipe(name: str, root: Path | None = None) -> Recipe:
         return decoding(parse_recipe(name.removeprefix(DECODE), root), Decoding(), name)
     if name.startswith("hf:"):
         return _hugging_face(name, root)
+    if name.partition(":")[0] in VISION_LIBRARIES and ":" in name:
+        return _vision(name)
     if os.path.isfile(root / name / CAPTURE_FILE):  # noqa: PTH113
         return _captured(name, root)
     if name.endswith(".pt2"):
@@ -155,13 +161,25 @@ def _captured(name: str, root: Path) -> Recipe:
     return Recipe(name, "captured", str(folder), sizes={}, import_path=search)
 
 
+def _require_package(package: str, name: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise CrosspathError(
+            f"{name} needs {package}, which is not installed.", f"Run: pip install {package}"
+        )
+
+
+def _vision(name: str) -> Recipe:
+    library, _, model = name.partition(":")
+    if not model:
+        raise CrosspathError(f"{name} needs a model's name.", f"Try {library}:resnet18.")
+    _require_package(library, name)
+    return Recipe(name, "timm" if library == "timm" else "torchvision", model, sizes=VISION_SIZES)
+
+
 def _hugging_face(name: str, root: Path) -> Recipe:
     if name == "hf:":
         raise CrosspathError("hf: needs a model ID.", "Try hf:distilbert/distilgpt2.")
-    if importlib.util.find_spec("transformers") is None:
-        raise CrosspathError(
-            f"{name} needs transformers, which is not installed.", "Run: pip install transformers"
-        )
+    _require_package("transformers", name)
     source = name.removeprefix("hf:")
     folder = root / Path(source).expanduser()
     if (folder / "config.json").is_file():

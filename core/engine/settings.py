@@ -103,7 +103,7 @@ class Settings:
     ranks: int = _count("Split the model over this many processes or GPUs, by its plan.")
     params: dict[str, Any] = _table("A size, or an argument for build().", "--set")
     inputs: str | None = _option(None, _INPUTS, "FILE", read=lambda given, _: os.fspath(given))
-    random_weights: bool = _option(False, "Build an hf: model from its config alone.")
+    random_weights: bool = _option(False, "Build a library's model without its weights.")
     trust_remote_code: bool = _option(False, "Let an hf: repository's own code run.")
     compile_options: dict[str, Any] = _table(_COMPILE_OPTIONS, "--compile-option")
     stress: bool = _option(False, "Also try NaN, infinity, extreme values and bad indices.")

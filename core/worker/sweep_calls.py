@@ -35,7 +35,7 @@ def make_with_calls(maker: Maker, steps: Steps) -> tuple[Workload, Steps]:
         return [tensor.shape for tensor in (*module.parameters(), *buffers)]
 
     def inputs_at(step: Mapping[str, Any]) -> Inputs:
-        if maker.recipe.kind == "hf":
+        if maker.recipe.is_from_library:
             inputs, same_model = maker.inputs_for(step), step.get("layers") == first.get("layers")
         else:
             module, inputs = maker.build({**room, **step})

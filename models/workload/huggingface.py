@@ -19,8 +19,10 @@ from crosspath.models.workload.hf_inputs import InputMaker
 from crosspath.models.workload.own_inputs import refuse_unknown_names
 from crosspath.models.workload.workload import Inputs
 from crosspath.runtime import machine
+from crosspath.models.workload.drawing import DrawingInParallel
 
 _DECODER_INPUTS = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
+_SLOW_TO_DRAW_BYTES = 4 * 10**9
 
 
 class HuggingFaceModel:
@@ -83,17 +85,17 @@ class HuggingFaceModel:
         with_weights = with_weights and torch.get_default_device().type != "meta"
         if with_weights and not recipe.random_weights:
             return self._load_checkpoint(config, layers)
-        if with_weights:
-            self._require_memory(config)
-        notes = [notice("random-weights")] if recipe.random_weights else []
-        return self._from_config(config), notes
+        is_large = with_weights and self._bytes_if_they_fit(config) > _SLOW_TO_DRAW_BYTES
+        with DrawingInParallel() if is_large else contextlib.nullcontext():
+            model = self._from_config(config)
+        return model, [notice("random-weights")] if recipe.random_weights else []
 
     def _from_config(self, config: Any) -> nn.Module:
         return self._class._from_config(config, dtype=torch.float32).eval()
 
-    def _require_memory(self, config: Any) -> None:
+    def _bytes_if_they_fit(self, config: Any) -> int:
         if self._recipe.remote_code:  # a repository's own code need not work on the meta device
-            return
+            return 0
         with torch.device("meta"):
             needed = sum(p.nbytes for p in self._from_config(copy.deepcopy(config)).parameters())
         if needed > (free := machine.available_memory()):
@@ -102,6 +104,7 @@ class HuggingFaceModel:
                 f"{free / 1e9:.0f} GB of memory is free.",
                 "Take fewer layers, as with --set layers=2.",
             )
+        return needed
 
     def _load_checkpoint(self, config: Any, layers: int | None) -> tuple[nn.Module, list[Notice]]:
         recipe = self._recipe

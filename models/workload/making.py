@@ -23,6 +23,7 @@ from crosspath.models.workload.function import Function, free_inputs
 from crosspath.models.workload.prompts import Prompts
 from crosspath.models.workload.training import mark_inputs, start_training
 from crosspath.models.workload.workload import Inputs, Workload
+from crosspath.models.workload.vision import VisionModel
 
 if TYPE_CHECKING:
     from crosspath.models.workload.huggingface import HuggingFaceModel
@@ -83,6 +84,8 @@ class Maker:
                 workload = _load_exported(recipe, device)
             elif recipe.kind == "hf":
                 workload = self._load_hf(overrides or {}, from_snapshot_of is None, given)
+            elif recipe.is_from_library:
+                workload = self._load_vision(overrides or {}, from_snapshot_of is None)
             else:
                 workload = Workload(*self.build(overrides or {}))
             if recipe.decoding:
@@ -95,8 +98,8 @@ class Maker:
             self.notices.append(own_inputs.install(workload, given, recipe))
         workload.tokens = self._count_tokens(workload.inputs)
         workload.train = recipe.train
-        # Nobody can edit an `hf:` model, and with dropout no gradient could be checked.
-        if recipe.train and start_training(workload.module, recipe.kind == "hf"):
+        # Nobody can edit a library's model, and with dropout no gradient could be checked.
+        if recipe.train and start_training(workload.module, recipe.is_from_library):
             self.notices.append(notice("dropout-off"))
         mark_inputs(workload.module, workload.inputs.tensors() if recipe.train else [])
         return workload
@@ -128,9 +131,10 @@ class Maker:
         return user_code.unpack_built(built, self.recipe)
 
     def inputs_for(self, overrides: Mapping[str, Any]) -> Inputs:
-        """Inputs for an `hf:` model that has been made."""
+        """Inputs for a library's model that has been made."""
         seed_everything(self.seed)
-        assert self._hf
+        if self._hf is None:
+            return VisionModel(self.recipe).inputs(self._sizes(overrides))
         self._hf.require_keys(overrides)
         return self._hf.inputs({**self.params, **overrides})
 
@@ -169,6 +173,12 @@ class Maker:
         inputs = self._hf.inputs_beside(given) if given else self.inputs_for(overrides)
         with self._blamed_on("loading it"):
             module, self.notices = self._hf.load(self._sizes(overrides).get("layers"), with_weights)
+        return Workload(module, inputs)
+
+    def _load_vision(self, overrides: Mapping[str, Any], with_weights: bool) -> Workload:
+        with self._blamed_on("loading it"):
+            inputs, model = self.inputs_for(overrides), VisionModel(self.recipe)
+            module, self.notices = model.load(self._sizes(overrides), with_weights)
         return Workload(module, inputs)
 
     def _count_tokens(self, inputs: Inputs) -> int | None:
