@@ -14,7 +14,7 @@ from crosspath.capture.internals.inductor_annotations import Annotating
 from crosspath.capture.internals.patching import Moved
 from crosspath.capture.kernels.inductor_kernels import InductorKernels
 from crosspath.models.workload.workload import Inputs, Workload
-from crosspath.paths import capturing, regions
+from crosspath.paths import capturing, regions, toolchain
 from crosspath.paths.contract import (
     Compiled,
     Facts,
@@ -139,6 +139,7 @@ class Inductor(Dynamo):
 
     def facts(self) -> Facts:
         facts = super().facts()
+        facts.notices += toolchain.notices()
         if self._regions:
             facts.details["regions"] = self._regions
         if self._wants_freezing and self._effects.froze:
@@ -195,4 +196,5 @@ def prepare(workload: Workload, target: Target) -> Compiled:
     if target.variant == "triton-only" and not target.on_gpu:
         raise Unsupported("Triton kernels need a GPU to run on")
     target.enter("compile")
+    toolchain.keep_machine_files()
     return Inductor(workload, target)

@@ -15,7 +15,7 @@ from crosspath.capture.internals import aot, inductor_hooks
 from crosspath.capture.internals.compile_options import CompileOptions
 from crosspath.capture.internals.patching import Moved
 from crosspath.capture.kernels import aot_kernels
-from crosspath.paths import exported, varying
+from crosspath.paths import exported, toolchain, varying
 from crosspath.paths.contract import (
     Compiled,
     Facts,
@@ -93,7 +93,7 @@ class Aot(TorchCallable):
             tensor.copy_(start)
 
     def facts(self) -> Facts:
-        facts = Facts()
+        facts = Facts(notices=toolchain.notices())
         if self._settings.get("freezing"):
             facts.notices.append(notice("frozen"))
         if baked := exported.baked_inputs(self.workload, self._example):
@@ -153,4 +153,5 @@ def _inductor_settings(target: Target) -> dict[str, Any]:
 
 
 def prepare(workload: Workload, target: Target) -> Compiled:
+    toolchain.keep_machine_files()
     return Aot(workload, target)

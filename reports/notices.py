@@ -76,7 +76,12 @@ NOTES: dict[str, Wording] = {
     "not tried; `crosspath shapes` sends them",
     "trials-left-out": "{count} more of the trials' inputs were left out, to save time",
     # How it ran.
-    "warm-caches": "compile times may be warm, because the caches are kept",
+    "warm-caches": "the compilers' caches are kept, so code may come from an earlier run, and "
+    "compile times may be warm",
+    "machine-files-built": "its compile time includes {seconds:.1f} s for a C++ header and a probe "
+    "of the CPU, which belong to the machine",
+    "machine-files-kept": "its compile time leaves out a C++ header and a probe of the CPU, which "
+    "are kept for this machine; --cold counts them",
     "gpu-ranks": "{ranks} ranks have a GPU each; kernels and memory are one rank's",
     "cpu-ranks": "{ranks} ranks share the row's threads ({threads}); kernels are one rank's, and "
     "memory is that of all",

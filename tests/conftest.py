@@ -40,8 +40,9 @@ def keep_a_roofline(cache):
 def shared_compiler_cache(tmp_path_factory):
     """Inductor's precompiled header takes 10 s to build, so the whole suite shares one."""
     base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiler-cache"
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "crosspath"
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(folder.parent))
         patch.setenv("CROSSPATH_CACHE", str(folder))
         keep_a_roofline(folder)
         patch.delenv("GITHUB_ACTIONS", raising=False)

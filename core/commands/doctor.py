@@ -6,7 +6,7 @@ from crosspath.base.cases import Recipe
 from crosspath.engine.paths import known_paths
 from crosspath.engine.settings import read_options
 from crosspath.runtime import machine
-from crosspath.runtime.pool import WorkerPool
+from crosspath.runtime.pool import Caches, WorkerPool
 from crosspath.runtime.progress import Progress
 from crosspath.runtime.protocol import Failure
 from crosspath.runtime.requests.probing import OpenProbes, Probe, Tool
@@ -41,7 +41,7 @@ _ON_GPU: tuple[tuple[str, Tool, str], ...] = (
 def doctor(progress: bool = False) -> list[Finding]:
     """What works on this machine, and how to get the rest."""
     settings = read_options({})
-    with WorkerPool(settings.cache) as pool, Progress(progress, settings.started) as shown:
+    with WorkerPool(Caches(settings.cache)) as pool, Progress(progress, settings.started) as shown:
 
         def examine(device: str) -> list[Finding]:
             findings: list[Finding] = []

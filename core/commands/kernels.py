@@ -58,7 +58,7 @@ def kernels(
         return _from_stored("kernels", stored, options)
     if target is not None:
         refuse(options, ["device", "quantize", *FOR_COMPARING[1:]], "--target")
-    settings = replace(settings, paths=settings.paths or (_GENERATED_PATH,))
+    settings = replace(settings, paths=settings.paths or (_GENERATED_PATH,), prefers_warm=True)
     recipes = settings.recipes(models)
     if target is None:
         return compare_paths(
@@ -92,7 +92,7 @@ def fusion(models: ModelsOrRun, **options: Any) -> Run:
     if stored := stored_run(models):
         return _from_stored("fusion", stored, options)
     compilers = tuple(path.name for path in choose_paths((), "cpu"))
-    settings = replace(settings, paths=settings.paths or compilers)
+    settings = replace(settings, paths=settings.paths or compilers, prefers_warm=True)
     return compare_paths(
         "fusion", settings.recipes(models), settings, usual_passes(_SECONDS_A_PATH, trials=False)
     )

@@ -157,7 +157,7 @@ def _give_up(jobs: list[Job[Row]], model: Model, failure: Failure) -> None:
 
 def _hold(comparison: Comparison[Row], passes: Passes[Row], budget: int) -> None:
     session, jobs = comparison.session, [job for job in comparison.jobs if not job.error]
-    notices = [notice("warm-caches")] if session.settings.cache else []
+    notices = [notice("warm-caches")] if session.settings.keeps_caches else []
     if session.settings.compile_options and {j.case.path.takes_compile_options for j in jobs} == {
         False
     }:

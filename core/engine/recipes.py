@@ -9,11 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from crosspath.base.cases import CAPTURE_FILE, HF_SIZES, Decoding, Recipe, refuse_unknown_params
+from crosspath.base.cases import (
+    CAPTURE_FILE,
+    HF_SIZES,
+    VISION_LIBRARIES,
+    VISION_SIZES,
+    Decoding,
+    Recipe,
+    refuse_unknown_params,
+)
 from crosspath.base.errors import CrosspathError, suggest
 from crosspath.base.files import read_json, refuse_newer_format
 from crosspath.engine.catalog import blocks
-from crosspath.base.cases import VISION_LIBRARIES, VISION_SIZES
 
 DECODE = "decode:"
 INPUT_SUFFIXES = (".safetensors", ".npz")
@@ -93,7 +100,9 @@ def with_loading_options(
 
 
 def _none_named(flag: str, forms: str) -> CrosspathError:
-    return CrosspathError(f"{flag} is for {forms} models, and none was named.", f"Leave {flag} out.")
+    return CrosspathError(
+        f"{flag} is for {forms} models, and none was named.", f"Leave {flag} out."
+    )
 
 
 def parse_recipe(name: str, root: Path | None = None) -> Recipe:

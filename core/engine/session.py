@@ -13,8 +13,8 @@ import msgspec
 from crosspath.base.records import Run
 from crosspath.engine.settings import Settings
 from crosspath.reports.verdict import verdicts
-from crosspath.runtime import machine
-from crosspath.runtime.pool import ALLOCATOR_SETTINGS, WorkerPool, compiler_variables
+from crosspath.runtime import machine, user_cache
+from crosspath.runtime.pool import ALLOCATOR_SETTINGS, Caches, WorkerPool, compiler_variables
 from crosspath.runtime.progress import Progress
 from crosspath.storage.runs import RunFolder
 
@@ -53,7 +53,10 @@ class Session:
 def open_session(command: str, settings: Settings) -> Iterator[Session]:
     forks = sys.platform == "linux" and settings.device == ("cpu",) and not machine.torch_has_gpu()
     with (
-        WorkerPool(settings.cache, forks) as pool,
+        contextlib.nullcontext()
+        if settings.cache or settings.cold
+        else user_cache.in_use() as home,
+        WorkerPool(Caches(settings.cache, home, settings.prefers_warm), forks) as pool,
         Progress(settings.progress, settings.started) as progress,
         _session(command, settings, pool, progress) as session,
     ):
@@ -76,10 +79,10 @@ def _session(
 
 def _environment(settings: Settings) -> dict[str, object]:
     recorded = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
-    for name in ("out", "progress", "seed", "resume", "shard", "started"):
+    for name in ("out", "progress", "seed", "resume", "shard", "started", "cold", "prefers_warm"):
         del recorded[name]
     recorded["devices"], recorded["memory_gb"] = recorded.pop("device"), recorded.pop("memory")
-    recorded["cache"] = "kept" if settings.cache else "cold"
+    recorded["cache"] = "kept" if settings.keeps_caches else "cold" if settings.cold else "machine"
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": machine.versions(),

@@ -23,6 +23,7 @@ _SHAPE_THE_WORKLOAD = (
 )
 _DO_NOT_GO_WITH = {
     "autocast": ("quantize",),
+    "cold": ("cache",),
     "locate": ("ranks",),
     "stress": ("ranks",),
     "quantize": ("ranks",),
@@ -114,7 +115,8 @@ class Settings:
     tolerance: float | None = _amount(None, "The error allowed on top of eager's own.", "ERROR")
     memory: float | None = _amount(None, "Run paths in turn if together they need more.", "GB")
     seed: int = _option(0, "Seeds the model's weights and inputs.", "N", int, read=_seed)
-    cache: Path | None = _folder("Keep compiler caches here. Default: start cold each time.")
+    cache: Path | None = _folder("Keep the model's compiled code here, and use it again.")
+    cold: bool = _option(False, "Use no kept cache, not even of what belongs to the machine.")
     warm_cache: bool = _option(False, "Also time each compile again, on warm caches.")
     out: Path | None = _folder("Where to save the run. Most commands default to .crosspath/runs.")
     shard: tuple[int, int] | None = _option(None, "The Ith of every N models.", "I/N", read=_shard)
@@ -122,6 +124,12 @@ class Settings:
     progress: bool = _option(True, "Show no progress.", name="--quiet -q", parse=lambda q, _: not q)
     # Progress counts from here, through every part of a command.
     started: float = field(default_factory=time.monotonic, compare=False)
+    # Set by a command that reports no compile time.
+    prefers_warm: bool = False
+
+    @property
+    def keeps_caches(self) -> bool:
+        return bool(self.cache) or (self.prefers_warm and not self.cold)
 
     def workload_flags(self) -> list[str]:
         """The flags that would make the same workload, for a command that we suggest."""
@@ -173,7 +181,7 @@ def read_options(options: Mapping[str, Any]) -> Settings:
             raise CrosspathError(f"there is no option {name!r}.{suggest(name, OPTIONS)}")
         if value is not None:
             given[name] = OPTIONS[name].read(value, OPTIONS[name].spelled(name))
-    if cache := given.get("cache") or os.environ.get("CROSSPATH_CACHE"):
+    if not given.get("cold") and (cache := given.get("cache") or os.environ.get("CROSSPATH_CACHE")):
         given["cache"] = Path(cache).absolute()
     if given.get("autocast") and given.setdefault("dtype", "bfloat16") not in DTYPES[2:]:
         raise CrosspathError(

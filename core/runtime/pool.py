@@ -10,12 +10,14 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
+from crosspath.base.cases import Recipe
 from crosspath.base.errors import CrosspathError
-from crosspath.runtime import janitor, machine
+from crosspath.runtime import janitor, machine, user_cache
 from crosspath.runtime.fork_server import Forked, ForkServer
 from crosspath.runtime.process import WORKER_COMMAND, Worker
 from crosspath.runtime.protocol import Open
@@ -55,10 +57,26 @@ class Stopped(Exception):
     """The command is ending, so a thread that is still at work must record nothing more."""
 
 
+@dataclass(frozen=True)
+class Caches:
+    """Where workers keep what outlives the command. With neither folder, nothing does."""
+
+    # From --cache, for everything.
+    given: Path | None = None
+    # The user's cache folder: for the machine's files and, if `warm`, for each model's too.
+    home: Path | None = None
+    warm: bool = False
+
+    def for_model(self, recipe: Recipe) -> Path | None:
+        if self.home and self.warm:
+            return user_cache.entry(self.home / user_cache.MODELS, recipe.source)
+        return self.given
+
+
 class WorkerPool:
-    def __init__(self, cache: Path | None = None, forks: bool = False) -> None:
+    def __init__(self, caches: Caches, forks: bool = False) -> None:
         """A GPU's driver does not survive a fork, so `forks` is for machines without one."""
-        self._cache, self._forks = cache, forks
+        self._caches, self._forks = caches, forks
         # By thread count, which torch reads as it loads.
         self._servers: dict[int, ForkServer] = {}
         self._workers: dict[int, Worker] = {}
@@ -68,8 +86,8 @@ class WorkerPool:
 
     def __enter__(self) -> Self:
         try:
-            if self._cache:
-                (self._cache / "tmp").mkdir(parents=True, exist_ok=True)
+            if self._caches.given:
+                (self._caches.given / user_cache.MACHINE).mkdir(parents=True, exist_ok=True)
             self.scratch = Path(tempfile.mkdtemp(prefix="crosspath-"))
         except OSError as error:
             raise CrosspathError(
@@ -157,8 +175,12 @@ class WorkerPool:
             self._janitor.stdin.write(f"{line}\n".encode())
 
     def _environment(self, folder: Path, request: Open) -> dict[str, str]:
-        caches, threads = self._cache or folder, str(request.case.threads)
-        (caches / "tmp").mkdir(exist_ok=True)
+        caches = self._caches.for_model(request.case.recipe) or folder
+        machines, threads = (
+            self._caches.given or self._caches.home or folder,
+            str(request.case.threads),
+        )
+        (folder / "tmp").mkdir(exist_ok=True)
         inherited = {k: v for k, v in os.environ.items() if k not in _DROPPED_VARIABLES}
         # Workers import crosspath, and any path plug-in, from wherever this process does.
         # The first entry is left out: it is the script's folder, or the working one.
@@ -171,8 +193,8 @@ class WorkerPool:
             **ALLOCATOR_SETTINGS,
             FOLDER_VARIABLE: str(folder),
             "PYTHONPATH": search,
-            # Inductor keeps its precompiled headers under TMPDIR, outside its cache folder.
-            "TMPDIR": str(caches / "tmp"),
+            user_cache.MACHINE_VARIABLE: str(machines / user_cache.MACHINE),
+            "TMPDIR": str(folder / "tmp"),
             "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
             "TRITON_CACHE_DIR": str(caches / "triton"),
             "JAX_COMPILATION_CACHE_DIR": str(caches / "jax"),

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -17,7 +16,7 @@ from crosspath.base.files import write_atomically
 from crosspath.base.kernel_records import Roofline
 from crosspath.capture import launches
 from crosspath.paths.contract import Target
-from crosspath.runtime import machine
+from crosspath.runtime import machine, user_cache
 
 # Well beyond any cache.
 _CPU_BUFFER_BYTES, _GPU_BUFFER_BYTES = 1 << 28, 1 << 30
@@ -46,13 +45,16 @@ def roofline_of(target: Target, cache: Path | None, keep: bool) -> Roofline:
 def _file(target: Target, cache: Path | None) -> Path:
     on_cpu = target.device.type == "cpu"
     device = (
-        f"{machine.hardware()['cpu']}, {target.threads} threads"
+        f"{machine.cpu_name()}, {target.threads} threads"
         if on_cpu
         else torch.get_device_module(target.device).get_device_name(target.device)
     )
     key = hashlib.sha256(f"{device} {torch.__version__}".encode()).hexdigest()[:12]
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "crosspath")
-    return (cache or home) / "roofline" / f"{target.device.type}-{target.dtype}-{key}.json"
+    return (
+        (cache or user_cache.home())
+        / "roofline"
+        / f"{target.device.type}-{target.dtype}-{key}.json"
+    )
 
 
 def _bandwidth(device: torch.device) -> float:

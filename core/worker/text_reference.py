@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -75,6 +76,7 @@ def text_reference(
             why = why or f" (float64 could not run: {describe(error)})"
             snapshot.load_snapshot(workload, file, str(target.device))
     expected = [Expected({LOGITS: e}, {LOGITS: t}) for e, t in zip(eager, truth, strict=True)]
+    _keep_the_scale(expected[:count])
     _refuse_another_model(recipe, stepped, expected, target)
     changing = (
         n for n, _ in step.named_buffers() if n.endswith((".keys", ".values")) or "." not in n
@@ -87,6 +89,15 @@ def text_reference(
         tokens,
         dict(zip(lengths, expected[count:], strict=True)),
     )
+
+
+def _keep_the_scale(steps: list[Expected]) -> None:
+    """Where a step's logits cancel to near zero, their rounding errors stay as large as ever."""
+    sizes = [float(step.truth[LOGITS].double().square().mean().sqrt()) for step in steps]
+    usual = median(sizes)
+    for step, size in zip(steps, sizes, strict=True):
+        if size < usual / 2:
+            step.scales[LOGITS] = usual
 
 
 def _upcast(workload: Workload, dtype: torch.dtype, target: Target) -> None:

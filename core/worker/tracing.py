@@ -47,7 +47,11 @@ class Tracer(Builder):
     def compile(self, backend: str, found: Traced) -> Callable[..., Any]:
         self.target = self.target_on(self.case.device)
         self.enter("compile")
-        if backend != "inductor" and self.options.inductor:
+        if backend == "inductor":
+            from crosspath.paths.toolchain import keep_machine_files
+
+            keep_machine_files()
+        elif self.options.inductor:
             found.notices.append(notice("inductor-options-unused"))
         return self.options.compile(self.workload.module, backend)
 

@@ -29,8 +29,8 @@ from crosspath.worker.oracle import Oracle
 from crosspath.worker.variants import variants
 
 _MOST_CALLS = 16
-# Made-up inputs are fitted into about this time, and there are at least this many.
-_SECONDS, _FEWEST = 1.0, 2
+# Made-up inputs are fitted into about this time. There is always one, and a second has more room.
+_SECONDS, _SECONDS_FOR_A_SECOND = 1.0, 1.5
 # What judging an element costs, on all paths, and what an input costs in calls of eager.
 _SECONDS_AN_ELEMENT, _CALLS_AN_INPUT, _CALLS_FOR_NEAR_TIES = 1e-7, 8, 18
 
@@ -151,7 +151,8 @@ def _plausible(
     seconds: list[float] = []
     for done, (name, inputs) in enumerate(waiting):
         each = elements * _SECONDS_AN_ELEMENT + calls * min(seconds, default=0)
-        if len(seconds) >= _FEWEST and len(seconds) * each > _SECONDS and not request.stress:
+        room = _SECONDS_FOR_A_SECOND if len(seconds) == 1 else _SECONDS
+        if len(seconds) * each > room and not request.stress:
             notices.append(notice("trials-left-out", count=len(waiting) - done))
             return
         (request.folder / requests.RUNNING).write_text(name)

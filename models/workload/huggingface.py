@@ -15,11 +15,11 @@ from crosspath.base.cases import HF_SIZES, Recipe
 from crosspath.base.errors import CrosspathError, first_line
 from crosspath.base.notices import Notice, notice
 from crosspath.models.workload import hf_layers
+from crosspath.models.workload.drawing import DrawingInParallel
 from crosspath.models.workload.hf_inputs import InputMaker
 from crosspath.models.workload.own_inputs import refuse_unknown_names
 from crosspath.models.workload.workload import Inputs
 from crosspath.runtime import machine
-from crosspath.models.workload.drawing import DrawingInParallel
 
 _DECODER_INPUTS = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
 _SLOW_TO_DRAW_BYTES = 4 * 10**9

@@ -22,8 +22,8 @@ from crosspath.models.workload import captured, own_inputs, user_code
 from crosspath.models.workload.function import Function, free_inputs
 from crosspath.models.workload.prompts import Prompts
 from crosspath.models.workload.training import mark_inputs, start_training
-from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.models.workload.vision import VisionModel
+from crosspath.models.workload.workload import Inputs, Workload
 
 if TYPE_CHECKING:
     from crosspath.models.workload.huggingface import HuggingFaceModel

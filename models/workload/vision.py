@@ -1,17 +1,17 @@
 """`timm:NAME` and `torchvision:NAME`: a model as its library builds it, and random images."""
 
 import importlib
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from crosspath.base.cases import Recipe
 from crosspath.base.errors import CrosspathError, first_line, suggest
 from crosspath.base.notices import Notice, notice
 from crosspath.models.workload.workload import Inputs
-import inspect
 
 # For a torchvision model whose weights name no size.
 _SIZE, _FRAMES = 256, 16

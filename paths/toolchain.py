@@ -1,0 +1,32 @@
+"""What Inductor needs once for each machine, and how much of it a compile time holds."""
+
+import functools
+import os
+from pathlib import Path
+
+import torch
+
+from crosspath.base.notices import Notice, notice
+from crosspath.capture.internals.machine_files import MachineFiles
+from crosspath.capture.internals.patching import Moved
+from crosspath.runtime import user_cache
+
+
+@functools.cache
+def keep_machine_files() -> MachineFiles | None:
+    """For the rest of this worker's life."""
+    if not (parent := os.environ.get(user_cache.MACHINE_VARIABLE)):
+        return None
+    try:
+        return MachineFiles(user_cache.entry(Path(parent), torch.__version__)).__enter__()
+    except Moved:  # they are then built in each compile, as with --cold
+        return None
+
+
+def notices() -> list[Notice]:
+    files = keep_machine_files()
+    if not (files and files.needed):
+        return []
+    if files.building_s:
+        return [notice("machine-files-built", seconds=files.building_s)]
+    return [notice("machine-files-kept")]
