@@ -124,4 +124,8 @@ def _side(run: Run, side: str) -> str:
     devices = environment.get("settings", {}).get("devices") or ["cpu"]
     used = ", ".join(dict.fromkeys(likeness.hardware_name(environment, d) for d in devices))
     torch = environment.get("versions", {}).get("torch", "?")
-    return f"{side.capitalize()}: {used}, torch {torch}, {environment.get('started', 'undated')}."
+    if origin := environment.get("origin"):
+        side += f", {origin}" + (
+            f" ({commit[:7]})" if (commit := environment.get("commit")) else ""
+        )
+    return f"{side[0].upper()}{side[1:]}: {used}, torch {torch}, {environment.get('started', 'undated')}."

@@ -119,6 +119,19 @@ class Tweaks:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """For `--against`: another commit or installation, in which a case's workers run."""
+
+    # As in "at HEAD~1".
+    label: str
+    python: str
+    folder: Path
+    search_path: tuple[str, ...]
+    # The case's recipe, as it is found there.
+    recipe: Recipe
+
+
+@dataclass(frozen=True)
 class Case:
     recipe: Recipe
     path: PathInfo
@@ -141,6 +154,7 @@ class Case:
     lists_kernels: bool = True
     # A folder for files that are slow to make, shared by the cases that have the same graph.
     shelf: Path | None = None
+    origin: Origin | None = None
 
     @property
     def on_gpu(self) -> bool:

@@ -72,14 +72,14 @@ def short_path(file: str, root: Path | None = None) -> str:
 
 def _as_installed(file: str) -> Path | None:
     """For a file of ours, its place in the wheel."""
-    for package, folder in _our_folders().items():
+    for package, folder in our_folders().items():
         if file.startswith(folder):
             return Path(package, file.removeprefix(folder))
     return None
 
 
 @functools.cache
-def _our_folders() -> dict[str, str]:
+def our_folders() -> dict[str, str]:
     """An editable install leaves these side by side in the clone, under other names."""
     names = [f"crosspath.{name}" for name in ("capture", "models", "paths", "reports")]
     return {name.replace(".", "/"): f"{package_folder(name)}/" for name in (*names, "crosspath")}

@@ -70,7 +70,8 @@ def answer(command: Command, arguments: dict[str, Any], printing: dict[str, Any]
         print(f"saved; to see it again: {again}", file=sys.stderr)
     if command.program_status:
         raise typer.Exit(command.program_status(runs[0]))
-    raise typer.Exit(_exit_status(runs[0], command.is_gate, printing.get("strict", False)))
+    is_gate = command.is_gate or runs[0].command == "diff"
+    raise typer.Exit(_exit_status(runs[0], is_gate, printing.get("strict", False)))
 
 
 def _exit_status(run: Run, is_gate: bool, strict: bool) -> int:

@@ -1,19 +1,23 @@
 """`run`: each path's verdict, latency, kernels and memory, set against eager's."""
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from crosspath.base.cases import Recipe
+from crosspath.base.errors import CrosspathError
 from crosspath.base.records import Run, RunResult
+from crosspath.commands.against import run_against
 from crosspath.commands.live import sent_to_workers
 from crosspath.commands.registry import Models, command
 from crosspath.engine import comparison
+from crosspath.engine.flags import Flag
 from crosspath.engine.jobs import make_cases, make_jobs
 from crosspath.engine.passes import usual_passes
 from crosspath.engine.paths import choose_paths
 from crosspath.engine.session import open_session
-from crosspath.engine.settings import Settings, read_options
+from crosspath.engine.settings import Settings, read_options, refuse
 from crosspath.reports import run_page
 from crosspath.reports.pages import Page
 
@@ -21,14 +25,32 @@ if TYPE_CHECKING:
     from torch import nn
 
 
+_AGAINST = Flag("Time this commit beside the working tree, and report what changed.", "REF")
+_AGAINST_PYTHON = Flag("The same, for this interpreter's packages.", "PYTHON")
+
+
 @command(RunResult, Page(run_page.page))
-def run(models: Models, **options: Any) -> Run:
+def run(
+    models: Models,
+    *,
+    against: Annotated[str | None, _AGAINST] = None,
+    against_python: Annotated[str | os.PathLike[str] | None, _AGAINST_PYTHON] = None,
+    **options: Any,
+) -> Run:
     """Which path is right, and which is fastest?
 
     Raises CrosspathError for bad input. A path that fails is a row, not an exception.
+    With `against` or `against_python`, the answer is that of `diff`.
     """
     settings = read_options(options)
-    return compare_paths("run", settings.recipes(models), settings, usual_passes())
+    recipes = settings.recipes(models)
+    if against is None and against_python is None:
+        return compare_paths("run", recipes, settings, usual_passes())
+    if "" in (against, against_python):
+        raise CrosspathError("--against is empty.", "Name a commit or an interpreter.")
+    refuse(options, ["resume"], "--against")
+    python = os.fspath(against_python) if against_python else None
+    return run_against(recipes, settings, against, python)
 
 
 def compare(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Generic
 
+from crosspath.base.cases import Case, Origin
 from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import notice
 from crosspath.base.records import RAN
@@ -40,6 +41,9 @@ class Comparison(Generic[Row]):
     def alive(self) -> list[Job[Row]]:
         return [job for job in self.jobs if job.worker]
 
+    def from_origin(self, origin: Origin | None) -> "Comparison[Row]":
+        return replace(self, jobs=[job for job in self.jobs if job.case.origin == origin])
+
     def show(self, activity: str, done: bool = False) -> None:
         case = self.jobs[0].case
         self.session.progress.show(f"{case.recipe.name} on {case.device}", activity, done)
@@ -55,6 +59,8 @@ class Passes(Generic[Row]):
     conclude: Sequence[Callable[[Comparison[Row]], None]] = ()
     # For `shapes`.
     sweep: list[dict[str, Any]] | None = None
+    # May refuse a model that has been built, before anything compiles.
+    built: Callable[[Case, Model], None] = lambda case, model: None
 
 
 def compare(
@@ -76,31 +82,43 @@ def _compare_model(
     on_devices = [
         Comparison(session, list(group)) for _, group in groupby(jobs, lambda job: job.case.device)
     ]
-    builder = Job(session, replace(jobs[0].case, quantize=None), jobs[0].row)
+    builders = [_builder_for(job) for job in {j.case.origin: j for j in jobs[::-1]}.values()]
     on_devices[0].show("building")
-    builder.start(OpenBuilder(builder.case))
+    for builder in builders:
+        builder.start(OpenBuilder(builder.case))
     # The first paths import their compilers while the model is being built.
     early = _slowest_first(on_devices[0].jobs, autotuning=False)[: session.settings.jobs]
     fits = budget > 2 * fitting.IDLE_WORKER_BYTES * (len(early) + 1)
     importing = ThreadPoolExecutor(1).submit(list, map(Job.start, early if fits else ()))
     files = session.pool.new_folder()
     try:
-        build = Build(session.settings.device, files / "snapshot", sweep=passes.sweep)
-        model = _build(builder, build, on_devices)
+        for number, builder in enumerate(builders):
+            (files / str(number)).mkdir()
+            build = Build(session.settings.device, files / f"{number}/snapshot", sweep=passes.sweep)
+            own = [comparison.from_origin(builder.case.origin) for comparison in on_devices]
+            model = _build(builder, build, own)
+            builder.close()
+            passes.built(builder.case, model)
     except CrosspathError as error:
         importing.result()
+        if origin := builder.case.origin:
+            error.cause = f"{origin.label}, {error.cause}"
         for job in jobs:
             job.not_built(error)
     else:
-        builder.close()
         importing.result()
         for comparison in on_devices:
             _hold(comparison, passes, budget)
         if not all(job.error for job in jobs):
             suites.mark_finished(session, model)
-    for job in (builder, *jobs):
+    for job in (*builders, *jobs):
         job.close()
     shutil.rmtree(files, ignore_errors=True)
+
+
+def _builder_for(job: Job[Row]) -> Job[Row]:
+    recipe = job.case.origin.recipe if job.case.origin else job.case.recipe
+    return Job(job.session, replace(job.case, recipe=recipe, quantize=None), job.row)
 
 
 def _build(builder: Job[Row], build: Build, on_devices: list[Comparison[Row]]) -> Model:

@@ -105,6 +105,7 @@ class Job(Generic[Row]):
 
     def show(self, activity: str, done: bool = False) -> None:
         title = f"{self.row.model} on {self.row.device}, {self.row.path}"
+        title += f" {self.case.origin.label}" if self.case.origin else ""
         self.session.progress.show(title, activity, done)
 
     def describe(self, model: Model) -> None:

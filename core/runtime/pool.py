@@ -19,7 +19,7 @@ from crosspath.base.cases import Recipe
 from crosspath.base.errors import CrosspathError
 from crosspath.runtime import janitor, machine, user_cache
 from crosspath.runtime.fork_server import Forked, ForkServer
-from crosspath.runtime.process import WORKER_COMMAND, Worker
+from crosspath.runtime.process import Worker, worker_command
 from crosspath.runtime.protocol import Open
 
 # glibc adapts these as a process runs, which makes identical workers differ by up to 12%.
@@ -53,6 +53,12 @@ def compiler_variables() -> dict[str, str]:
     return {name: os.environ[name] for name in names}
 
 
+def search_path() -> list[str]:
+    """Workers import crosspath, and any path plug-in, from wherever this process does."""
+    # The first entry is left out: it is the script's folder, or the working one.
+    return list(filter(None, sys.path[0 if sys.flags.safe_path else 1 :]))
+
+
 class Stopped(Exception):
     """The command is ending, so a thread that is still at work must record nothing more."""
 
@@ -77,8 +83,8 @@ class WorkerPool:
     def __init__(self, caches: Caches, forks: bool = False) -> None:
         """A GPU's driver does not survive a fork, so `forks` is for machines without one."""
         self._caches, self._forks = caches, forks
-        # By thread count, which torch reads as it loads.
-        self._servers: dict[int, ForkServer] = {}
+        # By thread count, which torch reads as it loads, and by whether it is another origin's.
+        self._servers: dict[tuple[int, bool], ForkServer] = {}
         self._workers: dict[int, Worker] = {}
         self._numbers = itertools.count()
         self._lock = threading.RLock()
@@ -131,7 +137,8 @@ class WorkerPool:
         """A worker given an earlier one's folder finds its caches."""
         self.raise_if_stopped()
         environment = self._environment(folder or self.new_folder(), request)
-        worker = Worker(environment, self._forget, fork=partial(self._fork, request, environment))
+        fork = partial(self._fork, request, environment)
+        worker = Worker(environment, self._forget, fork=fork, origin=request.case.origin)
         with self._lock:
             self._workers[worker.pid] = worker
             self._tell_janitor(f"+{worker.pid}")
@@ -155,11 +162,13 @@ class WorkerPool:
             return None
         with self._lock:
             self.raise_if_stopped()
-            if (threads := request.case.threads) not in self._servers:
-                self._servers[threads] = ForkServer(WORKER_COMMAND, environment)
-                self._tell_janitor(f"+{self._servers[threads].process.pid}")
+            origin = request.case.origin
+            if (key := (request.case.threads, bool(origin))) not in self._servers:
+                folder = origin.folder if origin else None
+                self._servers[key] = ForkServer(worker_command(origin), environment, folder)
+                self._tell_janitor(f"+{self._servers[key].process.pid}")
         try:
-            return self._servers[threads].fork(request.preload, environment, connection)
+            return self._servers[key].fork(request.preload, environment, connection)
         except (OSError, ValueError):  # a new process will show what killed the server
             self.raise_if_stopped()
             return None
@@ -176,15 +185,10 @@ class WorkerPool:
 
     def _environment(self, folder: Path, request: Open) -> dict[str, str]:
         caches = self._caches.for_model(request.case.recipe) or folder
-        machines, threads = (
-            self._caches.given or self._caches.home or folder,
-            str(request.case.threads),
-        )
+        machines = self._caches.given or self._caches.home or folder
+        threads, origin = str(request.case.threads), request.case.origin
         (folder / "tmp").mkdir(exist_ok=True)
         inherited = {k: v for k, v in os.environ.items() if k not in _DROPPED_VARIABLES}
-        # Workers import crosspath, and any path plug-in, from wherever this process does.
-        # The first entry is left out: it is the script's folder, or the working one.
-        search = os.pathsep.join(filter(None, sys.path[0 if sys.flags.safe_path else 1 :]))
         gpu = "rocm" if machine.torch_built_with("hip") else "cuda"
         return {
             # Its official builds report usage unless this is set before they load.
@@ -192,7 +196,7 @@ class WorkerPool:
             **inherited,
             **ALLOCATOR_SETTINGS,
             FOLDER_VARIABLE: str(folder),
-            "PYTHONPATH": search,
+            "PYTHONPATH": os.pathsep.join(origin.search_path if origin else search_path()),
             user_cache.MACHINE_VARIABLE: str(machines / user_cache.MACHINE),
             "TMPDIR": str(folder / "tmp"),
             "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),

@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from crosspath.base.cases import Origin
 from crosspath.base.errors import first_line
 from crosspath.base.records import Stage, StageListener
 from crosspath.runtime.fork_server import Forked
@@ -23,7 +24,10 @@ from crosspath.runtime.protocol import Answer, Entered, Failure, Open, Refusal, 
 START_LIMIT_S = 600.0
 _LOG_TAIL_BYTES = 16_000
 _MAIN = "crosspath.worker.serve"
-WORKER_COMMAND = (sys.executable, "-P", "-m", _MAIN)
+
+
+def worker_command(origin: Origin | None) -> tuple[str, ...]:
+    return (origin.python if origin else sys.executable, "-P", "-m", _MAIN)
 
 
 class Worker:
@@ -38,6 +42,7 @@ class Worker:
         on_close: Callable[[int], None] = lambda pid: None,
         leads_group: bool = True,
         fork: Callable[[int], Forked | None] | None = None,
+        origin: Origin | None = None,
     ) -> None:
         self._leads_group = leads_group
         self.stage: Stage = "build"
@@ -50,7 +55,8 @@ class Worker:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = (fork and fork(theirs.fileno())) or subprocess.Popen(
-                [*WORKER_COMMAND, str(theirs.fileno())],
+                [*worker_command(origin), str(theirs.fileno())],
+                cwd=origin.folder if origin else None,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,

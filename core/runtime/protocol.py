@@ -4,6 +4,8 @@ A request in `requests/NAME.py` is answered by its handler in `worker/NAME.py`.
 """
 
 from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path, PosixPath
 from typing import ClassVar, Generic, TypeVar
 
 import msgspec
@@ -14,6 +16,14 @@ from crosspath.base.notices import Notice
 from crosspath.base.records import Judged, Stage, Status
 
 Reply = TypeVar("Reply")
+
+
+def _path(text: str) -> Path:
+    return Path(text)
+
+
+# With --against-python the two ends can be different Pythons, and 3.13 moved this class.
+ForkingPickler.register(PosixPath, lambda path: (_path, (str(path),)))
 
 
 class Request(msgspec.Struct, Generic[Reply], frozen=True):

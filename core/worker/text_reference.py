@@ -76,7 +76,7 @@ def text_reference(
             why = why or f" (float64 could not run: {describe(error)})"
             snapshot.load_snapshot(workload, file, str(target.device))
     expected = [Expected({LOGITS: e}, {LOGITS: t}) for e, t in zip(eager, truth, strict=True)]
-    _keep_the_scale(expected[:count])
+    _keep_the_scale(expected[:count], truth[:count])
     _refuse_another_model(recipe, stepped, expected, target)
     changing = (
         n for n, _ in step.named_buffers() if n.endswith((".keys", ".values")) or "." not in n
@@ -91,9 +91,9 @@ def text_reference(
     )
 
 
-def _keep_the_scale(steps: list[Expected]) -> None:
+def _keep_the_scale(steps: list[Expected], logits: list[Tensor]) -> None:
     """Where a step's logits cancel to near zero, their rounding errors stay as large as ever."""
-    sizes = [float(step.truth[LOGITS].double().square().mean().sqrt()) for step in steps]
+    sizes = [float(each.double().square().mean().sqrt()) for each in logits]
     usual = median(sizes)
     for step, size in zip(steps, sizes, strict=True):
         if size < usual / 2:

@@ -12,7 +12,7 @@ from crosspath.base import stats
 from crosspath.base.records import Difference, DiffResult, Interval, RunResult
 from crosspath.base.text import listing
 from crosspath.reports import likeness
-from crosspath.reports.figures import significant
+from crosspath.reports.figures import is_comparable, significant
 from crosspath.reports.likeness import Entry
 
 # Wider than within a run, whose paths take turns on the machine as it is at that moment.
@@ -24,7 +24,7 @@ _JITTER = 1.18
 # About how long a stretch of the machine's time one sample of the fixed work covers.
 _MS_A_SAMPLE = 3.0
 # Where the drift could hide a slow-down of this size, the result is unclear.
-_MUST_SHOW = 1.2
+_MUST_SHOW, _MUST_SHOW_IN_TURNS = 1.2, 1.1
 # Each kind of fixed work, and the limit that it stands for.
 _KINDS = {"python": "launches", "matmul": "compute", "memory": "memory"}
 
@@ -39,6 +39,10 @@ def judge_latency(old: Entry, new: Entry, result: DiffResult) -> None:
         return
     if unlike := likeness.unlike_for_timing(old, new):
         result.missing["slowdown"] = f"the runs differ in {listing(unlike)}"
+        return
+    rounds = [entry.run.environment.get("rounds") for entry in (old, new)]
+    if rounds[0] and rounds[0] == rounds[1] and before.interleaved and after.interleaved:
+        _judge_by_rounds(before, after, result)
         return
     floors = _floor(before), _floor(after)
     fastest = stats.ratio(floors[1], floors[0])
@@ -80,6 +84,22 @@ def judge_latency(old: Entry, new: Entry, result: DiffResult) -> None:
             f"moved by {fastest.median - 1:+z.0%}"
             + (f", and the machine's own by {drift.median - 1:+z.0%}" if result.drift else "")
         )
+
+
+def _judge_by_rounds(before: RunResult, after: RunResult, result: DiffResult) -> None:
+    """The two took turns on the machine, so its drift is in neither's favour."""
+    slowdown = result.slowdown = stats.speedup(before.samples_ms, after.samples_ms, paired=True)
+    said = f"{slowdown.median - 1:+z.0%} in time, between {slowdown.low - 1:+z.0%} and "
+    said += f"{slowdown.high - 1:+z.0%}"
+    # The ratio is of times, where `verdict` takes one of speeds.
+    kind = {"faster": "slower", "slower": "faster"}.get(stats.verdict(slowdown))
+    if not (is_comparable(before) and is_comparable(after)):
+        result.unclear = "other work disturbed the timing"
+    elif kind:
+        message = f"{kind}: {said}, over {len(after.samples_ms)} rounds in turn"
+        result.changes.append(Difference(kind, kind == "slower", message))
+    elif slowdown.high > _MUST_SHOW_IN_TURNS:
+        result.unclear = f"its time varied too much to rule a change out: {said}"
 
 
 def _floor(row: RunResult) -> Interval:
