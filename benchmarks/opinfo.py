@@ -61,7 +61,12 @@ def measure(flags: argparse.Namespace) -> list[Row]:
             found = opinfo_samples.cases_of(ops[subject], flags.first)
         if flags.gradients:
             found = [case for case in found if any(t.is_floating_point() for t in case.tensors())]
-        cases += opinfo_samples.some_of(found, flags.samples, flags.seed)
+        chosen = opinfo_samples.some_of(found, flags.samples, flags.seed)
+        if flags.edges:
+            floats = [c for c in found if any(t.is_floating_point() for t in c.tensors())]
+            some = opinfo_samples.some_of(floats, flags.samples, flags.seed)
+            chosen = [opinfo_samples.at_the_edges(c, kind) for c in some for kind in range(3)]
+        cases += chosen
     verdicts = defaultdict(list)
     for verdict in try_cases(cases, flags.gradients):
         verdicts[verdict.case.subject].append(verdict)
@@ -95,6 +100,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, help="make only this many of an entry's samples")
     parser.add_argument("--gradients", action="store_true", help="judge jax.vjp against autograd")
+    parser.add_argument("--edges", action="store_true", help="put in NaN, infinity and zeros")
     parser.add_argument("--entries", action="store_true", help="every OpInfo entry, core or not")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     flags = parser.parse_args()

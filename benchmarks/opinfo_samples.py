@@ -4,11 +4,12 @@ Importing that API freezes `torch.backends` flags, so it belongs in a process of
 """
 
 import copy
+import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -21,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 DTYPES = (torch.float32, torch.int64, torch.bool)
+_EDGES = ((math.nan, -math.nan), (math.inf, -math.inf), (0.0, -0.0, 0.5, -1.0, 1.0, 2.5, -100.0))
 # An op takes the samples of the OpInfo entry of its own name, and of those listed here.
 _ALSO_FROM = {
     "_adaptive_avg_pool2d": "adaptive_avg_pool2d",
@@ -76,6 +78,8 @@ class Case:
     kwargs: dict[str, Any]
     # Whether it was recorded for another form of the op, and reshaped to fit this one.
     adapted: bool = False
+    # Whether it returns statistics of random numbers, which every generator should agree on.
+    summarised: bool = False
 
     def tensors(self) -> list[Tensor]:
         return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
@@ -83,6 +87,36 @@ class Case:
     def call(self, tensors: Iterator[Tensor]) -> list[Any]:
         args, kwargs = tree_map_only(Tensor, lambda _: next(tensors), (self.args, self.kwargs))
         return tree_leaves(self.function(*args, **kwargs))
+
+
+def _distribution(op: Any, x: Tensor) -> Any:
+    drawn = op(x.shape)
+    return [(drawn < edge).float().mean().mul(10).round() for edge in (-1.28, 0, 0.3, 0.9, 1.28)]
+
+
+def _dropped(op: Any, x: Tensor) -> Any:
+    result, kept = op(x, 0.2, True)
+    return kept.float().mean().mul(10).round(), torch.where(kept, result, x / 0.8 + result)
+
+
+def _shuffled(op: Any, x: Tensor) -> Any:
+    order = op(x.numel())
+    return order.sort().values, (order.diff() > 0).float().mean().mul(10).round()
+
+
+# For the ops that OpInfo has no sample of, or none whose values can be judged.
+_OWN_CASES: dict[str, Callable[[Any, Tensor], Any]] = {
+    "atan2.out": lambda op, x: op(x - 1.5, x.flip(0) - 1.5, out=torch.empty_like(x)),
+    "native_dropout.default": _dropped,
+    "rand.default": _distribution,
+    "randn.default": _distribution,
+    "randperm.default": _shuffled,
+    "sym_is_contiguous.default": lambda op, x: x * op(x) + op(x.T),
+    "sym_numel.default": lambda op, x: x / op(x),
+    "sym_size.int": lambda op, x: x / op(x, 1),
+    "sym_storage_offset.default": lambda op, x: x + op(x[2:]) - op(x),
+    "sym_stride.int": lambda op, x: x / op(x.T, 1),
+}
 
 
 def core_ops() -> list[OpOverload]:
@@ -94,6 +128,9 @@ def core_ops() -> list[OpOverload]:
 
 def cases_of(op: OpOverload, first: int | None) -> list[Case]:
     """Each call that the op receives while eager runs its entries' samples."""
+    if own_case := _OWN_CASES.get(str(op).removeprefix("aten.")):
+        x = torch.rand(200, 250, generator=torch.Generator().manual_seed(0))[1:] + 1
+        return [Case(str(op), "our own", partial(own_case, op), (x,), {}, summarised=True)]
     name = op.overloadpacket.__name__
     backward = any(fnmatchcase(name, pattern) for pattern in _MET_IN_BACKWARD)
     forward = name.removesuffix("_backward")
@@ -127,6 +164,17 @@ def some_of(cases: list[Case], count: int | None, seed: int) -> list[Case]:
     if count is not None and len(cases) > count:
         cases = random.Random(f"{seed} {cases[0].subject}").sample(cases, count)
     return [_detached(case) for case in cases]
+
+
+def at_the_edges(case: Case, seed: int) -> Case:
+    """With about a third of each float operand replaced by values at which rules go astray."""
+    case, draw = _detached(case), torch.Generator().manual_seed(seed)
+    for tensor in (t for t in case.tensors() if t.is_floating_point() and t.is_contiguous()):
+        # One kind at a time: a NaN would hide the others in any op that mixes values.
+        kind = torch.tensor(_EDGES[seed % len(_EDGES)], dtype=tensor.dtype)
+        edges = kind[torch.randint(len(kind), tensor.shape, generator=draw)]
+        tensor.copy_(edges.where(torch.rand(tensor.shape, generator=draw) < 0.3, tensor))
+    return replace(case, origin=f"{case.origin}, with {_EDGES[seed % len(_EDGES)]}")
 
 
 def _samples(

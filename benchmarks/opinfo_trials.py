@@ -20,6 +20,7 @@ from crosspath.worker.judge import Expected, Tolerance, judge, overall
 _CALLS_TO_A_GRAPH = 48
 # The position of `dim` among the arguments.
 _ORDERING = {"sort": 1, "argsort": 1, "topk": 2}
+_ALL_BUT_ZERO = 1e-3
 _UNINITIALISED = ("empty", "new_empty")
 
 
@@ -121,14 +122,18 @@ def _expected(case: Case, gradients: bool) -> Expected:
     run = _eager_gradients if gradients else _eager
     before = torch.get_rng_state()
     eager = run(case, case.tensors())
-    is_random = not before.equal(torch.get_rng_state())
+    is_random = not (case.summarised or before.equal(torch.get_rng_state()))
     if is_random or case.subject.removeprefix("aten.").startswith(_UNINITIALISED):
         return Expected({}, {}) if gradients else Expected(eager, eager, set(eager))
     try:
         truth = run(case, [t.double() if t.dtype == torch.float32 else t for t in case.tensors()])
     except (RuntimeError, TypeError):
         truth = eager
-    return Expected(eager, truth)
+    # A gradient that is zero but for rounding has no size of its own to take an error against.
+    is_backward = case.subject.endswith("_backward.default")
+    floats = (pair for pair in truth.items() if is_backward and pair[1].numel())
+    scales = {name: 1.0 for name, value in floats if value.abs().max() < _ALL_BUT_ZERO}
+    return Expected(eager, truth, scales=scales)
 
 
 def _eager(case: Case, tensors: list[Tensor]) -> Outcome:

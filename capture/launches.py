@@ -12,6 +12,7 @@ from crosspath.base.errors import NotMeasured
 from crosspath.base.kernel_records import KernelCount
 from crosspath.capture.internals.aten_work import does_work
 from crosspath.capture.internals.names import TorchDispatchMode
+from crosspath.capture.lockstep import agreed
 
 PROFILED_CALLS = 20
 _RANGE = "crosspath#"
@@ -102,10 +103,11 @@ def span_finder(spans: list[tuple[float, float, int]]) -> Callable[[float], int 
 
 def _profiled_calls(call: Callable[[], object]) -> list[list[Launch]]:
     launches = _launches(call, PROFILED_CALLS)
-    if not launches:
-        raise NotMeasured("the profiler saw no work on the GPU")
     each, uneven = divmod(len(launches), PROFILED_CALLS)
-    if uneven:  # the calls differ, so each needs a profile of its own
+    # Further calls hold collectives, so every rank has to make them or none.
+    if not agreed(bool(launches)):
+        raise NotMeasured("the profiler saw no work on the GPU")
+    if not agreed(not uneven):  # the calls differ, so each needs a profile of its own
         return [_launches(call, 1) for _ in range(PROFILED_CALLS)]
     return [launches[start : start + each] for start in range(0, len(launches), each)]
 

@@ -6,6 +6,7 @@ registered pytrees. So the module is wrapped: its state goes in and comes out as
 
 import copy
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,18 +16,20 @@ from torch.autograd.function import BackwardCFunction
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.traceback import annotate, preserve_node_meta
+from torch.nn.attention.flex_attention import BlockMask
 from torch.overrides import TorchFunctionMode
 
-from crosspath.base.errors import Explained, Unsupported, raised_at
+from crosspath.base.errors import Explained, Unsupported, raised_at, raised_in
 from crosspath.base.frames import calling_site
 from crosspath.capture.internals.fx_ops import SITE, origin_of
 from crosspath.capture.internals.names import load_dynamo, tree_leaves, tree_map_only
 from crosspath.models.workload import training
 from crosspath.models.workload.function import takes_a_training_step
 from crosspath.models.workload.slots import SCALARS, Checkpoint, read_slot, write_slot
-from crosspath.models.workload.tree import map_tensors, tensors
+from crosspath.models.workload.tree import leaves, map_tensors, tensors
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
 from crosspath.paths.contract import Target
+from crosspath.paths.stand_ins import standing_in, without_block_masks
 
 load_dynamo()  # export needs it; loaded now, it counts as neither compile time nor memory
 _SYMBOLIC_DTYPES = {
@@ -50,6 +53,13 @@ class Signature:
     in_place: bool = False
     # Whether plain `torch.export` would know the classes that the outputs come in.
     has_plain_outputs: bool = True
+    # Whether ops that only PyTorch can run get stand-ins, and the note of each that did.
+    portable: bool = False
+    stand_ins: set[str | None] = field(default_factory=set)
+
+    @property
+    def notes(self) -> list[str]:
+        return sorted(filter(None, self.stand_ins))
 
     def outcome(self, outputs: Sequence[Tensor]) -> Outcome:
         named = zip(self.output_names, outputs, strict=True)
@@ -81,12 +91,13 @@ def export(
     target: Target,
     dynamic_axes: list[list[int]] | None = None,
     in_place: bool = False,
+    portable: bool = True,
 ) -> tuple[ExportedProgram, Signature]:
     """The graph takes `inputs.tensors()`, then `state_of(workload)`."""
     if takes_a_training_step(workload.module):
         raise Unsupported("a step with its own backward pass cannot be exported; --train can be")
     target.enter("export")
-    signature = Signature(in_place=in_place)
+    signature = Signature(in_place=in_place, portable=portable)
     layout = torch.contiguous_format if in_place else torch.preserve_format
     state = state_of(workload)
     example = tuple(
@@ -106,12 +117,19 @@ def export(
         flat = _Flat(workload, inputs, target, signature)
         with preserve_node_meta(), torch.set_grad_enabled(workload.train):
             program = torch.export.export(flat, example, dynamic_shapes=shapes, strict=False)
-        return program, signature
+        return without_block_masks(program) if signature.notes else program, signature
     except GuardOnDataDependentSymNode as error:
         site = raised_at(error)
         raise Explained(
             "torch.export cannot trace a data-dependent condition" + (f" at {site}" if site else "")
         ) from error
+    except Exception as error:
+        if raised_in(error, "triton"):
+            raise Unsupported(
+                f"torch.export cannot trace the model's own Triton kernel at {raised_at(error)}; "
+                "for xla, launch it inside a torch.library.custom_op, and give that a jax_rule"
+            ) from error
+        raise
     finally:
         python_state.restore()
 
@@ -159,13 +177,15 @@ class _Flat(nn.Module):
         workload, template, target, signature = self._parts()
         copied = () if signature.in_place else signature.fed_back
         given = (t.clone() if i in copied else t for i, t in enumerate(flat))
-        template = copy.deepcopy(template, {id(tensor): tensor for tensor in template.tensors()})
+        kept = (leaf for _, leaf in leaves(template) if isinstance(leaf, Tensor | BlockMask))
+        template = copy.deepcopy(template, {id(leaf): leaf for leaf in kept})
+        stand_ins = standing_in(signature.stand_ins.add) if signature.portable else nullcontext()
         inputs = map_tensors(template, lambda _: next(given))
         originals = {slot: read_slot(self.model, slot) for slot in workload.effects.state}
         try:
             for slot, value in originals.items():
                 write_slot(self.model, slot, map_tensors(value, lambda _: next(given)))
-            with target.mixed_precision(), _MarkingSites(workload.train):
+            with target.mixed_precision(), _MarkingSites(workload.train), stand_ins:
                 output = self.model(*inputs.args, **inputs.kwargs)
             observed = {name: _as_tensor(leaf) for name, leaf in workload.observe(output, inputs)}
         finally:
@@ -232,7 +252,7 @@ def snippet(workload: Workload, signature: Signature, axes: list[list[int]] | No
     places |= {f"kwargs[{key!r}]": value for key, value in inputs.kwargs.items()}
     given = {place: value for place, value in places.items() if isinstance(value, Tensor)}
     is_flat = all(isinstance(value, (Tensor, *SCALARS)) for value in places.values())
-    if signature.fed_back or not (is_flat and signature.has_plain_outputs):
+    if signature.fed_back or signature.stand_ins or not (is_flat and signature.has_plain_outputs):
         return None
     if not axes:
         return "program = torch.export.export(model, args, kwargs)\n"

@@ -58,7 +58,7 @@ class Aot(TorchCallable):
         axes = self._axes = varying.axes_to_open(workload, target)
         self._example = varying.best_example(workload, axes) if axes else workload.inputs
         program, self._signature = exported.export(
-            workload, self._example, target, axes, in_place=True
+            workload, self._example, target, axes, in_place=True, portable=False
         )
         self._shapes = varying.AcceptedShapes(workload, self._example, program, axes)
         target.enter("compile")

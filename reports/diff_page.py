@@ -124,8 +124,7 @@ def _side(run: Run, side: str) -> str:
     devices = environment.get("settings", {}).get("devices") or ["cpu"]
     used = ", ".join(dict.fromkeys(likeness.hardware_name(environment, d) for d in devices))
     torch = environment.get("versions", {}).get("torch", "?")
-    if origin := environment.get("origin"):
-        side += f", {origin}" + (
-            f" ({commit[:7]})" if (commit := environment.get("commit")) else ""
-        )
-    return f"{side[0].upper()}{side[1:]}: {used}, torch {torch}, {environment.get('started', 'undated')}."
+    commit = f" ({environment['commit'][:7]})" if "commit" in environment else ""
+    origin = f", {environment['origin']}{commit}" if "origin" in environment else ""
+    started = environment.get("started", "undated")
+    return f"{side.capitalize()}{origin}: {used}, torch {torch}, {started}."

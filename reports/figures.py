@@ -123,7 +123,9 @@ def footer(run: Run, packages: Sequence[str]) -> list[Block]:
     hardware, versions = run.environment.get("hardware", {}), run.environment.get("versions", {})
     threads = run.environment.get("settings", {}).get("threads", "?")
     used = [f"{hardware.get('cpu', 'unknown CPU')}, threads: {threads}"]
-    if any(row.device.startswith("cuda") for row in run.results):
+    if "used" in hardware:
+        used[:0] = dict.fromkeys(hardware["used"].values())
+    elif any(row.device.startswith("cuda") for row in run.results):
         used[:0] = dict.fromkeys(gpu["name"] for gpu in hardware.get("gpus", []))
     software = ", ".join(f"{name} {versions[name]}" for name in packages if name in versions)
     blocks: list[Block] = [Paragraph("; ".join([*used, software]))]

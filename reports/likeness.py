@@ -27,6 +27,8 @@ def hardware_name(environment: Mapping[str, Any], device: str) -> str:
     hardware = environment.get("hardware", {})
     if device == "cpu":
         return hardware.get("cpu", "unknown CPU")
+    if used := hardware.get("used", {}).get(device):
+        return used
     names = dict.fromkeys(gpu["name"] for gpu in hardware.get("gpus", []))
     return " or ".join(names) if names and device.startswith("cuda") else device
 

@@ -19,6 +19,15 @@ def _keeps_state(state: list[str]) -> str:
     return f"the model keeps state between calls: {', '.join(state[:4])}{more}"
 
 
+def _exportable(shares: dict[str, float], complete: bool, command: str) -> str:
+    named = [f"{name} ({share:.0%})" for name, share in shares.items()]
+    more = f" and {len(named) - 4} more" if named[4:] else ""
+    return (
+        f"submodules that take {'' if complete else 'at least '}{sum(shares.values()):.0%} of "
+        f"eager's time do export: {', '.join(named[:4])}{more}. To run one: {command}"
+    )
+
+
 WARNINGS: dict[str, Wording] = {
     "path-warning": "{text}",
     "disturbed": _disturbed,
@@ -63,6 +72,8 @@ NOTES: dict[str, Wording] = {
     "own-inputs": lambda file, given, kept: (
         f"inputs from {file}: {given}" + (f"; as built: {kept}" if kept else "")
     ),
+    "submodule": "this is only the submodule {name}, on the inputs that the model first gives it",
+    "exportable": _exportable,
     "dropout-off": "dropout is turned off, so that gradients can be checked",
     "unquantised": "{left} of {of} linear layers are not quantised, because of their sizes",
     "keeps-state": _keeps_state,
@@ -100,8 +111,8 @@ NOTES: dict[str, Wording] = {
     "assumed-block-sizes": "assumed: the first block sizes that Inductor would time, and no "
     "padded matmuls",
 }
-# These have no sentence, because a row's other fields say it.
-FACTS = ("not-built", "dtype-unsupported", "memory-estimated")
+# These have no sentence, because a row's other fields say it, or only programs need it.
+FACTS = ("not-built", "dtype-unsupported", "memory-estimated", "hub-revision")
 
 
 def sentence(notice: Notice) -> str:

@@ -47,6 +47,8 @@ class Recipe:
     remote_code: bool = False
     # A file of tensors, named after the parameters of `forward`.
     inputs_file: str | None = None
+    # Stands for the whole model, with the inputs that it first gets there.
+    submodule: str | None = None
     train: bool = False
     decoding: Decoding | None = None
 

@@ -5,7 +5,7 @@ import re
 import traceback
 from collections.abc import Collection, Iterable
 
-from crosspath.base.frames import is_model_code, short_path
+from crosspath.base.frames import is_model_code, library_of, short_path
 
 _LONGEST_MESSAGE = 300
 # What people type for a choice whose name looks nothing like it.
@@ -67,10 +67,15 @@ def describe(error: BaseException) -> str:
 
 
 def raised_at(error: BaseException) -> str | None:
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if is_model_code(frame.filename):
-            return f"{short_path(frame.filename)}:{frame.lineno}"
-    return None
+    """Libraries run code of their own from strings, so a frame with a file comes first."""
+    own = [f for f in traceback.extract_tb(error.__traceback__) if is_model_code(f.filename)]
+    frames = [frame for frame in own if frame.filename != "<string>"] or own
+    return f"{short_path(frames[-1].filename)}:{frames[-1].lineno}" if frames else None
+
+
+def raised_in(error: BaseException, package: str) -> bool:
+    frames = traceback.extract_tb(error.__traceback__)
+    return any(library_of(frame.filename) == package for frame in frames)
 
 
 class Unsupported(Exception):

@@ -13,7 +13,10 @@ from typing import Literal
 # part of crosspath that runs inside a compiler.
 Owner = Literal["model", "generated", "tooling", "hook", "crosspath"]
 
-_COMPILERS = ("torch", "jax", "jaxlib", "onnx", "onnx_ir", "onnxscript", "onnxruntime", "sympy")
+_COMPILERS = (
+    *("torch", "triton", "jax", "jaxlib", "onnx", "onnx_ir", "onnxscript", "onnxruntime"),
+    *("numpy", "sympy"),
+)
 _TOOLING = re.compile(
     rf"/(site|dist)-packages/({'|'.join(_COMPILERS)})/"
     r"|/lib(64)?/python3\.\d+t?/(?!(site|dist)-packages/)|\.pyx$"

@@ -57,7 +57,7 @@ def kernels(
     if stored:
         return _from_stored("kernels", stored, options)
     if target is not None:
-        refuse(options, ["device", "quantize", *FOR_COMPARING[1:]], "--target")
+        refuse(options, ["device", "quantize", "submodule", *FOR_COMPARING[1:]], "--target")
     settings = replace(settings, paths=settings.paths or (_GENERATED_PATH,), prefers_warm=True)
     recipes = settings.recipes(models)
     if target is None:

@@ -20,7 +20,7 @@ from crosspath.reports import shapes_page
 from crosspath.reports.pages import Page
 from crosspath.runtime.requests import sweeping
 
-NOT_FOR_SHAPES = ("ranks", "quantize", "inputs")
+NOT_FOR_SHAPES = ("ranks", "inputs", "submodule")
 _SECONDS_A_STEP = 0.4
 
 
@@ -86,11 +86,13 @@ def _time_steps(comparison: Comparison[ShapesResult]) -> None:
 
 def _set_prices(comparison: Comparison[ShapesResult]) -> None:
     rows = [job.row for job in comparison.jobs]
-    statics = {row.compiler: row for row in reversed(rows) if row.strategy == "static"}
+    statics = {
+        (row.compiler, row.quantize): row for row in reversed(rows) if row.strategy == "static"
+    }
     for row in rows:
         if row.compiles is None:
             row.missing["compiles"] = f"the row is {row.status}"
-        if (static := statics.get(row.compiler)) and static is not row:
+        if (static := statics.get((row.compiler, row.quantize))) and static is not row:
             row.price = None if row.disturbed else _price(row, static)
             if row.price is None:
                 row.missing["price"] = (

@@ -144,9 +144,7 @@ def _build(builder: Job[Row], build: Build, on_devices: list[Comparison[Row]]) -
             _give_up(comparison.jobs, model, failure)
             continue
         for job in comparison.jobs:
-            job.plan = plans[job.case.quantize]
-            job.describe(job.plan.model)
-            note(job.row, *job.plan.notices)
+            job.take(plans[job.case.quantize])
     return model
 
 

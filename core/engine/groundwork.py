@@ -51,10 +51,9 @@ class Groundwork:
             return f"other inputs could not be made: {error}"
 
     def give_to(self, job: Job[Any]) -> None:
-        job.plan, axes = self.plan, self.survey.dynamic_axes
+        axes = self.survey.dynamic_axes
         job.case = replace(job.case, open_axes=bool(axes) and job.case.path.exports)
-        job.describe(self.plan.model)
-        note(job.row, *self.plan.notices)
+        job.take(self.plan)
         if self.calls_for(job):
             job.row.dynamic_axes = axes
             note(job.row, *[notice("inferred-axes", axes=axes)] * self.survey.is_inferred)

@@ -115,6 +115,14 @@ class Job(Generic[Row]):
         row.fingerprint = model.fingerprint
         note(row, *model.notices)
 
+    def take(self, plan: Plan) -> None:
+        self.plan = plan
+        self.describe(plan.model)
+        note(self.row, *plan.notices)
+        if plan.gpu_name:  # only a worker knows which of the machine's GPUs a device is
+            used = self.session.run.environment["hardware"].setdefault("used", {})
+            used[self.case.device] = plan.gpu_name
+
     def not_built(self, error: CrosspathError) -> None:
         self.error, trace = error, "\n".join(getattr(error, "__notes__", ())) or None
         failed = Judged(status="failed", stage="build", reason=error.cause.rstrip("."))

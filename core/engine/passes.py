@@ -9,6 +9,7 @@ from crosspath.base.notices import notice
 from crosspath.base.records import RunResult
 from crosspath.engine import limits
 from crosspath.engine.comparison import Comparison, Passes
+from crosspath.engine.exportable import find_exportable
 from crosspath.engine.jobs import Job, compile_with, fill, note
 from crosspath.engine.ratios import set_against_each_other
 from crosspath.engine.reducing import locate
@@ -30,7 +31,7 @@ def usual_passes(
     """With `stages`, each Triton kernel's IR and assembly are kept."""
     timing, listing = partial(time, seconds=seconds_a_path), partial(list_kernels, stages=stages)
     measure: list[Callable[[Comparison[RunResult]], None]] = [timing, inspect, listing]
-    measure += [set_against_roofline, *[try_inputs] * trials, compile_warm, locate]
+    measure += [set_against_roofline, find_exportable, *[try_inputs] * trials, compile_warm, locate]
     return Passes(verify, measure, [set_against_each_other])
 
 

@@ -39,7 +39,7 @@ def fault_of(job: Job[RunResult], in_full: bool) -> Fault | None:
 def locate(comparison: Comparison[RunResult]) -> None:
     settings = comparison.session.settings
     for job in comparison.jobs if settings.locate else ():
-        if (fault := fault_of(job, in_full=False)) and fault.status == "wrong":
+        if (fault := fault_of(job, in_full=False)) and fault.status in ("wrong", "failed"):
             found = Reduced()
             shrink(job, fault, settings.timeout, found)
             missing = {key: why for key, why in found.missing.items() if key == "location"}

@@ -19,7 +19,7 @@ QUANTISATIONS = ("int8", "int4", "fp8")
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
 _SHAPE_THE_WORKLOAD = (
     *("dtype", "autocast", "quantize", "train", "ranks"),
-    *("inputs", "random_weights", "trust_remote_code", "seed"),
+    *("inputs", "submodule", "random_weights", "trust_remote_code", "seed"),
 )
 _DO_NOT_GO_WITH = {
     "autocast": ("quantize",),
@@ -27,6 +27,7 @@ _DO_NOT_GO_WITH = {
     "locate": ("ranks",),
     "stress": ("ranks",),
     "quantize": ("ranks",),
+    "submodule": ("ranks",),
     "train": ("ranks", "quantize"),
 }
 
@@ -104,11 +105,12 @@ class Settings:
     ranks: int = _count("Split the model over this many processes or GPUs, by its plan.")
     params: dict[str, Any] = _table("A size, or an argument for build().", "--set")
     inputs: str | None = _option(None, _INPUTS, "FILE", read=lambda given, _: os.fspath(given))
+    submodule: str | None = _option(None, "Take only this part, on its own inputs.", "NAME")
     random_weights: bool = _option(False, "Build a library's model without its weights.")
     trust_remote_code: bool = _option(False, "Let an hf: repository's own code run.")
     compile_options: dict[str, Any] = _table(_COMPILE_OPTIONS, "--compile-option")
     stress: bool = _option(False, "Also try NaN, infinity, extreme values and bad indices.")
-    locate: bool = _option(False, "For a wrong row, find where it first goes wrong.")
+    locate: bool = _option(False, "For a wrong or failed row, find its line and whose fault it is.")
     threads: int = _count("CPU threads for each path. Default: one a core.")
     jobs: int = _count("How many compile at once. Default: one a CPU.")
     timeout: float = _amount(600.0, "The limit for each path. Default: 600.", "SECONDS")
@@ -157,9 +159,10 @@ class Settings:
 
     def applied_to(self, recipes: Sequence[Recipe]) -> list[Recipe]:
         if any(recipe.decoding for recipe in recipes):
-            refuse(vars(self), ("train", "inputs", "ranks"), "decoding")
+            refuse(vars(self), ("train", "inputs", "submodule", "ranks"), "decoding")
         loading = (self.random_weights, self.trust_remote_code, self.inputs)
-        return [replace(r, train=self.train) for r in with_loading_options(recipes, *loading)]
+        loaded = with_loading_options(recipes, *loading)
+        return [replace(recipe, train=self.train, submodule=self.submodule) for recipe in loaded]
 
     def case(self, recipe: Recipe, path: PathInfo, device: str) -> Case:
         shared = vars(self).keys() & Case.__annotations__.keys() - {"device"}

@@ -39,6 +39,7 @@ class _Hardware(TypedDict, total=False):
     cpu: str
     memory_bytes: int
     gpus: list[_Gpu]
+    used: dict[str, str]
 
 
 class _Environment(TypedDict, total=False):

@@ -27,7 +27,7 @@ from crosspath.runtime import machine, memory
 from crosspath.runtime.requests import building as requests
 from crosspath.runtime.requests.building import Model, Plan
 from crosspath.worker import precision, sweep_calls
-from crosspath.worker.devices import check_gpu, start_device
+from crosspath.worker.devices import check_gpu, name_of, start_device
 from crosspath.worker.handlers import handles
 from crosspath.worker.judge import FLOORS, Expected, Tolerance, judge, worst_error
 from crosspath.worker.oracle import Oracle
@@ -121,6 +121,7 @@ def make_plan(builder: Builder, request: requests.MakePlan) -> Plan:
     if target.on_gpu:
         gpu = torch.get_device_module(target.device)
         plan.free_gpu_bytes = gpu.mem_get_info()[0]
+        plan.gpu_name = name_of(gpu.get_device_properties(target.device))
         load = machine.gpu_load(str(gpu.get_device_properties(target.device).uuid))
         if load and load > _BUSY_GPU_PERCENT:
             plan.notices.append(notice("disturbed", gpu_percent=load))
@@ -144,7 +145,7 @@ def make_quantised_plan(builder: Builder, request: requests.MakeQuantisedPlan) -
     plain, target = request.unquantised, builder.target_on(request.device)
     plan = replace(plain, model=replace(plain.model))
     plan.snapshot, plan.reference = (plain.reference.with_suffix(s) for s in (".data", ".expected"))
-    workload = builder.maker.make(from_snapshot_of=plain.data_bytes)
+    workload = Maker(plain.model.recipe, builder.case.seed).make(from_snapshot_of=plain.data_bytes)
     snapshot.load_snapshot(workload, plain.snapshot, str(target.device))
     _quantise(workload, plan.model, request.scheme)
     plan.model.fingerprint = snapshot.fingerprint(workload)

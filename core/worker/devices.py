@@ -1,6 +1,7 @@
 """Whether torch can use the devices that were asked for."""
 
 import warnings
+from typing import Any
 
 import torch
 
@@ -44,3 +45,8 @@ def check_gpu(device: str, ranks: int) -> None:
             f"--ranks {ranks} needs {ranks} GPUs from {device} on, and torch sees {count - first}.",
             "Give fewer ranks, or use --device cpu.",
         )
+
+
+def name_of(properties: Any) -> str:
+    """ROCm calls many different chips "AMD Radeon Graphics"."""
+    return f"{properties.name} ({properties.gcnArchName})" if torch.version.hip else properties.name

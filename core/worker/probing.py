@@ -3,6 +3,7 @@
 import importlib
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -39,13 +40,24 @@ def _torch(device: str) -> str:
     return f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
 
 
+def openmp_includes() -> list[str]:
+    """Apple's compiler has no omp.h. Inductor looks for one in these places."""
+    if sys.platform != "darwin":
+        return []
+    prefixes = [os.environ.get("OMP_PREFIX"), os.environ.get("CONDA_PREFIX")]
+    if brew := shutil.which("brew"):
+        asked = subprocess.run([brew, "--prefix", "libomp"], capture_output=True, text=True)
+        prefixes.append(asked.stdout.strip())
+    return [f"-I{prefix}/include" for prefix in prefixes if prefix]
+
+
 def _cpp(device: str) -> str:
     default = "clang++" if sys.platform == "darwin" else "g++"
     compiler = shlex.split(os.environ.get("CXX", default))
     include = f"-I{sysconfig.get_path('include')}"
     try:
         built = subprocess.run(
-            [*compiler, "-std=c++17", include, "-fsyntax-only", "-xc++", "-"],
+            [*compiler, "-std=c++17", include, *openmp_includes(), "-fsyntax-only", "-xc++", "-"],
             input="#include <Python.h>\n#include <omp.h>\n",
             capture_output=True,
             text=True,

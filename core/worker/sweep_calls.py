@@ -19,6 +19,8 @@ Steps = Sequence[Mapping[str, Any]]
 
 def make_with_calls(maker: Maker, steps: Steps) -> tuple[Workload, Steps]:
     """Also returns the steps that were used, which are none for the model's own calls."""
+    if maker.recipe.submodule:
+        raise CrosspathError("--submodule does not go with a sweep.", "Leave one of them out.")
     maker.open_config()
     listed = [] if steps else maker.listed_calls()
     if not (steps or listed):

@@ -214,7 +214,7 @@ def _why_export_fails(tracer: Tracer) -> str | None:
     try:
         calls = [workload.inputs.fresh()] * 2
         workload.effects = find_effects(workload, calls, lambda i: tracer.call(workload.module, i))
-        export(workload, workload.inputs, tracer.target)
+        export(workload, workload.inputs, tracer.target, portable=False)
     except Exception as error:
         return reason_for(error)
     return None

@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError
 from torch import Tensor, nn
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
@@ -127,10 +129,18 @@ class HuggingFaceModel:
                 f"the weights of {recipe.name} could not be loaded: {first_line(error)}",
                 "Pass --random-weights to build it from its config alone.",
             ) from error
-        if missing := sorted(report["missing_keys"]):
-            more = f" and {len(missing) - 1} more" if missing[1:] else ""
-            return model, [notice("missing-weights", names=missing[0] + more)]
-        return model, []
+        return model, list(_notes_on_checkpoint(recipe, sorted(report["missing_keys"])))
+
+
+def _notes_on_checkpoint(recipe: Recipe, missing: list[str]) -> Iterator[Notice]:
+    if missing:
+        more = f" and {len(missing) - 1} more" if missing[1:] else ""
+        yield notice("missing-weights", names=missing[0] + more)
+    # A download lies in a folder that is named after its commit.
+    if not Path(recipe.source).is_dir():
+        cached = try_to_load_from_cache(recipe.source, "config.json")
+        if isinstance(cached, str):
+            yield notice("hub-revision", revision=Path(cached).parent.name)
 
 
 def _open(recipe: Recipe, prefer_cached: bool) -> tuple[Any, Any]:

@@ -21,6 +21,7 @@ from crosspath.capture.internals.names import loaded_dynamo_config
 from crosspath.models.workload import captured, own_inputs, user_code
 from crosspath.models.workload.function import Function, free_inputs
 from crosspath.models.workload.prompts import Prompts
+from crosspath.models.workload.submodules import narrowed
 from crosspath.models.workload.training import mark_inputs, start_training
 from crosspath.models.workload.vision import VisionModel
 from crosspath.models.workload.workload import Inputs, Workload
@@ -97,6 +98,10 @@ class Maker:
         if given:
             self.notices.append(own_inputs.install(workload, given, recipe))
         workload.tokens = self._count_tokens(workload.inputs)
+        if recipe.submodule:
+            with self._blamed_on("its forward pass"):
+                workload = narrowed(workload, recipe.submodule, from_snapshot_of is None)
+            self.notices.append(notice("submodule", name=recipe.submodule))
         workload.train = recipe.train
         # Nobody can edit a library's model, and with dropout no gradient could be checked.
         if recipe.train and start_training(workload.module, recipe.is_from_library):
@@ -140,6 +145,8 @@ class Maker:
 
     def listed_calls(self) -> list[Inputs]:
         """What the `calls()` beside the user's function returns, if there is one."""
+        if self.recipe.submodule:
+            return []
         if self.recipe.kind == "captured":
             return captured.load_calls(self.recipe)
         calls = getattr(self._source, "calls", None)

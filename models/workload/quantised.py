@@ -65,6 +65,13 @@ class Int8Linear(QuantisedLinear):
         return names.int_mm(codes, self.codes.T)[:count] * scales * self.scales
 
 
+def has_fp8(capability: tuple[int, int]) -> bool:
+    """AMD's numbers are other chips', and the MI300 (9.4) has only a float8 of its own."""
+    if torch.version.hip:
+        return capability == (9, 5) or capability >= (12, 0)
+    return capability >= (8, 9)
+
+
 class Fp8Linear(QuantisedLinear):
     DTYPE, LARGEST = torch.float8_e4m3fn, 448.0
 
@@ -74,8 +81,8 @@ class Fp8Linear(QuantisedLinear):
         return (_upcast(weight) / scale).to(self.DTYPE), scale.to(weight.dtype)
 
     def prepare(self) -> None:
-        too_old = self.codes.is_cuda and torch.cuda.get_device_capability() < (8, 9)
-        self.has_kernel = self.scales.dtype != torch.float64 and not too_old
+        lacking = self.codes.is_cuda and not has_fp8(torch.cuda.get_device_capability())
+        self.has_kernel = self.scales.dtype != torch.float64 and not lacking
 
     def multiply(self, rows: Tensor) -> Tensor:
         scale = _scale(rows, self.LARGEST, (0, 1))

@@ -172,7 +172,7 @@ class Onnx(Compiled):
             where += f", {len(left_on_cpu)} of {len(self._nodes)} nodes on the CPU"
             where += f" ({ops})" if ops else ""
             facts.details["cpu_nodes"] = [f"{node.op} {node.name}" for node in left_on_cpu]
-        facts.notes = [f"{where}; weights are constants", *self._notes]
+        facts.notes = [f"{where}; weights are constants", *self._notes, *self._signature.notes]
         if provider.caveat:
             facts.notes.append(provider.caveat)
         if any(node.name.startswith("InsertedPrecisionFreeCast") for node in self._nodes):

@@ -16,7 +16,8 @@ from crosspath.paths.contract import Target, Unsupported
 
 CPU_PROVIDER = "CPUExecutionProvider"
 # The providers that work in the memory of a device that torch calls `cuda`.
-_ON_GPU = ("cuda", "tensorrt", "nvtensorrtrtx", "rocm", "migraphx")
+_ON_AMD = ("rocm", "migraphx")
+_ON_GPU = ("cuda", "tensorrt", "nvtensorrtrtx", *_ON_AMD)
 
 
 class Provider:
@@ -42,7 +43,8 @@ class Provider:
 
     def place(self, memory: Any) -> tuple[str, int]:
         """Where a session wants an input or output. Even on a GPU, shapes stay on the CPU."""
-        return ("cpu", 0) if memory.name == "Cpu" else (self.device_type, self.device_id)
+        on_host = memory.name == "Cpu" or self.device_type == "cpu"
+        return ("cpu", 0) if on_host else (self.device_type, self.device_id)
 
     def upload(self, tensor: torch.Tensor, memory: Any) -> ort.OrtValue:
         host = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -155,6 +157,9 @@ def _asked_for(target: Target) -> Provider:
     provider = OtherGpu(target) if needs_gpu else Provider(target)
     provider.name = name
     provider.caveat = "the provider has its own default settings, precision among them"
+    if _short(name) in _ON_AMD:  # to ONNX Runtime, `cuda` memory is NVIDIA's
+        provider.device_type = "cpu"
+        provider.caveat += "; inputs and outputs lie on the host, so its time includes their copies"
     return provider
 
 
@@ -167,6 +172,10 @@ def choose_provider(target: Target) -> Provider:
         return _asked_for(target)
     if target.device.type == "cpu":
         return Provider(target)
+    if torch.version.hip or target.device.type != "cuda":
+        raise Unsupported(
+            "ONNX Runtime has no default provider for this GPU; name one, as in onnx:migraphx"
+        )
     if Cuda.name in ort.get_available_providers():
         return Cuda(target)
     if importlib.util.find_spec("onnxruntime_ep_webgpu"):

@@ -12,6 +12,7 @@ from crosspath.base.errors import Explained, first_line
 from crosspath.capture.internals.names import OpOverload
 from crosspath.paths.contract import Unsupported
 from crosspath.paths.exported import list_ops, source_of
+from crosspath.paths.onnx import experts
 from crosspath.paths.onnx.low_precision import TRANSLATIONS
 
 
@@ -32,7 +33,7 @@ def write_onnx(program: ExportedProgram, opset: int, file: Path) -> None:
         translated = torch.onnx.export(
             program,
             dynamo=True,
-            custom_translation_table=TRANSLATIONS,
+            custom_translation_table=TRANSLATIONS | experts.translations_for(program),
             opset_version=opset,
             input_names=names,
             verbose=False,

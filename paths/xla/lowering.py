@@ -16,7 +16,7 @@ from crosspath.capture.internals.fx_ops import all_nodes
 from crosspath.capture.internals.names import OperatorBase
 from crosspath.paths.contract import Unsupported
 from crosspath.paths.exported import list_ops, source_of
-from crosspath.paths.xla import rules
+from crosspath.paths.xla import numbers, rules
 from crosspath.paths.xla.arrays import jax_dtype
 from crosspath.paths.xla.table import Array, CannotLower, Op, Rule, compute_dtype, find_rule
 from crosspath.paths.xla.user_rules import ops_with_user_rules
@@ -85,6 +85,21 @@ class Lowering:
                 self._branch(if_false),
                 *operands,
             )
+        if numbers.is_a_check(node):
+            return None
+        try:
+            if numbers.is_from_data(node):
+                return numbers.computed(node, args)
+            return self._by_rule(node, args, kwargs)
+        except (CannotLower, Explained) as error:
+            if any(map(numbers.is_from_data, node.all_input_nodes)):
+                needs = f"XLA needs the numbers for {_named(node)} not to depend on data"
+                raise Unsupported(needs) from error
+            if isinstance(error, Explained):
+                raise
+            raise Unsupported(f"our JAX rule for {_named(node)} does not cover {error}") from error
+
+    def _by_rule(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         rule, example = find_rule(node.target), node.meta.get("val")
         assert rule
         op = Op(node, self._on_gpu, self._next_key, self.remarks.setdefault, self.shape_of)
@@ -95,8 +110,8 @@ class Lowering:
             args = _cast_operands(rule, op, args)
             result = rule.function(*([op] if rule.takes_op else []), *args, **kwargs)
             return _conform(result, example, self.shape_of)
-        except CannotLower as error:
-            raise Unsupported(f"our JAX rule for {_named(node)} does not cover {error}") from error
+        except CannotLower:
+            raise
         except Exception as error:
             raise Explained(
                 f"{whose} JAX rule for {_named(node)} raised: {first_line(error)}"
@@ -115,9 +130,10 @@ def _refuse_what_has_no_rule(nodes: list[fx.Node]) -> None:
     unshaped: dict[str, list[str | None]] = defaultdict(list)
     missing: dict[str, list[str | None]] = defaultdict(list)
     writing: dict[str, list[str | None]] = defaultdict(list)
+    has_such_sizes = any(map(numbers.shaped_by_data, nodes))
     for node in nodes:
         is_op = isinstance(node.target, OperatorBase) and node.target is not _COND
-        if node.meta.get("unbacked_bindings") and node.target is not _COND:
+        if has_such_sizes and node.meta.get("unbacked_bindings") and node.target is not _COND:
             unshaped[str(node.target)].append(source_of(node))
         elif is_op and str(node.target).startswith("auto_functionalized"):
             writing[str(node.args[0])].append(source_of(node))
@@ -161,8 +177,8 @@ def _draws_random(node: fx.Node) -> bool:
 
 
 def _only_follows_data(node: fx.Node) -> bool:
-    """Bookkeeping around a data-dependent size, which is reported where it arises."""
-    return str(node.target).startswith(("aten.sym_", "aten._assert_scalar"))
+    """Bookkeeping around a data-dependent number, which needs no rule."""
+    return numbers.is_a_check(node) or numbers.is_from_data(node) or "aten.sym_" in str(node.target)
 
 
 def _cast_operands(rule: Rule, op: Op, args: Any) -> Any:

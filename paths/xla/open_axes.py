@@ -11,12 +11,12 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from crosspath.paths.contract import Unsupported
+from crosspath.paths.xla import numbers
 from crosspath.paths.xla.arrays import jax_dtype
 from crosspath.paths.xla.lowering import Lowering
 from crosspath.paths.xla.table import Array
 
 aten = torch.ops.aten
-_CHECKS = ("aten._assert_scalar", "aten.sym_constrain_range")
 # By the name of the class of sympy's, or of torch's, that stands for it.
 _ARITHMETIC: dict[str, Any] = {
     "Add": lambda *terms: sum(terms),
@@ -64,7 +64,9 @@ class OpenLowering(Lowering):
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         example: Any = node.meta.get("val")
-        if isinstance(example, torch.SymBool | bool) or str(node.target).startswith(_CHECKS):
+        if numbers.is_from_data(node):
+            return super()._call(node, args, kwargs)
+        if isinstance(example, torch.SymBool | bool):
             return None
         if isinstance(example, torch.SymInt | torch.SymFloat):
             return self._value(example.node.expr)

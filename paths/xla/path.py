@@ -210,7 +210,7 @@ class Xla(Compiled):
         # Donating the state lets XLA update it where it lies.
         lowered = jax.jit(self._over_devices(model, given), donate_argnames="state").lower(*given)
         signature.output_names[:0] = trained
-        self._remarks |= lowering.remarks
+        self._remarks |= lowering.remarks | dict.fromkeys(signature.notes)
         self._target.enter("compile")
         release_free_memory()  # what export left, before the compile that is this worker's peak
         executable = lowered.compile(self._target.variant_options or None)

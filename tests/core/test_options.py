@@ -25,6 +25,7 @@ FOR_WORKERS = {
     "ranks": 2,
     "params": {"seq": 3},
     "inputs": "x.npz",
+    "submodule": "part",
     "random_weights": True,
     "trust_remote_code": True,
     "compile_options": {"dynamic": True},
@@ -34,7 +35,7 @@ FOR_WORKERS = {
 }
 # These have to be read by the parent.
 FOR_THE_PARENT = {
-    **dict.fromkeys(("locate", "stress", "warm_cache", "resume", "progress"), True),
+    **dict.fromkeys(("cold", "locate", "stress", "warm_cache", "resume", "progress"), True),
     "jobs": 3,
     "timeout": 99,
     "memory": 9,

@@ -1,11 +1,13 @@
 """What plain export loses, on both paths that start from an exported graph."""
 
+import importlib
 from dataclasses import dataclass
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention import flex_attention as flex
 
 from crosspath.base.errors import Explained
 from crosspath.paths.contract import Unsupported
@@ -126,3 +128,45 @@ def test_xla_draws_new_random_numbers_on_each_call(in_process):
     first, second = (compiled.read(compiled.call(bound))["output"] for _ in range(2))
     assert not first.equal(second)
     assert first.mean() == pytest.approx(1, abs=0.05) and first.max() == pytest.approx(4 / 3)
+
+
+@on_both
+def test_flex_attention_is_written_out_with_its_masks_and_groups(in_process, path):
+    def body(self, q, k, bias, mask):
+        def biased(score, batch, head, query, key):
+            return score + bias[head] * (query - key)
+
+        near = flex.create_block_mask(lambda b, h, q, k: q - k < 3, None, None, 8, 8, "cpu")
+        wanted = flex.AuxRequest(lse=True)
+        output, extra = flex.flex_attention(
+            q, k, k, biased, mask, enable_gqa=True, return_aux=wanted
+        )
+        return output, extra.lse, flex.flex_attention(k, k, k, block_mask=near)
+
+    before = flex.create_block_mask(lambda b, h, q, k: q > k, None, None, 8, 8, "cpu")
+    given = torch.randn(2, 4, 8, 16), torch.randn(2, 2, 8, 16), torch.randn(4), before
+    verdict, compiled = in_process(path, Net(body), *given)
+    assert verdict == ("ok", None)
+    assert any("flex_attention" in note for note in compiled.facts().notes)
+
+
+def test_experts_get_their_own_rows_on_onnx(in_process):
+    """torch traces its own op in bfloat16 alone, which ONNX Runtime lacks on the CPU."""
+    importlib.import_module("transformers.integrations.moe")
+    given = torch.randn(7, 16), torch.randn(3, 16, 8), torch.tensor([2, 2, 6], dtype=torch.int32)
+    model = Net(lambda _, *each: torch.ops.transformers.grouped_mm_fallback(*each)[:6])
+    assert in_process("onnx", model, *given)[0] == ("ok", None)
+
+
+def test_an_lstm_keeps_the_shape_of_its_state_without_onednn(in_process, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert in_process("xla", nn.LSTM(4, 5, 2).eval(), torch.randn(2, 3, 4))[0] == ("ok", None)
+
+
+def test_a_number_from_the_data_may_scale_a_tensor_but_not_size_one(in_process):
+    def scaled(self, x):
+        return x * (x.max().item() / 2) + x.argmax().item() % 5
+
+    assert in_process("xla", Net(scaled), torch.randn(3, 4))[0] == ("ok", None)
+    with pytest.raises(Unsupported, match="sizes that do not depend on data"):
+        in_process("xla", Net(lambda _, x: x.new_ones(x.argmax().item())), torch.randn(3, 4))

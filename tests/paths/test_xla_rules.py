@@ -153,7 +153,10 @@ def beyond_core(x, n):
         torch.diagonal_scatter(x, x[:, :, 0], 1, 1, 2), torch.addmv(x[0, :, 0], x[0], x[1, 0]),
         torch.histc(x, 5), torch.histc(n.float(), 7, -7, 7), torch.digamma(n.abs().float()),
         F.grid_sample(x[None, None], x.reshape(1, 2, 2, 4, 3), align_corners=False),
-        F.embedding_bag(n[0].abs() % 4, x[0], mode="max"),
+        F.embedding_bag(n[0].abs() % 4, x[0], mode="max"), x.view(torch.int32), n.view(torch.uint8),
+        x.view(torch.int16).view(torch.float32),
+        x.index_reduce(1, n[0, 0, :4].abs() % 4, x, "mean"),
+        x.index_reduce(-1, n[0, 0].abs() % 6, -x, "amax", include_self=False),
     )  # fmt: skip
 
 

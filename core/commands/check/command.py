@@ -36,7 +36,7 @@ GATES = ("export", "kernels")
 @command(
     CheckResult,
     Page(check_page.page),
-    without=FOR_COMPARING,
+    without=(*FOR_COMPARING, "submodule"),
     stores=lambda _: False,
     is_gate=True,
     annotations=github.annotations,

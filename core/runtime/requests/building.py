@@ -43,6 +43,7 @@ class Plan:
     # What eager needs for a call, beyond weights and inputs.
     working_bytes: int = 0
     free_gpu_bytes: int | None = None
+    gpu_name: str | None = None
     # For a quantised model: what quantising costs, and what stands in for the dtype's floor.
     quantization_error: float | None = None
     floor: float | None = None

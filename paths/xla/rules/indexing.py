@@ -91,6 +91,16 @@ def index_add(x: Array, dim: int, index: Array, source: Array, alpha: Any = 1) -
     return _update(target, along(target, dim, index.reshape(-1)), source, "add").reshape(x.shape)
 
 
+@rule("index_reduce")
+def index_reduce(
+    x: Array, dim: int, index: Array, source: Array, reduce: str, include_self: bool = True
+) -> Array:
+    source = jnp.atleast_1d(source)
+    sizes = [-1 if axis == dim % source.ndim else 1 for axis in range(source.ndim)]
+    spread = jnp.broadcast_to(index.reshape(sizes), source.shape) if source.size else source
+    return scatter_reduce(x, dim, spread, source, reduce, include_self)
+
+
 @rule("masked_scatter")
 def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     x, mask = jnp.broadcast_arrays(x, mask)

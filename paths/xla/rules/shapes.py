@@ -26,6 +26,11 @@ def reshape(op: Op, x: Array, *_: Any) -> Array:
     return x.reshape(op.shape)
 
 
+@rule("view.dtype", takes_op=True)
+def reinterpret(op: Op, x: Array, _dtype: Any) -> Array:
+    return x.view(op.dtype)
+
+
 @rule("resize", takes_op=True)
 def resize(op: Op, x: Array, *_: Any, **__: Any) -> Array:
     if not op.operands[0].is_contiguous():
