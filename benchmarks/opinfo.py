@@ -65,7 +65,7 @@ def measure(flags: argparse.Namespace) -> list[Row]:
         if flags.edges:
             floats = [c for c in found if any(t.is_floating_point() for t in c.tensors())]
             some = opinfo_samples.some_of(floats, flags.samples, flags.seed)
-            chosen = [opinfo_samples.at_the_edges(c, kind) for c in some for kind in range(3)]
+            chosen = [edged for case in some for edged in opinfo_samples.at_the_edges(case)]
         cases += chosen
     verdicts = defaultdict(list)
     for verdict in try_cases(cases, flags.gradients):

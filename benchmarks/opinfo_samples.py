@@ -23,6 +23,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 DTYPES = (torch.float32, torch.int64, torch.bool)
 _EDGES = ((math.nan, -math.nan), (math.inf, -math.inf), (0.0, -0.0, 0.5, -1.0, 1.0, 2.5, -100.0))
+# How far a NaN spreads in these, or whether an infinity becomes one, is up to the algorithm.
+_SPREAD_BY_ALGORITHM = ("_fft*", "convolution*", "grid_sampler*", "*batch_norm*", "*group_norm*")
 # An op takes the samples of the OpInfo entry of its own name, and of those listed here.
 _ALSO_FROM = {
     "_adaptive_avg_pool2d": "adaptive_avg_pool2d",
@@ -95,7 +97,7 @@ def _distribution(op: Any, x: Tensor) -> Any:
 
 
 def _dropped(op: Any, x: Tensor) -> Any:
-    result, kept = op(x, 0.2, True)
+    result, kept = op(x := x.nan_to_num(0, 0, 0), 0.2, True)
     return kept.float().mean().mul(10).round(), torch.where(kept, result, x / 0.8 + result)
 
 
@@ -166,15 +168,17 @@ def some_of(cases: list[Case], count: int | None, seed: int) -> list[Case]:
     return [_detached(case) for case in cases]
 
 
-def at_the_edges(case: Case, seed: int) -> Case:
+def at_the_edges(case: Case) -> Iterator[Case]:
     """With about a third of each float operand replaced by values at which rules go astray."""
-    case, draw = _detached(case), torch.Generator().manual_seed(seed)
-    for tensor in (t for t in case.tensors() if t.is_floating_point() and t.is_contiguous()):
-        # One kind at a time: a NaN would hide the others in any op that mixes values.
-        kind = torch.tensor(_EDGES[seed % len(_EDGES)], dtype=tensor.dtype)
-        edges = kind[torch.randint(len(kind), tensor.shape, generator=draw)]
-        tensor.copy_(edges.where(torch.rand(tensor.shape, generator=draw) < 0.3, tensor))
-    return replace(case, origin=f"{case.origin}, with {_EDGES[seed % len(_EDGES)]}")
+    only_finite = any(fnmatchcase(case.subject, f"aten.{name}") for name in _SPREAD_BY_ALGORITHM)
+    # One kind at a time: a NaN would hide the others in any op that mixes values.
+    for kind in _EDGES[-1:] if only_finite else _EDGES:
+        own, draw = _detached(case), torch.Generator().manual_seed(0)
+        for tensor in (t for t in own.tensors() if t.is_floating_point() and t.is_contiguous()):
+            picks = torch.randint(len(kind), tensor.shape, generator=draw)
+            edges = torch.tensor(kind, dtype=tensor.dtype)[picks]
+            tensor.copy_(edges.where(torch.rand(tensor.shape, generator=draw) < 0.3, tensor))
+        yield replace(own, origin=f"{own.origin}, with {kind}")
 
 
 def _samples(

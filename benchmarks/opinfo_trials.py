@@ -15,7 +15,7 @@ from crosspath.models.workload.workload import Outcome, to_outcome
 from crosspath.paths.contract import Unsupported
 from crosspath.paths.xla.arrays import to_jax, to_torch
 from crosspath.paths.xla.lowering import Lowering
-from crosspath.worker.judge import Expected, Tolerance, judge, overall
+from crosspath.worker.judge import Expected, Tolerance, judge, overall, overflows
 
 _CALLS_TO_A_GRAPH = 48
 # The position of `dim` among the arguments.
@@ -128,6 +128,8 @@ def _expected(case: Case, gradients: bool) -> Expected:
     try:
         truth = run(case, [t.double() if t.dtype == torch.float32 else t for t in case.tensors()])
     except (RuntimeError, TypeError):
+        truth = eager
+    if overflows(Expected(eager, truth)):
         truth = eager
     # A gradient that is zero but for rounding has no size of its own to take an error against.
     is_backward = case.subject.endswith("_backward.default")

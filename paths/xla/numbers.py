@@ -33,6 +33,8 @@ def computed(node: fx.Node, args: Any) -> Any:
     """From `.item()` itself, or from Python's arithmetic on such numbers."""
     if node.target in (torch.ops.aten._local_scalar_dense.default, torch.sym_float):
         number = args[0]
+    elif node.target is torch.sym_ite:
+        number = jnp.where(*args)
     elif callable(node.target) and node.target.__module__ == "_operator":
         number = node.target(*args)
     else:

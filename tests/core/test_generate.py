@@ -8,6 +8,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import crosspath
 from crosspath.models.hf_generation import TransformersStep
 from crosspath.models.workload.prompts import continuing, left_padded
+from crosspath.worker import text_reference
+from crosspath.worker.judge import Expected, Tolerance, judge
+from crosspath.worker.text_reference import LOGITS
 
 WORDS = [f"w{number}" for number in range(96)]
 SIZES = {
@@ -118,6 +121,17 @@ def test_an_off_by_one_is_wrong_at_its_step_and_a_near_tie_is_not(project):
     run = crosspath.load("kept")
     assert "by a near-tie" in str(run)
     assert [bool(row.notice("cache-copied")) for row in run.results] == [False, False, True]
+
+
+def test_logits_that_cancel_are_judged_against_the_rest_of_the_text():
+    logits = [torch.full([1, 8], size) for size in (60.0, 70.0, 3.0)]
+    steps = [Expected({LOGITS: each}, {LOGITS: each}) for each in logits]
+    text_reference._keep_the_scale(steps, logits)
+    verdicts = [
+        judge({LOGITS: logits[2] + off}, steps[2], Tolerance("float32"), 3)[0].status
+        for off in (6e-5, 6e-3)
+    ]
+    assert verdicts == ["ok", "wrong"]
 
 
 SMALL = ("--set", "layers=1", "--set", "dim=32", "--set", "hidden=32", "--set", "vocab=64")

@@ -6,10 +6,19 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
+import torch
 
 import crosspath
+from crosspath.capture import launches
+from crosspath.engine import timing
+from crosspath.models.workload.quantised import has_fp8
+from crosspath.paths.contract import Target
+from crosspath.paths.onnx.providers import choose_provider
 from crosspath.paths.xla.rules.attention import has_cudnn_attention
+from crosspath.reports.likeness import hardware_name
 from crosspath.runtime import cgroups, machine
+from crosspath.worker.devices import name_of
+from crosspath.worker.probing import openmp_includes
 
 GB = 10**9
 LIMITS = {
@@ -115,3 +124,52 @@ def test_a_gated_repository_is_blamed_on_its_licence(project):
         done = project.cli("run", "hf:some/model", "--paths", "eager", env=env)
         hub.shutdown()
     assert done.returncode == 2 and "HF_TOKEN" in done.stderr, done.stderr
+
+
+def test_amds_chips_are_told_apart_and_get_no_kernel_for_nvidias_float8(monkeypatch):
+    chip = SimpleNamespace(name="AMD Radeon Graphics", gcnArchName="gfx942")
+    capabilities = [(8, 6), (9, 4), (9, 5), (11, 0)]
+    assert [*map(has_fp8, capabilities)] == [0, 1, 1, 1] and name_of(chip) == chip.name
+    monkeypatch.setattr("torch.version.hip", "7.0")
+    assert [*map(has_fp8, capabilities)] == [0, 0, 1, 0] and "gfx942" in name_of(chip)
+
+
+def test_the_gpu_that_was_used_is_named_and_not_all_of_the_hosts():
+    hardware = {"gpus": [{"name": "A100"}, {"name": "T4"}], "used": {"cuda:1": "T4"}}
+    assert hardware_name({"hardware": hardware}, "cuda:1") == "T4"
+
+
+def test_tensorrt_has_cuda_behind_it_and_migraphx_gets_no_cuda_memory(monkeypatch):
+    names = [f"{name}ExecutionProvider" for name in ("Tensorrt", "CUDA", "MIGraphX")]
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: names)
+    tensorrt, migraphx = (
+        choose_provider(Target(torch.device("cuda:1"), "float32", variant=variant))
+        for variant in ("tensorrt", "migraphx")
+    )
+    assert [name for name, _ in tensorrt.request(None)] == names[:2]
+    on_gpu = SimpleNamespace(name="Gpu")
+    assert (tensorrt.place(on_gpu), migraphx.place(on_gpu)) == (("cuda", 1), ("cpu", 0))
+
+
+def test_a_mac_is_searched_for_openmp_where_inductor_searches(project, monkeypatch):
+    project.write("bin/brew", "#!/bin/sh\necho /brewed", prelude="").chmod(0o755)
+    monkeypatch.setenv("PATH", str(project.root / "bin"))
+    monkeypatch.setenv("OMP_PREFIX", "/own")
+    monkeypatch.delenv("CONDA_PREFIX", raising=False)
+    monkeypatch.setattr("sys.platform", "darwin")
+    assert openmp_includes() == ["-I/own/include", "-I/brewed/include"]
+
+
+def test_a_rank_profiles_again_when_another_has_to(monkeypatch):
+    asked, votes = [], iter([True, False])
+    monkeypatch.setattr(launches, "agreed", lambda own: own and next(votes))
+    one = launches.Launch("kernel", 1.0)
+    monkeypatch.setattr(launches, "_launches", lambda _, n: asked.append(n) or [one] * n)
+    launches._profiled_calls(None)
+    assert asked == [launches.PROFILED_CALLS] + [1] * launches.PROFILED_CALLS
+
+
+def test_work_on_the_timed_cores_disturbs_however_many_others_are_idle(monkeypatch):
+    monkeypatch.setattr(machine, "allowed_cpus", lambda: list(range(64)))
+    on_cpu, on_gpu = (SimpleNamespace(case=SimpleNamespace(on_gpu=gpu)) for gpu in (False, True))
+    assert timing._crowds(1.0, on_cpu) and not timing._crowds(1.0, on_gpu)

@@ -110,6 +110,7 @@ def test_an_option_for_the_parent_is_read_or_refused(project, monkeypatch, name)
         "net.py", "def forward(self, x): return x.sin()", more="calls = lambda: [build()[1]]"
     )
     taken, read = [], set()
+    monkeypatch.delenv("CROSSPATH_CACHE")
     for option, value in FOR_THE_PARENT.items():
         with pytest.raises(crosspath.CrosspathError, match=r"no file|does not go with") as caught:
             function_for(name, project.root, "absent.py")(**{"out": "o", option: value})

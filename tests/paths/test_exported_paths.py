@@ -170,3 +170,25 @@ def test_a_number_from_the_data_may_scale_a_tensor_but_not_size_one(in_process):
     assert in_process("xla", Net(scaled), torch.randn(3, 4))[0] == ("ok", None)
     with pytest.raises(Unsupported, match="sizes that do not depend on data"):
         in_process("xla", Net(lambda _, x: x.new_ones(x.argmax().item())), torch.randn(3, 4))
+
+
+def test_a_models_own_triton_kernel_is_named_with_its_line(project):
+    source = """
+        import triton, triton.language as tl
+
+        @triton.jit
+        def double(x, y):
+            tl.store(y + tl.arange(0, 4), 2 * tl.load(x + tl.arange(0, 4)))
+
+        def launch(x):
+            double[(1,)](x, y := torch.empty_like(x))
+            return y
+
+        def build():
+            return launch, (torch.ones(4),)
+    """
+    project.write("net.py", source)
+    flags = ("--paths", "xla", "--device", "cpu")
+    row = project.rows("run", "net.py", *flags, env={"TRITON_INTERPRET": "1"})["xla"]
+    assert row["status"] == "unsupported"
+    assert f"Triton kernel at net.py:{project.line_of('net.py', 'double[')}" in row["reason"]

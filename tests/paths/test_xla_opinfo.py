@@ -9,14 +9,18 @@ BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 # The planted rule shows that a wrong answer would be seen. test_xla_rules.py has the real `sinh`.
 SCRIPT = """
 from crosspath.paths.xla import jax_rule
-import opinfo
+import opinfo, sys
 
 @jax_rule("aten::sinh")
 def slightly_off(x):
     import jax.numpy as jnp
     return jnp.sinh(x) * 1.0001
 
-opinfo.main()
+try:
+    opinfo.main()
+finally:  # in the same process, because loading the samples is slow
+    sys.argv[1:] = ["--edges", "--samples", "1", "--first", "4", "--json", sys.argv[-1] + ".edges"]
+    opinfo.main()
 """
 OPS = (
     "*pool[23]d* conv* scatter* gather* index_* masked* _fft* *dist* _embedding* grid* pow* "
@@ -36,3 +40,6 @@ def test_every_sample_passes_but_those_of_a_planted_wrong_rule(tmp_path):
     others = {row["op"]: row["result"] for row in rows if row["result"] != "pass"}
     assert others == {"aten.sinh.default": "WRONG"}, done.stdout
     assert done.returncode == 1
+    edged = {row["op"]: row["result"] for row in json.loads(Path(f"{file}.edges").read_text())}
+    assert list(edged.values()).count("pass") > 140
+    assert [op for op in edged if edged[op] in ("WRONG", "RAISED")] == ["aten.sinh.default"]

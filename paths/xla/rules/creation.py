@@ -66,4 +66,4 @@ def dropout(op: Op, x: Array, p: float, train: bool | None) -> tuple[Array, Arra
     if train is False:
         return x, jnp.ones(x.shape, bool)
     kept = jax.random.uniform(op.random_key(), x.shape, compute_dtype(x.dtype)) >= p
-    return jnp.where(kept, x / (1 - p) if p < 1 else x, 0), kept
+    return x * kept * (1 / (1 - p) if p < 1 else 0), kept
