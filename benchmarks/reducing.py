@@ -124,6 +124,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs=2, default=(0, 20), metavar=("FROM", "TO"))
     parser.add_argument("--minifier", action="store_true", help="run that on the Inductor ones")
+    parser.add_argument("--limit", type=float, default=300, help="seconds for the minifier")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--cache", help="default: an empty one, which all the runs share")
     given = parser.parse_args()
@@ -133,7 +134,8 @@ def main() -> None:
         if given.minifier:
             rows = list(
                 pool.map(
-                    lambda seed: minify_one(seed, cache, 300), (s for s in seeds if s % 3 == 0)
+                    lambda seed: minify_one(seed, cache, given.limit),
+                    (s for s in seeds if s % 3 == 0),
                 )
             )
             print(

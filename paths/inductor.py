@@ -27,6 +27,7 @@ from crosspath.paths.contract import (
 from crosspath.paths.dynamo import Dynamo
 from crosspath.paths.ports import Package, Ports
 from crosspath.paths.triton_attention import triton_attention
+from crosspath.paths.triton_convolution import plain_convolutions
 
 CAPABILITIES = {
     "compiler": "inductor",
@@ -108,6 +109,7 @@ class Inductor(Dynamo):
         self._wants_freezing = bool(options.inductor.get("freezing"))
         if target.variant == "triton-only":
             self.in_force.enter_context(triton_attention())
+            self.in_force.enter_context(plain_convolutions())
         for name in self._regions:
             workload.module.get_submodule(name).compile(**options.arguments)
         function = workload.module if self._regions else options.compile(workload.module)

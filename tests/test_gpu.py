@@ -148,7 +148,11 @@ def test_triton_only_launches_no_library_kernel(project, model):
     transformers.LlamaForCausalLM(config).save_pretrained("llama")
     project.write(
         "convolution.py",
-        "def build():\n    return nn.Conv2d(16, 16, 3).eval(), (torch.randn(1, 16, 8, 8),)",
+        """
+        def build():
+            layers = nn.Conv2d(16, 16, 3, dilation=2), nn.ConvTranspose2d(16, 16, 3, 2)
+            return nn.Sequential(*layers).eval(), (torch.randn(1, 16, 8, 8),)
+        """,
     )
     (row,) = project.rows(
         "run", model, "--dtype", "bf16", "--paths", "inductor:triton-only"

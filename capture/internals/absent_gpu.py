@@ -20,6 +20,7 @@ from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
+    FakeTensor,
     FakeTensorMode,
 )
 from torch.utils import _triton
@@ -29,6 +30,7 @@ from triton.compiler import ASTSource
 from crosspath.base.chips import Chip
 from crosspath.capture.drafts import Binary
 from crosspath.capture.internals.inductor_hooks import block_sizes
+from crosspath.capture.internals.names import tree_leaves
 from crosspath.capture.internals.patching import wrapped
 
 # Each of these either runs kernels on the GPU, or would keep code that was never loaded.
@@ -41,8 +43,20 @@ _SETTINGS = {
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 
 
+class _RealOnTheHost(FakeTensorMode):
+    """What needs no GPU keeps its values, as the NumPy calls do that Dynamo turns into ops."""
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for leaf in tree_leaves((args, kwargs)):
+            device = leaf.device if isinstance(leaf, torch.Tensor) else leaf
+            if isinstance(leaf, FakeTensor) or getattr(device, "type", "cpu") != "cpu":
+                return super().dispatch(func, types, args, kwargs)
+        return func(*args, **kwargs)
+
+
 def fake_tensors() -> FakeTensorMode:
-    return FakeTensorMode(allow_non_fake_inputs=True)
+    return _RealOnTheHost(allow_non_fake_inputs=True)
 
 
 @contextlib.contextmanager

@@ -5,9 +5,17 @@ import re
 from collections.abc import Callable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any, Self
+from unittest import mock
 
 from torch._dynamo.utils import counters
-from torch._inductor import codecache, compile_fx, cudagraph_trees, cudagraph_utils, exc
+from torch._inductor import (
+    codecache,
+    compile_fx,
+    cudagraph_trees,
+    cudagraph_utils,
+    decomposition,
+    exc,
+)
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
@@ -51,6 +59,13 @@ class Effects(contextlib.ExitStack):
     def _on_hint(self, message: str) -> None:
         if found := re.search(r"skipping cudagraphs? (?:due to )?(.*)", message):
             self.cudagraph_skips.append(found[1].partition(". Found from")[0].strip())
+
+
+@contextlib.contextmanager
+def decomposing(op: Any, function: Callable[..., Any]) -> Iterator[None]:
+    """Inductor traces `function` in place of the op, unless that returns NotImplemented."""
+    with mock.patch.dict(decomposition.select_decomp_table(), {op: function}):
+        yield
 
 
 def wrapper_modules() -> list[ModuleType]:

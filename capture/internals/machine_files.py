@@ -1,10 +1,12 @@
 """Keeps what Inductor builds for the machine, and not for the model, apart from its cache.
 
-That is its precompiled C++ header, and the programs with which it probes the CPU.
+That is its precompiled C++ header, the programs with which it probes the CPU, and its hash of
+Triton's installation.
 """
 
 import contextlib
 import fcntl
+import hashlib
 import os
 import time
 from collections.abc import Callable
@@ -14,7 +16,10 @@ from unittest import mock
 
 from torch._inductor import codecache
 from torch._inductor.cpu_vec_isa import VecISA
+from torch._inductor.runtime import triton_compat
 
+from crosspath.base.files import write_atomically
+from crosspath.base.frames import package_folder
 from crosspath.capture.internals.patching import all_wrapped
 
 _BUILT = ("*.so", "*.gch", "*.pch")
@@ -31,8 +36,17 @@ class MachineFiles(contextlib.ExitStack):
 
     def __enter__(self) -> Self:
         hooks = (codecache, "_precompile_header", self._get), (VecISA, "check_build", self._get)
-        self.enter_context(all_wrapped(*hooks))
+        self.enter_context(all_wrapped(*hooks, (triton_compat, "triton_key", self._triton_key)))
         return self
+
+    def _triton_key(self, original: Callable[[], str]) -> str:
+        """Hashing Triton's library takes half a second, even where no kernel is Triton's."""
+        files = sorted(package_folder("triton").rglob("*.[ps][yo]"))
+        stamps = repr([(file, file.stat().st_mtime_ns) for file in files])
+        kept = self._folder / f"triton-{hashlib.sha256(stamps.encode()).hexdigest()[:16]}"
+        if not kept.exists():
+            write_atomically(kept, original())
+        return kept.read_text()
 
     def _get(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         folder, start, self.needed = self._folder, time.perf_counter(), True

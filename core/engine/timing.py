@@ -16,7 +16,7 @@ from crosspath.runtime import machine
 from crosspath.runtime.protocol import Failure, Request
 from crosspath.runtime.requests.measuring import TimeBackToBack, TimeRound, WarmUp
 
-_ROUND_S = 0.02
+_ROUND_S, _LONGEST_WARM_UP_S = 0.02, 0.5
 # OpenMP's threads spin for about 11 ms after their last work.
 _SETTLE_S = 0.012
 _FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 5, 12, 60
@@ -74,7 +74,7 @@ def _time_once(
     threads = _most_threads(jobs)
     calibration, fixed_work = Calibration(machine.allowed_cpus()[:threads]), defaultdict(list)
     for job in jobs:
-        ask(job, WarmUp(step))
+        ask(job, WarmUp(min(seconds_each / 3, _LONGEST_WARM_UP_S), step))
     load = _ForeignLoad(timed)
     end = time.monotonic() + seconds_each * len(timed)
     for done in range(_MOST_ROUNDS):

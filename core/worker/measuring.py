@@ -24,7 +24,6 @@ from crosspath.worker.writing import Writing
 # Dynamo gives up on a function after 8 compiles, and this many calls bring that out.
 _CALLS_TO_SHOW_RECOMPILES = 10
 _WARM_UP_ROUND_S = 0.02
-_LONGEST_WARM_UP_S = 0.5
 _STABLE_WITHIN = 0.03
 
 
@@ -74,7 +73,7 @@ def verify(loaded: LoadedCase, request: requests.Verify) -> Verified:
 @handles
 def warm_up(loaded: LoadedCase, request: requests.WarmUp) -> None:
     loaded.settle_on_cores()
-    longest = _LONGEST_WARM_UP_S if request.step is None else 2 * _WARM_UP_ROUND_S
+    longest = request.seconds if request.step is None else 2 * _WARM_UP_ROUND_S
     end, previous = time.perf_counter() + longest, 0.0
     while agreed(time.perf_counter() < end):
         current = median(loaded.time_calls(_WARM_UP_ROUND_S, request.step) or [0.0])

@@ -123,16 +123,20 @@ def test_triton_is_generated_and_assembled_with_no_gpu(project):
 
 
 def test_generating_says_where_values_were_needed(project):
-    project.model(
-        "net.py", "def forward(self, x):\n    x = x.sin()\n    return x if x.sum() > 0 else -x"
-    )
+    forward = """
+        def forward(self, x):
+            x = (x * float(numpy.prod(x.shape))).sin()
+            return x if x.sum() > 0 else -x
+    """
+    project.model("net.py", forward, more="import numpy")
     (row,) = json.loads(
         project.cli("kernels", "net.py", "--target", "sm_80", "--format", "json").stdout
     )["results"]
     assert row["kernels"] and row["generated_only"]
     # The stack frame that `sin` declares is no spill.
-    assert "__local_depot" in row["files"][row["kernels"][0]["files"]["ptx"]]
-    assert row["kernels"][0]["resources"]["spill_bytes"] == 0
+    sine = next(kernel for kernel in row["kernels"] if "sin" in kernel["ops"])
+    assert "__local_depot" in row["files"][sine["files"]["ptx"]]
+    assert sine["resources"]["spill_bytes"] == 0
     assert f"stops at net.py:{project.line_of('net.py', 'x.sum()')}" in row["warnings"][0]
 
 

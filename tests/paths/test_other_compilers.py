@@ -4,11 +4,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._inductor.decomposition import select_decomp_table
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 from crosspath.paths import dynamo
 from crosspath.paths.contract import Inputs, Target, Unsupported, Workload
 from crosspath.paths.triton_attention import triton_attention
+from crosspath.paths.triton_convolution import plain_convolutions
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "crosspath-openvino"
 
@@ -85,3 +88,19 @@ def test_a_backend_refuses_a_setting_that_only_inductor_reads():
     target = Target(torch.device("cpu"), "float32", False, 1, "aot_eager", {"max_autotune": True})
     with pytest.raises(Unsupported, match="cannot take the compile option max_autotune"):
         dynamo.prepare(workload, target)
+
+
+def test_convolutions_that_have_no_template_reach_inductor_as_plain_ones():
+    layers = [
+        torch.nn.Conv2d(4, 4, (3, 2), 2, (1, 2), (2, 3), groups=2),
+        torch.nn.ConvTranspose2d(4, 6, (2, 3), (3, 2), (2, 1), (1, 0), 2, dilation=(1, 2)),
+        torch.nn.Flatten(2),
+        torch.nn.ConvTranspose1d(6, 2, 4, 2, 1),
+        torch.nn.Conv1d(2, 2, 3, 2, 1),
+    ]
+    model, x = torch.nn.Sequential(*layers), torch.randn(2, 4, 9, 8)
+    with plain_convolutions():
+        graph = make_fx(model, select_decomp_table())(x)
+    found = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default)
+    assert [node.args[5:7] for node in found] == [([1, 1], False)] * 4
+    torch.testing.assert_close(graph(x), model(x))

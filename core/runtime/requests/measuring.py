@@ -25,6 +25,8 @@ class Verify(Request[Verified], frozen=True):
 
 
 class WarmUp(Request[None], frozen=True):
+    # It ends sooner once the time of a call is steady.
+    seconds: float
     # A call of a sweep, or None for the example.
     step: int | None = None
 
