@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from crosspath.base.frames import calling_site, short_path
 from crosspath.models.workload.tree import tensors
 
 _ORDERING = {
@@ -55,6 +56,8 @@ class Nudging(TorchFunctionMode):
     def __init__(self, size: float, seed: int) -> None:
         self._size, self._noise = size, torch.Generator().manual_seed(seed)
         self.decided = False
+        # The model's lines at which a decision came out the other way, as FILE:LINE.
+        self.flipped_at: list[str] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name(func), kwargs or {}
@@ -64,7 +67,9 @@ class Nudging(TorchFunctionMode):
         if name in _STEPS:
             in_place = func.__name__ == f"{name}_"
             nudged = self._nudged(operand, name, kwargs)
-            return func(operand.copy_(nudged) if in_place else nudged, *args[1:], **kwargs)
+            plain = func(operand.clone(), *args[1:], **kwargs)
+            flipped = func(operand.copy_(nudged) if in_place else nudged, *args[1:], **kwargs)
+            return self._compared(plain, flipped)
         result = func(*args, **kwargs)
         if (
             all(tensor.is_floating_point() for tensor in tensors(result))
@@ -75,8 +80,14 @@ class Nudging(TorchFunctionMode):
             return result
         flipped = func(self._nudged(operand, name, kwargs), *args[1:], **kwargs)
         if isinstance(result, Tensor):
-            return flipped
-        return type(result)((result[0], flipped[1]))  # a sort's values do not jump
+            return self._compared(result, flipped)
+        # A sort's values do not jump.
+        return type(result)((result[0], self._compared(result[1], flipped[1])))
+
+    def _compared(self, plain: Tensor, flipped: Tensor) -> Tensor:
+        if not plain.equal(flipped) and (site := calling_site()):
+            self.flipped_at.append(f"{short_path(site[0])}:{site[1]}")
+        return flipped
 
     def _nudged(self, operand: Tensor, name: str, kwargs: Any) -> Tensor:
         if not operand.is_floating_point():

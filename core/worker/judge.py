@@ -43,6 +43,8 @@ class Expected:
     jumps: dict[str, float] = field(default_factory=dict)
     # Whether the model makes any such decision.
     decides: bool = False
+    # The first line at which one flips.
+    flips_at: str | None = None
     # For outputs that are all but zero, the size against which to take their error.
     scales: dict[str, float] = field(default_factory=dict)
     shared_memory: dict[str, str] = field(default_factory=dict)
@@ -132,15 +134,23 @@ def _check(
     if not (value.is_floating_point() or value.is_complex()):
         return OutputCheck(name, call, *_compare_exactly(*values, ties))
     check = _compare_floats(name, call, values, tolerance, scale)
-    if check.status == "wrong" and ties is not None:
+    if check.status == "wrong" and ties is not None and not _is_spread_out(check, tolerance):
         flipped = ties & ((value - truth).abs() <= _MOST_JUMP * expected.jumps.get(name, 0))
         rest = (value.where(~flipped, eager), eager, truth)
         if _compare_floats(name, call, rest, tolerance, scale).status == "ok":
             reason = (
                 "it differs only where a near-tie inside the model can flip, or equal keys swap"
-            )
+            ) + (f", as at {expected.flips_at}" if expected.flips_at else "")
             return replace(check, status="unverified", reason=reason, like_rounding=False)
     return check
+
+
+def _is_spread_out(check: OutputCheck, tolerance: Tolerance) -> bool:
+    """A flip stands out somewhere. An even error in half precision is for float32 to explain."""
+    if not (check.like_rounding and tolerance.dtype in _HALF and check.rms_error):
+        return False
+    worst, allowed = check.max_error or 0, check.max_allowed or 0
+    return worst * (check.rms_allowed or 0) <= check.rms_error * allowed
 
 
 def overall(checks: list[OutputCheck], name_call: bool = True) -> tuple[Status, str | None]:

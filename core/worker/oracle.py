@@ -145,6 +145,7 @@ class Oracle:
                 return
             for call, nudged in zip(calls, run, strict=True):
                 call.decides = True
+                call.flips_at = call.flips_at or next(iter(nudging.flipped_at), None)
                 _mark_changes(call, nudged.eager, size)
 
     def _explain(self, calls: list[Expected]) -> None:

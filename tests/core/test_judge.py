@@ -108,3 +108,16 @@ def test_a_cause_is_given_only_if_it_reproduces_the_result():
     eager, causes = TRUTH.float(), {"explanations": {"it is negated": {"output": -TRUTH.float()}}}
     assert verdict(-eager, eager, TRUTH, **causes)[1].endswith("; it is negated")
     assert "negated" not in verdict(2 * eager, eager, TRUTH, **causes)[1]
+
+
+def test_an_even_error_in_half_precision_is_not_put_down_to_a_near_tie():
+    torch.manual_seed(0)
+    truth, one_flip = torch.randn(1000), torch.eye(1000)[0]
+    ties = {"near_ties": {"y": torch.ones(1000, dtype=torch.bool)}, "jumps": {"y": 1.0}}
+    expected = Expected({"y": truth}, {"y": truth}, flips_at="net.py:7", **ties)
+    even, flipped = (
+        judge({"y": truth + error}, expected, Tolerance("float16"), 1)[0]
+        for error in (3e-3 * torch.randn(1000), one_flip)
+    )
+    assert (even.status, even.like_rounding) == ("wrong", True)
+    assert flipped.status == "unverified" and flipped.reason.endswith("as at net.py:7")
