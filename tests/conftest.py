@@ -44,6 +44,7 @@ def shared_compiler_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(folder.parent))
         patch.setenv("CROSSPATH_CACHE", str(folder))
+        patch.setenv("CROSSPATH_SECONDS", "0.1")  # no test judges a speed
         keep_a_roofline(folder)
         patch.delenv("GITHUB_ACTIONS", raising=False)
         yield

@@ -22,7 +22,11 @@ from crosspath.reports.pages import Page
 _BUDGET = Flag("For shrinking each fault. Default: 300.", "SECONDS", float)
 
 
-@command(ReduceResult, Page(reduce_page.page), without=("ranks", "locate", "warm_cache", "resume"))
+@command(
+    ReduceResult,
+    Page(reduce_page.page),
+    without=("ranks", "locate", "warm_cache", "resume", "seconds"),
+)
 def reduce(
     models: Models, *, budget: Annotated[float | None, _BUDGET] = None, **options: Any
 ) -> Run:

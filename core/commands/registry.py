@@ -35,6 +35,7 @@ FOR_COMPARING = (
     "warm_cache",
     "locate",
     "stress",
+    "seconds",
 )
 Function = TypeVar("Function", bound=Callable[..., Any])
 

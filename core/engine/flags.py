@@ -55,7 +55,7 @@ def count(value: Any, flag: str) -> int:
 _WORDS = {"true": True, "false": False, "none": None}
 
 
-def _value(text: str) -> Any:
+def literal(text: str) -> Any:
     """A Python literal if it is one, and otherwise the text itself."""
     try:
         return _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
@@ -64,12 +64,12 @@ def _value(text: str) -> Any:
 
 
 def parse_assignments(given: list[str] | None, flag: str) -> dict[str, Any]:
-    return {key: _value(value) for key, value in _assignments(given, flag).items()}
+    return {key: literal(value) for key, value in _assignments(given, flag).items()}
 
 
 def parse_sweep(given: list[str] | None, flag: str) -> dict[str, list[Any]]:
     return {
-        key: [_value(value.strip()) for value in values.split(",") if value.strip()]
+        key: [literal(value.strip()) for value in values.split(",") if value.strip()]
         for key, values in _assignments(given, flag).items()
     }
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from crosspath.base.cases import Case, PathInfo, Recipe
 from crosspath.base.errors import CrosspathError, one_of, suggest
-from crosspath.engine.flags import Flag, count, parse_assignments, positive, split_names
+from crosspath.engine.flags import Flag, count, literal, parse_assignments, positive, split_names
 from crosspath.engine.recipes import parse_recipes, with_loading_options
 from crosspath.runtime import machine
 
@@ -113,6 +113,7 @@ class Settings:
     locate: bool = _option(False, "For a wrong or failed row, find its line and whose fault it is.")
     threads: int = _count("CPU threads for each path. Default: one a core.")
     jobs: int = _count("How many compile at once. Default: one a CPU.")
+    seconds: float | None = _amount(None, "At most this long for timing each path.", "SECONDS")
     timeout: float = _amount(600.0, "The limit for each path. Default: 600.", "SECONDS")
     tolerance: float | None = _amount(None, "The error allowed on top of eager's own.", "ERROR")
     memory: float | None = _amount(None, "Run paths in turn if together they need more.", "GB")
@@ -179,6 +180,8 @@ def read_options(options: Mapping[str, Any]) -> Settings:
         "threads": machine.default_threads(),
         "jobs": machine.usable_cores(),
     }
+    if seconds := os.environ.get("CROSSPATH_SECONDS"):
+        given["seconds"] = positive(literal(seconds), "CROSSPATH_SECONDS")
     for name, value in options.items():
         if name not in OPTIONS:
             raise CrosspathError(f"there is no option {name!r}.{suggest(name, OPTIONS)}")

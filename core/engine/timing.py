@@ -31,6 +31,8 @@ def time_in_rounds(
     jobs: Sequence[Job[Any]], seconds_each: float, step: int | None = None
 ) -> dict[Job[Any], Timed]:
     """A job that fails is dropped, and the others go on. Timing that was disturbed is redone."""
+    if jobs:
+        seconds_each = jobs[0].session.settings.seconds or seconds_each
     timed = _time_once(jobs, seconds_each, step)
     for _ in range(_RETRIES):
         if not any(record.notices for record in timed.values()) or not _is_quiet(timed):

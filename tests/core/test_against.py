@@ -38,7 +38,6 @@ def repository(project):
 
 
 def test_each_side_runs_its_own_code_and_the_working_tree_is_left_alone(repository, monkeypatch):
-    monkeypatch.setattr("crosspath.commands.against._SECONDS_A_PATH", 0.1)
     monkeypatch.setenv("PYTHONPATH", "src")
     monkeypatch.syspath_prepend(repository.root / "src")
     monkeypatch.syspath_prepend(repository.root)

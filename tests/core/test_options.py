@@ -37,6 +37,7 @@ FOR_WORKERS = {
 FOR_THE_PARENT = {
     **dict.fromkeys(("cold", "locate", "stress", "warm_cache", "resume", "progress"), True),
     "jobs": 3,
+    "seconds": 0.1,
     "timeout": 99,
     "memory": 9,
     "cache": "c",
