@@ -136,3 +136,10 @@ def test_a_failed_guard_is_put_in_words():
     assert in_words("2 <= x.size()[1]") == "a size of 1 needs its own compile"
     assert in_words("scale == 2.0") == "scale is a Python number, and it changed from 2.0"
     assert in_words("___unheard_of()") == "___unheard_of()"
+
+
+def test_a_quantised_model_gets_rows_of_its_own(project):
+    flags = ("--quantize", "int8", "--sweep", "seq=2,5", "--set", "dim=32", "--device", "cpu")
+    rows = project.rows("shapes", "mlp", *flags, "--paths", "eager")
+    assert list(rows) == ["eager", "eager+int8"]
+    assert [step["status"] for step in rows["eager+int8"]["steps"]] == ["ok", "ok"]
