@@ -30,7 +30,7 @@ class Net(torch.nn.Module):
 def build(rows, width):
     return Net(width).eval(), (torch.randn(rows, width),)
 """
-SIZES = {"1 ms": {"rows": 64, "width": 256}, "40 ms": {"rows": 256, "width": 1024}}
+SIZES = {"1 ms": {"rows": 32, "width": 256}, "40 ms": {"rows": 208, "width": 1024}}
 
 
 def measure(size: str, steps: int, tries: int, paths: str) -> list[list[object]]:

@@ -1,27 +1,34 @@
 """`run --against`: two commits or installations, timed in turns and reported as a diff."""
 
+import copy
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from crosspath.base import stats
 from crosspath.base.cases import Case, Recipe
 from crosspath.base.errors import CrosspathError
 from crosspath.base.records import Run, RunResult
 from crosspath.commands.diff.command import diff
 from crosspath.engine import origins
 from crosspath.engine.comparison import Comparison, compare
-from crosspath.engine.jobs import make_cases, make_jobs
+from crosspath.engine.jobs import Job, make_cases, make_jobs, side_by_side
 from crosspath.engine.passes import usual_passes
 from crosspath.engine.paths import choose_paths
 from crosspath.engine.ratios import set_against_each_other
 from crosspath.engine.session import Session, open_session
 from crosspath.engine.settings import Settings
+from crosspath.engine.timing import time_in_rounds
+from crosspath.reports.figures import is_comparable
 from crosspath.runtime.requests.building import Model
+from crosspath.runtime.requests.measuring import Compile
 from crosspath.storage.runs import RunFolder
 
 # A change of a few percent takes more rounds than telling compilers apart does.
-_SECONDS_A_PATH = 4.0
+_SECONDS_A_PATH, _SECONDS_AGAIN = 4.0, 1.5
+# Two processes with the same code can differ by 7%, so a change in this range is timed in more.
+_DOUBTFUL, _MORE_PROCESSES = (1.025, 1.15), 3
 
 
 def run_against(
@@ -72,7 +79,8 @@ def _measure_both(
         if checkout and case.origin:
             origins.refuse_working_files(case.origin, checkout, list(model.sources))
 
-    passes = replace(usual_passes(_SECONDS_A_PATH), conclude=[_conclude_each_side], built=built)
+    conclude = [_conclude_each_side, _time_in_new_processes]
+    passes = replace(usual_passes(_SECONDS_A_PATH), conclude=conclude, built=built)
     # A row and its earlier self are neighbours in every round.
     compare(after, [job for pair in zip(old, new, strict=True) for job in pair], passes, False)
 
@@ -80,3 +88,37 @@ def _measure_both(
 def _conclude_each_side(comparison: Comparison[RunResult]) -> None:
     for origin in {job.case.origin for job in comparison.jobs}:
         set_against_each_other(comparison.from_origin(origin))
+
+
+def _time_in_new_processes(comparison: Comparison[RunResult]) -> None:
+    pairs = zip(comparison.jobs[::2], comparison.jobs[1::2], strict=True)
+    jobs = [job for pair in pairs if _is_doubtful(*(job.row for job in pair)) for job in pair]
+    timings = [[job.row.samples_ms for job in jobs]]
+    for _ in range(_MORE_PROCESSES if jobs else 0):
+        comparison.show("timing again, in new processes")
+        # They stand in for the jobs, so that a failure here costs no row.
+        spares = [copy.copy(job) for job in jobs]
+        for spare in spares:
+            spare.row = copy.deepcopy(spare.row)
+        side_by_side(spares, _compile_again, comparison.session.settings.jobs)
+        timed = time_in_rounds([spare for spare in spares if spare.worker], _SECONDS_AGAIN)
+        if len(timed) == len(jobs) and not any(record.notices for record in timed.values()):
+            timings.append([timed[spare].samples_ms for spare in spares])
+        for spare in spares:
+            spare.close()
+    for job, *own in zip(jobs, *timings, strict=True):
+        fewest = min(map(len, own))  # so that each process counts alike
+        job.row.samples_ms = [calls for rounds in own for calls in rounds[:fewest]]
+        job.row.latency_ms = stats.latency(job.row.samples_ms)
+
+
+def _is_doubtful(old: RunResult, new: RunResult) -> bool:
+    if not (is_comparable(old) and is_comparable(new) and old.interleaved):
+        return False
+    ratio = stats.speedup(old.samples_ms, new.samples_ms, paired=True).median
+    return _DOUBTFUL[0] < max(ratio, 1 / ratio) < _DOUBTFUL[1]
+
+
+def _compile_again(job: Job[RunResult]) -> None:
+    job.start(keep_caches=True)
+    job.ask(Compile(job.plan))

@@ -10,16 +10,13 @@ from typing import Annotated, Any, TypeVar
 
 from crosspath.base.records import Result, Run
 from crosspath.engine.flags import Flag, parse_sweep
+from crosspath.engine.recipes import FORMS
 from crosspath.engine.settings import refuse
 from crosspath.reports.pages import PAGES, Page
 from crosspath.storage.runs import ROW_TYPES
 
 ModelName = str | os.PathLike[str]
 ModelNames = ModelName | Sequence[ModelName]
-FORMS = (
-    "A reference block, FILE.py[:FUNCTION], package.module:FUNCTION, hf:ID, timm:NAME, "
-    "torchvision:NAME, FILE.pt2 or a capture."
-)
 Models = Annotated[ModelNames, Flag(FORMS, "MODEL", list[str], name="")]
 _SWEEP = "The sizes to call with. Keys with equally many values move together."
 Sweep = Annotated[

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 from crosspath.base.errors import CrosspathError, NoCalls
 from crosspath.base.records import Run
 from crosspath.commands.portability.command import assess
-from crosspath.commands.registry import FORMS, ModelName, Sweep, command
+from crosspath.commands.registry import ModelName, Sweep, command
 from crosspath.commands.shapes import NOT_FOR_SHAPES, sweep_recipes
 from crosspath.engine.flags import Flag
+from crosspath.engine.recipes import FORMS
 from crosspath.engine.session import open_session
 from crosspath.engine.settings import in_use, read_options, refuse
 from crosspath.runtime.progress import Progress

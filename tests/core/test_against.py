@@ -7,6 +7,7 @@ import pytest
 
 import crosspath
 from crosspath.base.records import Interval
+from crosspath.commands import against
 
 MODEL = """
     import settings
@@ -38,6 +39,8 @@ def repository(project):
 
 
 def test_each_side_runs_its_own_code_and_the_working_tree_is_left_alone(repository, monkeypatch):
+    monkeypatch.setattr(against, "_is_doubtful", lambda *_: True)
+    monkeypatch.setattr(against, "_MORE_PROCESSES", 1)
     monkeypatch.setenv("PYTHONPATH", "src")
     monkeypatch.syspath_prepend(repository.root / "src")
     monkeypatch.syspath_prepend(repository.root)
