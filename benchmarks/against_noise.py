@@ -30,7 +30,7 @@ class Net(torch.nn.Module):
 def build(rows, width):
     return Net(width).eval(), (torch.randn(rows, width),)
 """
-SIZES = {"1 ms": {"rows": 32, "width": 256}, "40 ms": {"rows": 208, "width": 1024}}
+SIZES = {"1ms": {"rows": 32, "width": 256}, "40ms": {"rows": 208, "width": 1024}}
 
 
 def measure(size: str, steps: int, tries: int, paths: str) -> list[list[object]]:
@@ -61,6 +61,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tries", type=int, default=10)
     parser.add_argument("--paths", default="eager")
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         Path("net.py").write_text(MODEL.format(steps=10))
@@ -69,7 +70,7 @@ def main() -> None:
             subprocess.run(["git", *words], check=True, capture_output=True)
         rows = [
             row
-            for size in SIZES
+            for size in given.sizes
             for steps in (11, 10)
             for row in measure(size, steps, given.tries, given.paths)
         ]

@@ -45,6 +45,8 @@ def shared_compiler_cache(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(folder.parent))
         patch.setenv("CROSSPATH_CACHE", str(folder))
         patch.setenv("CROSSPATH_SECONDS", "0.1")  # no test judges a speed
+        # Two tests at once would each spin on the other's cores.
+        patch.setenv("OMP_WAIT_POLICY", "passive")
         keep_a_roofline(folder)
         patch.delenv("GITHUB_ACTIONS", raising=False)
         yield

@@ -95,6 +95,8 @@ def test_a_pages_commands_run_in_order(project, page):
         # Other tests cover the compilers. Here they would take ten minutes.
         if arguments[0] in ("run", "survey", "fusion", "generate") and not AS_WRITTEN:
             arguments += ["--paths", "eager", "--strict"]
+        if arguments[:2] == ["generate", "llama-model"] and not AS_WRITTEN:
+            arguments += ["--set", "layers=1", "--set", "dim=64", "--set", "vocab=64"]
         done = project.cli(*arguments, env={"CUDA_VISIBLE_DEVICES": ""})
         assert done.returncode == 0 and done.stdout, (arguments, done.stderr)
 

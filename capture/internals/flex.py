@@ -20,8 +20,8 @@ def computed_by(attend: Callable[..., Any]) -> Iterator[None]:
     def operator(q: Any, k: Any, v: Any, score: Any, mask: Any, scale: Any, *_: Any) -> Any:
         return attend(q, k, v, score, mask[-1], scale)
 
-    changes = {"flex_attention_hop": operator, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG": True}
+    changes: Any = {"flex_attention_hop": operator, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG": True}
     if moved := changes.keys() - vars(flex_attention).keys():
         raise Moved(f"flex_attention.{min(moved)}")
-    with mock.patch.dict(vars(flex_attention), changes):
+    with mock.patch.multiple(flex_attention, **changes):
         yield

@@ -7,7 +7,6 @@ Triton's installation.
 import contextlib
 import fcntl
 import hashlib
-import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -35,7 +34,7 @@ class MachineFiles(contextlib.ExitStack):
         self.needed, self.building_s = False, 0.0
 
     def __enter__(self) -> Self:
-        hooks = (codecache, "_precompile_header", self._get), (VecISA, "check_build", self._get)
+        hooks = (codecache, "_precompile_header", self._get), (VecISA, "check_build", self._probe)
         self.enter_context(all_wrapped(*hooks, (triton_compat, "triton_key", self._triton_key)))
         return self
 
@@ -47,6 +46,11 @@ class MachineFiles(contextlib.ExitStack):
         if not kept.exists():
             write_atomically(kept, original())
         return kept.read_text()
+
+    def _probe(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # Not through the environment, which other threads hand to compilers meanwhile.
+        with mock.patch.object(codecache, "cache_dir", lambda: str(self._folder / "probes")):
+            return self._get(original, *args, **kwargs)
 
     def _get(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         folder, start, self.needed = self._folder, time.perf_counter(), True
@@ -60,7 +64,6 @@ class MachineFiles(contextlib.ExitStack):
         with (
             (folder / "lock").open("a") as lock,
             mock.patch.multiple(codecache, **places),  # type: ignore[call-overload]
-            mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(folder / "probes")),
         ):
             fcntl.flock(lock, fcntl.LOCK_EX)
             # A worker was killed here, and Inductor would take its half-written file as whole.

@@ -17,7 +17,7 @@ INSTALLS = {
 @pytest.mark.parametrize("core, beside", INSTALLS.values(), ids=INSTALLS)
 def test_each_kind_of_install_gives_the_same_owners(monkeypatch, core, beside):
     folders = {f"crosspath/{part}": f"{beside}/{part}/" for part in PARTS}
-    monkeypatch.setattr(frames, "_our_folders", lambda: folders | {"crosspath": f"{core}/"})
+    monkeypatch.setattr(frames, "our_folders", lambda: folders | {"crosspath": f"{core}/"})
     owners = {
         f"{SITE}/torch/nn/modules/transformer.py": "tooling",
         f"{SITE}/transformers/models/bert/modeling_bert.py": "model",

@@ -35,9 +35,10 @@ CONFIGS = {
 PROMPTS = [[5, 6, 7, 8, 9], [10], [11, 12, 13]]
 
 
-def tiny(name):
+def tiny(name, **changes):
     torch.manual_seed(0)
-    model = hf.AutoModelForCausalLM.from_config(CONFIGS[name]()).eval()
+    (config := CONFIGS[name]()).update(changes)
+    model = hf.AutoModelForCausalLM.from_config(config).eval()
     model.generation_config = hf.GenerationConfig(pad_token_id=0)
     return model
 
@@ -71,7 +72,7 @@ def test_a_padded_batch_gets_the_librarys_text_past_the_window(name):
 
 
 def test_each_path_writes_the_librarys_text_and_compiles_its_step_once(project):
-    model = tiny("mistral")
+    model = tiny("mistral", num_hidden_layers=1)
     prompts = [f"--prompt={' '.join(WORDS[n] for n in prompt)}" for prompt in PROMPTS]
     paths = "eager,inductor,onnx,xla,transformers"
     flags = ("--new-tokens", 10, "--paths", paths, "--device", "cpu", "--out", "kept")

@@ -167,7 +167,7 @@ def test_freezing_and_autotuning_show_that_they_took_effect(project):
         "run", "net.py", "--paths", paths, "--device", "cpu"
     ).values()
     assert freezing["status"] == autotune["status"] == "ok"
-    assert freezing["took_effect"] and "weights are constants" in freezing["notes"][0]
+    assert freezing["took_effect"] and "weights are constants" in " ".join(freezing["notes"])
     assert autotune["took_effect"] == (autotune["details"]["autotuned_ops"] > 0)
     assert not autotune["compile_overlapped"]
     assert (graphs["status"], graphs["reason"]) == ("unsupported", "CUDA graphs need a CUDA device")

@@ -24,7 +24,7 @@ from crosspath.paths.eager import prepare as eager
 def prepare(workload, target):
     scratch = pathlib.Path(os.environ["CROSSPATH_WORKER_FOLDER"]).parent
     with open("snapshots", "a") as counts:
-        print(len(list(scratch.glob("*/snapshot"))), file=counts)
+        print(len(list(scratch.glob("*/*/snapshot"))), file=counts)
     if isinstance(workload.module, nn.Tanh) and not os.path.exists("crashed"):
         open("crashed", "w").close()
         for _ in range(20_000):

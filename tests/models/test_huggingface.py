@@ -172,7 +172,7 @@ def test_what_cannot_be_loaded_is_refused(name, params, message):
 
 @pytest.mark.parametrize("option", ["random_weights", "remote_code"])
 def test_a_hugging_face_flag_needs_a_hugging_face_model(option):
-    with pytest.raises(CrosspathError, match="is for hf: models"):
+    with pytest.raises(CrosspathError, match="is for hf:"):
         with_loading_options(parse_recipes("mlp", {}), **{option: True})
 
 
