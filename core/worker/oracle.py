@@ -47,6 +47,7 @@ class Oracle:
         # If set, these are the calls, and each starts from the state in the snapshot.
         self._others: Sequence[Inputs] = ()
         self._on_call: Callable[[int], None] = lambda index: None
+        self._upcast_to: torch.dtype | None = None
 
     def reference(self) -> Reference:
         name, calls = self._expected(self._eager_runs())
@@ -166,20 +167,16 @@ class Oracle:
         around: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
     ) -> list[Expected]:
         workload, found = self._workload, []
-        self._load()
-        workload.calls = [inputs.fresh() for inputs in self._others] or workload.calls
-        if upcast_to:
-            on_cpu = self._target.device.type == "cpu"
-            if on_cpu and snapshot.data_bytes(workload, upcast_to) > machine.available_memory():
-                raise MemoryError("the upcast weights do not fit in memory")
-            snapshot.cast(workload, upcast_to)
+        # Other inputs leave the state as they found it, so one upcast copy serves all their runs.
+        if not (self._others and upcast_to and upcast_to == self._upcast_to):
+            self._load(upcast_to)
         changing = workload.effects.state + workload.effects.python_state
         start = Checkpoint(workload.module, changing if self._others else ())
         with _default_dtype(upcast_to or torch.get_default_dtype()):
             for index, inputs in enumerate(self._calls()):
                 self._on_call(index)
-                start.restore()
                 found.append(self._call(inputs, mixed=not upcast_to, around=around))
+                start.restore()
         return found
 
     def _calls(self) -> list[Inputs]:
@@ -208,8 +205,16 @@ class Oracle:
             return Expected({}, {}, raises=describe(error))
         return Expected(outcome, outcome, shared_memory=workload.shared_memory(output, inputs))
 
-    def _load(self) -> None:
-        snapshot.load_snapshot(self._workload, self._file, str(self._target.device))
+    def _load(self, upcast_to: torch.dtype | None = None) -> None:
+        workload, self._upcast_to = self._workload, None
+        snapshot.load_snapshot(workload, self._file, str(self._target.device))
+        workload.calls = [inputs.fresh() for inputs in self._others] or workload.calls
+        if upcast_to:
+            on_cpu = self._target.device.type == "cpu"
+            if on_cpu and snapshot.data_bytes(workload, upcast_to) > machine.available_memory():
+                raise MemoryError("the upcast weights do not fit in memory")
+            snapshot.cast(workload, upcast_to)
+            self._upcast_to = upcast_to
 
     def _rng_state(self) -> Tensor:
         gpus = [torch.get_device_module(self._target.device)] if self._target.on_gpu else []
