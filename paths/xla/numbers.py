@@ -15,7 +15,10 @@ _KINDS = {torch.SymInt: jnp.int64, torch.SymFloat: jnp.float64, torch.SymBool: j
 
 def is_from_data(node: fx.Node) -> bool:
     example: Any = node.meta.get("val")
-    return type(example) in _KINDS and bool(free_unbacked_symbols(example))
+    if type(example) not in _KINDS:
+        return False
+    # Export can tell some answers, as that a truth value is at most 1, and still keeps the node.
+    return bool(free_unbacked_symbols(example)) or any(map(is_from_data, node.all_input_nodes))
 
 
 def shaped_by_data(node: fx.Node) -> bool:

@@ -165,7 +165,7 @@ def test_an_lstm_keeps_the_shape_of_its_state_without_onednn(in_process, monkeyp
 
 def test_a_number_from_the_data_may_scale_a_tensor_but_not_size_one(in_process):
     def scaled(self, x):
-        return x * (x.max().item() / 2) + x.argmax().item() % 5
+        return x * (x.max().item() / 2) + x.argmax().item() % 5 + (x.sum() > 0).item()
 
     assert in_process("xla", Net(scaled), torch.randn(3, 4))[0] == ("ok", None)
     with pytest.raises(Unsupported, match="sizes that do not depend on data"):
