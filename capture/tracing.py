@@ -149,9 +149,13 @@ class Tracing(contextlib.ExitStack):
         if not breaks:
             return "Dynamo found no tensor op to compile, so this would only time eager"
         first = breaks[0]
+        where = f"at {first.file}:{first.line} ({first.kind})"
+        skipped = first.costs_function
+        if not is_model_code(self.files[first.file]):  # the whole model is a module of torch's
+            where, skipped = f"({first.kind})", "the whole model"
         return (
-            f"nothing was compiled, so this would only time eager: the graph break at "
-            f"{first.file}:{first.line} ({first.kind}) made Dynamo skip {first.costs_function}"
+            f"nothing was compiled, so this would only time eager: the graph break {where} "
+            f"made Dynamo skip {skipped}; `crosspath breaks` gives a fix"
         )
 
     def origins(self) -> set[Place]:

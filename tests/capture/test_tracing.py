@@ -1,6 +1,7 @@
 """Dynamo is hooked through private names, and these tests fail when one of them moves."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -118,6 +119,15 @@ def test_a_break_inside_torch_is_blamed_on_the_line_that_called_it():
 
     (found,) = trace(recurrent).breaks()
     assert "# here" in found.source and found.kind == "recurrent-module"
+
+
+def test_a_model_that_is_one_of_torchs_modules_has_no_line_to_blame():
+    torch.compiler.reset()
+    # In a thread no frame is the user's, as in a worker.
+    with Tracing() as tracing, ThreadPoolExecutor(1) as thread:
+        thread.submit(torch.compile(nn.LSTM(4, 4), backend="eager"), torch.ones(3, 4)).result()
+    why = tracing.why_nothing_compiled()
+    assert "(recurrent-module) made Dynamo skip the whole model" in why and ".py" not in why
 
 
 def test_ops_are_counted_inside_and_outside_graphs():
