@@ -14,11 +14,18 @@ _KINDS = {torch.SymInt: jnp.int64, torch.SymFloat: jnp.float64, torch.SymBool: j
 
 
 def is_from_data(node: fx.Node) -> bool:
-    example: Any = node.meta.get("val")
-    if type(example) not in _KINDS:
-        return False
     # Export can tell some answers, as that a truth value is at most 1, and still keeps the node.
-    return bool(free_unbacked_symbols(example)) or any(map(is_from_data, node.all_input_nodes))
+    # So the numbers that a node is made from count too.
+    waiting, seen = [node], set[fx.Node]()
+    while waiting:
+        each = waiting.pop()
+        example: Any = each.meta.get("val")
+        if each not in seen and type(example) in _KINDS:
+            if free_unbacked_symbols(example):
+                return True
+            seen.add(each)
+            waiting += each.all_input_nodes
+    return False
 
 
 def shaped_by_data(node: fx.Node) -> bool:

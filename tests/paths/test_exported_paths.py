@@ -11,6 +11,7 @@ from torch.nn.attention import flex_attention as flex
 
 from crosspath.base.errors import Explained
 from crosspath.paths.contract import Unsupported
+from crosspath.paths.xla import numbers
 
 on_both = pytest.mark.parametrize("path", ["onnx", "xla"])
 
@@ -170,6 +171,19 @@ def test_a_number_from_the_data_may_scale_a_tensor_but_not_size_one(in_process):
     assert in_process("xla", Net(scaled), torch.randn(3, 4))[0] == ("ok", None)
     with pytest.raises(Unsupported, match="sizes that do not depend on data"):
         in_process("xla", Net(lambda _, x: x.new_ones(x.argmax().item())), torch.randn(3, 4))
+
+
+def test_a_long_chain_of_arithmetic_on_an_open_size_is_not_from_the_data():
+    def chained(self, x):
+        size = x.shape[0]
+        for _ in range(30):  # each step doubles the routes back to the input
+            size = size * 2 + size + 1
+        return x * size
+
+    sizes = torch.export.ShapesCollection()
+    sizes[x := torch.ones(8)] = {0: torch.export.Dim.AUTO}
+    nodes = torch.export.export(Net(chained), (x,), dynamic_shapes=sizes).graph.nodes
+    assert len(nodes) > 60 and not any(map(numbers.is_from_data, nodes))
 
 
 def test_a_models_own_triton_kernel_is_named_with_its_line(project):
