@@ -44,6 +44,7 @@ def with_crosspath(flags: argparse.Namespace, folder: Path) -> tuple[float, Figu
         flags.device,
         "--dtype",
         flags.dtype,
+        "--cold",  # as by_hand.py is
     ]
     command += ["--set", f"seq={flags.seq}"] if flags.seq else []
     seconds, run = timed([*command, "--format", "json", "--out", flags.out or folder / "run"])
