@@ -14,7 +14,10 @@ def main() -> None:
     parser.add_argument("--dtype")
     flags = parser.parse_args()
     with planted("plain_compile_path", "plain"):
-        run = crosspath.run(flags.model, paths="inductor,plain", dtype=flags.dtype, progress=False)
+        # Cold, because only crosspath's own path would find the kept C++ header.
+        run = crosspath.run(
+            flags.model, paths="inductor,plain", dtype=flags.dtype, cold=True, progress=False
+        )
     noted, plain = run.results
     ratio = stats.speedup(plain.samples_ms, noted.samples_ms, True)
     print(f"latency ratio {ratio.median:.3f} ({ratio.low:.3f} to {ratio.high:.3f})")
