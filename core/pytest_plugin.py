@@ -19,8 +19,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
+@pytest.fixture(scope="session")
+def _crosspath_fork_servers() -> Iterator[None]:
+    from crosspath.runtime.fork_server import keeping_fork_servers
+
+    with keeping_fork_servers():
+        yield
+
+
 @pytest.fixture(name="crosspath")
-def crosspath_fixture(request: pytest.FixtureRequest) -> Iterator["Assertions"]:
+def crosspath_fixture(
+    request: pytest.FixtureRequest, _crosspath_fork_servers: None
+) -> Iterator["Assertions"]:
     """Asserts that a module has no graph breaks or recompiles, or that the paths agree on it."""
     from crosspath.commands.check.assertions import Assertions
 

@@ -1,20 +1,31 @@
+import contextlib
+import io
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
 import pytest
 
 from crosspath.base.frames import package_folder
+from crosspath.cli import main
 from crosspath.commands.registry import all_commands
+from crosspath.engine.paths import known_paths
 from crosspath.runtime import machine
+from crosspath.runtime.fork_server import keeping_fork_servers
 
 all_commands()  # stored runs open once their commands are registered
 PRELUDE = "import torch\nfrom torch import nn\nfrom torch.nn import functional as F\n"
+# What most workers would otherwise import for themselves.
+PRELOAD = (
+    "crosspath.paths.inductor",
+    "crosspath.paths.onnx.path",
+)
 
 
 def pytest_collection_modifyitems(items):
@@ -49,7 +60,8 @@ def shared_compiler_cache(tmp_path_factory):
         patch.setenv("OMP_WAIT_POLICY", "passive")
         keep_a_roofline(folder)
         patch.delenv("GITHUB_ACTIONS", raising=False)
-        yield
+        with keeping_fork_servers(PRELOAD):
+            yield
 
 
 class Project:
@@ -92,10 +104,35 @@ class Project:
             command, cwd=self.root, env=os.environ | (env or {}), **pipes | options
         )
 
-    def cli(self, *arguments, env=None):
+    def spawn(self, *arguments, env=None):
+        """The command line in a process of its own."""
         process = self.popen(*arguments, env=env)
         stdout, stderr = process.communicate(timeout=900)
         return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+    def cli(self, *arguments, env=None):
+        """The command line in this process, whose workers then need not import torch."""
+        env = env or {}
+        if arguments[:1] == ("watch",):  # its program writes to the real streams
+            return self.spawn(*arguments, env=env)
+        stdout, stderr = (io.TextIOWrapper(io.BytesIO(), write_through=True) for _ in range(2))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(self.root)
+            patch.setattr(sys, "argv", ["crosspath", *map(str, arguments)])
+            patch.setattr(sys, "stdout", stdout)
+            patch.setattr(sys, "stderr", stderr)
+            patch.setattr(signal, "signal", lambda *_: None)
+            patch.setattr(tempfile, "tempdir", None)
+            added = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
+            patch.setattr(sys, "path", [sys.path[0], *added, *sys.path[1:]])
+            for name, value in env.items():
+                patch.setenv(name, value)
+            known_paths.cache_clear()
+            with pytest.raises(SystemExit) as ended:
+                main()
+        known_paths.cache_clear()
+        streams = (stream.buffer.getvalue().decode() for stream in (stdout, stderr))
+        return subprocess.CompletedProcess(arguments, ended.value.code or 0, *streams)
 
     def rows(self, *arguments, env=None):
         """The command's JSON results, by path."""
@@ -128,13 +165,11 @@ def module_project(tmp_path_factory):
 @pytest.fixture
 def in_process():
     """Compiles a module on one path in this process, and judges two calls against eager."""
-    import contextlib
     import copy
     import importlib
 
     import torch
 
-    from crosspath.engine.paths import known_paths
     from crosspath.models.workload.workload import Inputs, Workload, to_outcome
     from crosspath.paths.contract import Target
     from crosspath.worker.effects import find_effects

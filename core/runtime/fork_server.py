@@ -1,4 +1,4 @@
-"""Imports torch once for a command, and forks each worker from there.
+"""Imports torch once, and forks each worker from there.
 
 multiprocessing's own fork server takes the parent's environment and reruns its main module, and a
 worker must have neither. Nothing here runs a model, so no thread pool or device is inherited.
@@ -9,6 +9,7 @@ import gc
 import importlib
 import os
 import pickle
+import re
 import select
 import signal
 import socket
@@ -16,10 +17,16 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 _LONGEST_ORDER = 1 << 20
+# Read only when they are needed. Any other variable may have been read as torch loaded.
+_READ_LATE = re.compile(
+    r"PYTHONPATH|TMPDIR|PYTEST_CURRENT_TEST|CROSSPATH_\w+"
+    r"|(TORCHINDUCTOR|TRITON|JAX_COMPILATION)_CACHE_DIR"
+)
+_MOST_SERVERS = 8
 
 
 class Forked:
@@ -44,14 +51,11 @@ class Forked:
 
 
 class ForkServer:
-    def __init__(
-        self, command: Sequence[str], environment: Mapping[str, str], folder: Path | None
-    ) -> None:
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self._orders, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self.process = subprocess.Popen(
                 [*command, str(theirs.fileno()), "--fork"],
-                cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -61,13 +65,13 @@ class ForkServer:
             )
 
     def fork(
-        self, modules: Sequence[str], environment: Mapping[str, str], connection: int
+        self, modules: Sequence[str], environment: Mapping[str, str], folder: Path, connection: int
     ) -> Forked:
         """Waits for `modules` to be imported. Raises OSError or ValueError if it has gone."""
         reports, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         stderr, written = os.pipe()
         try:
-            order = pickle.dumps((modules, dict(environment)))
+            order = pickle.dumps((modules, dict(environment), str(folder)))
             socket.send_fds(self._orders, [order], [connection, theirs.fileno(), written])
         finally:
             theirs.close()
@@ -78,6 +82,56 @@ class ForkServer:
         self.process.kill()
         self.process.wait()
         self._orders.close()
+
+
+class ForkServers:
+    """One server for each interpreter and environment. Each ends when this process does."""
+
+    def __init__(self, preload: Sequence[str] = ()) -> None:
+        self.preload = tuple(preload)
+        self._servers: dict[Hashable, ForkServer] = {}
+        self._lock = threading.Lock()
+
+    def get(
+        self, command: Sequence[str], environment: Mapping[str, str], is_other_origin: bool
+    ) -> ForkServer:
+        at_import = {item for item in environment.items() if not _READ_LATE.fullmatch(item[0])}
+        key = (tuple(command), frozenset(at_import), is_other_origin)
+        with self._lock:
+            server = self._servers.pop(key, None)
+            if server is None or server.process.poll() is not None:
+                server = ForkServer(command, environment)
+            self._servers[key] = server  # the latest used is the last
+            return server
+
+    def trim(self, keep: int = _MOST_SERVERS) -> list[int]:
+        """Returns the IDs of those that it ended. A worker's exit status goes with its server."""
+        with self._lock:
+            surplus = [*self._servers][: max(0, len(self._servers) - keep)]
+            ended = [self._servers.pop(key) for key in surplus]
+        for server in ended:
+            server.close()
+        return [server.process.pid for server in ended]
+
+
+_kept: list[ForkServers] = []
+
+
+@contextlib.contextmanager
+def keeping_fork_servers(preload: Sequence[str] = ()) -> Iterator[None]:
+    """Inside it, commands share their servers, so that only the first waits for torch to load."""
+    if _kept:
+        yield
+        return
+    _kept.append(ForkServers(preload))
+    try:
+        yield
+    finally:
+        _kept.pop().trim(keep=0)
+
+
+def kept_fork_servers() -> ForkServers | None:
+    return _kept[0] if _kept else None
 
 
 def serve_forks(descriptor: int) -> int:
@@ -105,7 +159,9 @@ def serve_forks(descriptor: int) -> int:
         order, given, *_ = socket.recv_fds(orders, _LONGEST_ORDER, 3)
         if not order:
             os._exit(0)
-        (modules, environment), (connection, report, stderr) = pickle.loads(order), given
+        modules, environment, folder = pickle.loads(order)
+        connection, report, stderr = given
+        _take_on(environment, folder)
         for module in modules:
             with contextlib.suppress(Exception):  # the worker tries again, and reports why
                 importlib.import_module(module)
@@ -127,8 +183,16 @@ def serve_forks(descriptor: int) -> int:
             *(s.detach() for s in (orders, wakes, woken)),
         ):
             os.close(inherited)
-        os.environ.clear()
-        os.environ.update(environment)
-        tempfile.tempdir = None
         gc.enable()
         return connection
+
+
+def _take_on(environment: Mapping[str, str], folder: str) -> None:
+    """Puts this process where a new one would start."""
+    os.chdir(folder)
+    earlier, now = (each["PYTHONPATH"].split(os.pathsep) for each in (os.environ, environment))
+    sys.path[:] = [*now, *(entry for entry in sys.path if entry not in earlier)]
+    importlib.invalidate_caches()
+    os.environ.clear()
+    os.environ.update(environment)
+    tempfile.tempdir = None

@@ -18,7 +18,7 @@ from typing import Self, TypeVar
 from crosspath.base.cases import Recipe
 from crosspath.base.errors import CrosspathError
 from crosspath.runtime import janitor, machine, user_cache
-from crosspath.runtime.fork_server import Forked, ForkServer
+from crosspath.runtime.fork_server import Forked, ForkServers, kept_fork_servers
 from crosspath.runtime.process import Worker, worker_command
 from crosspath.runtime.protocol import Open
 
@@ -83,8 +83,8 @@ class WorkerPool:
     def __init__(self, caches: Caches, forks: bool = False) -> None:
         """A GPU's driver does not survive a fork, so `forks` is for machines without one."""
         self._caches, self._forks = caches, forks
-        # By thread count, which torch reads as it loads, and by whether it is another origin's.
-        self._servers: dict[tuple[int, bool], ForkServer] = {}
+        self._own_servers = ForkServers()
+        self._servers = kept_fork_servers() or self._own_servers
         self._workers: dict[int, Worker] = {}
         self._numbers = itertools.count()
         self._lock = threading.RLock()
@@ -120,9 +120,9 @@ class WorkerPool:
             workers = list(self._workers.values())
         for worker in workers:
             worker.close()
-        for server in self._servers.values():
-            server.close()
-            self._forget(server.process.pid)
+        for pid in self._own_servers.trim(keep=0):
+            self._forget(pid)
+        self._servers.trim()
 
     def raise_if_stopped(self) -> None:
         if self._stopped:
@@ -160,15 +160,15 @@ class WorkerPool:
     def _fork(self, request: Open, environment: dict[str, str], connection: int) -> Forked | None:
         if not (self._forks and request.preload):
             return None
+        origin = request.case.origin
         with self._lock:
             self.raise_if_stopped()
-            origin = request.case.origin
-            if (key := (request.case.threads, bool(origin))) not in self._servers:
-                folder = origin.folder if origin else None
-                self._servers[key] = ForkServer(worker_command(origin), environment, folder)
-                self._tell_janitor(f"+{self._servers[key].process.pid}")
+            server = self._servers.get(worker_command(origin), environment, bool(origin))
+            if self._servers is self._own_servers:
+                self._tell_janitor(f"+{server.process.pid}")
+        modules = (*request.preload, *self._servers.preload)
         try:
-            return self._servers[key].fork(request.preload, environment, connection)
+            return server.fork(modules, environment, origin.folder if origin else Path.cwd(), connection)
         except (OSError, ValueError):  # a new process will show what killed the server
             self.raise_if_stopped()
             return None
