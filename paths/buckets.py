@@ -1,14 +1,15 @@
 """Pads inputs with zeros to a few sizes, for a path that compiles for each shape.
 
-Whether padding changes the result is for the judge to find, as with any other result.
+Padding is blamed for a wrong result only if it changes eager's too.
 """
 
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from crosspath.models.workload.tree import map_tensors
+from crosspath.models.workload.tree import map_tensors, tensors
 from crosspath.models.workload.workload import Effects
 from crosspath.paths.contract import (
     CallFacts,
@@ -19,6 +20,7 @@ from crosspath.paths.contract import (
     Target,
     Unsupported,
     Workload,
+    to_outcome,
 )
 from crosspath.paths.varying import require_dynamic_axes
 
@@ -44,26 +46,34 @@ class Padded(Compiled):
         ]
 
     def bind(self, inputs: Inputs) -> Any:
-        self._unpadded = inputs
         self._padding: str | None = None
         names, plans = iter(self._workload.input_names(inputs)), iter(self._buckets)
-        return self._inner.bind(
-            map_tensors(inputs, lambda t: self._pad(t, next(names), next(plans)))
-        )
+        self._unpadded = inputs
+        self._padded = map_tensors(inputs, lambda t: self._pad(t, next(names), next(plans)))
+        return self._inner.bind(self._padded)
 
     def call(self, bound: Any) -> Any:
         return self._inner.call(bound)
 
     def read(self, raw: Any) -> Outcome:
-        outcome, inputs = self._inner.read(raw), self._unpadded
-        # Eager is asked only for the shapes that the outputs should be trimmed to.
+        # Eager is asked for the shapes to trim to, and whether padding changes its own result.
+        plain = self._in_eager(self._unpadded)
+        if self._padding and self._is_same_when_padded(plain):
+            self._padding = None
+        return _trimmed(self._inner.read(raw), plain)
+
+    def _in_eager(self, inputs: Inputs) -> Outcome:
         with self._target.mixed_precision():
             output = self._workload.module(*inputs.args, **inputs.kwargs)
-        for name, leaf in self._workload.observe(output, inputs):
-            padded = outcome.get(name)
-            if isinstance(leaf, Tensor) and isinstance(padded, Tensor) and leaf.ndim == padded.ndim:
-                outcome[name] = padded[_corner(leaf)]
-        return outcome
+        return to_outcome(self._workload.observe(output, inputs))
+
+    def _is_same_when_padded(self, plain: Outcome) -> bool:
+        try:
+            padded = _trimmed(self._in_eager(self._padded), plain)
+            torch.testing.assert_close(tensors(padded), tensors(plain), equal_nan=True)
+        except Exception:
+            return False
+        return True
 
     def reset(self) -> None:
         self._inner.reset()
@@ -89,6 +99,15 @@ class Padded(Compiled):
         padded = tensor.new_zeros(shape)
         padded[_corner(tensor)] = tensor
         return padded
+
+
+def _trimmed(padded: Outcome, like: Outcome) -> Outcome:
+    trimmed = dict(padded)
+    for name, plain in like.items():
+        value = padded.get(name)
+        if isinstance(plain, Tensor) and isinstance(value, Tensor) and plain.ndim == value.ndim:
+            trimmed[name] = value[_corner(plain)]
+    return trimmed
 
 
 def _corner(tensor: Tensor) -> tuple[slice, ...]:

@@ -151,7 +151,7 @@ class Compiled(ABC):
         return Facts()
 
     def latest_call(self) -> CallFacts:
-        """Asked once after each step of `shapes`."""
+        """Asked once after each call that is judged."""
         return CallFacts()
 
     def count_kernels(self, bound: Any) -> KernelCount:

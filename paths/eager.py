@@ -10,6 +10,7 @@ import torch
 from crosspath.capture import launches
 from crosspath.capture.kernels.watching import Watcher, count_own_ops
 from crosspath.models.workload.slots import Checkpoint
+from crosspath.models.workload.tree import Structure
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
 from crosspath.paths import capturing
 from crosspath.paths.contract import Compiled, KernelCount, KernelListing, Target
@@ -37,11 +38,20 @@ class TorchCallable(Compiled):
         effects = workload.effects
         self._start = Checkpoint(workload.module, effects.state + effects.python_state)
         self._loaded_bytes = torch.accelerator.memory_allocated() if self._on_gpu else 0
+        # The latest inputs as they were given, if a call changes their objects.
+        self._as_bound: Structure | None = None
+        self._is_used = False
 
     def bind(self, inputs: Inputs) -> Inputs:
+        if self.workload.effects.objects:
+            self._as_bound, self._is_used = Structure(inputs), False
         return inputs
 
     def call(self, bound: Inputs) -> tuple[Any, Inputs]:
+        if self._as_bound:  # timed calls are bound anew, and so never wait for this
+            if self._is_used:
+                self._as_bound.restore()
+            self._is_used = True
         output = self.workload.step(self.function, bound, self.target.mixed_precision())
         if self._waits:
             torch.accelerator.synchronize()

@@ -126,6 +126,8 @@ def _cell(entry: Entry | None) -> str:
     if entry is None:
         return MISSING
     row = entry.row
+    if row.status == "ok" and not row.is_correct:
+        return "fails a trial"
     if row.status != "ok" or row.latency_ms is None:
         return "not timed" if row.status == "ok" else row.status
     speed = f" ({figures.speed_of(row)})" if row.speedup and figures.is_comparable(row) else ""

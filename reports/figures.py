@@ -86,7 +86,7 @@ def by_workload(rows: Iterable[Row]) -> dict[str, list[Row]]:
     groups: dict[str, list[Row]] = {}
     for row in rows:
         model = f"{row.model} ({assignments(row.params)})" if row.params else row.model
-        dtype = f"autocast to {row.dtype}" if row.autocast else row.dtype
+        dtype = row.workload.precision
         dtype += ", forward and backward" if row.train else ""
         dtype += f", {row.quantize}" if row.quantize and not isinstance(row, RunResult) else ""
         dtype += f", {row.ranks} ranks" if row.ranks > 1 else ""
@@ -108,7 +108,18 @@ def remarks(rows: Sequence[Result], texts: Mapping[str, Iterable[str]]) -> Bulle
     return Bullets([*map(capitalised, general), *particular])
 
 
+def trial_problem(row: Result) -> str:
+    """Why a row does not pass its trials."""
+    if failed := None if row.findings else row.notice("trials-failed"):
+        return f"not tried on other inputs: {failed.figures['why']}"
+    trial = row.findings[0]
+    return f"{trial.status} on the trial with {trial.name}: {trial.reason}"
+
+
 def problem(row: Result) -> str:
+    """Why a row is not correct."""
+    if row.status == "ok" and not row.passes_trials:
+        return trial_problem(row)
     stage = f" in {'our lowering' if row.stage == 'lowering' else row.stage}" if row.stage else ""
     stage = "" if row.status == "unsupported" else stage
     return f"{row.status.replace('_', ' ')}{stage}: {row.reason}"
@@ -141,3 +152,10 @@ def error(value: float | None) -> str:
     if not value:
         return MISSING if value is None else "0"
     return f"{value:.1e}".replace("e-0", "e-").replace("e+0", "e")
+
+
+def error_of(row: RunResult) -> str:
+    """Against the model as it was written, so that a quantised row never looks the more exact."""
+    if row.quantize and row.error is not None:
+        return error(row.quantization_error and max(row.quantization_error, row.error))
+    return error(row.error)

@@ -98,7 +98,7 @@ def flatten(row: dict[str, Any]) -> dict[str, Any]:
 
 def _summary(value: Any) -> Any:
     if isinstance(value, dict):
-        if "like_rounding" in value:
+        if {"name", "status"} <= value.keys():
             return "{name}: {status}".format(**value)
         return "{file}:{line} {kind}".format(**value) if "fix" in value else assignments(value)
     return "; ".join(str(_summary(item)) for item in value) if isinstance(value, list) else value

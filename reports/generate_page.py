@@ -38,7 +38,7 @@ def page(run: Run) -> list[Block]:
         blocks += [Heading(title), Paragraph(_sizes(rows))]
         blocks += [
             Table(_SPEED, [*map(_speed, rows)], "wlrrrrrr"),
-            Table(_COSTS, [*map(_costs, rows)], "wrlrrrr"),
+            Table(_COSTS, [_costs(row, rows) for row in rows], "wrlrrrr"),
         ]
         if lengths := [cells for row in rows for cells in _lengths(row)]:
             blocks.append(Table(_LENGTHS, lengths, "wrlrrr"))
@@ -69,8 +69,21 @@ def _speed(row: GenerateResult) -> list[str]:
     return [row.path, row.status, *map(_number, times), figures.speed_of(row), share]
 
 
-def _costs(row: GenerateResult) -> list[str]:
-    same = f"parts at token {row.departure.token}" if row.departure else "eager's"
+def _against_eager(row: GenerateResult, rows: Sequence[GenerateResult]) -> str:
+    """A quantised row's own reference is quantised too, so it is set against the original."""
+    if not row.tokens:
+        return MISSING
+    token = row.departure.token if row.departure else None
+    if row.quantize:
+        original = next((r for r in rows if r.tokens and not (r.quantize or r.departure)), None)
+        if original is None:
+            return MISSING
+        steps = zip(*(zip(*each.tokens, strict=True) for each in (row, original)), strict=True)
+        token = next((n for n, (ours, theirs) in enumerate(steps, 1) if ours != theirs), None)
+    return f"parts at token {token}" if token else "eager's"
+
+
+def _costs(row: GenerateResult, rows: Sequence[GenerateResult]) -> list[str]:
     compile_s = (
         figures.seconds(row.compile_s) + "*" * bool(row.compile_overlapped)
         if row.compile_s
@@ -78,8 +91,8 @@ def _costs(row: GenerateResult) -> list[str]:
     )
     return [
         row.path,
-        figures.error(row.error),
-        same if row.tokens else MISSING,
+        figures.error_of(row),
+        _against_eager(row, rows),
         compile_s,
         MISSING if row.compiles is None else str(row.compiles),
         figures.size(row.peak_memory_bytes),

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from crosspath.base.records import Result, Run
+from crosspath.base.records import Run
 from crosspath.base.text import assignments
 
 _PACKAGES = ("torch", "onnxruntime", "jax")
@@ -16,11 +16,6 @@ class Entry:
 
     run: Run
     row: Any
-
-
-def workload(row: Result) -> tuple[str, str, bool, bool, int]:
-    sizes = assignments(dict(sorted(row.params.items())))
-    return sizes, row.dtype, row.autocast, row.train, row.ranks
 
 
 def hardware_name(environment: Mapping[str, Any], device: str) -> str:
@@ -51,29 +46,29 @@ def unlike_for_timing(old: Entry, new: Entry) -> list[str]:
     New weights, options or versions do not: a commit can bring those.
     """
     before, after = (
-        _task(entry) | {"hardware": hardware_name(entry.run.environment, entry.row.device)}
+        _conditions(entry) | {"hardware": hardware_name(entry.run.environment, entry.row.device)}
         for entry in (old, new)
     )
-    names = ("hardware", "threads", "--set", "precision", "--train", "--ranks")
-    return [name for name in names if name in before.keys() & after if before[name] != after[name]]
+    names = sorted(before.keys() & after, key=["hardware", *before].index)
+    return [name for name in names if before[name] != after[name]]
+
+
+def _conditions(entry: Entry) -> dict[str, str]:
+    threads = entry.run.environment.get("settings", {}).get("threads")
+    on_cpu = {"threads": str(threads)} if threads and entry.row.device == "cpu" else {}
+    return on_cpu | entry.row.workload.traits()
 
 
 def _task(entry: Entry) -> dict[str, str]:
     row, settings = entry.row, entry.run.environment.get("settings", {})
     facts = {
-        "model": row.model,
-        "--set": workload(row)[0] or "none",
-        "precision": f"autocast to {row.dtype}" if row.autocast else row.dtype,
-        "--train": "on" if row.train else "off",
-        "--ranks": row.ranks,
-        "--quantize": row.quantize or "none",
         "mode": row.mode,
         "weights or inputs": row.fingerprint,
         "compile options": assignments(row.options) or "none",
         "--tolerance": settings.get("tolerance") or "default",
-        "threads": settings.get("threads") if row.device == "cpu" else None,
     }
-    return {name: str(value) for name, value in facts.items() if value}
+    known = {name: str(value) for name, value in facts.items() if value}
+    return {"model": row.model} | _conditions(entry) | known
 
 
 def _software(entry: Entry) -> dict[str, str]:

@@ -36,13 +36,15 @@ WARNINGS: dict[str, Wording] = {
     "training-mode": "the module is in training mode; call .eval() on it if you mean inference",
     "eager-raises": "eager raises {error}, and so a path that returns a value is wrong",
     "eager-overflows": "eager gives NaN or infinity in {output}, where the reference is finite",
+    "trials-failed": "it could not be tried on other inputs: {why}",
+    "shares-memory": "{output} lies in {owner}, and eager's does not. No call changes that, but "
+    "if you write to one, you change the other",
     "script-passes": "the script does not show the fault on its own, so the fault needs something "
     "that the model's code or crosspath sets up",
     "out-of-budget": "shrinking stopped after {seconds:g} s (--budget), so it may get smaller yet",
     "cache-copied": "it copies its cache on each step: {kernels} kernels write {megabytes:.2g} MB "
     "in whole layers' keys or values",
     "unsteady": "its time varied too much from round to round for a ratio",
-    "options-unused": "--compile-option had no effect: none of these paths uses torch.compile",
     "ranks-wait": "there are more ranks than threads, so ranks wait for a core",
     "nothing-compiled": "nothing was compiled",
     "recompile-limit": "{functions} hit the recompile limit after {compiles} compiles, on the "
@@ -76,7 +78,12 @@ NOTES: dict[str, Wording] = {
     "exportable": _exportable,
     "dropout-off": "dropout is turned off, so that gradients can be checked",
     "unquantised": "{left} of {of} linear layers are not quantised, because of their sizes",
+    "quantised": "its error against the original model is {error:.1e}. The verdict holds the path "
+    "to the quantised model",
     "keeps-state": _keeps_state,
+    "changes-objects": lambda names: (
+        f"a call changes the argument {', '.join(names)}, which is put back before each call"
+    ),
     "changes-inputs": "the model changes its inputs in place",
     # How far it can be checked.
     "other-reference": "the reference is {name}",
@@ -85,7 +92,8 @@ NOTES: dict[str, Wording] = {
     "eager-not-finite": "eager itself gives {values}; an ok row gives the same",
     "other-calls": "{count} of the {of} items of calls() have other shapes or arguments, and were "
     "not tried; `crosspath shapes` sends them",
-    "trials-left-out": "{count} more of the trials' inputs were left out, to save time",
+    "trials-left-out": "{count} more of the trials' inputs were left out, to save time; "
+    "--all-trials tries them",
     # How it ran.
     "warm-caches": "the compilers' caches are kept, so code may come from an earlier run, and "
     "compile times may be warm",

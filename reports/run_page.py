@@ -61,7 +61,7 @@ def _cells(row: RunResult) -> list[str]:
     return [
         row.path,
         verdict,
-        figures.error(row.error),
+        figures.error_of(row),
         figures.latency(row.latency_ms),
         figures.speed_of(row),
         figures.seconds(row.compile_s) + overlapped if row.compile_s else MISSING,

@@ -44,7 +44,7 @@ def advise(
     troubled = [
         row
         for row in swept
-        if row.status != "ok" and any(row.path == r.path for r in rows if _is_right(r))
+        if not row.is_correct and any(row.path == r.path for r in rows if r.is_correct)
     ]
     said = [correctness(rows), *(_as_shapes_change(row, swept) for row in troubled)]
     # A quantised row gives other answers, so choosing one is the reader's call.
@@ -52,13 +52,13 @@ def advise(
     best, choice = _choose(candidates, len(rows))
     if best and best.bound_by:
         choice += f" On {best.path} the model is {bound(best)}."
-    all_right = all(map(_is_right, rows)) and not troubled
+    all_right = all(row.is_correct for row in rows) and not troubled
     return Advice(title, " ".join(said), choice, best.path if best else None, all_right)
 
 
 def correctness(rows: Sequence[RunResult]) -> str:
     said = []
-    if right := [row for row in rows if _is_right(row)]:
+    if right := [row for row in rows if row.is_correct]:
         passed = [sum(t.status == "ok" for t in r.trials) for r in right if r.compiler != "eager"]
         more = min(passed, default=0)
         inputs = (
@@ -76,12 +76,9 @@ def correctness(rows: Sequence[RunResult]) -> str:
         is_wrong = all(row.status == "wrong" for row in rows)
         said.append("No path is right." if is_wrong else "No path was found right.")
     by_finding: dict[str, list[str]] = {}
-    for row in (row for row in rows if row.status == "ok" and row.findings):
-        first, more = row.findings[0], len(row.findings) - 1
-        how = _ON_A_TRIAL.get(first.status, f"is {first.status} on")
-        by_finding.setdefault(
-            f"{how} {first.name}" + (f" and {more} more" if more else ""), []
-        ).append(row.path)
+    for row in rows:
+        if row.status == "ok" and not row.passes_trials:
+            by_finding.setdefault(_finding(row), []).append(row.path)
     for finding, paths in by_finding.items():
         said.append(
             f"{'Each of ' * (len(paths) > 1)}{listing(paths)} passes the example, but {finding}."
@@ -94,8 +91,12 @@ def correctness(rows: Sequence[RunResult]) -> str:
     return " ".join([*said, *([f"{'; '.join(clauses)}."] if clauses else [])])
 
 
-def _is_right(row: RunResult) -> bool:
-    return row.status == "ok" and not row.findings
+def _finding(row: RunResult) -> str:
+    if not row.findings:
+        return "could not be tried on other inputs"
+    first, *more = row.findings
+    how = _ON_A_TRIAL.get(first.status, f"is {first.status} on")
+    return f"{how} {first.name}" + (f" and {len(more)} more" if more else "")
 
 
 def _as_shapes_change(row: ShapesResult, swept: Sequence[ShapesResult]) -> str:
@@ -111,7 +112,7 @@ def _as_shapes_change(row: ShapesResult, swept: Sequence[ShapesResult]) -> str:
 def _choose(rows: Sequence[RunResult], count: int) -> tuple[RunResult | None, str]:
     if any(row.notice("eager-overflows") for row in rows):
         return None, "No path can be recommended: the model itself overflows at this precision."
-    right = [row for row in rows if _is_right(row) and row.latency_ms]
+    right = [row for row in rows if row.is_correct and row.latency_ms]
     eligible = [row for row in right if row.took_effect]
     hollow = [row.path for row in right if not row.took_effect]
     aside = f" {listing(hollow)} did not fully take effect." if hollow else ""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from crosspath.base.records import Record, RunResult, Status, Verified
+from crosspath.base.records import CallResult, Record, RunResult, Verified
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,11 @@ class Written(Verified):
     decode_compiles: int | None = None
 
 
-@dataclass(frozen=True)
-class AtLength:
+@dataclass(kw_only=True)
+class AtLength(CallResult):
     """The same with a prompt of a length that the path has not seen."""
 
     prompt_tokens: int
-    status: Status
-    reason: str | None = None
     stall_s: float | None = None
     first_token_ms: float | None = None
     total_ms: float | None = None

@@ -3,13 +3,14 @@
 Each pass returns a small `Record`, and a row has the fields of the records that make it up.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from crosspath.base.break_records import GraphBreak, Recompile, SettingTrial, Uncompiled
 from crosspath.base.kernel_records import KernelListing, Limit, Roofline
 from crosspath.base.notices import Notice
+from crosspath.base.workload_key import WorkloadKey
 
 FORMAT = 1
 
@@ -30,6 +31,14 @@ Versus = Literal["faster", "slower", "tie"]
 
 # A row with one of these ran to the end, and so has figures.
 RAN: tuple[Status, ...] = ("ok", "wrong", "imprecise", "unverified")
+WORST_FIRST: tuple[Status, ...] = (
+    *("wrong", "failed", "crashed", "timeout", "unsupported"),
+    *("imprecise", "unverified", "not_run", "ok"),
+)
+
+
+def worst_status(statuses: Iterable[Status]) -> Status:
+    return min(statuses, key=WORST_FIRST.index, default="ok")
 
 
 @dataclass(frozen=True)
@@ -53,19 +62,33 @@ class OutputCheck:
     rms_allowed: float | None = None
     max_error: float | None = None
     max_allowed: float | None = None
-    # It is wrong by a small error with no pattern, as arithmetic in too few bits would leave.
+    # It is wrong by an error that arithmetic in too few bits could leave, which a rerun tests.
     like_rounding: bool = False
 
 
-@dataclass(frozen=True)
-class Trial:
-    """A path's answer on one more input of the example's shapes."""
+@dataclass(kw_only=True)
+class CallResult:
+    """One call against the reference."""
 
-    name: str
-    status: Status
+    status: Status = "not_run"
     reason: str | None = None
     error: float | None = None
+    # As in `OutputCheck`, for every output that is wrong.
     like_rounding: bool = False
+    # It raised, and rightly, since eager does.
+    raised: bool = False
+
+    @property
+    def is_finding(self) -> bool:
+        """Whether it counts against the path."""
+        return self.status not in ("ok", "unverified", "not_run")
+
+
+@dataclass
+class Trial(CallResult):
+    """A path's answer on one more input."""
+
+    name: str
 
 
 @dataclass(frozen=True)
@@ -116,6 +139,20 @@ class Judged(Record):
     stage: Stage | None = None
     traceback: str | None = None
 
+    @property
+    def findings(self) -> list[Trial]:
+        """The trials that count against the path."""
+        return [trial for trial in getattr(self, "trials", ()) if trial.is_finding]
+
+    @property
+    def passes_trials(self) -> bool:
+        return not (self.findings or self.notice("trials-failed"))
+
+    @property
+    def is_correct(self) -> bool:
+        """The one answer to "is it right?", for every gate, recommendation, export and diff."""
+        return self.status == "ok" and self.passes_trials
+
 
 @dataclass(kw_only=True)
 class Key:
@@ -134,6 +171,16 @@ class Key:
     quantize: str | None = None
     ranks: int = 1
     fingerprint: str | None = None
+    submodule: str | None = None
+    # Of the example's tensors. None in a run that was stored without them.
+    input_shapes: list[list[int]] | None = None
+    # For `generate`: the length of each text, and a hash of the prompts.
+    new_tokens: int | None = None
+    prompt_digest: str | None = None
+
+    @property
+    def workload(self) -> WorkloadKey:
+        return WorkloadKey.of(self)
 
 
 @dataclass(kw_only=True)
@@ -192,13 +239,6 @@ class Listed(KernelListing, Record):
 @dataclass(kw_only=True)
 class Tried(Record):
     trials: list[Trial] = field(default_factory=list)
-
-    @property
-    def findings(self) -> list[Trial]:
-        """The trials that count against the path."""
-        return [
-            trial for trial in self.trials if trial.status not in ("ok", "unverified", "not_run")
-        ]
 
 
 @dataclass(kw_only=True)
@@ -307,22 +347,17 @@ class CheckResult(Gated, BreaksResult):
 
 
 @dataclass(kw_only=True)
-class Step:
+class Step(CallResult):
     """One call of a sequence, on one path."""
 
     label: str
-    status: Status = "not_run"
-    reason: str | None = None
     compiled: bool = False
     # What made it compile, as the compiler puts it and in words.
     guard: str | None = None
     cause: str | None = None
     # It ran in eager, wholly or in part, past the recompile limit.
     fell_back: bool = False
-    # It raised, and rightly, since eager does.
-    raised: bool = False
     stall_s: float | None = None
-    error: float | None = None
     latency_ms: Interval | None = None
     samples_ms: list[list[float]] = field(default_factory=list)
 
@@ -423,8 +458,8 @@ class Run:
 
     @property
     def passed(self) -> bool:
-        """For `check`, whether nothing regressed; for the others, whether every row is ok."""
-        return all(getattr(row, "passed", row.status == "ok") for row in self.results)
+        """For `check`, whether nothing regressed; for the others, whether every row is right."""
+        return all(getattr(row, "passed", row.is_correct) for row in self.results)
 
     def __str__(self) -> str:
         return self.render("table")

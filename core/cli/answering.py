@@ -26,6 +26,8 @@ def answer(command: Command, arguments: dict[str, Any], printing: dict[str, Any]
         "NO_COLOR"
     )
     view = View(**{name: printing[name] for name in command.views}, colour=colour)
+    if printing.get("strict") and "all_trials" in arguments:
+        arguments["all_trials"] = True
     # With --resume, a missing --out has to be reported.
     if "out" in arguments and command.stores(arguments) and not arguments.get("resume"):
         arguments["out"] = arguments["out"] or new_run_folder()

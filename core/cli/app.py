@@ -24,7 +24,7 @@ _PRINTING = {
     "stage": Flag(f"For Triton: {', '.join(STAGES)}.", "NAME"),
     "by": Flag("The fusion map's rows: line or module.", "SIDE"),
     "format": Flag(f"{', '.join(FORMATS[:-1])} or {FORMATS[-1]}.", "NAME"),
-    "strict": Flag("Exit with 1 if any row is not ok."),
+    "strict": Flag("Exit with 1 unless every row is ok, trials included."),
     "traceback": Flag("Show the stack behind each failure."),
 }
 _DEFAULTS = {"by": "line", "format": "table"}

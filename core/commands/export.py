@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,19 +14,15 @@ from crosspath.commands.shapes import sweep_steps
 from crosspath.engine import passes
 from crosspath.engine.comparison import Comparison
 from crosspath.engine.flags import Flag
-from crosspath.engine.groundwork import (
-    Groundwork,
-    lay_groundwork,
-    one_model,
-    try_inputs,
-    verify_on_all_calls,
-)
-from crosspath.engine.jobs import Job, make_jobs, side_by_side
+from crosspath.engine.jobs import Job, make_jobs, refuse_unused_compile_options, side_by_side
 from crosspath.engine.paths import choose_paths, known_paths
+from crosspath.engine.prepare import one_model, plan_with_calls
+from crosspath.engine.rounding import tell_rounding_from_faults
 from crosspath.engine.session import open_session
 from crosspath.engine.settings import read_options
 from crosspath.engine.shipping import ship
-from crosspath.reports import export_page
+from crosspath.engine.trials import try_inputs
+from crosspath.reports import export_page, figures
 from crosspath.reports.pages import Page
 from crosspath.runtime.protocol import Failure
 from crosspath.runtime.requests.measuring import Compile
@@ -58,17 +53,18 @@ def export(
 
     A path that is not exported is a row whose `files` is empty, and the run has then not passed.
     """
-    settings, steps = read_options(options), sweep_steps(sweep or {})
+    settings, steps = replace(read_options(options), all_trials=True), sweep_steps(sweep or {})
     recipe, device = one_model(models, settings, steps, "export"), settings.device[0]
     folders = _folders(settings.paths, device, Path(to), settings.out)
+    refuse_unused_compile_options(settings, folders)
     with open_session("export", settings) as session:
-        groundwork = lay_groundwork(session, recipe, steps, infer=True)
+        plan = plan_with_calls(session, recipe, steps, infer=True)
         for path, folder in folders.items():
             case = replace(settings.case(recipe, path, device), lists_kernels=False)
             (job,) = make_jobs(session, [case], ExportResult)
             session.run.results.append(job.row)
-            groundwork.give_to(job)
-            _export(job, groundwork, folder)
+            job.take(plan)
+            _export(job, folder)
             job.close()
             session.save()
     return session.run
@@ -89,12 +85,13 @@ def _folders(
     return folders
 
 
-def _export(job: Job[Any], groundwork: Groundwork, folder: Path) -> None:
+def _export(job: Job[Any], folder: Path) -> None:
     row, comparison = job.row, Comparison(job.session, [job])
-    side_by_side([job], partial(verify_on_all_calls, groundwork=groundwork), 1)
+    side_by_side([job], passes.verify_on_all_calls, 1)
     if row.status in ("ok", "unverified"):
         passes.time(comparison, _TIMING_S)
-        try_inputs([job], groundwork)
+        try_inputs(comparison)
+    tell_rounding_from_faults(job, passes.verify_on_all_calls)
     if why := _why_not(row):
         row.missing["files"] = why
         return
@@ -102,7 +99,7 @@ def _export(job: Job[Any], groundwork: Groundwork, folder: Path) -> None:
         if job.worker is None:  # an input that eager refuses too has ended it
             job.start(keep_caches=True)
             job.ask(Compile(job.plan))
-        row.files, row.passed = ship(job, groundwork, folder), True
+        row.files, row.passed = ship(job, folder), True
     except Failure as failure:
         row.missing["files"], row.traceback = failure.reason, failure.traceback
 
@@ -110,6 +107,6 @@ def _export(job: Job[Any], groundwork: Groundwork, folder: Path) -> None:
 def _why_not(row: ExportResult) -> str | None:
     if row.status not in ("ok", "unverified"):
         return f"the row is {row.status}"
-    for trial in row.findings:
-        return f"it is {trial.status} on the trial with {trial.name}: {trial.reason}"
+    if not row.passes_trials:
+        return f"it is {figures.trial_problem(row)}"
     return None if row.took_effect else "the path did not do what its name says"

@@ -9,7 +9,7 @@ from crosspath.base.cases import Case, Decoding, PathInfo, Recipe
 from crosspath.base.errors import CrosspathError
 from crosspath.base.generation import GenerateResult
 from crosspath.base.notices import notice
-from crosspath.base.records import Run
+from crosspath.base.records import Run, Trial
 from crosspath.commands.registry import Models, Sweep, command
 from crosspath.engine import passes
 from crosspath.engine.comparison import Comparison, Passes, compare
@@ -18,6 +18,7 @@ from crosspath.engine.jobs import Job, make_cases, make_jobs, note
 from crosspath.engine.paths import choose_paths
 from crosspath.engine.ratios import set_against_each_other
 from crosspath.engine.recipes import decoding, with_params
+from crosspath.engine.rounding import explain_rounding
 from crosspath.engine.session import open_session
 from crosspath.engine.settings import Settings, read_options
 from crosspath.reports import generate_page
@@ -27,7 +28,10 @@ from crosspath.runtime.requests.generating import Pace, TryLengths, Write
 
 _USUAL_PROMPT = "Once upon a time"
 _PROMPT = Flag("Give it again for a batch. Default: the start of a story.", "TEXT", list[str])
-_NOT_FOR_TEXT = ("train", "ranks", "inputs", "locate", "stress", "warm_cache", "resume")
+_NOT_FOR_TEXT = (
+    *("train", "ranks", "inputs", "submodule", "locate"),
+    *("stress", "all_trials", "warm_cache", "resume"),
+)
 
 
 @command(GenerateResult, Page(generate_page.page), without=_NOT_FOR_TEXT)
@@ -65,6 +69,7 @@ def generate(
         partial(passes.list_kernels, stages=False),
         passes.set_against_roofline,
         _try_lengths,
+        partial(explain_rounding, first=_write),
     ]
     with open_session("generate", settings) as session:
         jobs = make_jobs(session, cases, GenerateResult)
@@ -138,6 +143,10 @@ def _try_lengths(comparison: Comparison[Any]) -> None:
                 job.row.lengths = job.ask(TryLengths())
             except Failure as failure:
                 job.row.missing["lengths"] = f"measuring it failed: {failure.reason}"
+                note(job.row, notice("trials-failed", why=failure.reason))
+            for each in job.row.lengths:
+                name = f"a prompt of {each.prompt_tokens} tokens"
+                job.row.trials.append(Trial(name, status=each.status, reason=each.reason))
 
 
 def _conclude(comparison: Comparison[GenerateResult]) -> None:

@@ -30,6 +30,7 @@ ModelsOrRun = Annotated[ModelNames, Flag("Models, or one stored run.", "MODEL", 
 _GENERATED_PATH = "inductor"
 # Latency is wanted only to set the kernels' time against.
 _SECONDS_A_PATH = 0.3
+_FOR_TRIALS = ("stress", "all_trials")
 _A_LINE_A_KERNEL = ("kernels", "kernel.")
 
 
@@ -38,7 +39,11 @@ def _is_new(arguments: Mapping[str, Any]) -> bool:
 
 
 @command(
-    RunResult, Page(kernels_page.page, _A_LINE_A_KERNEL), views=("show", "stage"), stores=_is_new
+    RunResult,
+    Page(kernels_page.page, _A_LINE_A_KERNEL),
+    views=("show", "stage"),
+    without=_FOR_TRIALS,
+    stores=_is_new,
 )
 def kernels(
     models: ModelsOrRun,
@@ -83,7 +88,7 @@ def kernels(
     RunResult,
     Page(fusion_page.page, _A_LINE_A_KERNEL, has_sides=True),
     views=("by",),
-    without=("stress",),
+    without=_FOR_TRIALS,
     stores=_is_new,
 )
 def fusion(models: ModelsOrRun, **options: Any) -> Run:

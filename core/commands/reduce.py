@@ -13,6 +13,7 @@ from crosspath.engine.jobs import fill, make_cases, make_jobs
 from crosspath.engine.passes import verify
 from crosspath.engine.paths import choose_paths
 from crosspath.engine.reducing import fault_of, shrink
+from crosspath.engine.rounding import explain_rounding
 from crosspath.engine.session import open_session
 from crosspath.engine.settings import read_options
 from crosspath.engine.trials import try_inputs
@@ -59,7 +60,9 @@ def reduce(
     cases = make_cases(settings.recipes(models), settings, partial(choose_paths, settings.paths))
     with open_session("reduce", settings) as session:
         session.run.environment["folder"] = settings.out and str(settings.out)
-        passes = Passes[Any](verify, [try_inputs, reduce_each])
+        passes = Passes[Any](
+            verify, [try_inputs, partial(explain_rounding, first=verify), reduce_each]
+        )
         compare(session, make_jobs(session, cases, ReduceResult), passes)
     return session.run
 

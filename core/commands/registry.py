@@ -32,6 +32,7 @@ FOR_COMPARING = (
     "warm_cache",
     "locate",
     "stress",
+    "all_trials",
     "seconds",
 )
 Function = TypeVar("Function", bound=Callable[..., Any])

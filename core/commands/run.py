@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -50,7 +51,7 @@ def run(
         raise CrosspathError("--against is empty.", "Name a commit or an interpreter.")
     refuse(options, ["resume"], "--against")
     python = os.fspath(against_python) if against_python else None
-    return run_against(recipes, settings, against, python)
+    return run_against(recipes, replace(settings, all_trials=True), against, python)
 
 
 def compare(

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from functools import partial
 from statistics import geometric_mean
 from typing import Any
 
@@ -13,6 +14,7 @@ from crosspath.engine.comparison import Comparison, Passes, compare
 from crosspath.engine.jobs import Job, compile_with, make_cases, make_jobs, note
 from crosspath.engine.paths import choose_strategies
 from crosspath.engine.recipes import with_params
+from crosspath.engine.rounding import explain_rounding
 from crosspath.engine.session import open_session
 from crosspath.engine.settings import Settings, read_options
 from crosspath.engine.timing import time_in_rounds
@@ -27,7 +29,7 @@ _SECONDS_A_STEP = 0.4
 @command(
     ShapesResult,
     Page(shapes_page.page, ("steps", "step_")),
-    without=(*NOT_FOR_SHAPES, "warm_cache", "locate", "stress"),
+    without=(*NOT_FOR_SHAPES, "warm_cache", "locate", "stress", "all_trials"),
 )
 def shapes(models: Models, sweep: Sweep = None, **options: Any) -> Run:
     """What does each path do when shapes change?"""
@@ -48,7 +50,8 @@ def sweep_recipes(
         jobs = make_jobs(session, cases, ShapesResult)
         for job in jobs:
             job.row.strategy = job.case.path.strategy
-        compare(session, jobs, Passes(_send_calls, [_time_steps], [_set_prices], steps))
+        measure: list[Any] = [_time_steps, partial(explain_rounding, first=_send_calls)]
+        compare(session, jobs, Passes[Any](_send_calls, measure, [_set_prices], steps))
     return session.run
 
 

@@ -7,8 +7,7 @@ from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import notice
 from crosspath.base.records import RAN, RunResult
 from crosspath.engine.comparison import Comparison
-from crosspath.engine.jobs import Job, note
-from crosspath.engine.paths import known_paths
+from crosspath.engine.jobs import note
 from crosspath.runtime.protocol import Failure
 from crosspath.runtime.requests.exportable import FindExportable
 
@@ -25,7 +24,7 @@ def find_exportable(comparison: Comparison[RunResult]) -> None:
     first, settings = refused[0], comparison.session.settings
     comparison.show("looking for parts that export")
     eagers = (j for j in comparison.alive if j.plan is first.plan and j.row.compiler == "eager")
-    spare = Job(first.session, replace(first.case, path=known_paths()["eager"]), first.row)
+    spare = first.in_eager()
     if (asked := next(eagers, spare)) is spare:
         spare.start()
     try:

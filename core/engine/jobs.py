@@ -1,16 +1,18 @@
 """A job is a case on its way to a row. This is where workers start, and where rows are filled."""
 
+import hashlib
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
-from crosspath.base.cases import Case, PathInfo, Recipe
+from crosspath.base.cases import Case, PathInfo, Recipe, Tweaks
 from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import Notice, notice
-from crosspath.base.records import Judged, Record, Result
+from crosspath.base.records import Judged, Key, Record, Result
+from crosspath.engine.paths import known_paths
 from crosspath.engine.session import Session
 from crosspath.engine.settings import Settings
 from crosspath.reports import notices
@@ -19,7 +21,6 @@ from crosspath.runtime.protocol import Failure, Open, Reply, Request
 from crosspath.runtime.requests.building import Model, Plan
 from crosspath.runtime.requests.measuring import OpenCase
 from crosspath.runtime.requests.rank_group import OpenRankGroup
-from crosspath.runtime.requests.trials import TrialInput
 
 Row = TypeVar("Row", bound=Result)
 _ACTIVITIES = {
@@ -41,7 +42,16 @@ def make_cases(
             seen[case] += 1
             schemes = dict.fromkeys([None, settings.quantize])
             cases += [replace(case, quantize=scheme, repeat=seen[case]) for scheme in schemes]
+    refuse_unused_compile_options(settings, [case.path for case in cases])
     return cases
+
+
+def refuse_unused_compile_options(settings: Settings, paths: Iterable[PathInfo]) -> None:
+    if settings.compile_options and all(path.takes_compile_options is False for path in paths):
+        raise CrosspathError(
+            "--compile-option is for torch.compile, which none of these paths uses.",
+            "Leave it out, or add inductor to --paths.",
+        )
 
 
 def fill(row: Record, record: Record) -> None:
@@ -75,7 +85,36 @@ class Job(Generic[Row]):
     # Set if the model could not be built, or does not run in eager.
     error: CrosspathError | None = None
     overlapped: bool = False
-    trial_inputs: dict[str, TrialInput] = field(default_factory=dict)
+
+    @property
+    def calls(self) -> Path | None:
+        """What the calls that it has to take should give.
+
+        Those of our own making are there to open a graph's axes. Other paths recompile.
+        """
+        return (
+            self.plan.calls if self.case.path.exports or not self.plan.survey.is_inferred else None
+        )
+
+    def spare(self, **changes: Any) -> "Job[Row]":
+        """The same with these changes to its case, and a row of its own that no run holds."""
+        key = {field.name: getattr(self.row, field.name) for field in fields(Key)}
+        case = replace(self.case, shelf=None, **changes)
+        spare = Job(self.session, case, type(self.row)(**key))
+        spare.plan = self.plan
+        return spare
+
+    def in_eager(self) -> "Job[Row]":
+        """A spare that runs the model as it was written, in one process."""
+        return self.spare(path=known_paths()["eager"], tweaks=Tweaks(), ranks=1, open_axes=False)
+
+    def __enter__(self) -> Self:
+        if self.worker is None:
+            self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def start(self, opening: Open | None = None, keep_caches: bool = False) -> None:
         """A new worker, by default one that loads the case."""
@@ -112,13 +151,18 @@ class Job(Generic[Row]):
         """Fills in the part of the row's key that the model decides."""
         row = self.row
         row.params, row.dtype, row.mode = model.params, model.dtype, model.mode
-        row.fingerprint = model.fingerprint
+        row.fingerprint, row.input_shapes = model.fingerprint, model.input_shapes
         note(row, *model.notices)
 
     def take(self, plan: Plan) -> None:
         self.plan = plan
         self.describe(plan.model)
         note(self.row, *plan.notices)
+        if self.calls:
+            axes = self.row.dynamic_axes = plan.survey.dynamic_axes  # type: ignore[attr-defined]
+            self.case = replace(self.case, open_axes=bool(axes) and self.case.path.exports)
+            if plan.survey.is_inferred:
+                note(self.row, notice("inferred-axes", axes=axes))
         if plan.gpu_name:  # only a worker knows which of the machine's GPUs a device is
             used = self.session.run.environment["hardware"].setdefault("used", {})
             used[self.case.device] = plan.gpu_name
@@ -137,7 +181,11 @@ def make_jobs(session: Session, cases: Iterable[Case], kind: type[Row]) -> list[
             model=case.recipe.name, path=case.label, device=case.device, dtype=case.dtype or ""
         )
         row.compiler, row.autocast, row.train = path.compiler, case.autocast, case.recipe.train
-        row.quantize, row.ranks = case.quantize, case.ranks
+        row.quantize, row.ranks, row.submodule = case.quantize, case.ranks, case.recipe.submodule
+        if (decoding := case.recipe.decoding) and decoding.generates:
+            prompts = repr((decoding.prompts, decoding.chat)).encode()
+            row.new_tokens = decoding.new_tokens
+            row.prompt_digest = hashlib.sha256(prompts).hexdigest()[:8]
         row.options = (case.compile_options if path.takes_compile_options else {}) | path.options
         jobs.append(Job(session, case, row))
     return jobs

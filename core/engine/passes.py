@@ -1,21 +1,24 @@
 """The passes of `run`, which other commands pick from."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import notice
-from crosspath.base.records import RunResult
+from crosspath.base.records import RunResult, worst_status
 from crosspath.engine import limits
 from crosspath.engine.comparison import Comparison, Passes
 from crosspath.engine.exportable import find_exportable
 from crosspath.engine.jobs import Job, compile_with, fill, note
 from crosspath.engine.ratios import set_against_each_other
 from crosspath.engine.reducing import locate
+from crosspath.engine.rounding import explain_rounding
 from crosspath.engine.timing import time_in_rounds
 from crosspath.engine.trials import try_inputs
 from crosspath.runtime.protocol import Failure, Request
+from crosspath.runtime.requests.calls import SendCalls
 from crosspath.runtime.requests.measuring import (
     Compile,
     Inspect,
@@ -31,7 +34,10 @@ def usual_passes(
     """With `stages`, each Triton kernel's IR and assembly are kept."""
     timing, listing = partial(time, seconds=seconds_a_path), partial(list_kernels, stages=stages)
     measure: list[Callable[[Comparison[RunResult]], None]] = [timing, inspect, listing]
-    measure += [set_against_roofline, find_exportable, *[try_inputs] * trials, compile_warm, locate]
+    measure += [set_against_roofline, find_exportable]
+    if trials:
+        measure.append(try_inputs)
+    measure += [partial(explain_rounding, first=verify), compile_warm, locate]
     return Passes(verify, measure, [set_against_each_other])
 
 
@@ -49,6 +55,24 @@ def verify(job: Job[RunResult], request: Request[Any] | None = None) -> None:
             note(row, notice("ranks-wait"))
         if row.status == "wrong":
             row.missing["location"] = "if it is ok without --ranks, check the model's plan"
+
+
+def verify_on_all_calls(job: Job[Any]) -> None:
+    verify(job)
+    send_calls(job)
+
+
+def send_calls(job: Job[Any]) -> None:
+    """A call that is not right gives the row its status."""
+    row = job.row
+    if job.calls is None or row.status not in ("ok", "unverified"):
+        return
+    job.show("sending the other calls")
+    called = job.ask(SendCalls(job.calls, job.plan.survey.labels))
+    fill(row, replace(called, took_effect=called.took_effect and row.took_effect))
+    if (status := worst_status(step.status for step in row.steps)) != "ok":
+        step = next(step for step in row.steps if step.status == status)
+        row.status, row.reason = status, f"on the call {step.label}: {step.reason}"
 
 
 def time(comparison: Comparison[RunResult], seconds: float) -> None:

@@ -26,13 +26,15 @@ def fault_of(job: Job[RunResult], in_full: bool) -> Fault | None:
     row = job.row
     if job.error or row.compiler == "eager" or row.notice("eager-overflows"):
         return None
-    own = Trial("", row.status, row.reason)
+    own = Trial("", status=row.status, reason=row.reason)
     if row.notice("eager-raises") and own.status != "wrong":
         return None
     found = next((trial for trial in (own, *row.trials) if trial.status in FAULTY), None)
     if found is None:
         return None
-    trial, opset = job.trial_inputs.get(found.name), row.details.get("opset", _OPSET)
+    inputs = job.plan.trials.inputs if job.plan.trials else []
+    trial = next((each for each in inputs if each.name == found.name), None)
+    opset = row.details.get("opset", _OPSET)
     return Fault(job.plan, found.status, found.reason or "", trial, in_full, opset)
 
 

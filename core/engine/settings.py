@@ -109,6 +109,7 @@ class Settings:
     random_weights: bool = _option(False, "Build a library's model without its weights.")
     trust_remote_code: bool = _option(False, "Let an hf: repository's own code run.")
     compile_options: dict[str, Any] = _table(_COMPILE_OPTIONS, "--compile-option")
+    all_trials: bool = _option(False, "Leave no trial out to save time. --strict implies it.")
     stress: bool = _option(False, "Also try NaN, infinity, extreme values and bad indices.")
     locate: bool = _option(False, "For a wrong or failed row, find its line and whose fault it is.")
     threads: int = _count("CPU threads for each path. Default: one a core.")

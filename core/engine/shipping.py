@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from crosspath.engine.groundwork import Groundwork
 from crosspath.engine.jobs import Job, note
 from crosspath.runtime.requests.shipping import Ship
 from crosspath.storage import export_folder
@@ -12,7 +11,7 @@ MANIFEST_FORMAT = 1
 _FROM_THE_ROW = ("model", "params", "path", "device", "dtype", "fingerprint", "status", "reference")
 
 
-def ship(job: Job[Any], groundwork: Groundwork, folder: Path) -> list[str]:
+def ship(job: Job[Any], folder: Path) -> list[str]:
     """Returns the names of the files. Raises Failure, and then writes none."""
     row, environment = job.row, job.session.run.environment
     about = {"format": MANIFEST_FORMAT, "made_by": export_folder.MADE_BY}
@@ -23,7 +22,7 @@ def ship(job: Job[Any], groundwork: Groundwork, folder: Path) -> list[str]:
     job.show("writing its files, and checking them in a fresh process")
     with export_folder.staged(folder) as staging:
         try:
-            note(row, *job.ask(Ship(job.plan, staging, groundwork.calls_for(job), about)))
+            note(row, *job.ask(Ship(job.plan, staging, job.calls, about)))
         except BaseException:
             job.close()  # so that it writes no more while the folder is removed
             raise

@@ -1,4 +1,4 @@
-"""`--resume`: taking a long list of models up again after an interruption."""
+"""`--resume`: taking a run up again after an interruption."""
 
 from collections.abc import Sequence
 
@@ -12,32 +12,33 @@ from crosspath.storage.runs import RUN_FILE, load
 
 # These do not change what a row means.
 _FREE_TO_CHANGE = ("jobs", "timeout", "memory_gb")
-_WORTH_A_RETRY = ("timeout", "crashed")
+_OF_A_SEARCH = {
+    "model": "model",
+    "sources": "version of the model's files",
+    "allow_error": "value of --allow-error",
+    "for": "value of --for",
+    "calls": "set of calls",
+    "exports": "use of --to",
+}
+WORTH_A_RETRY = ("timeout", "crashed")
 
 
 def take_up(session: Session, jobs: Sequence[Job[Row]], sweep: object) -> list[Job[Row]]:
     """Gives the run its rows, the finished ones of an earlier run among them. Returns the rest."""
-    run, folder = session.run, session.settings.out
+    run = session.run
     run.environment |= {
         "finished": [],
         "sources": {},
         "sweep": None if sweep is None else repr((sweep,)),
     }
     names = list(dict.fromkeys(job.row.model for job in jobs))
-    if session.settings.resume and folder and (folder / RUN_FILE).exists():
-        earlier = load(folder)
-        before, now = (conditions(each) for each in (earlier, run))
-        if differing := [key for key in now if before.get(key, now[key]) != now[key]]:
-            raise CrosspathError(
-                f"the run in {folder} cannot be resumed: it has another {differing[0]}.",
-                "Repeat its command on the same kind of machine, or leave --resume out.",
-            )
+    if earlier := run_to_resume(session):
         for name in (name for name in names if name in earlier.environment.get("finished", ())):
             sources = earlier.environment.get("sources", {}).get(name)
             rows = [row for row in earlier.results if row.model == name]
             if sources is None or any(digest(file) != known for file, known in sources.items()):
                 session.progress.say(f"{name} may have been edited, so it is run again")
-            elif not any(row.status in _WORTH_A_RETRY for row in rows):
+            elif not any(row.status in WORTH_A_RETRY for row in rows):
                 run.environment["finished"].append(name)
                 run.environment["sources"][name] = sources
                 run.results += rows
@@ -48,6 +49,21 @@ def take_up(session: Session, jobs: Sequence[Job[Row]], sweep: object) -> list[J
     return waiting
 
 
+def run_to_resume(session: Session) -> Run | None:
+    """The new run's environment has to be complete by now."""
+    folder = session.settings.out
+    if not (session.settings.resume and folder and (folder / RUN_FILE).exists()):
+        return None
+    earlier = load(folder)
+    before, now = _conditions(earlier), _conditions(session.run)
+    if differing := [key for key in now if before.get(key, now[key]) != now[key]]:
+        raise CrosspathError(
+            f"the run in {folder} cannot be resumed: it has another {differing[0]}.",
+            "Repeat its command on the same kind of machine, or leave --resume out.",
+        )
+    return earlier
+
+
 def mark_finished(session: Session, model: Model) -> None:
     if "finished" in (environment := session.run.environment):
         environment["finished"].append(model.recipe.name)
@@ -55,9 +71,10 @@ def mark_finished(session: Session, model: Model) -> None:
     session.save()
 
 
-def conditions(run: Run) -> dict[str, object]:
+def _conditions(run: Run) -> dict[str, object]:
     environment = run.environment
     hardware, settings = environment.get("hardware", {}), environment.get("settings", {})
+    tuning = environment.get("tuning", {})
     return {
         "command": run.command,
         "set of package versions": environment.get("versions"),
@@ -65,4 +82,6 @@ def conditions(run: Run) -> dict[str, object]:
         "set of compiler variables": environment.get("variables"),
         "seed": environment.get("seed"),
         "sweep": environment.get("sweep"),
-    } | {f"value of {key}": value for key, value in settings.items() if key not in _FREE_TO_CHANGE}
+        **{f"value of {k}": value for k, value in settings.items() if k not in _FREE_TO_CHANGE},
+        **{name: tuning.get(key) for key, name in _OF_A_SEARCH.items()},
+    }

@@ -168,7 +168,9 @@ class WorkerPool:
                 self._tell_janitor(f"+{server.process.pid}")
         modules = (*request.preload, *self._servers.preload)
         try:
-            return server.fork(modules, environment, origin.folder if origin else Path.cwd(), connection)
+            return server.fork(
+                modules, environment, origin.folder if origin else Path.cwd(), connection
+            )
         except (OSError, ValueError):  # a new process will show what killed the server
             self.raise_if_stopped()
             return None

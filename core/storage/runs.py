@@ -122,6 +122,11 @@ def _convert(file: Path, stored: Any) -> Run:
         raise ValueError(f"it is from the unknown command {run.command!r}")
     msgspec.convert(run.environment, _Environment)
     run.results = [_upgraded(msgspec.convert(row, ROW_TYPES[run.command])) for row in run.results]
+    for row in run.results:
+        if row.input_shapes is None:  # it was stored before rows had all of their workload's key
+            row.submodule = row.submodule or run.environment.get("settings", {}).get("submodule")
+            if tokens := getattr(row, "tokens", None):
+                row.new_tokens = len(tokens[0])
     return run
 
 

@@ -23,11 +23,11 @@ from crosspath.models.workload.training import mark_inputs
 from crosspath.models.workload.tree import tensors
 from crosspath.models.workload.workload import Outcome, Workload
 from crosspath.paths.contract import Target
-from crosspath.runtime import machine, memory
+from crosspath.runtime import memory
 from crosspath.runtime.requests import building as requests
 from crosspath.runtime.requests.building import Model, Plan
 from crosspath.worker import precision, sweep_calls
-from crosspath.worker.devices import check_gpu, name_of, start_device
+from crosspath.worker.devices import check_gpu, lasting_gpu_load, name_of, start_device
 from crosspath.worker.handlers import handles
 from crosspath.worker.judge import FLOORS, Expected, Tolerance, judge, worst_error
 from crosspath.worker.oracle import Oracle
@@ -35,7 +35,6 @@ from crosspath.worker.reference import Reference
 from crosspath.worker.sharding import read_sharding, refuse_effects
 from crosspath.worker.text_reference import text_reference
 
-_BUSY_GPU_PERCENT = 10
 _MORE_THAN_ANY_SNAPSHOT = 1 << 60
 
 
@@ -122,12 +121,11 @@ def make_plan(builder: Builder, request: requests.MakePlan) -> Plan:
         gpu = torch.get_device_module(target.device)
         plan.free_gpu_bytes = gpu.mem_get_info()[0]
         plan.gpu_name = name_of(gpu.get_device_properties(target.device))
-        load = machine.gpu_load(str(gpu.get_device_properties(target.device).uuid))
-        if load and load > _BUSY_GPU_PERCENT:
+        if load := lasting_gpu_load(str(gpu.get_device_properties(target.device).uuid)):
             plan.notices.append(notice("disturbed", gpu_percent=load))
     plan.data_bytes = snapshot.data_bytes(workload)
     before = memory.resident_bytes()
-    reference = _reference(builder, workload, plan.snapshot, target)
+    reference = reference_of(builder.maker, workload, plan.snapshot, target)
     peak = (
         torch.accelerator.max_memory_allocated() if target.on_gpu else memory.peak_bytes() - before
     )
@@ -150,7 +148,7 @@ def make_quantised_plan(builder: Builder, request: requests.MakeQuantisedPlan) -
     _quantise(workload, plan.model, request.scheme)
     plan.model.fingerprint = snapshot.fingerprint(workload)
     snapshot.save_snapshot(workload, plan.snapshot)
-    reference = _reference(builder, workload, plan.snapshot, target)
+    reference = reference_of(builder.maker, workload, plan.snapshot, target)
     reference.save(plan.reference)
     plan.notices = [*(n for n in plain.notices if n.code == "disturbed"), *reference.notices()]
     truth = Reference.load(plain.reference).expected(1).truth
@@ -161,16 +159,18 @@ def make_quantised_plan(builder: Builder, request: requests.MakeQuantisedPlan) -
     }
     checks = judge(rounded, Expected(truth, truth), Tolerance(target.dtype), 1)
     plan.quantization_error = worst_error([check for check in checks if check.name in rounded])
+    if plan.quantization_error is not None:
+        plan.notices.append(notice("quantised", error=plan.quantization_error))
     if request.scheme != "int4" and plan.quantization_error:
         # Activations are rounded too, and the least difference flips some of those roundings.
         plan.floor = max(plan.quantization_error, FLOORS[target.dtype])
     return plan
 
 
-def _reference(builder: Builder, workload: Workload, file: Path, target: Target) -> Reference:
-    recipe = builder.case.recipe
+def reference_of(maker: Maker, workload: Workload, file: Path, target: Target) -> Reference:
+    recipe = maker.recipe
     if recipe.decoding and recipe.decoding.generates:
-        return text_reference(workload, recipe, builder.maker.prompts, file, target)
+        return text_reference(workload, recipe, maker.prompts, file, target)
     return Oracle(workload, file, target).reference()
 
 
@@ -198,11 +198,16 @@ def _describe(maker: Maker, workload: Workload, case: Case) -> Model:
     dtype = case.dtype or precision.dtype_as_built(workload)
     model = Model(maker.recipe, maker.params, dtype, "train" if training else "eval")
     model.tokens, model.notices = workload.tokens, list(maker.notices)
+    model.input_shapes = [_shape_of(tensor) for tensor in workload.inputs.tensors()]
     model.weight_bytes = quantised.stored_bytes(workload.module)
     model.sources = {os.path.relpath(file): digest(file) for file in _sources(case.recipe)}
     if training and not workload.train and not takes_a_training_step(workload.module):
         model.notices.append(notice("training-mode"))
     return model
+
+
+def _shape_of(tensor: Tensor) -> list[int]:
+    return [tensor.numel()] if tensor.is_nested else list(tensor.shape)
 
 
 def _sources(recipe: Recipe) -> list[str]:

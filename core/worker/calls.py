@@ -1,31 +1,30 @@
 """Settles a model's calls in its builder, and sends them through what a path compiled."""
 
+import itertools
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from crosspath.base.errors import reason_for
 from crosspath.base.records import Step
 from crosspath.base.tuning import Called
 from crosspath.models.workload import snapshot
 from crosspath.models.workload.tree import map_tensors
 from crosspath.models.workload.workload import Inputs, Workload
-from crosspath.paths.contract import Unsupported
 from crosspath.paths.regions import repeated_blocks
 from crosspath.paths.varying import form_of
 from crosspath.runtime.requests import calls as requests
-from crosspath.runtime.requests.building import MakePlan, Plan
+from crosspath.runtime.requests.building import MakePlan, Plan, Survey
 from crosspath.worker.building import Builder, make_plan
+from crosspath.worker.checking import check_calls, check_replays
 from crosspath.worker.handlers import handles
-from crosspath.worker.judge import Expected, worst_error
 from crosspath.worker.loaded import LoadedCase
 from crosspath.worker.sweep_calls import describe_calls
 
 
 @handles
-def survey_model(builder: Builder, request: requests.SurveyModel) -> requests.Survey:
-    workload, model, found = builder.workload, replace(builder.model), requests.Survey()
+def survey_model(builder: Builder, request: requests.SurveyModel) -> Survey:
+    workload, model, found = builder.workload, replace(builder.model), Survey()
     calls = workload.calls
     if request.infer and not calls and (resized := _resized_tokens(workload)):
         calls = [call for call in resized if _runs(workload, call)]
@@ -58,37 +57,17 @@ def plan_example(builder: Builder, request: requests.PlanExample) -> Plan:
 def send_calls(loaded: LoadedCase, request: requests.SendCalls) -> Called:
     found, reference = Called(), loaded.reference(request.reference)
     found.steps = [Step(label=label) for label in request.labels]
-    # A CUDA graph is replayed only from a shape's second call on.
-    for _ in range(2 if loaded.target.on_gpu else 1):
-        loaded.compiled.reset()
-        for number, (step, inputs) in enumerate(
-            zip(found.steps, loaded.workload.calls, strict=True), 1
-        ):
-            _take(loaded, step, inputs, reference.expected(number))
-            if step.status not in ("ok", "unverified"):
-                return found
+    loaded.compiled.reset()
+    calls = itertools.chain(check_calls(loaded, reference), check_replays(loaded, reference))
+    for step, call in zip(itertools.cycle(found.steps), calls):
+        vars(step).update(vars(call.result))
+        if step.is_finding:
+            return found
     loaded.compiled.reset()
     facts = loaded.compiled.facts()
     found.took_effect = facts.took_effect
     found.notices = [each for each in facts.notices if each.code == "recompile-limit"]
     return found
-
-
-def _take(loaded: LoadedCase, step: Step, inputs: Inputs, expected: Expected) -> None:
-    compiled = loaded.compiled
-    try:
-        loaded.refuse_what_cannot_be_exported(inputs)
-        checks = loaded.check_result(compiled.call(compiled.bind(inputs.fresh())), 1, expected)
-    except Exception as error:
-        step.status = "unsupported" if isinstance(error, Unsupported) else "failed"
-        step.reason, step.raised = reason_for(error), bool(expected.raises)
-        if step.raised:
-            step.status, step.reason = "ok", None
-        return
-    step.status, step.reason = loaded.verdict(checks, inputs, name_call=False)
-    step.error = worst_error(checks)
-    if step.status == "wrong" and (baked := compiled.latest_call().baked):
-        step.reason = f"export baked in {baked}: the graph has no input for it"
 
 
 def _resized_tokens(workload: Workload) -> list[Inputs]:

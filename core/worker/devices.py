@@ -1,11 +1,16 @@
 """Whether torch can use the devices that were asked for."""
 
+import time
 import warnings
 from typing import Any
 
 import torch
 
 from crosspath.base.errors import CrosspathError, describe
+from crosspath.runtime import machine
+
+_BUSY_GPU_PERCENT = 10
+_LOAD_FADES_S = 2.5
 
 
 def start_device(device: str) -> None:
@@ -50,3 +55,13 @@ def check_gpu(device: str, ranks: int) -> None:
 def name_of(properties: Any) -> str:
     """ROCm calls many different chips "AMD Radeon Graphics"."""
     return f"{properties.name} ({properties.gcnArchName})" if torch.version.hip else properties.name
+
+
+def lasting_gpu_load(uuid: str) -> int | None:
+    """The driver's figure lags by up to a second, so it can still show our own last work."""
+    end = time.monotonic() + _LOAD_FADES_S
+    while (load := machine.gpu_load(uuid) or 0) > _BUSY_GPU_PERCENT:
+        if time.monotonic() > end:
+            return load
+        time.sleep(_LOAD_FADES_S / 10)
+    return None

@@ -10,27 +10,39 @@ from torch.overrides import TorchFunctionMode
 
 from crosspath.base.frames import calling_site, short_path
 from crosspath.models.workload.slots import read_slots
-from crosspath.models.workload.tree import leaves, map_tensors
+from crosspath.models.workload.tree import Structure, leaves, map_tensors
 from crosspath.models.workload.workload import Effects, Inputs, Workload
 
 
 def find_effects(workload: Workload, calls: list[Inputs], run: Callable[[Inputs], None]) -> Effects:
     """Has `run` make each of `calls`, at least two, and watches the module and the inputs."""
-    first = before = _module_state(workload.module)
+    before = _module_state(workload.module)
     inputs: set[int] = set()
+    objects: set[str] = set()
     changed: set[str] = set()
     reshaped: set[str] = set()
     changed_later: set[str] = set()
     reshapes = None
     for number, call in enumerate(calls):
         given = [(tensor, tensor.clone()) for tensor in call.tensors()]
+        names = workload.input_names(call)
+        structures = {name: Structure(value) for name, value in workload.arguments(call).items()}
         run(call)
+        objects |= {name for name, structure in structures.items() if structure.has_changed()}
+        held = dict(workload.named_inputs(call))
+        inputs |= {
+            index
+            for index, (now, was) in enumerate(given)
+            if held.get(names[index]) is now and not _equal(now, was)
+        }
+        for structure in structures.values():  # the same call may come again
+            structure.restore()
         if not reshapes and any(now.shape != before.shape for now, before in given):
             reshapes = _where_reshaped(workload, call, [before for _, before in given], run)
-        inputs |= {index for index, pair in enumerate(given) if not _equal(*pair)}
         after = _module_state(workload.module)
-        for name in first:
-            (layout, values), (new_layout, new_values) = before[name], after.get(name, ([], []))
+        for name in before | after:
+            layout, values = before.get(name, ([], []))
+            new_layout, new_values = after.get(name, ([], []))
             if layout != new_layout:
                 reshaped.add(name)
             elif all(map(_equal, values, new_values)):
@@ -46,6 +58,7 @@ def find_effects(workload: Workload, calls: list[Inputs], run: Callable[[Inputs]
         python_state=tuple(sorted(reshaped & changed_later)),
         accumulates=bool(changed_later),
         reshapes=reshapes,
+        objects=tuple(sorted(objects)),
     )
 
 

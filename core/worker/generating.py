@@ -6,7 +6,6 @@ from statistics import median, quantiles
 
 from torch import Tensor, nn
 
-from crosspath.base.errors import Unsupported, reason_for
 from crosspath.base.generation import AtLength, Departure, Paced, Written
 from crosspath.base.records import OutputCheck
 from crosspath.models.decode import KVCache
@@ -15,6 +14,7 @@ from crosspath.models.workload.prompts import continuing, left_padded
 from crosspath.paths.writing import StepWriter, Writer
 from crosspath.runtime import memory
 from crosspath.runtime.requests.generating import Pace, TryLengths, Write
+from crosspath.worker.checking import result_of_checks, result_of_raising
 from crosspath.worker.handlers import handles
 from crosspath.worker.judge import Expected, judge, overall, worst_error
 from crosspath.worker.text_reference import LOGITS, TextReference
@@ -180,9 +180,9 @@ def _at_length(loaded: Writing, length: int, expected: Expected) -> AtLength:
         forced = prompt.new_zeros(len(prompt), loaded.new_tokens)
         check = _check(loaded, next(loaded.writer.logits_along(forced)), expected, 1)
     except Exception as error:
-        return AtLength(
-            length, "unsupported" if isinstance(error, Unsupported) else "failed", reason_for(error)
-        )
-    stall_s = max(0.0, first_text - total_ms / 1000) if compiled else 0.0
-    rate = 1000 * len(prompt) * loaded.new_tokens / total_ms
-    return AtLength(length, check.status, check.reason, stall_s, first_ms, total_ms, rate)
+        return AtLength(prompt_tokens=length, **vars(result_of_raising(error, expected)))
+    found = AtLength(prompt_tokens=length, **vars(result_of_checks([check])))
+    found.stall_s = max(0.0, first_text - total_ms / 1000) if compiled else 0.0
+    found.first_token_ms, found.total_ms = first_ms, total_ms
+    found.tokens_per_s = 1000 * len(prompt) * loaded.new_tokens / total_ms
+    return found

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from crosspath.base.records import OutputCheck, Status
+from crosspath.models.workload.training import GRADIENT
 from crosspath.models.workload.tree import form
 from crosspath.models.workload.workload import Outcome
 
@@ -88,11 +89,23 @@ def judge(got: Outcome, expected: Expected, tolerance: Tolerance, call: int) -> 
 
 
 def judge_memory(shared: dict[str, str], expected: Expected, call: int) -> list[OutputCheck]:
+    """An output may not lie in what a call changes, or the next call would overwrite it."""
+    harmless = harmless_aliases(shared, expected)
     return [
         OutputCheck(name, call, "wrong", f"it shares memory with {owner}, and eager's does not")
         for name, owner in shared.items()
-        if name not in expected.shared_memory and not expected.raises
+        if name not in expected.shared_memory and name not in harmless and not expected.raises
     ]
+
+
+def harmless_aliases(shared: dict[str, str], expected: Expected) -> dict[str, str]:
+    """Outputs that, unlike eager's, lie in a tensor which no call or optimiser changes."""
+    return {
+        name: owner
+        for name, owner in shared.items()
+        if name not in expected.shared_memory
+        if owner not in expected.eager and GRADIENT + owner not in expected.eager
+    }
 
 
 def only_like_rounding(checks: list[OutputCheck]) -> bool:
@@ -261,7 +274,8 @@ class _Errors:
             self.eager.add(eager - truth)
             self.path_to_eager.add(got - eager)
 
-    def check(self, name: str, call: int, floor: float, multiple: float) -> OutputCheck:
+    def check(self, name: str, call: int, floor: float, tolerance: Tolerance) -> OutputCheck:
+        multiple = tolerance.multiple
         rms, worst = self.path.relative_to(self.scale, self.count)
         eager_rms, eager_worst = self.eager.relative_to(self.scale, self.count)
         rms_allowed = multiple * eager_rms + floor
@@ -277,14 +291,20 @@ class _Errors:
         elif not worst <= max_allowed:
             status = "wrong"
             reason = f"maximum error {worst:.1e}, where {max_allowed:.1e} is allowed"
-        is_small = rms <= _MOST_ROUNDING * rms_allowed and worst <= _MOST_ROUNDING * max_allowed
-        like_rounding = status == "wrong" and is_small and not self._has_pattern()
+        if tolerance.dtype == "float32":
+            # A long sum drifts one way, and a variance that cancels scales a whole row.
+            like_rounding = max(rms, worst) <= _MEANINGLESS_ERROR
+        else:
+            is_small = rms <= _MOST_ROUNDING * rms_allowed and worst <= _MOST_ROUNDING * max_allowed
+            like_rounding = is_small and not self._has_pattern()
         errors = (rms, rms_allowed, worst, max_allowed)
-        return OutputCheck(name, call, status, reason, *errors, like_rounding)
+        return OutputCheck(name, call, status, reason, *errors, status == "wrong" and like_rounding)
 
     def _has_pattern(self) -> bool:
+        if self.count <= _FEWEST_FOR_A_PATTERN:
+            return False
         explained = max(self.offset**2 / self.count, self.along**2 / (self.scale.squares or 1))
-        return self.count > _FEWEST_FOR_A_PATTERN and explained > _MOST_PATTERN * self.path.squares
+        return explained > _MOST_PATTERN * self.path.squares
 
 
 def _compare_floats(
@@ -322,7 +342,7 @@ def _compare_floats(
         )
     if scale:
         ordinary.scale = _Size(ordinary.count * scale**2, scale)
-    limits = tolerance.floor(values[0]), tolerance.multiple
+    limits = tolerance.floor(values[0]), tolerance
     of_fills = fills.check(name, call, *limits)
     return of_fills if of_fills.status == "wrong" else ordinary.check(name, call, *limits)
 

@@ -10,7 +10,7 @@ import torch
 
 from crosspath.base.cases import Case
 from crosspath.base.errors import NotMeasured, Unsupported
-from crosspath.base.records import OutputCheck, StageListener, Status
+from crosspath.base.records import StageListener
 from crosspath.base.sharding import threads_a_rank
 from crosspath.capture.lockstep import agreed
 from crosspath.models.workload.making import Maker
@@ -22,7 +22,7 @@ from crosspath.paths.contract import Compiled, Target
 from crosspath.runtime import machine
 from crosspath.runtime.requests.building import Plan
 from crosspath.worker import precision
-from crosspath.worker.judge import Expected, Tolerance, judge, judge_memory, overall
+from crosspath.worker.judge import Expected, Tolerance, judge
 from crosspath.worker.reference import Reference
 
 _MOST_CALLS_A_ROUND = 100
@@ -44,6 +44,8 @@ class LoadedCase:
 
     def load(self, plan: Plan) -> None:
         case, model = self.case, plan.model
+        if plan.is_upcast:  # or the tensors that the model makes would stay narrow
+            torch.set_default_dtype(getattr(torch, model.dtype))
         self.maker = maker = Maker(model.recipe, case.seed)
         self.workload = maker.make(case.device, from_snapshot_of=plan.data_bytes)
         if case.quantize:
@@ -61,6 +63,13 @@ class LoadedCase:
         self.target = Target(device, dtype, case.autocast, threads, *settings, *more)
         tweaking.apply(self.workload.module, case.tweaks, self.target.device, model.dtype)
 
+    def prepare(self) -> float:
+        """Hands the model to the path. Returns the seconds that this took."""
+        self.refuse_what_cannot_be_exported(self.workload.inputs)
+        start = time.perf_counter()
+        self.compiled = self.path_module.prepare(self.workload, self.target)
+        return time.perf_counter() - start
+
     def pristine(self, plan: Plan) -> Workload:
         """Another copy of the model, which no path or tweak has touched."""
         maker = Maker(plan.model.recipe, self.case.seed)
@@ -73,36 +82,17 @@ class LoadedCase:
         """Mapped anew for each use, so that it does not stay in this worker's memory."""
         return Reference.load(file or self._reference_file)
 
-    def check(self, outcome: Outcome, call: int) -> list[OutputCheck]:
-        return judge(outcome, self.reference().expected(call), self.tolerance, call)
-
-    def check_result(
-        self, raw: Any, call: int, expected: Expected | None = None
-    ) -> list[OutputCheck]:
-        """Judges all of what a call left: its values, and where they lie."""
-        outcome, shared = self.compiled.read(raw), self.compiled.shared_memory(raw)
+    def read(self, raw: Any, expected: Expected) -> Outcome:
+        """What a call left, in the form in which eager's is."""
+        outcome = self.compiled.read(raw)
         if self.case.tweaks.precision:
-            like = expected or self.reference().expected(call)
-            outcome = tweaking.with_state_upcast(outcome, like.eager)
-        checks = (
-            judge(outcome, expected, self.tolerance, call)
-            if expected
-            else self.check(outcome, call)
-        )
-        return checks + judge_memory(shared, expected or self.reference().expected(call), call)
+            return tweaking.with_state_upcast(outcome, expected.eager)
+        return outcome
 
     def refuse_what_cannot_be_exported(self, inputs: Inputs) -> None:
         why = self.workload.effects.reshapes or self.workload.overlap(inputs)
         if why and self.case.path.exports:
             raise Unsupported(f"{why}, which an exported graph cannot express")
-
-    def verdict(
-        self, checks: list[OutputCheck], inputs: Inputs | None = None, name_call: bool = True
-    ) -> tuple[Status, str | None]:
-        status, reason = overall(checks, name_call)
-        if status == "wrong" and (overlap := self.workload.overlap(inputs or self.workload.inputs)):
-            reason = f"{reason}; {overlap}"
-        return status, reason
 
     def settle_on_cores(self) -> None:
         """From here on, every worker runs on the same cores. Compiling may use them all."""
@@ -115,10 +105,10 @@ class LoadedCase:
         effects = self.workload.effects
         if effects.accumulates:
             self.compiled.reset()
-        if effects.inputs:
+        if effects.changes_inputs:
             inputs = self.workload.inputs if step is None else self.workload.calls[step]
             self.bound[step] = self.compiled.bind(inputs.fresh())
-        if (effects.accumulates or effects.inputs) and self.target.on_gpu:
+        if (effects.accumulates or effects.changes_inputs) and self.target.on_gpu:
             torch.accelerator.synchronize()
         return self.bound[step]
 
@@ -145,7 +135,7 @@ class LoadedCase:
 
     def time_back_to_back(self, calls: int) -> float:
         """Milliseconds a call, with one wait after the last."""
-        if self.workload.effects.accumulates or self.workload.effects.inputs:
+        if self.workload.effects.accumulates or self.workload.effects.changes_inputs:
             raise NotMeasured("the model's state or inputs have to be reset between calls")
         compiled, bound = self.compiled, self.ready()
         compiled.call(bound)

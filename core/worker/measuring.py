@@ -4,18 +4,18 @@ import contextlib
 import time
 from collections.abc import Iterator
 from statistics import median
-from typing import Any
 
 from crosspath.base.errors import NotMeasured, Unsupported, describe
 from crosspath.base.kernel_records import Roofline
 from crosspath.base.notices import notice
-from crosspath.base.records import Inspected, Listed, Record, StageListener, Verified
+from crosspath.base.records import WORST_FIRST, Inspected, Listed, Record, StageListener, Verified
 from crosspath.capture.lockstep import agreed
 from crosspath.runtime import memory
 from crosspath.runtime.requests import measuring as requests
 from crosspath.runtime.requests.building import Plan
+from crosspath.worker.checking import check_call
 from crosspath.worker.handlers import handles
-from crosspath.worker.judge import worst_error
+from crosspath.worker.judge import harmless_aliases, worst_error
 from crosspath.worker.loaded import LoadedCase
 from crosspath.worker.ranks import Mesh, Rank
 from crosspath.worker.roofline import roofline_of
@@ -41,30 +41,43 @@ def open_case(enter: StageListener, request: requests.OpenCase) -> LoadedCase:
 
 @handles
 def compile_only(loaded: LoadedCase, request: requests.Compile) -> float:
-    return _first_call(loaded, request.plan)[1]
+    seconds, start = _prepare(loaded, request.plan), time.perf_counter()
+    loaded.bound[None] = loaded.compiled.bind(loaded.workload.inputs.fresh())
+    loaded.compiled.call(loaded.bound[None])
+    return seconds + time.perf_counter() - start
 
 
 @handles
 def verify(loaded: LoadedCase, request: requests.Verify) -> Verified:
     plan = request.plan
-    first, seconds = _first_call(loaded, plan)
-    loaded.enter("run")
-    compiled, bound = loaded.compiled, loaded.bound[None]
-    found = Verified(outputs=loaded.check_result(first, 1))
-    del first
-    found.outputs += loaded.check_result(compiled.call(bound), 2)
+    seconds, calls = _prepare(loaded, plan), []
+    compiled, inputs, bound = loaded.compiled, loaded.workload.inputs, None
+    for number in (1, 2):
+        expected = loaded.reference().expected(number)
+        call = check_call(loaded, inputs.fresh(), expected, number=number, bound=bound)
+        if call.exception:  # it cannot be timed, even if eager raises too
+            raise call.exception
+        loaded.enter("run")
+        loaded.bound[None], call.outcome = call.bound, {}
+        bound = None if loaded.workload.effects.objects else call.bound
+        calls.append(call)
+    seconds += calls[0].seconds
+    found = Verified(outputs=[check for call in calls for check in call.checks])
+    worst = min((call.result for call in calls), key=lambda each: WORST_FIRST.index(each.status))
+    found.status, found.reason = worst.status, worst.reason
     if loaded.workload.effects.python_state:
         with contextlib.suppress(Exception):  # a model may run out of room, as in eager
             for _ in range(_CALLS_TO_SHOW_RECOMPILES - 2):
-                compiled.call(bound)
+                compiled.call(loaded.bound[None])
     facts = compiled.facts()
-    found.status, found.reason = loaded.verdict(found.outputs)
     found.error, found.reference = worst_error(found.outputs), loaded.reference().name
     if found.error is None:
         found.missing["error"] = "the outputs could not be compared as numbers"
     found.compiles = compiled.compiles()
     found.compile_s = seconds if found.compiles else 0.0
     found.notices, found.details = facts.all_notices(), facts.details
+    for name, owner in harmless_aliases(calls[0].shared_memory, expected).items():
+        found.notices.append(notice("shares-memory", output=name, owner=owner))
     found.took_effect, found.graphs, found.breaks = facts.took_effect, facts.graphs, facts.breaks
     found.weight_bytes, found.quantization_error = plan.model.weight_bytes, plan.quantization_error
     return found
@@ -129,20 +142,11 @@ def measure_roofline(loaded: LoadedCase, request: requests.MeasureRoofline) -> R
     return roofline_of(loaded.target, request.cache, request.keep)
 
 
-def _first_call(loaded: LoadedCase, plan: Plan) -> tuple[Any, float]:
+def _prepare(loaded: LoadedCase, plan: Plan) -> float:
+    """Returns the seconds that the path took."""
     loaded.load(plan)
     loaded.loaded_bytes = memory.resident_bytes()
-    inputs = loaded.workload.inputs.fresh()
-    loaded.refuse_what_cannot_be_exported(inputs)
-    start = time.perf_counter()
-    try:
-        compiled = loaded.compiled = loaded.path_module.prepare(loaded.workload, loaded.target)
-        loaded.bound[None] = compiled.bind(inputs)
-        return compiled.call(loaded.bound[None]), time.perf_counter() - start
-    except Exception as error:
-        if reshapes := loaded.workload.effects.reshapes:
-            raise Unsupported(f"{reshapes}, and compiling raised {describe(error)}") from error
-        raise
+    return loaded.prepare()
 
 
 @contextlib.contextmanager

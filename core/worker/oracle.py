@@ -182,6 +182,8 @@ class Oracle:
     def _calls(self) -> list[Inputs]:
         if self._sequence or self._others:
             return [inputs.fresh() for inputs in self._workload.calls]
+        if self._workload.effects.objects:
+            return [self._workload.inputs.fresh() for _ in range(self._repeats)]
         return [self._workload.inputs.fresh()] * self._repeats
 
     def _call(

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from crosspath.base.cases import Case
-from crosspath.base.records import Inspected, StageListener, Verified
+from crosspath.base.records import WORST_FIRST, Inspected, StageListener, Verified
 from crosspath.base.sharding import threads_a_rank
 from crosspath.runtime.pool import FOLDER_VARIABLE
 from crosspath.runtime.process import Worker
@@ -25,7 +25,6 @@ from crosspath.worker.handlers import handles
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # A rank's death can show first as a lost connection in another rank.
 _WAIT_FOR_CAUSE_S = 2.0
-_WORST_FIRST = ("wrong", "unverified", "ok")
 
 
 class RankGroup:
@@ -95,7 +94,7 @@ def open_group(enter: StageListener, request: OpenRankGroup) -> RankGroup:
 
 
 def _worst(ranks: list[Verified]) -> Verified:
-    worst = min(ranks, key=lambda rank: (_WORST_FIRST.index(rank.status), -(rank.error or 0)))
+    worst = min(ranks, key=lambda rank: (WORST_FIRST.index(rank.status), -(rank.error or 0)))
     if any(other.status != worst.status for other in ranks):
         worst.reason = f"rank {ranks.index(worst)}: {worst.reason}"
     worst.compile_s = max(other.compile_s or 0.0 for other in ranks)

@@ -3,17 +3,19 @@
 import importlib
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from crosspath.base.cases import Case
-from crosspath.base.records import OutputCheck, StageListener
+from crosspath.base.records import StageListener
 from crosspath.base.sharding import SEQUENCE_AXIS
 from crosspath.capture import lockstep
 from crosspath.models.workload.splitting import split_inputs, split_module
 from crosspath.models.workload.workload import Outcome
 from crosspath.runtime import machine
 from crosspath.runtime.requests.building import Plan
+from crosspath.worker.judge import Expected
 from crosspath.worker.loaded import LoadedCase
 
 
@@ -33,13 +35,14 @@ class Rank(LoadedCase):
         workload.inputs = split_inputs(workload.inputs, workload.sharding, self._rank)
         lockstep.agreed(True)  # or a rank's compile time would include another's loading
 
-    def check(self, outcome: Outcome, call: int) -> list[OutputCheck]:
+    def read(self, raw: Any, expected: Expected) -> Outcome:
         assert self.workload.sharding
-        for name, value in outcome.items() if self.workload.sharding.sequence else ():
-            if isinstance(value, torch.Tensor):
-                outcome = outcome | {name: lockstep.joined_up(value, SEQUENCE_AXIS)}
-                break
-        return super().check(outcome, call)
+        outcome = super().read(raw, expected)
+        if self.workload.sharding.sequence:
+            for name, value in outcome.items():
+                if isinstance(value, torch.Tensor):
+                    return outcome | {name: lockstep.joined_up(value, SEQUENCE_AXIS)}
+        return outcome
 
     def settle_on_cores(self) -> None:
         """Each rank takes its own part of the cores that every other row runs on."""

@@ -1,6 +1,7 @@
 """`reduce` and `--locate`: finds the ops that hold a fault, and the stage that is to blame."""
 
 import contextlib
+import copy
 import re
 import subprocess
 import sys
@@ -28,9 +29,10 @@ from crosspath.runtime.requests.reducing import (
     OpenReduction,
     TryNext,
 )
+from crosspath.worker.checking import check_call
 from crosspath.worker.devices import still_works
 from crosspath.worker.handlers import handles
-from crosspath.worker.judge import FLOORS, Expected, judge, judge_memory, overflows
+from crosspath.worker.judge import FLOORS, Expected, overflows
 from crosspath.worker.loaded import LoadedCase
 from crosspath.worker.oracle import Oracle
 from crosspath.worker.reduction import stages
@@ -44,7 +46,7 @@ from crosspath.worker.trials import load_trial
 Prepare = Callable[[Workload, Target], Compiled]
 _VANISHED = (
     "taking the model apart made the fault vanish: its ops are right when they are called one "
-    "after another, so the fault needs something else, such as an earlier call"
+    "after another"
 )
 
 
@@ -104,32 +106,34 @@ class Reduction:
         """Only those of the kind that is being looked for."""
         self.error: Exception | None = None
         self.shared: dict[str, str] = {}
+        candidate = copy.copy(self.loaded)
         try:
-            with contextlib.closing(prepare(workload, self.loaded.target)) as compiled:
-                torch.manual_seed(0)
-                raw = compiled.call(compiled.bind(workload.inputs.fresh()))
-                outcome, self.shared = compiled.read(raw), compiled.shared_memory(raw)
-        except stages.CannotTell:
-            raise
+            candidate.workload, candidate.compiled = workload, prepare(workload, candidate.target)
         except Exception as error:
-            if not still_works(self.loaded.target.device):
+            if not still_works(candidate.target.device):
                 raise
-            self.error, reason = error, reason_for(error)
-            is_same = _kind_of(reason) == _kind_of(self.fault.reason)
-            is_fault = (
-                self.fault.status == "failed" and is_same and not isinstance(error, Unsupported)
-            )
-            return [OutputCheck("", 1, "failed", reason)] if is_fault else []
-        checks = judge(outcome, expected, self.loaded.tolerance, 1) + judge_memory(
-            self.shared, expected, 1
-        )
+            return self._failures(error)
+        with contextlib.closing(candidate.compiled):
+            torch.manual_seed(0)
+            call = check_call(candidate, workload.inputs.fresh(), expected)
+        if call.exception:
+            return self._failures(call.exception)
+        self.shared = call.shared_memory
         # A stage that has no backward pass is judged on the rest.
         wrong = [
             c
-            for c in checks
-            if c.status == "wrong" and (c.name in outcome or GRADIENT not in c.name)
+            for c in call.checks
+            if c.status == "wrong" and (c.name in call.outcome or GRADIENT not in c.name)
         ]
         return wrong if self.fault.status == "wrong" else []
+
+    def _failures(self, error: Exception) -> list[OutputCheck]:
+        if isinstance(error, stages.CannotTell):
+            raise error
+        self.error, reason = error, reason_for(error)
+        is_same = _kind_of(reason) == _kind_of(self.fault.reason)
+        is_fault = self.fault.status == "failed" and is_same and not isinstance(error, Unsupported)
+        return [OutputCheck("", 1, "failed", reason)] if is_fault else []
 
 
 @handles

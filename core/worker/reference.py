@@ -40,6 +40,8 @@ def _on_effects(effects: Effects) -> Iterator[Notice]:
         yield notice("keeps-state", state=state)
     if effects.inputs:
         yield notice("changes-inputs")
+    if effects.objects:
+        yield notice("changes-objects", names=list(effects.objects))
 
 
 def _on_outputs(call: Expected) -> Iterator[Notice]:

@@ -25,6 +25,7 @@ from crosspath.paths import exported, standalone, tweaking
 from crosspath.paths.ports import Ports, name_ports
 from crosspath.runtime.requests import shipping as requests
 from crosspath.worker import example_pickle
+from crosspath.worker.checking import check_call
 from crosspath.worker.handlers import handles
 from crosspath.worker.judge import Expected
 from crosspath.worker.loaded import LoadedCase
@@ -117,9 +118,10 @@ def _samples(loaded: LoadedCase, calls: Path | None) -> list[_Sample]:
     samples = []
     for number, inputs in enumerate(workload.calls if calls else [workload.inputs] * repeats, 1):
         if not (expected := reference.expected(number)).raises:
-            raw = compiled.call(compiled.bind(inputs.fresh()))
-            checks = loaded.check_result(raw, number, expected)
-            samples.append(_Sample(inputs, compiled.read(raw), expected, checks))
+            call = check_call(loaded, inputs.fresh(), expected, number=number)
+            if call.exception:
+                raise call.exception
+            samples.append(_Sample(inputs, call.outcome, expected, call.checks))
     compiled.reset()
     return samples
 

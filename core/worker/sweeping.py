@@ -1,74 +1,40 @@
 """One row of `shapes`."""
 
-import time
-
-from crosspath.base.errors import reason_for
-from crosspath.base.records import Status, Step, Swept
-from crosspath.paths.contract import Inputs, Unsupported
+from crosspath.base.records import WORST_FIRST, Step, Swept, worst_status
 from crosspath.runtime.requests.sweeping import Sweep
+from crosspath.worker.checking import check_calls, check_replays
 from crosspath.worker.handlers import handles
-from crosspath.worker.judge import worst_error
 from crosspath.worker.loaded import LoadedCase
-
-_WORST_FIRST: tuple[Status, ...] = ("wrong", "failed", "unsupported", "unverified")
 
 
 @handles
 def sweep(loaded: LoadedCase, request: Sweep) -> Swept:
     loaded.load(request.plan)
-    found = Swept(steps=[Step(label=label) for label in request.plan.model.step_labels])
-    start = time.perf_counter()
-    loaded.refuse_what_cannot_be_exported(loaded.workload.inputs)
-    loaded.compiled = loaded.path_module.prepare(loaded.workload, loaded.target)
-    waited, compiles = time.perf_counter() - start, 0
-    for index, (step, inputs) in enumerate(zip(found.steps, loaded.workload.calls, strict=True)):
-        try:
-            waited += _take(loaded, index, step, inputs.fresh())
-        except Exception as error:
-            if not (index or loaded.compiled.compiles() or loaded.reference().expected(1).raises):
-                raise  # it compiles nothing at all, which is the row's failure
-            step.status = "unsupported" if isinstance(error, Unsupported) else "failed"
-            step.reason = reason_for(error)
-            if loaded.reference().expected(index + 1).raises and step.status == "failed":
-                step.status, step.reason = "ok", "it raises, as eager does"
-                step.raised = True
-        step.compiled = loaded.compiled.compiles() > compiles
-        step.guard = (step.guard or (None if index else "first call")) if step.compiled else None
-        step.stall_s = waited if step.compiled else 0.0
-        waited, compiles = 0.0, loaded.compiled.compiles()
-    found.notices = loaded.compiled.facts().all_notices()
+    waited, compiles, found = loaded.prepare(), 0, Swept()
+    compiled, reference = loaded.compiled, loaded.reference()
+    calls = zip(request.plan.model.step_labels, check_calls(loaded, reference), strict=True)
+    for index, (label, call) in enumerate(calls):
+        if call.exception and not (index or compiled.compiles() or call.result.raised):
+            raise call.exception  # it compiles nothing at all, which is the row's failure
+        loaded.bound[index] = call.bound
+        step = Step(label=label, **vars(call.result))
+        step.fell_back, step.stall_s = call.facts.fell_back, 0.0
+        if compiled.compiles() > compiles:
+            step.compiled, step.stall_s = True, waited + call.seconds
+            step.guard = call.facts.guard or (None if index else "first call")
+        step.cause = call.facts.cause
+        found.steps.append(step)
+        waited, compiles = 0.0, compiled.compiles()
+    found.notices = compiled.facts().all_notices()
     found.compiles, found.stall_s = compiles, sum(step.stall_s or 0 for step in found.steps)
-    found.status, found.reason = _overall(found.steps)
+    for step, call in zip(found.steps, check_replays(loaded, reference), strict=False):
+        if WORST_FIRST.index(call.result.status) < WORST_FIRST.index(step.status):
+            vars(step).update(vars(call.result))
+    found.status, found.reason = worst_status(step.status for step in found.steps), None
+    if found.status != "ok":
+        first, *others = (step for step in found.steps if step.status == found.status)
+        count = f"{1 + len(others)} of {len(found.steps)} calls"
+        found.reason = f"{count}, first {first.label}: {first.reason}"
     if loaded.workload.effects.python_state:
         found.missing["latency_ms"] = "Python state differs on each call, so none can be repeated"
     return found
-
-
-def _take(loaded: LoadedCase, index: int, step: Step, inputs: Inputs) -> float:
-    """Makes one call and judges it. Returns the seconds that the caller waited."""
-    loaded.refuse_what_cannot_be_exported(inputs)
-    start = time.perf_counter()
-    bound = loaded.bound[index] = loaded.compiled.bind(inputs)
-    raw = loaded.compiled.call(bound)
-    waited = time.perf_counter() - start
-    checks = loaded.check_result(raw, index + 1)
-    facts = loaded.compiled.latest_call()
-    step.status, step.reason = loaded.verdict(checks, inputs, name_call=False)
-    step.error, step.guard, step.fell_back = worst_error(checks), facts.guard, facts.fell_back
-    step.cause = facts.cause
-    if step.status == "wrong" and facts.padding:
-        step.status = "unsupported"
-        step.reason = f"padding {facts.padding} changes the result"
-    elif step.status == "wrong" and facts.baked:
-        step.reason = f"export baked in {facts.baked}: the graph has no input for it"
-    return waited
-
-
-def _overall(steps: list[Step]) -> tuple[Status, str | None]:
-    for status in _WORST_FIRST:
-        if found := [step for step in steps if step.status == status]:
-            return (
-                status,
-                f"{len(found)} of {len(steps)} calls, first {found[0].label}: {found[0].reason}",
-            )
-    return "ok", None

@@ -1,16 +1,13 @@
 """Makes further inputs with their references, and tries a compiled path on them."""
 
-import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import cloudpickle
 import torch
 from torch import Tensor
 
-from crosspath.base.errors import Unsupported, reason_for
 from crosspath.base.notices import Notice, notice
 from crosspath.base.records import Trial
 from crosspath.models.workload import snapshot
@@ -18,12 +15,14 @@ from crosspath.models.workload.slots import Checkpoint
 from crosspath.models.workload.workload import Inputs
 from crosspath.paths.varying import form_of
 from crosspath.runtime.requests import trials as requests
-from crosspath.runtime.requests.trials import Prepared, TrialInput
+from crosspath.runtime.requests.building import Plan, Prepared, TrialInput
 from crosspath.worker import precision
+from crosspath.worker.building import reference_of
+from crosspath.worker.checking import check_call
 from crosspath.worker.decisions import WatchingWrites
 from crosspath.worker.devices import still_works
 from crosspath.worker.handlers import handles
-from crosspath.worker.judge import Expected, Tolerance, only_like_rounding, overflows, worst_error
+from crosspath.worker.judge import FLOORS, Expected, overflows
 from crosspath.worker.loaded import LoadedCase
 from crosspath.worker.oracle import Oracle
 from crosspath.worker.variants import variants
@@ -45,7 +44,7 @@ def prepare(loaded: LoadedCase, request: requests.PrepareTrials) -> Prepared:
     def running(name: str) -> None:
         (request.folder / requests.RUNNING).write_text(name)
 
-    own = dict(_matching_calls(loaded, found.notices))
+    own = dict(_matching_calls(loaded, request, found.notices))
     made_up = dict(_plausible(loaded, request, example.calls[0], found.notices))
     extreme = dict(variants(workload, True, loaded.case.seed)) if request.stress else {}
     inputs = own | made_up | extreme
@@ -65,73 +64,74 @@ def prepare(loaded: LoadedCase, request: requests.PrepareTrials) -> Prepared:
         torch.save(
             (inputs[name], expected[name]), file := request.folder / f"{number}.pt", cloudpickle
         )
-        found.inputs.append(TrialInput(name, file, bool(expected[name].raises)))
+        found.inputs.append(TrialInput(name, file, bool(expected[name].raises), name not in own))
+    for name in own:
+        if overflowed := overflows(expected[name]):
+            found.notices.append(notice("eager-overflows", output=f"{overflowed[0]} of {name}"))
+            break
     return found
 
 
 @handles
 def run_trial(loaded: LoadedCase, request: requests.RunTrial) -> Trial:
-    name, compiled = request.input.name, loaded.compiled
     inputs, expected = load_trial(request.input)
-    try:
-        loaded.refuse_what_cannot_be_exported(inputs)
-        compiled.reset()
-        checks = loaded.check_result(compiled.call(compiled.bind(inputs)), 1, expected)
-    except Unsupported as error:
-        return Trial(name, "unsupported", str(error))
-    except Exception as error:
-        if not still_works(loaded.target.device):
-            raise
-        if expected.raises:
-            return Trial(name, "ok", "it raises, as eager does")
-        return Trial(name, "failed", reason_for(error))
-    status, reason = loaded.verdict(checks, inputs)
-    if status == "wrong" and overflows(expected):
-        return Trial(name, "unverified", "eager itself overflows, where the reference is finite")
-    return Trial(name, status, reason, worst_error(checks), only_like_rounding(checks))
+    loaded.compiled.reset()
+    call = check_call(loaded, inputs, expected, is_made_up=request.input.is_made_up)
+    return Trial(request.input.name, **vars(call.result))
 
 
 @handles
-def rerun_in_float32(loaded: LoadedCase, request: requests.RerunInFloat32) -> list[float | None]:
-    loaded.load(request.plan)
-    workload = loaded.workload
-    workload.calls = [load_trial(t)[0] if t else workload.inputs.fresh() for t in request.inputs]
-    snapshot.cast(workload, torch.float32)
-    given, workload.calls = workload.calls, []
-    precision.configure_torch(loaded.case.device, "float32")
-    loaded.target = target = replace(loaded.target, dtype="float32", autocast=False)
-    loaded.tolerance = Tolerance("float32")
-    with tempfile.TemporaryDirectory() as folder:
-        snapshot.save_snapshot(workload, file := Path(folder, "float32.pt"))
-        expected = Oracle(workload, file, target).on_other_inputs(
-            given, loaded.reference(), lambda _: None
-        )
-        snapshot.load_snapshot(workload, file, str(target.device))
-    compiled = loaded.compiled = loaded.path_module.prepare(workload, target)
-    errors = []
-    for inputs, answer in zip(given, expected, strict=True):
-        compiled.reset()
-        checks = loaded.check_result(compiled.call(compiled.bind(inputs)), 1, answer)
-        errors.append(worst_error(checks) if loaded.verdict(checks)[0] == "ok" else None)
-    return errors
+def upcast(loaded: LoadedCase, request: requests.Upcast) -> tuple[Plan, list[TrialInput]]:
+    plan, folder, dtype = request.plan, request.folder, getattr(torch, request.dtype)
+    loaded.load(plan)
+    workload, has_calls = loaded.workload, plan.calls is not None
+    wider = replace(plan, model=replace(plan.model, dtype=request.dtype), is_upcast=True)
+    wider.snapshot, wider.reference = folder / "snapshot", folder / "reference.pt"
+    # Parts that the model itself computes in float32 stay so.
+    wider.floor, wider.trials = FLOORS["float32"], None
+    torch.set_default_dtype(dtype)
+    precision.configure_torch(loaded.case.device, request.dtype)
+    target = replace(loaded.target, dtype=request.dtype, autocast=False)
+    snapshot.cast(workload, dtype)
+    snapshot.save_snapshot(workload, wider.snapshot)
+    if has_calls:
+        wider.calls = folder / "calls.pt"
+        reference_of(loaded.maker, workload, wider.snapshot, target).save(wider.calls)
+        workload.calls = []
+    example = reference_of(loaded.maker, workload, wider.snapshot, target)
+    example.save(wider.reference)
+    if not request.trials:
+        return wider, []
+    given = [snapshot.cast_values(load_trial(trial)[0], dtype) for trial in request.trials]
+    answers = Oracle(workload, wider.snapshot, target).on_other_inputs(
+        given, example, lambda _: None
+    )
+    trials = [replace(trial, file=folder / trial.file.name) for trial in request.trials]
+    for trial, inputs, expected in zip(trials, given, answers, strict=True):
+        torch.save((inputs, expected), trial.file, cloudpickle)
+    return wider, trials
 
 
 def load_trial(trial: TrialInput) -> tuple[Inputs, Expected]:
     return torch.load(trial.file, weights_only=False)
 
 
-def _matching_calls(loaded: LoadedCase, notices: list[Notice]) -> Iterator[tuple[str, Inputs]]:
+def _matching_calls(
+    loaded: LoadedCase, request: requests.PrepareTrials, notices: list[Notice]
+) -> Iterator[tuple[str, Inputs]]:
     workload, case = loaded.workload, loaded.case
     calls = loaded.maker.listed_calls()
     dtype = precision.storage_dtype(case.dtype, case.autocast)
     calls = snapshot.cast_values(calls, dtype, str(loaded.target.device))
     form = form_of(workload, workload.inputs)
     matching = {n: call for n, call in enumerate(calls, 1) if form_of(workload, call) == form}
-    if len(matching) < len(calls):
+    are_sent = request.plan.calls is not None  # every one, in order, apart from the trials
+    most = len(matching) if request.leave_none_out and not are_sent else _MOST_CALLS
+    if len(matching) < len(calls) and not are_sent:
         notices.append(notice("other-calls", count=len(calls) - len(matching), of=len(calls)))
-    if len(matching) > _MOST_CALLS:
-        notices.append(notice("trials-left-out", count=len(matching) - _MOST_CALLS))
-    for number, call in list(matching.items())[:_MOST_CALLS]:
+    if len(matching) > most and not are_sent:
+        notices.append(notice("trials-left-out", count=len(matching) - most))
+    for number, call in list(matching.items())[:most]:
         for tensor, like in zip(call.tensors(), workload.inputs.tensors(), strict=True):
             tensor.requires_grad_(like.requires_grad)
         yield f"item {number} of calls()", call
@@ -152,7 +152,7 @@ def _plausible(
     for done, (name, inputs) in enumerate(waiting):
         each = elements * _SECONDS_AN_ELEMENT + calls * min(seconds, default=0)
         room = _SECONDS_FOR_A_SECOND if len(seconds) == 1 else _SECONDS
-        if len(seconds) * each > room and not request.stress:
+        if len(seconds) * each > room and not request.leave_none_out:
             notices.append(notice("trials-left-out", count=len(waiting) - done))
             return
         (request.folder / requests.RUNNING).write_text(name)

@@ -1,6 +1,6 @@
 """The data that a module holds: parameters, buffers and plain attributes, by dotted name."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from crosspath.capture.internals.names import registries
-from crosspath.models.workload.tree import leaves, map_tensors, tensors
+from crosspath.models.workload.tree import Structure, leaves, tensors
 
 SCALARS = (bool, int, float, str, type(None))
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
@@ -50,23 +50,59 @@ def _write(module: nn.Module, name: str, value: Any) -> None:
         vars(owner)[attribute] = value
 
 
+def delete_slot(module: nn.Module, name: str) -> None:
+    if _has_slot(module, name):
+        owner, _, attribute = name.rpartition(".")
+        delattr(module.get_submodule(owner), attribute)
+
+
 class Checkpoint:
     """Puts some slots back as they were, keeping each tensor's identity and address."""
 
-    def __init__(self, module: nn.Module, names: Iterable[str]) -> None:
+    def __init__(self, module: nn.Module, names: Sequence[str]) -> None:
         self._module = module
-        self._values = _same_tensors({name: read_slot(module, name) for name in names})
+        self._absent = [name for name in names if not _has_slot(module, name)]
+        self._values = {name: read_slot(module, name) for name in names if name not in self._absent}
+        self._structure = Structure(self._values)
         self._contents = [(tensor, tensor.clone()) for tensor in tensors(self._values)]
 
     def restore(self) -> None:
         for tensor, content in self._contents:
             tensor.copy_(content)
-        for name, value in _same_tensors(self._values).items():
+        self._structure.restore()
+        for name, value in self._values.items():
             write_slot(self._module, name, value)
+        for name in self._absent:
+            delete_slot(self._module, name)
 
 
-def _same_tensors(values: dict[str, Any]) -> dict[str, Any]:
-    return map_tensors(values, lambda tensor: tensor)
+class UnfilledSlots:
+    """Attributes that hold no data yet, such as a buffer of None or an empty cache."""
+
+    def __init__(self, module: nn.Module) -> None:
+        slots, self._module = read_slots(module), module
+        self._values: dict[str, Structure] = {}
+        for prefix, child in module.named_modules():
+            if isinstance(child, torch.jit.ScriptModule):
+                continue
+            parameters, buffers, _ = registries(child)
+            for attribute, value in (vars(child) | parameters | buffers).items():
+                name = f"{prefix}.{attribute}" if prefix else attribute
+                if name not in slots and attribute not in _MODULE_INTERNALS:
+                    self._values[name] = Structure(value)
+
+    def empty(self, name: str) -> None:
+        """Undoes the call that filled or made this slot."""
+        if name in self._values:
+            self._values[name].restore()
+            write_slot(self._module, name, self._values[name].value)
+        else:
+            delete_slot(self._module, name)
+
+
+def _has_slot(module: nn.Module, name: str) -> bool:
+    owner, _, attribute = name.rpartition(".")
+    return hasattr(module.get_submodule(owner), attribute)
 
 
 def _own_slots(module: nn.Module) -> Iterator[tuple[str, Any]]:

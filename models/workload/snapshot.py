@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from crosspath.models.workload.quantised import prepare_all
-from crosspath.models.workload.slots import SCALARS, read_slots, write_slot
+from crosspath.models.workload.slots import SCALARS, UnfilledSlots, read_slots, write_slot
 from crosspath.models.workload.tree import leaves, map_tensors, tensors
 from crosspath.models.workload.workload import Workload
 
@@ -18,15 +18,20 @@ _CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def save_snapshot(workload: Workload, file: Path) -> None:
+    workload.unfilled = workload.unfilled or UnfilledSlots(workload.module)
     torch.save(_contents(workload), file, pickle_module=cloudpickle)
 
 
 def load_snapshot(workload: Workload, file: Path, device: str) -> None:
     """Replaces the workload's data with the file's, on `device`."""
+    unfilled = workload.unfilled = workload.unfilled or UnfilledSlots(workload.module)
     for name, value in read_slots(workload.module).items():
         if isinstance(value, Tensor):  # freed first, so that two sets are never held at once
             write_slot(workload.module, name, torch.empty(0))
-    _install(workload, torch.load(file, map_location=device, weights_only=False))
+    contents = torch.load(file, map_location=device, weights_only=False)
+    for name in read_slots(workload.module).keys() - contents["slots"].keys():
+        unfilled.empty(name)
+    _install(workload, contents)
 
 
 def cast(workload: Workload, dtype: torch.dtype | None, device: str | None = None) -> None:

@@ -32,6 +32,49 @@ def tensors(value: Any) -> list[Tensor]:
     return [leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
+def holders(value: Any, above: tuple[int, ...] = ()) -> Iterator[Any]:
+    """Everything that holds something further."""
+    children = None if id(value) in above else _children(value)
+    if children is not None:
+        yield value
+        for child in children.values():
+            yield from holders(child, (*above, id(value)))
+
+
+class Structure:
+    """What the containers and objects in a value hold now. It copies no tensor."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self._held = [(holder, _children(holder) or {}) for holder in holders(value)]
+
+    def has_changed(self) -> bool:
+        return not all(_holds(holder, children) for holder, children in self._held)
+
+    def restore(self) -> None:
+        for holder, children in self._held:
+            if _holds(holder, children):
+                continue
+            if isinstance(holder, list):
+                holder[:] = children.values()
+            elif isinstance(holder, MutableMapping) or hasattr(holder, "__dict__"):
+                table = holder if isinstance(holder, MutableMapping) else vars(holder)
+                table.clear()
+                table.update(children)
+            else:
+                for name, child in children.items():
+                    object.__setattr__(holder, name, child)
+
+
+def _holds(holder: Any, children: dict[Any, Any]) -> bool:
+    now = _children(holder) or {}
+    return now.keys() == children.keys() and all(_same(now[key], children[key]) for key in now)
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and a == b)
+
+
 def form(leaf: Any) -> str:
     """`float32[2, 3]` for a tensor, and the repr of anything else."""
     if isinstance(leaf, Tensor):

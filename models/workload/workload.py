@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from crosspath.base.sharding import Sharding
-from crosspath.models.workload.slots import read_slot, read_slots
+from crosspath.models.workload.slots import UnfilledSlots, read_slot, read_slots
 from crosspath.models.workload.training import GRADIENT, Trained, with_gradients
-from crosspath.models.workload.tree import leaves, tensors
+from crosspath.models.workload.tree import holders, leaves, tensors
 
 # Everything that a call returned or changed, by name: "output['logits']", "self.total", "input x".
 Outcome = dict[str, Tensor | str | None]
@@ -47,6 +47,12 @@ class Effects:
     accumulates: bool = False
     # Says which input has its shape changed in place, and where.
     reshapes: str | None = None
+    # Arguments, such as a cache, that hold other things after a call than before it.
+    objects: tuple[str, ...] = ()
+
+    @property
+    def changes_inputs(self) -> bool:
+        return bool(self.inputs or self.objects)
 
 
 @dataclass
@@ -62,6 +68,8 @@ class Workload:
     train: bool = False
     # With --ranks, how the module is split.
     sharding: Sharding | None = None
+    # Noted when its data is first saved or loaded.
+    unfilled: UnfilledSlots | None = None
 
     def step(
         self, function: Callable[..., Any], inputs: Inputs, precision: AbstractContextManager[Any]
@@ -85,14 +93,19 @@ class Workload:
             named += zip(self.input_names(inputs), inputs.tensors(), strict=True)
         return {GRADIENT + name: tensor for name, tensor in named if tensor.requires_grad}
 
-    def named_inputs(self, inputs: Inputs) -> list[tuple[str, Any]]:
-        """The leaves of `inputs`, named after the parameters of `forward`."""
+    def arguments(self, inputs: Inputs) -> dict[str, Any]:
+        """By the names of the parameters of `forward`."""
         names = positional_names(self.module)
         named = {
             names[index] if index < len(names) else f"args[{index}]": value
             for index, value in enumerate(inputs.args)
         }
-        return [leaf for item in (named | inputs.kwargs).items() for leaf in leaves(*item[::-1])]
+        return named | inputs.kwargs
+
+    def named_inputs(self, inputs: Inputs) -> list[tuple[str, Any]]:
+        """The leaves of `inputs`, named after the parameters of `forward`."""
+        arguments = self.arguments(inputs).items()
+        return [leaf for name, value in arguments for leaf in leaves(value, name)]
 
     def input_names(self, inputs: Inputs) -> list[str]:
         """A name for each of `inputs.tensors()`."""
@@ -113,12 +126,25 @@ class Workload:
         yield from leaves(output.output if isinstance(output, Trained) else output, "output")
         if isinstance(output, Trained):
             yield from output.gradients.items()
-        if self.effects.inputs:
-            names, given = self.input_names(inputs), inputs.tensors()
-            yield from ((f"input {names[i]}", given[i]) for i in self.effects.inputs)
+        if self.effects.changes_inputs:
+            yield from self._changed_inputs(output, inputs)
         for slot in self.effects.state:
             held = leaves(read_slot(self.module, slot), f"self.{slot}")
             yield from ((name, leaf) for name, leaf in held if isinstance(leaf, Tensor))
+
+    def _changed_inputs(self, output: Any, inputs: Inputs) -> Iterator[tuple[str, Any]]:
+        """Those that changed in place come last, since a graph feeds them back by position."""
+        # An object that has grown has moved the positions of the tensors after it.
+        names = self.input_names(self.inputs if self.effects.objects else inputs)
+        in_place = [names[position] for position in self.effects.inputs]
+        returned = {id(holder) for holder in holders(output)}
+        for argument, value in self.arguments(inputs).items():
+            if argument in self.effects.objects and id(value) not in returned:
+                for name, leaf in leaves(value, argument):
+                    if isinstance(leaf, Tensor) and name not in in_place:
+                        yield f"input {name}", leaf
+        given = dict(self.named_inputs(inputs))
+        yield from ((f"input {name}", given[name]) for name in in_place)
 
     def shared_memory(self, output: Any, inputs: Inputs) -> dict[str, str]:
         """For each output that lies in an input or in the module's data, which one."""
@@ -129,6 +155,9 @@ class Workload:
             for slot, value in read_slots(self.module).items()
             for pair in leaves(value, f"self.{slot}")
         ]
+        # Of several in one storage, one that the call changes is the one that matters.
+        changed = {name for name, _ in self.observe(output, inputs)}
+        held.sort(key=lambda pair: pair[0] not in changed)
         owners = {_storage(leaf): name for name, leaf in reversed(held) if _storage(leaf)}
         returned = leaves(output.output if isinstance(output, Trained) else output, "output")
         return {name: owners[_storage(leaf)] for name, leaf in returned if _storage(leaf) in owners}

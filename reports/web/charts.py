@@ -91,7 +91,7 @@ def latency(rows: Sequence[RunResult], series: Sequence[str]) -> Bars:
                 series.index(row.path),
                 text,
                 found,
-                row.status != "ok" or bool(row.findings),
+                not row.is_correct,
             )
         )
     return Bars("Median latency of a call, with its 95% interval. Shorter is better.", bars)

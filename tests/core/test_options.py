@@ -35,7 +35,9 @@ FOR_WORKERS = {
 }
 # These have to be read by the parent.
 FOR_THE_PARENT = {
-    **dict.fromkeys(("cold", "locate", "stress", "warm_cache", "resume", "progress"), True),
+    **dict.fromkeys(
+        ("cold", "locate", "stress", "all_trials", "warm_cache", "resume", "progress"), True
+    ),
     "jobs": 3,
     "seconds": 0.1,
     "timeout": 99,

@@ -40,7 +40,7 @@ def exactly(ms):
         (row("within the margin", 0.97), "default"),
         (row("simpler, and a tie", 1.02, complexity=0), "simpler, and a tie"),
         (row("wrong", 0.1, status="wrong"), "default"),
-        (row("fails a trial", 0.1, trials=[Trial("ties", "wrong")]), "default"),
+        (row("fails a trial", 0.1, trials=[Trial("ties", status="wrong")]), "default"),
         (row("hollow", 0.1, took_effect=False), "default"),
         (row("lucky the second time", 0.9, search_ms=exactly(0.99)), "default"),
         (row("lucky the first time", 0.99, search_ms=exactly(0.8)), "default"),

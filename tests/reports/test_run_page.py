@@ -27,7 +27,9 @@ def timed(path, milliseconds, status="ok", **more):
     )
 
 
-FINDING = {"trials": [Trial("ties", "ok"), Trial("repeated indices", "wrong", "off")]}
+FINDING = {
+    "trials": [Trial("ties", status="ok"), Trial("repeated indices", status="wrong", reason="off")]
+}
 
 
 @pytest.mark.parametrize(
@@ -35,7 +37,7 @@ FINDING = {"trials": [Trial("ties", "ok"), Trial("repeated indices", "wrong", "o
     [
         ([timed("xla", 5)], "Use xla: 2.00× eager's speed, with break-even after 400 calls."),
         (
-            [timed("xla", 5, trials=[Trial("ties", "ok")])],
+            [timed("xla", 5, trials=[Trial("ties", status="ok")])],
             "right on the example and 1 other input.",
         ),
         ([timed("xla", 9.8)], "right on the one input that was checked. Use eager"),

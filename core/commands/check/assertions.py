@@ -90,11 +90,11 @@ class Assertions:
     def assert_paths_agree(
         self, module: Any, args: Any = (), kwargs: Kwargs = None, **options: Any
     ) -> Run:
-        """Every path is `ok`, as by `crosspath.compare`."""
+        """Every path is `ok`, on the example and on every trial, as by `crosspath.compare`."""
         __tracebackhide__ = True
         options.setdefault("progress", False)
-        run = compare(module, args, kwargs, **options)
-        if lines := [f"{row.path}: {problem(row)}" for row in run.results if row.status != "ok"]:
+        run = compare(module, args, kwargs, **options | {"all_trials": True})
+        if lines := [f"{row.path}: {problem(row)}" for row in run.results if not row.is_correct]:
             raise AssertionError("\n".join(["not every path agrees with the reference:", *lines]))
         return run
 

@@ -2,10 +2,11 @@
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 from crosspath.base.errors import CrosspathError
 from crosspath.base.records import Run
-from crosspath.reports.likeness import Entry, workload
+from crosspath.reports.likeness import Entry
 
 _SAME_QUESTION = {"kernels": "run", "fusion": "run", "check": "breaks"}
 
@@ -43,4 +44,6 @@ def _key(entry: Entry) -> tuple[Hashable, ...]:
     question = _SAME_QUESTION.get(command, command)
     path = "" if question == "breaks" else row.path
     was_run = not getattr(row, "generated_only", False)
-    return (question, path, was_run), row.model, workload(row), row.device, command
+    # A stored run may lack the shapes, and a commit may change them.
+    workload = replace(row.workload, model="", input_shapes=None, prompt_digest=None)
+    return (question, path, was_run), row.model, workload, row.device, command

@@ -7,6 +7,7 @@ from typing import Any
 
 from crosspath.base.break_records import CHEAPEST_FIRST, GraphBreak
 from crosspath.base.records import (
+    RAN,
     Difference,
     DiffResult,
     PortabilityResult,
@@ -17,7 +18,7 @@ from crosspath.base.records import (
 from crosspath.base.text import plural
 from crosspath.commands.diff.kernels import kernel_changes
 from crosspath.commands.diff.latency import judge_latency
-from crosspath.reports.figures import COSTS, problem
+from crosspath.reports.figures import COSTS, problem, trial_problem
 from crosspath.reports.likeness import Entry
 
 # The other statuses are all as bad as each other.
@@ -43,6 +44,7 @@ def compare_rows(old: Entry | None, new: Entry | None) -> DiffResult:
         result.changes.append(Difference(kind, False, f"only the {which} run has this row"))
         return result
     result.changes += _status_changes(old.row, new.row)
+    result.changes += _trial_changes(old.row, new.row)
     if isinstance(new.row, RunResult):
         judge_latency(old, new, result)
     result.changes += _tracing_changes(old.row, new.row, result)
@@ -75,6 +77,24 @@ def _status_changes(before: Any, after: Any, subject: str = "it") -> Iterator[Di
         yield Difference("status", worse, f"{subject} was {before.status}, and is now {now}")
     elif getattr(before, "took_effect", False) and not after.took_effect:
         yield Difference("status", True, f"{subject} no longer takes full effect")
+
+
+def _trial_changes(before: Any, after: Any, subject: str = "it") -> Iterator[Difference]:
+    if before.status not in RAN or after.status not in RAN:
+        return
+    earlier = {trial.name: trial for trial in getattr(before, "trials", ())}
+    for trial in getattr(after, "trials", ()):
+        old = earlier.get(trial.name)
+        was = old.status if old else "not tried"
+        if was == trial.status or not (trial.is_finding or (old and old.is_finding)):
+            continue
+        is_new = not (old and old.is_finding) or trial.status == "wrong"
+        worse = trial.is_finding and is_new and before.status != "wrong"
+        now = f"{trial.status}: {trial.reason}" if trial.is_finding else trial.status
+        message = f"on the trial with {trial.name}, {subject} was {was}, and is now {now}"
+        yield Difference("trial", worse, message)
+    if before.passes_trials and not (after.passes_trials or after.findings):
+        yield Difference("trial", True, f"{subject} was {trial_problem(after)}")
 
 
 def _tracing_changes(before: Any, after: Any, result: DiffResult) -> Iterator[Difference]:
@@ -145,3 +165,4 @@ def _portability_changes(
     for row in after.rows:
         if old := earlier.get((row.path, row.device)):
             yield from _status_changes(old, row, f"{row.path} on {row.device}")
+            yield from _trial_changes(old, row, f"{row.path} on {row.device}")

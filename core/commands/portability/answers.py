@@ -67,7 +67,7 @@ class Evidence:
     def _cost_of_triton(self) -> Answer:
         answer = Answer(key="triton_only", question="What does it cost to give those libraries up?")
         only, default = self._rows.get(TRITON_ONLY), self._rows.get("inductor")
-        if only and default and only.status == "ok" and only.latency_ms and default.latency_ms:
+        if only and default and only.is_correct and only.latency_ms and default.latency_ms:
             ratio = stats.speedup(default.samples_ms, only.samples_ms, bool(only.interleaved))
             answer.figures["latency_ratio"] = ratio.median
             answer.answer = _price(only, default, ratio)
@@ -124,9 +124,7 @@ class Evidence:
             answer.lines = list(dict.fromkeys(re.findall(r"[^\s(]+\.py:\d+", detail)))
             answer.answer = f"no, blocked at {places(answer.lines)}" if answer.lines else "no"
         elif passed and (row := self._rows.get(path)):
-            outcome = (
-                "gives the right answer" if row.status == "ok" else f"is {figures.problem(row)}"
-            )
+            outcome = "gives the right answer" if row.is_correct else f"is {figures.problem(row)}"
             answer.evidence.append(f"here, {path} {outcome}")
             answer.answer = "yes, but its answer is wrong" if row.status == "wrong" else "yes"
         elif passed:
@@ -198,7 +196,7 @@ class Evidence:
         for row in rows:
             precision = row.quantize or row.dtype
             precision += ", upcast to float32" if row.notice("upcasts") else ""
-            if row.status == "ok" and row.tokens_per_s and not row.findings:
+            if row.is_correct and row.tokens_per_s:
                 answer.figures[row.path] = {
                     "precision": precision,
                     "tokens_per_s": row.tokens_per_s,

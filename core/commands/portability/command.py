@@ -14,7 +14,7 @@ from crosspath.commands.registry import Models, command
 from crosspath.engine.comparison import Comparison, compare
 from crosspath.engine.jobs import Job, fill, make_cases, make_jobs, note
 from crosspath.engine.passes import usual_passes
-from crosspath.engine.paths import choose_paths, known_paths
+from crosspath.engine.paths import choose_paths
 from crosspath.engine.session import Session, open_session
 from crosspath.engine.settings import Settings, read_options
 from crosspath.reports import portability_page
@@ -74,14 +74,12 @@ def _blank(row: Result) -> PortabilityResult:
 
 
 def _answer(result: PortabilityResult, first: Job[RunResult], session: Session) -> None:
-    asker = Job(session, replace(first.case, path=known_paths()["eager"], ranks=1), first.row)
-    asker.show("exporting to ONNX and StableHLO")
-    asker.start()
+    first.show("exporting to ONNX and StableHLO")
     try:
-        routes = asker.ask(TryRoutes(first.plan))
+        with first.in_eager() as eager:
+            routes = eager.ask(TryRoutes(first.plan))
     except (Failure, CrosspathError) as error:
         routes = Routes.fromkeys(ROUTES, (None, str(error)))
-    asker.close()
     generate(for_chips := jobs_for_chips(session, [first.case.recipe], _CHIPS), stages=False)
     generated, again = [job.row for job in for_chips], command_for_gpu(first.row, session.settings)
     result.answers = Evidence(result.rows, generated, routes, again).answers()
@@ -92,7 +90,7 @@ def _answer(result: PortabilityResult, first: Job[RunResult], session: Session) 
 def _sum_up(result: PortabilityResult) -> None:
     """It is ok if a path ran. Otherwise it went as its first row did."""
     first, rows = result.rows[0], [row for row in result.rows if not row.generated_only]
-    for name in ("params", "dtype", "mode", "fingerprint"):
+    for name in ("params", "dtype", "mode", "fingerprint", "input_shapes"):
         setattr(result, name, getattr(first, name))
     if not any(row.status in RAN for row in rows):
         worst = next((row for row in rows if row.status not in ("unsupported", "not_run")), first)

@@ -7,7 +7,7 @@ from typing import Any
 from crosspath.base.cases import Case, PathInfo
 from crosspath.base.kernel_records import Limit
 from crosspath.base.tuning import TuneResult
-from crosspath.runtime.requests.calls import Survey
+from crosspath.runtime.requests.building import Survey
 
 _FIXES_FOR_BREAKS = {
     "tensor-to-python": "capture_scalar_outputs",

@@ -11,9 +11,8 @@ GOALS = ("latency", "throughput")
 
 
 def is_eligible(row: TuneResult) -> bool:
-    is_right = row.status == "ok" and not row.findings
     return (
-        is_right
+        row.is_correct
         and row.took_effect
         and row.latency_ms is not None
         and "exported" not in row.missing

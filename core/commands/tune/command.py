@@ -1,6 +1,7 @@
 """`tune`: search within a budget, confirm the winner, and hand it over."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,8 +19,8 @@ from crosspath.commands.tune.choosing import GOALS, Judge
 from crosspath.commands.tune.field import Field
 from crosspath.commands.tune.search import Search
 from crosspath.engine.flags import Flag, positive
-from crosspath.engine.groundwork import lay_groundwork, one_model
 from crosspath.engine.paths import choose_paths, known_paths
+from crosspath.engine.prepare import one_model, plan_with_calls
 from crosspath.engine.session import open_session
 from crosspath.engine.settings import read_options, refuse
 from crosspath.reports import tune_page
@@ -59,7 +60,7 @@ def tune(
 
     One row has `chosen` set, unless none could be verified.
     """
-    settings, steps = read_options(options), sweep_steps(sweep or {})
+    settings, steps = replace(read_options(options), all_trials=True), sweep_steps(sweep or {})
     seconds = positive(USUAL_BUDGET_S if budget is None else budget, "--budget")
     allowed = None if allow_error is None else positive(allow_error, "--allow-error")
     judge, folder = Judge(one_of(GOALS, for_ or GOALS[0], "goal")), Path(to) if to else None
@@ -72,8 +73,8 @@ def tune(
     default = settings.case(recipe, baselines[0].path, device)
     time = Budget(settings.started, seconds, settings.jobs, bool(folder))
     with open_session("tune", settings) as session:
-        groundwork = lay_groundwork(session, recipe, steps, infer=bool(folder))
-        model, survey = groundwork.plan.model, groundwork.survey
+        plan = plan_with_calls(session, recipe, steps, infer=bool(folder))
+        model, survey = plan.model, plan.survey
         about = session.run.environment["tuning"] = {
             "model": [recipe.name, model.fingerprint],
             "sources": model.sources,
@@ -83,7 +84,7 @@ def tune(
             "exports": bool(folder),
             "budget_s": seconds,
         }
-        field = Field(session, groundwork, default, allowed, bool(folder))
+        field = Field(session, plan, default, allowed, bool(folder))
 
         def default_row() -> TuneResult:
             return field.rows.get(baselines[0]) or TuneResult(

@@ -10,16 +10,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from crosspath.base.cases import Case
+from crosspath.base.cases import Case, Tweaks
+from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import notice
 from crosspath.base.tuning import TuneResult
 from crosspath.commands.tune.candidates import Candidate
 from crosspath.engine import passes
 from crosspath.engine.comparison import Comparison
-from crosspath.engine.groundwork import Groundwork, send_calls, try_inputs, verify_on_all_calls
 from crosspath.engine.jobs import Job, fill, make_jobs, note
+from crosspath.engine.paths import known_paths
+from crosspath.engine.rounding import AS_FAR_OFF, largest_error, rerun, tell_rounding_from_faults
 from crosspath.engine.session import Session
+from crosspath.engine.trials import prepare_trials, try_inputs
 from crosspath.reports import notices
+from crosspath.runtime.protocol import Failure
+from crosspath.runtime.requests.building import Plan
 from crosspath.runtime.requests.measuring import Verify
 from crosspath.runtime.requests.shipping import Describe
 
@@ -27,18 +32,20 @@ TuneJob = Job[TuneResult]
 # Added to a row's complexity: for losing precision, and with --to, for needing the model's code.
 _LOSSY, _NEEDS_CODE = 3, 100
 _RETIMINGS = 2
+# A result that is this far off has little left of the right one, at any precision.
+_NO_ROUNDING = 0.5
 
 
 class Field:
     def __init__(
         self,
         session: Session,
-        groundwork: Groundwork,
+        plan: Plan,
         default: Case,
         allowed_error: float | None,
         exports: bool,
     ) -> None:
-        self.session, self.groundwork = session, groundwork
+        self.session, self._plan = session, plan
         self.jobs: dict[Candidate, TuneJob] = {}
         self._default, self._allowed_error, self._exports = default, allowed_error, exports
         # All share their compilers' caches, or the budget would go to building headers.
@@ -48,7 +55,10 @@ class Field:
         # What the latest timing took for each row.
         self.timing_s = 0.0
         # The trials' references are made while the first wave compiles.
-        self._preparing = ThreadPoolExecutor(1).submit(lambda: groundwork.trials)
+        (first,) = make_jobs(session, [default], TuneResult)
+        first.plan = plan
+        self._preparing = ThreadPoolExecutor(1).submit(prepare_trials, first.in_eager())
+        self._errors_of_eager: dict[Tweaks, float | None] = {}
 
     @property
     def rows(self) -> dict[Candidate, TuneResult]:
@@ -62,7 +72,7 @@ class Field:
         shelf = self._shelves.setdefault(candidate.graph, self._caches / str(len(self.jobs)))
         case = candidate.case(self._default, self._allowed_error, shelf)
         (job,) = make_jobs(self.session, [replace(case, lists_kernels=is_default)], TuneResult)
-        self.groundwork.give_to(job)
+        job.take(self._plan)
         row, path = job.row, candidate.path
         row.path, row.base_path, row.changes = candidate.label, path.name, candidate.names
         row.threads, row.is_default = case.threads, is_default
@@ -82,14 +92,17 @@ class Field:
         """Its worker has just been started."""
         row, started = job.row, time.monotonic()
         try:
-            verify_on_all_calls(job, self.groundwork)
+            passes.verify_on_all_calls(job)
             if row.error is not None:
                 fill(row, job.ask(Describe()))
         finally:
             row.cost_s = time.monotonic() - started
         row.complexity += len(row.changes) + _LOSSY * row.is_lossy
         row.complexity += _NEEDS_CODE * (self._exports and job.case.path.ships != "stand-alone")
-        self._hold_to_allowed_error(row)
+        if row.is_lossy:
+            self._hold_to_allowed_error(job)
+        else:
+            tell_rounding_from_faults(job, passes.verify_on_all_calls)
         self._charge_for_shared_graph(job)
         if row.status != "ok" or not row.took_effect:
             row.missing["latency_ms"] = "it cannot be chosen, so it was not timed"
@@ -102,7 +115,7 @@ class Field:
         again = job.ask(Verify(job.plan))
         if again.status != "ok":
             job.row.status, job.row.reason = again.status, f"in a second process: {again.reason}"
-        send_calls(job, self.groundwork)
+        passes.send_calls(job)
 
     def time(
         self, jobs: Sequence[TuneJob], seconds_each: float, has_time: Callable[[], bool]
@@ -145,7 +158,11 @@ class Field:
             if job.worker and job not in self._tried and not job.row.trials
         ]:
             self._tried.update(jobs)
-            try_inputs(jobs, self.groundwork)
+            self._preparing.result()
+            try_inputs(self.comparison(jobs))
+            for job in jobs:
+                if not job.row.is_lossy:
+                    tell_rounding_from_faults(job, passes.verify_on_all_calls)
 
     def profile(self, job: TuneJob) -> None:
         """Finds where its time goes. Looking changes the program, so its worker is closed."""
@@ -164,13 +181,35 @@ class Field:
     def comparison(self, jobs: Sequence[TuneJob]) -> Comparison[Any]:
         return Comparison(self.session, list(jobs))
 
-    def _hold_to_allowed_error(self, row: TuneResult) -> None:
+    def _hold_to_allowed_error(self, job: TuneJob) -> None:
         """The judge adds eager's own error to what it allows, and --allow-error does not."""
-        errors = (e for e in (row.error, *(step.error for step in row.steps)) if e is not None)
-        worst, allowed = max(errors, default=0.0), self._allowed_error
-        if row.is_lossy and allowed and row.status in ("ok", "wrong") and worst > allowed:
+        row, error, allowed = job.row, largest_error(job.row), self._allowed_error
+        if not allowed or error <= allowed:
+            return
+        if row.status == "ok" or (row.status == "wrong" and self._precision_explains(job, error)):
             row.status = "imprecise"
-            row.reason = f"its error is {worst:.1e}, and --allow-error is {allowed:g}"
+            row.reason = f"its error is {error:.1e}, and --allow-error is {allowed:g}"
+
+    def _precision_explains(self, job: TuneJob, error: float) -> bool:
+        """Whether eager is as far off at that precision."""
+        checks = [*job.row.outputs, *job.row.steps]
+        has_no_figure = (
+            getattr(c, "rms_error", getattr(c, "error", 0)) is None
+            for c in checks
+            if c.status == "wrong"
+        )
+        if error > _NO_ROUNDING or any(has_no_figure):
+            return False
+        tweaks = Tweaks(job.case.tweaks.precision, job.case.tweaks.autocast)
+        if not tweaks.precision or job.case.path.compiler == "eager":  # eager has no such twin
+            return True
+        if tweaks not in self._errors_of_eager:
+            spare = job.spare(path=known_paths()["eager"], tweaks=tweaks, open_axes=False)
+            try:
+                self._errors_of_eager[tweaks] = rerun(spare, passes.verify_on_all_calls)[""].error
+            except (Failure, CrosspathError):
+                self._errors_of_eager[tweaks] = None
+        return error <= AS_FAR_OFF * (self._errors_of_eager[tweaks] or 0)
 
     def _charge_for_shared_graph(self, job: TuneJob) -> None:
         sharing = (j for j in self.jobs.values() if j.case.shelf == job.case.shelf)

@@ -74,7 +74,7 @@ def _exported(field: Field, job: TuneJob, to: Path) -> bool:
         if job.case.lists_kernels or job.worker is None:
             job.case = replace(job.case, lists_kernels=False)
             field.restart(job)
-        job.row.exported = ship(job, field.groundwork, to)
+        job.row.exported = ship(job, to)
     except Failure as failure:
         job.row.missing["exported"], job.row.traceback = failure.reason, failure.traceback
     return bool(job.row.exported)

@@ -19,6 +19,7 @@ class Model:
     mode: str
     notices: list[Notice] = field(default_factory=list)
     fingerprint: str | None = None
+    input_shapes: list[list[int]] | None = None
     weight_bytes: int | None = None
     # How many tokens one call processes, where that applies. For `shapes`, the first call.
     tokens: int | None = None
@@ -29,6 +30,35 @@ class Model:
     sharding: Sharding | None = None
     # A hash of each of the user's files that went into it.
     sources: dict[str, str | None] = field(default_factory=dict)
+
+
+@dataclass
+class Survey:
+    """What the builder sees in a model."""
+
+    # One for each call, or none.
+    labels: list[str] = field(default_factory=list)
+    dynamic_axes: dict[str, list[int]] = field(default_factory=dict)
+    # The calls are ours, made by resizing the example.
+    is_inferred: bool = False
+    has_convolutions: bool = False
+    has_linear_layers: bool = False
+    has_blocks: bool = False
+
+
+@dataclass(frozen=True)
+class TrialInput:
+    name: str
+    # The inputs, with what they should give.
+    file: Path
+    eager_raises: bool
+    is_made_up: bool
+
+
+@dataclass
+class Prepared:
+    inputs: list[TrialInput] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
 
 
 @dataclass
@@ -47,6 +77,13 @@ class Plan:
     # For a quantised model: what quantising costs, and what stands in for the dtype's floor.
     quantization_error: float | None = None
     floor: float | None = None
+    # For a command that times the example and verifies all calls: what those should give.
+    survey: Survey = field(default_factory=Survey)
+    calls: Path | None = None
+    # Made when the first path needs them.
+    trials: Prepared | None = None
+    # It is the model again at a higher precision, to tell rounding from a fault.
+    is_upcast: bool = False
 
 
 class OpenBuilder(Open, frozen=True):

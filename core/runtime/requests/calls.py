@@ -1,25 +1,10 @@
 """A model's other calls, for the commands that time its example and have to be right on all."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from crosspath.base.tuning import Called
 from crosspath.runtime.protocol import Request
-from crosspath.runtime.requests.building import Plan
-
-
-@dataclass
-class Survey:
-    """What the builder sees in a model."""
-
-    # One for each call, or none.
-    labels: list[str] = field(default_factory=list)
-    dynamic_axes: dict[str, list[int]] = field(default_factory=dict)
-    # The calls are ours, made by resizing the example.
-    is_inferred: bool = False
-    has_convolutions: bool = False
-    has_linear_layers: bool = False
-    has_blocks: bool = False
+from crosspath.runtime.requests.building import Plan, Survey
 
 
 class SurveyModel(Request[Survey], frozen=True):

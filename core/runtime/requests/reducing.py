@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 from crosspath.base.records import Reduced, Status
 from crosspath.runtime.protocol import Open, Request
-from crosspath.runtime.requests.building import Plan
+from crosspath.runtime.requests.building import Plan, TrialInput
 from crosspath.runtime.requests.measuring import OpenCase
-from crosspath.runtime.requests.trials import TrialInput
 
 
 @dataclass(frozen=True)

@@ -1,29 +1,13 @@
 """Trying a compiled case on further inputs, and again at a higher precision."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from crosspath.base.notices import Notice
 from crosspath.base.records import Trial
 from crosspath.runtime.protocol import Request
-from crosspath.runtime.requests.building import Plan
+from crosspath.runtime.requests.building import Plan, Prepared, TrialInput
 
 # In the trials' folder: the name of the one that eager is running.
 RUNNING = "running"
-
-
-@dataclass(frozen=True)
-class TrialInput:
-    name: str
-    # The inputs, with what they should give.
-    file: Path
-    eager_raises: bool
-
-
-@dataclass
-class Prepared:
-    inputs: list[TrialInput] = field(default_factory=list)
-    notices: list[Notice] = field(default_factory=list)
 
 
 class PrepareTrials(Request[Prepared], frozen=True):
@@ -32,6 +16,7 @@ class PrepareTrials(Request[Prepared], frozen=True):
     plan: Plan
     folder: Path
     stress: bool
+    leave_none_out: bool
     # By name, how the inputs that ended an earlier worker did so.
     fatal: dict[str, str]
 
@@ -40,8 +25,10 @@ class RunTrial(Request[Trial], frozen=True):
     input: TrialInput
 
 
-class RerunInFloat32(Request[list[float | None]], frozen=True):
-    """For each input, None being the example: the error, or None if it is still not right."""
+class Upcast(Request[tuple[Plan, list[TrialInput]]], frozen=True):
+    """For a new worker of eager's: the same model and trials at a higher precision."""
 
     plan: Plan
-    inputs: list[TrialInput | None]
+    trials: list[TrialInput]
+    dtype: str
+    folder: Path

@@ -1,0 +1,115 @@
+"""Tells rounding from a fault, by running a wrong row again with one thing changed."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from crosspath.base.errors import CrosspathError
+from crosspath.base.records import RAN, CallResult
+from crosspath.engine.building import building_limit
+from crosspath.engine.comparison import Comparison
+from crosspath.engine.jobs import Job
+from crosspath.engine.trials import try_each
+from crosspath.runtime.protocol import Failure
+from crosspath.runtime.requests.building import TrialInput
+from crosspath.runtime.requests.trials import Upcast
+
+# The pass that compiled the job, and gave its row a status.
+FirstPass = Callable[[Job[Any]], None]
+# By a trial's name. The row's own calls are under the empty one.
+Results = dict[str, CallResult]
+
+_WIDER = {"float16": "float32", "bfloat16": "float32", "tf32": "float32", "float32": "float64"}
+# Two errors from one cause differ by luck, and by the order of the additions.
+AS_FAR_OFF = 4
+
+
+def explain_rounding(comparison: Comparison[Any], first: FirstPass) -> None:
+    for job in comparison.jobs:
+        tell_rounding_from_faults(job, first)
+
+
+def tell_rounding_from_faults(job: Job[Any], first: FirstPass) -> None:
+    """Makes `imprecise` of what is `wrong` only because the arithmetic has too few bits."""
+    row, suspects = job.row, _suspects(job.row)
+    wider = _WIDER.get(row.dtype)
+    if not (suspects and wider) or row.quantize or job.case.tweaks.precision:
+        return
+    trials = [each for each in getattr(job.plan.trials, "inputs", ()) if each.name in suspects]
+    job.show(f"trying it in {wider}")
+    try:
+        results = _at_precision(job, wider, first, trials)
+        explanations = {
+            name: f"the same path is right in {wider}, with an error of {result.error or 0:.1e}"
+            for name, result in results.items()
+            if result.status == "ok"
+        }
+    except (Failure, CrosspathError) as error:
+        row.missing[f"{wider}_error"] = f"it could not be run in {wider}: {error}"
+        explanations = _by_plain_sums(job, first, trials) if row.dtype == "float32" else {}
+    for name in suspects.keys() & explanations:
+        for wrong in suspects[name]:
+            wrong.status, wrong.reason = "imprecise", f"{wrong.reason}; {explanations[name]}"
+    job.show(row.status, done=True)
+
+
+def rerun(spare: Job[Any], first: FirstPass, trials: Sequence[TrialInput] = ()) -> Results:
+    """Raises Failure unless every call gave a result."""
+    row = spare.row
+    with spare:
+        first(spare)
+        if row.status not in RAN:
+            raise Failure(row.status, "run", row.reason)
+        own = CallResult(status=row.status, error=largest_error(row))
+        return {"": own} | {trial.name: trial for trial in try_each(spare, trials).trials}
+
+
+def largest_error(row: Any) -> float:
+    parts = [row, *getattr(row, "steps", ())]
+    return max(getattr(part, "error", None) or 0.0 for part in parts)
+
+
+def _suspects(row: Any) -> dict[str, list[Any]]:
+    """For each rerun that is worth making, what it would clear."""
+    found = {
+        trial.name: [trial]
+        for trial in getattr(row, "trials", ())
+        if trial.status == "wrong" and trial.like_rounding
+    }
+    if row.status != "wrong":
+        return found
+    steps = [step for step in getattr(row, "steps", ()) if step.status == "wrong"]
+    wrong = [*steps, *(check for check in getattr(row, "outputs", ()) if check.status == "wrong")]
+    if wrong and all(each.like_rounding for each in wrong):
+        return found | {"": [row, *steps]}
+    return {}
+
+
+def _at_precision(job: Job[Any], dtype: str, first: FirstPass, trials: list[TrialInput]) -> Results:
+    folder = Path(tempfile.mkdtemp(dir=job.plan.snapshot.parent))
+    spare = job.spare(dtype=dtype, autocast=False)
+    with job.in_eager() as eager:
+        request = Upcast(job.plan, trials, dtype, folder)
+        spare.plan, upcast_trials = eager.ask(request, building_limit(eager))
+    return rerun(spare, first, upcast_trials)
+
+
+def _by_plain_sums(job: Job[Any], first: FirstPass, trials: list[TrialInput]) -> dict[str, str]:
+    """For a path with no float64 kernels: is eager as far off when it adds as plainly?"""
+    spare = job.in_eager()
+    spare.case = replace(
+        spare.case, path=replace(spare.case.path, module="crosspath.paths.plain_sums")
+    )
+    try:
+        results = rerun(spare, first, trials)
+    except (Failure, CrosspathError):
+        return {}
+    errors = {trial.name: trial.error or 0.0 for trial in getattr(job.row, "trials", ())}
+    errors[""] = largest_error(job.row)
+    return {
+        name: f"eager is off by {result.error:.1e} too, if it adds each sum in one float32"
+        for name, result in results.items()
+        if result.status == "wrong" and result.error and errors[name] <= AS_FAR_OFF * result.error
+    }
