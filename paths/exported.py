@@ -25,7 +25,7 @@ from crosspath.capture.internals.fx_ops import SITE, origin_of
 from crosspath.capture.internals.names import load_dynamo, tree_leaves, tree_map_only
 from crosspath.models.workload import training
 from crosspath.models.workload.function import takes_a_training_step
-from crosspath.models.workload.slots import SCALARS, Checkpoint, read_slot, write_slot
+from crosspath.models.workload.slots import SCALARS, Checkpoint, UnfilledSlots, read_slot, write_slot
 from crosspath.models.workload.tree import leaves, map_tensors, tensors
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
 from crosspath.paths.contract import Target
@@ -113,6 +113,7 @@ def export(
         open_axes = [dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in dynamic_axes]
         shapes = ((*open_axes, *[None] * len(state)),)
     python_state = Checkpoint(workload.module, workload.effects.python_state)
+    unfilled = UnfilledSlots(workload.module)  # tracing would leave fake tensors in them
     try:
         flat = _Flat(workload, inputs, target, signature)
         with preserve_node_meta(), torch.set_grad_enabled(workload.train):
@@ -132,6 +133,7 @@ def export(
         raise
     finally:
         python_state.restore()
+        unfilled.empty_all()
 
 
 def source_of(node: torch.fx.Node) -> str | None:

@@ -109,13 +109,13 @@ def _lines(sides: Sequence[Column]) -> dict[tuple[str, str], dict[str, Entry]]:
     forms = Counter(
         (column.label, model)
         for column in sides
-        for model, _ in {(row.model, likeness.workload(row)) for row in column.rows}
+        for model, _ in {(row.model, row.workload) for row in column.rows}
     )
     ambiguous = {model for (_, model), count in forms.items() if count > 1}
     by_model: dict[str, dict[str, dict[str, Entry]]] = {}
     for column in sides:
         for row in column.rows:
-            sizes, dtype, *_ = likeness.workload(row)
+            sizes, dtype = row.workload.params, row.dtype
             name = f"{row.model} {sizes} {dtype}" if row.model in ambiguous else row.model
             line = by_model.setdefault(name, {}).setdefault(row.path, {})
             line[column.label] = Entry(column.run, row)

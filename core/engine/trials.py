@@ -20,7 +20,7 @@ from crosspath.runtime.requests.measuring import Compile
 
 def try_inputs(comparison: Comparison[Any]) -> None:
     """Extreme inputs can end a worker, so this comes after all else that needs one."""
-    session, jobs = comparison.session, []
+    session, jobs = comparison.session, list[Job[Any]]()
     for job in comparison.alive:
         if _is_plain_eager(job):
             continue
@@ -31,7 +31,7 @@ def try_inputs(comparison: Comparison[Any]) -> None:
             comparison.show("trying other inputs")
         # Eager's worker has the model loaded, and is no longer needed.
         eagers = (j for j in comparison.alive if j.plan is job.plan and _is_plain_eager(j))
-        prepare_trials(next(eagers, None) or job.in_eager())
+        prepare_trials(next(eagers, job.in_eager()))
         jobs.append(job)
     session.pool.each(_try_all, jobs, session.settings.jobs)
 

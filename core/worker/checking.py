@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torch import Tensor
+
 from crosspath.base.errors import Unsupported, describe, reason_for
 from crosspath.base.records import CallResult, OutputCheck
 from crosspath.models.workload.workload import Inputs, Outcome
 from crosspath.paths.contract import CallFacts
 from crosspath.worker.devices import still_works
+from crosspath.worker.effects import same_values
 from crosspath.worker.judge import (
     Expected,
     judge,
@@ -46,15 +49,16 @@ def check_call(
     bound: Any = None,
     is_made_up: bool = False,
 ) -> CheckedCall:
-    """`inputs` are the path's to change. With `bound`, they were given to it by an earlier call.
+    """The path gets a copy of `inputs`, unless `bound` has the one from an earlier call.
 
     Raises only if the call left the device unusable.
     """
     compiled, call = loaded.compiled, CheckedCall()
     try:
         loaded.refuse_what_cannot_be_exported(inputs)
+        given = inputs.fresh() if bound is None else inputs
         start = time.perf_counter()
-        call.bound = compiled.bind(inputs) if bound is None else bound
+        call.bound = compiled.bind(given) if bound is None else bound
         raw = compiled.call(call.bound)
         call.seconds = time.perf_counter() - start
         call.outcome, call.shared_memory = loaded.read(raw, expected), compiled.shared_memory(raw)
@@ -66,7 +70,8 @@ def check_call(
         return call
     call.facts = compiled.latest_call()
     call.checks = judge(call.outcome, expected, loaded.tolerance, number)
-    call.checks += judge_memory(call.shared_memory, expected, number)
+    overwritten = _overwritten(loaded, inputs, given) if call.shared_memory else set()
+    call.checks += judge_memory(call.shared_memory, expected, number, overwritten)
     call.result = result_of_checks(call.checks)
     if call.result.status == "wrong" and is_made_up and overflows(expected):
         reason = "eager itself overflows, where the reference is finite"
@@ -79,7 +84,7 @@ def check_call(
 def check_calls(loaded: LoadedCase, reference: Reference) -> Iterator[CheckedCall]:
     """The model's own calls, in order."""
     for number, inputs in enumerate(loaded.workload.calls, 1):
-        yield check_call(loaded, inputs.fresh(), reference.expected(number))
+        yield check_call(loaded, inputs, reference.expected(number))
 
 
 def check_replays(loaded: LoadedCase, reference: Reference) -> Iterator[CheckedCall]:
@@ -101,6 +106,15 @@ def result_of_raising(error: Exception, expected: Expected) -> CallResult:
     if isinstance(error, Unsupported):
         return CallResult(status="unsupported", reason=reason_for(error))
     return CallResult(status="failed", reason=reason_for(error))
+
+
+def _overwritten(loaded: LoadedCase, before: Inputs, after: Inputs) -> set[str]:
+    was = dict(loaded.workload.named_inputs(before))
+    return {
+        f"input {name}"
+        for name, now in loaded.workload.named_inputs(after)
+        if isinstance(now, Tensor) and name in was and not same_values(now, was[name])
+    }
 
 
 def _explained(loaded: LoadedCase, error: Exception) -> Exception:

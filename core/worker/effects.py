@@ -33,7 +33,7 @@ def find_effects(workload: Workload, calls: list[Inputs], run: Callable[[Inputs]
         inputs |= {
             index
             for index, (now, was) in enumerate(given)
-            if held.get(names[index]) is now and not _equal(now, was)
+            if held.get(names[index]) is now and not same_values(now, was)
         }
         for structure in structures.values():  # the same call may come again
             structure.restore()
@@ -45,7 +45,7 @@ def find_effects(workload: Workload, calls: list[Inputs], run: Callable[[Inputs]
             new_layout, new_values = after.get(name, ([], []))
             if layout != new_layout:
                 reshaped.add(name)
-            elif all(map(_equal, values, new_values)):
+            elif all(map(same_values, values, new_values)):
                 continue
             changed.add(name)
             if number:
@@ -107,7 +107,7 @@ def _keepsake(tensor: Tensor) -> Tensor:
     return tensor.clone()
 
 
-def _equal(a: Tensor, b: Tensor) -> bool:
+def same_values(a: Tensor, b: Tensor) -> bool:
     if a.layout != torch.strided:
         a, b = a.to_dense(), b.to_dense()
     return a.shape == b.shape and (a.equal(b) or bool(((a == b) | (a != a) & (b != b)).all()))

@@ -1,7 +1,7 @@
 """Whether an outcome is right. docs/method.md gives the rule in words."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -88,13 +88,16 @@ def judge(got: Outcome, expected: Expected, tolerance: Tolerance, call: int) -> 
     return checks
 
 
-def judge_memory(shared: dict[str, str], expected: Expected, call: int) -> list[OutputCheck]:
+def judge_memory(
+    shared: dict[str, str], expected: Expected, call: int, overwritten: Collection[str] = ()
+) -> list[OutputCheck]:
     """An output may not lie in what a call changes, or the next call would overwrite it."""
     harmless = harmless_aliases(shared, expected)
     return [
         OutputCheck(name, call, "wrong", f"it shares memory with {owner}, and eager's does not")
         for name, owner in shared.items()
-        if name not in expected.shared_memory and name not in harmless and not expected.raises
+        if name not in expected.shared_memory and not expected.raises
+        if name not in harmless or owner in overwritten
     ]
 
 

@@ -54,7 +54,7 @@ def verify(loaded: LoadedCase, request: requests.Verify) -> Verified:
     compiled, inputs, bound = loaded.compiled, loaded.workload.inputs, None
     for number in (1, 2):
         expected = loaded.reference().expected(number)
-        call = check_call(loaded, inputs.fresh(), expected, number=number, bound=bound)
+        call = check_call(loaded, inputs, expected, number=number, bound=bound)
         if call.exception:  # it cannot be timed, even if eager raises too
             raise call.exception
         loaded.enter("run")
@@ -76,7 +76,8 @@ def verify(loaded: LoadedCase, request: requests.Verify) -> Verified:
     found.compiles = compiled.compiles()
     found.compile_s = seconds if found.compiles else 0.0
     found.notices, found.details = facts.all_notices(), facts.details
-    for name, owner in harmless_aliases(calls[0].shared_memory, expected).items():
+    aliases = harmless_aliases(calls[0].shared_memory, expected) if worst.status == "ok" else {}
+    for name, owner in aliases.items():
         found.notices.append(notice("shares-memory", output=name, owner=owner))
     found.took_effect, found.graphs, found.breaks = facts.took_effect, facts.graphs, facts.breaks
     found.weight_bytes, found.quantization_error = plan.model.weight_bytes, plan.quantization_error

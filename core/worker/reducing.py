@@ -115,7 +115,7 @@ class Reduction:
             return self._failures(error)
         with contextlib.closing(candidate.compiled):
             torch.manual_seed(0)
-            call = check_call(candidate, workload.inputs.fresh(), expected)
+            call = check_call(candidate, workload.inputs, expected)
         if call.exception:
             return self._failures(call.exception)
         self.shared = call.shared_memory

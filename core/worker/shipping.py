@@ -118,7 +118,7 @@ def _samples(loaded: LoadedCase, calls: Path | None) -> list[_Sample]:
     samples = []
     for number, inputs in enumerate(workload.calls if calls else [workload.inputs] * repeats, 1):
         if not (expected := reference.expected(number)).raises:
-            call = check_call(loaded, inputs.fresh(), expected, number=number)
+            call = check_call(loaded, inputs, expected, number=number)
             if call.exception:
                 raise call.exception
             samples.append(_Sample(inputs, call.outcome, expected, call.checks))

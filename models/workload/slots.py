@@ -80,7 +80,7 @@ class UnfilledSlots:
     """Attributes that hold no data yet, such as a buffer of None or an empty cache."""
 
     def __init__(self, module: nn.Module) -> None:
-        slots, self._module = read_slots(module), module
+        self._module, self._filled = module, set(read_slots(module))
         self._values: dict[str, Structure] = {}
         for prefix, child in module.named_modules():
             if isinstance(child, torch.jit.ScriptModule):
@@ -88,8 +88,12 @@ class UnfilledSlots:
             parameters, buffers, _ = registries(child)
             for attribute, value in (vars(child) | parameters | buffers).items():
                 name = f"{prefix}.{attribute}" if prefix else attribute
-                if name not in slots and attribute not in _MODULE_INTERNALS:
+                if name not in self._filled and attribute not in _MODULE_INTERNALS:
                     self._values[name] = Structure(value)
+
+    def empty_all(self) -> None:
+        for name in read_slots(self._module).keys() - self._filled:
+            self.empty(name)
 
     def empty(self, name: str) -> None:
         """Undoes the call that filled or made this slot."""

@@ -221,7 +221,9 @@ def test_tensors_that_a_first_call_makes_survive_snapshots(project):
     assert run.passed and not run.results[0].warnings[1:], str(run)
     assert [trial.status for trial in run.results[1].trials] == ["ok"] * 4
     swept = crosspath.shapes("net.py", {"rows": [3, 5]}, paths="eager,xla:buckets", **CPU)
-    assert swept.passed and not any(s.raised for row in swept.results for s in row.steps)
+    assert swept.passed and not any(s.raised for row in swept.results for s in row.steps), str(
+        swept
+    )
 
 
 GROWS = """

@@ -192,13 +192,10 @@ class Field:
 
     def _precision_explains(self, job: TuneJob, error: float) -> bool:
         """Whether eager is as far off at that precision."""
-        checks = [*job.row.outputs, *job.row.steps]
-        has_no_figure = (
-            getattr(c, "rms_error", getattr(c, "error", 0)) is None
-            for c in checks
-            if c.status == "wrong"
-        )
-        if error > _NO_ROUNDING or any(has_no_figure):
+        row = job.row
+        errors = [check.rms_error for check in row.outputs if check.status == "wrong"]
+        errors += [step.error for step in row.steps if step.status == "wrong"]
+        if error > _NO_ROUNDING or None in errors:  # a NaN, or another shape
             return False
         tweaks = Tweaks(job.case.tweaks.precision, job.case.tweaks.autocast)
         if not tweaks.precision or job.case.path.compiler == "eager":  # eager has no such twin
