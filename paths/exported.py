@@ -25,7 +25,13 @@ from crosspath.capture.internals.fx_ops import SITE, origin_of
 from crosspath.capture.internals.names import load_dynamo, tree_leaves, tree_map_only
 from crosspath.models.workload import training
 from crosspath.models.workload.function import takes_a_training_step
-from crosspath.models.workload.slots import SCALARS, Checkpoint, UnfilledSlots, read_slot, write_slot
+from crosspath.models.workload.slots import (
+    SCALARS,
+    Checkpoint,
+    UnfilledSlots,
+    read_slot,
+    write_slot,
+)
 from crosspath.models.workload.tree import leaves, map_tensors, tensors
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
 from crosspath.paths.contract import Target

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import io
 import json
 import os
@@ -21,14 +22,10 @@ from crosspath.runtime.fork_server import keeping_fork_servers
 
 all_commands()  # stored runs open once their commands are registered
 PRELUDE = "import torch\nfrom torch import nn\nfrom torch.nn import functional as F\n"
-# What most workers would otherwise import for themselves.
-PRELOAD = (
-    "crosspath.paths.inductor",
-    "crosspath.paths.onnx.path",
-)
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # torch's million objects last, and XLA's path collects after each compile
     if not machine.torch_has_gpu():
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -60,7 +57,10 @@ def shared_compiler_cache(tmp_path_factory):
         patch.setenv("OMP_WAIT_POLICY", "passive")
         keep_a_roofline(folder)
         patch.delenv("GITHUB_ACTIONS", raising=False)
-        with keeping_fork_servers(PRELOAD):
+        patch.setattr(sys, "path", [*sys.path, str(Path(__file__).parent / "support")])
+        # The docs' `python` is the one that has torch, as in an activated environment.
+        patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+        with keeping_fork_servers(["warm_imports"]):
             yield
 
 
@@ -155,6 +155,12 @@ class Project:
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return Project(tmp_path)
+
+
+@pytest.fixture
+def quiet_machine(monkeypatch):
+    """Other tests are not counted as load. For models that sleep, which load does not slow."""
+    monkeypatch.setattr("crosspath.engine.timing._ForeignLoad.cores", lambda load: 0.0)
 
 
 @pytest.fixture(scope="module")

@@ -1,11 +1,16 @@
 """The examples in the docs run."""
 
+import json
 import os
 import re
 import shlex
 from pathlib import Path
 
 import pytest
+
+from crosspath.cli import app
+from crosspath.commands.registry import all_commands
+from crosspath.engine.settings import OPTIONS, read_options
 
 DOCS = Path(__file__).parent.parent / "docs"
 RUNS = Path(__file__).parent / "data" / "runs"
@@ -26,10 +31,10 @@ def test_the_example_path_runs_the_example_model(project):
     assert row["missing"]["kernel_count"] == "this path does not count its kernels"
 
 
-def commands(page):
+def commands(page, language="sh"):
     """The arguments of each crosspath command in a page's shell blocks."""
-    blocks = re.findall(r"```sh\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    found = re.findall(r"(?:^|/)crosspath ([a-z][^&>#\n]*)", "\n".join(blocks), re.MULTILINE)
+    blocks = re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+    found = re.findall(r"(?:^|/|^\$ )crosspath ([a-z][^&>#\n]*)", "\n".join(blocks), re.MULTILINE)
     return [shlex.split(command) for command in found]
 
 
@@ -93,16 +98,29 @@ def test_a_pages_commands_run_in_order(project, page):
     GIVEN.get(page, lambda _: None)(project)
     for arguments in commands(page):
         # Other tests cover the compilers. Here they would take ten minutes.
-        if arguments[0] in ("run", "survey", "fusion", "generate") and not AS_WRITTEN:
-            arguments += ["--paths", "eager", "--strict"]
+        if arguments[0] in ("run", "survey", "fusion", "generate"):
+            is_whole = AS_WRITTEN or page == "tutorial.md"
+            arguments += [] if is_whole else ["--paths", "eager", "--strict"]
         if arguments[:2] == ["generate", "llama-model"] and not AS_WRITTEN:
             arguments += ["--set", "layers=1", "--set", "dim=64", "--set", "vocab=64"]
         done = project.cli(*arguments, env={"CUDA_VISIBLE_DEVICES": ""})
         assert done.returncode == 0 and done.stdout, (arguments, done.stderr)
+        assert not re.search(r"\b(wrong|failed|crashed|timeout)\b  ", done.stdout), done.stdout
+
+
+@pytest.mark.parametrize("page", sorted(page.name for page in DOCS.glob("*.md")))
+def test_commands_that_need_more_than_this_machine_has_take_the_flags_shown(page, monkeypatch):
+    answered = []
+    monkeypatch.setattr(app, "answer", lambda command, given, _: answered.append((command, given)))
+    for arguments in commands(page, "console"):
+        if arguments[0] in all_commands():
+            app.make_app()(arguments, standalone_mode=False)
+            read_options({key: value for key, value in answered.pop()[1].items() if key in OPTIONS})
 
 
 def test_the_commands_are_found():
     assert len(PAGES) >= 6 and commands("../README.md")[0] == ["run", "llama"]
+    assert commands("trials.md", "console")[0][0] == "reduce" and commands("tune.md", "console")
 
 
 def test_the_example_command_takes_three_files(project, package_copy):
@@ -114,8 +132,9 @@ def test_the_example_command_takes_three_files(project, package_copy):
         (package_copy / name).write_text(source)
     env = {"PYTHONPATH": str(package_copy.parent)}
     flags = ("--sleep", "0.1", "--paths", "eager", "--device", "cpu", "--out", "kept")
-    (row,) = project.rows("warmup", "rmsnorm", *flags, env=env).values()
+    done = project.spawn("warmup", "rmsnorm", *flags, "--format", "json", env=env)
+    (row,) = json.loads(done.stdout)["results"]
     assert row["status"] == "ok" and row["after_sleep_ms"] > 0
     for format in ("table", "markdown", "csv", "html"):
-        page = project.cli("report", "kept", "--format", format, env=env).stdout
+        page = project.spawn("report", "kept", "--format", format, env=env).stdout
         assert re.search("after.sleep", page), format

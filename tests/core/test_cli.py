@@ -34,7 +34,7 @@ BAD_MODELS = [
     ("net.py:mismatched", "does not run in eager PyTorch"),
     ("net.py", "has no function 'build'. It defines: raises, bare, mismatched"),
     ("llama --set heads=7", "does not divide into 7 heads"),
-    ("llama --compile-option fulgraph=true", "Did you mean 'fullgraph'?"),
+    ("llama --paths inductor --compile-option fulgraph=true", "Did you mean 'fullgraph'?"),
     ("llama --device cuda:99", "cuda:99"),
 ]
 

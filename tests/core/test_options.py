@@ -47,7 +47,7 @@ FOR_THE_PARENT = {
     "shard": "1/1",
 }
 NAMED = ["run", "breaks", "check", "shapes", "kernels", "fusion", "portability", "survey"]
-NAMED += ["reduce", "generate"]
+NAMED += ["reduce", "generate", "tune", "export"]
 ASSERTIONS = ["assert_no_breaks", "assert_no_recompiles", "assert_matches_baseline"]
 
 
@@ -59,6 +59,8 @@ def function_for(name, root, model="hf:org/model"):
     module, x = torch.nn.Linear(2, 2), torch.ones(2)
     if name == "target":
         return partial(crosspath.kernels, model, target="sm_90")
+    if name == "export":
+        return partial(crosspath.export, model, to="ship", paths="inductor")
     if name == "compare":
         return partial(crosspath.compare, module, x)
     if name.startswith("assert"):
@@ -106,9 +108,24 @@ def test_an_option_for_workers_reaches_one_or_is_refused(project, monkeypatch, n
             assert OPTIONS[option].spelled(option) in str(error) or "no setting" in str(error)
 
 
-@pytest.mark.parametrize("name", ["run", "shapes", "breaks", "target"])
+@pytest.mark.parametrize("name", [*NAMED, "target"])
+def test_a_part_that_the_model_lacks_is_never_passed_over(project, name):
+    """Having reached a worker, an option could still be ignored there."""
+    project.model("net.py", "def forward(self, x): return x.sin()")
+    model = "llama-model" if name == "generate" else "net.py"
+    with pytest.raises(crosspath.CrosspathError, match=r"--submodule|no\.such\.part"):
+        function_for(name, project.root, model)(submodule="no.such.part")
+
+
+# With each, the cheapest path that has a use for all of the function's options.
+PATHS = {
+    **dict.fromkeys(("run", "kernels", "fusion", "reduce", "tune"), "torch:eager"),
+    "shapes": "eager", "export": "onnx", "breaks": None, "target": None,
+}
+
+
+@pytest.mark.parametrize("name", PATHS)
 def test_an_option_for_the_parent_is_read_or_refused(project, monkeypatch, name):
-    """One function for each way of scheduling cases; the others share them."""
     project.model(
         "net.py", "def forward(self, x): return x.sin()", more="calls = lambda: [build()[1]]"
     )
@@ -131,12 +148,17 @@ def test_an_option_for_the_parent_is_read_or_refused(project, monkeypatch, name)
 
     monkeypatch.setattr(Settings, "__getattribute__", spy)
     on_cpu = {} if name == "target" else {"device": "cpu"}
-    paths = {"run": {"paths": "torch:eager"}, "shapes": {"paths": "eager"}}.get(name, {})
+    paths = {"paths": PATHS[name]} if PATHS[name] else {}
     function_for(name, project.root, "net.py")(**paths, **on_cpu)
-    assert taken and set(taken) <= read
+    assert taken and set(taken) - read == set()
 
 
 def test_a_stored_run_takes_no_option_that_would_change_it(project):
     project.write("run.json", "{}", prelude="")
     with pytest.raises(crosspath.CrosspathError, match="--dtype does not go with a stored run"):
         crosspath.fusion("run.json", dtype="float16")
+
+
+def test_a_compile_option_that_no_path_would_read_is_refused(project):
+    with pytest.raises(crosspath.CrosspathError, match="none of these paths uses"):
+        crosspath.run("mlp", paths="eager,onnx", compile_options={"dynamic": True})

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import crosspath
 
@@ -89,11 +90,23 @@ def assert_at_the_op(project, row, name, culprit):
     assert (row.location.file, row.location.line) == ("net.py", project.line_of("net.py", " + 1"))
 
 
+def exporter_has_the_mean():
+    """In plain torch, so that a fault of ours cannot pass for their fix."""
+
+    class Mean(torch.nn.Module):
+        def forward(self, x, index):
+            return torch.zeros(2).scatter_reduce(0, index, x, "mean", include_self=False)
+
+    given = torch.tensor([1.0, 3.0]), torch.tensor([0, 0])
+    (got,) = torch.onnx.export(Mean().eval(), given, dynamo=True, verbose=False)(*given)
+    return got[0] == 2
+
+
 def test_the_onnx_exporter_is_blamed_by_a_script_that_stands_alone(project):
     op = 'torch.zeros(12, 16).scatter_reduce(0, index, scaled, "mean", include_self=False)'
-    row = reduced(project, op, "onnx")
-    if not row.findings:
+    if exporter_has_the_mean():
         pytest.skip("this release of the exporter has the mean")
+    row = reduced(project, op, "onnx")
     assert_at_the_op(project, row, "scatter_reduce", "ONNX exporter")
     assert row.reduced_input == "repeated indices" and len(row.script.splitlines()) <= 40
     done = subprocess.run([sys.executable, "-c", WITHOUT_US], capture_output=True, text=True)

@@ -37,7 +37,7 @@ def llama(module_project):
     module_project.write("models/__init__.py", "raise SystemExit('the wrong models package')")
     flags = ("--set", "dim=128", "--device", "cpu", "--out", "kept", "--strict")
     # The one compile of the suite that starts from nothing, as a user's first does.
-    done = module_project.cli("run", "llama", *flags, env={"CROSSPATH_CACHE": ""})
+    done = module_project.spawn("run", "llama", *flags, env={"CROSSPATH_CACHE": ""})
     assert done.returncode == 0, done.stdout + done.stderr
     return done, json.loads((module_project.root / "kept/run.json").read_text())
 
@@ -54,10 +54,11 @@ def test_llama_is_ok_on_four_paths_with_every_figure(llama):
             0 < row["latency_ms"]["low"] <= row["latency_ms"]["median"] <= row["latency_ms"]["high"]
         )
         assert row["kernel_count"] > 0 and row["peak_memory_bytes"] > 0 and row["interleaved"]
-        # Other tests may disturb the timing, and then the row has to say why it has no ratio.
-        is_ranked = row["versus_eager"] or "disturbed" in row["missing"].get("versus_eager", "")
-        assert (row["compile_s"] > 0) == bool(is_ranked) == (row["path"] != "eager")
-        assert [trial["status"] for trial in row["trials"]][:2] == ["ok"] * 2 * bool(is_ranked)
+        is_compiled = row["path"] != "eager"
+        assert (row["compile_s"] > 0) == is_compiled
+        assert [trial["status"] for trial in row["trials"]][:2] == ["ok"] * 2 * is_compiled
+        # Other tests disturb this timing. test_ratios.py has timings that they cannot.
+        assert bool(row["versus_eager"] or row["missing"].get("versus_eager")) == is_compiled
     assert 7 < rows["inductor"]["kernel_count"] < rows["eager"]["kernel_count"]
     assert (rows["inductor"]["graphs"], rows["inductor"]["breaks"]) == (1, [])
 
@@ -168,8 +169,12 @@ def test_freezing_and_autotuning_show_that_they_took_effect(project):
     ).values()
     assert freezing["status"] == autotune["status"] == "ok"
     assert freezing["took_effect"] and "weights are constants" in " ".join(freezing["notes"])
-    assert autotune["took_effect"] == (autotune["details"]["autotuned_ops"] > 0)
+    # On the CPU, Inductor has candidates to time only for frozen weights.
+    assert not autotune["took_effect"] and "autotuning did not take" in autotune["warnings"][0]
     assert not autotune["compile_overlapped"]
+    flags = ("--paths", "inductor:max-autotune", "--compile-option", "freezing=true")
+    (frozen,) = project.rows("run", "net.py", *flags, "--device", "cpu").values()
+    assert frozen["took_effect"] and frozen["details"]["autotuned_ops"] == 1
     assert (graphs["status"], graphs["reason"]) == ("unsupported", "CUDA graphs need a CUDA device")
 
 

@@ -59,7 +59,7 @@ def test_faults_that_the_example_hides_are_found_and_cost_nothing_else(project):
     assert findings(dies) == {"NaN": "crashed"} and dies.latency_ms
     assert "shares memory with input x" in aliases.outputs[1].reason and aliases.status == "wrong"
     assert sound.notice("other-calls").figures == {"count": 1, "of": 2}
-    assert run.verdicts[0].use in ("eager", "sound", None)
+    assert [row.path for row in run.results if row.is_correct] == ["eager", "sound"]
     assert "forgets passes the example, but is wrong on repeated indices" in run.verdicts[0].text
 
 

@@ -5,7 +5,14 @@ import torch
 
 import crosspath
 from crosspath.base.errors import CrosspathError
+from crosspath.commands.tune.candidates import Candidate
+from crosspath.commands.tune.changes import Change
 from crosspath.commands.tune.command import tune
+from crosspath.commands.tune.field import Field
+from crosspath.engine.paths import known_paths
+from crosspath.engine.prepare import plan_with_calls
+from crosspath.engine.session import open_session
+from crosspath.engine.settings import read_options
 
 # A call takes a set time on each path, so that no test depends on the machine's speed.
 SLEEPY = """
@@ -139,3 +146,28 @@ def test_a_lower_precision_is_held_to_the_allowed_error_and_the_winner_is_export
 def test_bad_input_is_refused_before_anything_runs(project, options, message):
     with pytest.raises(CrosspathError, match=message):
         tune("mlp", **options)
+
+
+WRONG_AT_ANY_PRECISION = """
+    class Net(nn.Linear):
+        def forward(self, x):
+            is_low = self.weight.dtype != torch.float32 and torch.compiler.is_compiling()
+            return super().forward(x) * (1.3 if is_low else 1)
+
+    def build():
+        return Net(16, 16).eval(), (torch.randn(4, 16),)
+"""
+
+
+def test_a_lower_precision_is_imprecise_only_if_eager_is_as_far_off_in_it(project):
+    project.write("net.py", WRONG_AT_ANY_PRECISION)
+    settings = read_options({"device": "cpu", "progress": False})
+    with open_session("tune", settings) as session:
+        (recipe,) = settings.recipes("net.py")
+        default = settings.case(recipe, known_paths()["inductor"], "cpu")
+        field = Field(session, plan_with_calls(session, recipe, (), False), default, 1e-5, False)
+        half = Change("bfloat16", {}, group="precision", tweaks={"precision": "bfloat16"})
+        jobs = [field.add(Candidate(known_paths()[p], (half,))) for p in ("eager", "inductor")]
+        for job in jobs:
+            field.verify(job)
+    assert [job.row.status for job in jobs] == ["imprecise", "wrong"]

@@ -13,4 +13,5 @@ def test_decoding_never_copies_the_cache(in_process, path):
     with torch.no_grad():
         kernels = compiled.kernels(compiled.bind(Inputs(args)), False).kernels
     cache = 4 * module.cache.keys.numel()
+    assert any(0 < kernel.bytes_written < cache for kernel in kernels)
     assert [kernel.name for kernel in kernels if kernel.bytes_written >= cache] == []
