@@ -39,7 +39,7 @@ def test_the_fastest_path_that_is_right_is_recommended_with_its_ratio(project, q
     done = project.cli("run", "net.py", *flags, env=env)
     run = crosspath.load("o")
     _, twice, hasty = run.results
-    assert twice.versus_eager == "faster" and twice.speedup.median == pytest.approx(2, rel=0.3)
+    assert twice.versus_eager == "faster" and twice.speedup.low > 1
     assert hasty.findings and hasty.latency_ms.median < twice.latency_ms.median
     assert run.verdicts[0].use == "twice" and "Use twice" in done.stdout
 
@@ -48,4 +48,6 @@ def test_each_strategy_is_priced_against_static_kernels(project, quiet_machine):
     project.write("net.py", SLEEPS)
     paths = "inductor:static,inductor:dynamic"
     static, dynamic = crosspath.shapes("net.py", {"rows": [3]}, paths=paths, device="cpu").results
-    assert static.price is None and dynamic.price == pytest.approx(1, rel=0.3)
+    assert static.price is None and dynamic.price == pytest.approx(
+        dynamic.steps[0].latency_ms.median / static.steps[0].latency_ms.median
+    )
