@@ -53,6 +53,8 @@ class Forked:
 
 class ForkServer:
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        # Imported besides what each worker asks for.
+        self.preload: tuple[str, ...] = ()
         self._orders, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self.process = subprocess.Popen(
@@ -72,7 +74,7 @@ class ForkServer:
         reports, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         stderr, written = os.pipe()
         try:
-            order = pickle.dumps((modules, dict(environment), str(folder)))
+            order = pickle.dumps(((*modules, *self.preload), dict(environment), str(folder)))
             socket.send_fds(self._orders, [order], [connection, theirs.fileno(), written])
         finally:
             theirs.close()
@@ -89,7 +91,7 @@ class ForkServers:
     """One server for each interpreter and environment. Each ends when this process does."""
 
     def __init__(self, preload: Sequence[str] = ()) -> None:
-        self.preload = tuple(preload)
+        self._preload = tuple(preload)
         self._servers: dict[Hashable, ForkServer] = {}
         self._lock = threading.Lock()
 
@@ -106,10 +108,12 @@ class ForkServers:
             return server
 
     def trim(self, keep: int = _MOST_SERVERS) -> list[int]:
-        """Returns the IDs of those that it ended. A worker's exit status goes with its server."""
+        """For the end of a command, since workers need theirs. Returns the IDs that it ended."""
         with self._lock:
             surplus = [*self._servers][: max(0, len(self._servers) - keep)]
             ended = [self._servers.pop(key) for key in surplus]
+            for server in self._servers.values():  # worth it only if another command comes
+                server.preload = self._preload
         for server in ended:
             server.close()
         return [server.process.pid for server in ended]

@@ -166,11 +166,9 @@ class WorkerPool:
             server = self._servers.get(worker_command(origin), environment, bool(origin))
             if self._servers is self._own_servers:
                 self._tell_janitor(f"+{server.process.pid}")
-        modules = (*request.preload, *self._servers.preload)
+        folder = origin.folder if origin else Path.cwd()
         try:
-            return server.fork(
-                modules, environment, origin.folder if origin else Path.cwd(), connection
-            )
+            return server.fork(request.preload, environment, folder, connection)
         except (OSError, ValueError):  # a new process will show what killed the server
             self.raise_if_stopped()
             return None

@@ -71,6 +71,7 @@ def test_reading_commands_never_import_a_compiler(arguments):
 
 def test_doctor_tries_each_tool_and_names_the_fix(project):
     done = project.cli("doctor", "--format", "json", env={"CXX": "/no/such/compiler"})
+    assert done.stdout, done.stderr
     found = {finding["subject"]: finding for finding in json.loads(done.stdout)["results"]}
     assert all(found[f"{path} on cpu"]["works"] for path in ("eager", "onnx", "xla"))
     assert not found["inductor on cpu"]["works"] and "g++" in found["inductor on cpu"]["fix"]

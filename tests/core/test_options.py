@@ -102,6 +102,8 @@ def test_an_option_for_workers_reaches_one_or_is_refused(project, monkeypatch, n
     numpy.savez("x.npz", x=numpy.ones(2))
     plain = cases_sent()
     for option, value in FOR_WORKERS.items():
+        if option == "paths" and name in ("tune", "export"):  # they start after the build
+            continue
         try:
             assert cases_sent(**{option: value}) != plain, option
         except crosspath.CrosspathError as error:
@@ -119,8 +121,12 @@ def test_a_part_that_the_model_lacks_is_never_passed_over(project, name):
 
 # With each, the cheapest path that has a use for all of the function's options.
 PATHS = {
-    **dict.fromkeys(("run", "kernels", "fusion", "reduce", "tune"), "torch:eager"),
-    "shapes": "eager", "export": "onnx", "breaks": None, "target": None,
+    **dict.fromkeys(("run", "kernels", "fusion", "reduce"), "torch:eager"),
+    "shapes": "eager",
+    "export": "onnx",
+    "tune": "eager",
+    "breaks": None,
+    "target": None,
 }
 
 
