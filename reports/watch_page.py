@@ -13,6 +13,8 @@ from crosspath.base.watch_records import Captured, WatchResult
 from crosspath.reports import breaks_page, check_page, figures
 from crosspath.reports.document import Block, Bullets, Code, Heading, Paragraph, Table
 
+_FILLER = "{}: the text in its calls is not saved; filler of the same length stands in for it"
+
 
 def page(run: Run) -> list[Block]:
     blocks: list[Block] = []
@@ -106,7 +108,7 @@ def _captures(captured: Sequence[Captured], folder: str) -> list[Block]:
         ]
     places = [str(Path(folder, each.name)) for each in saved]
     rows = [
-        [place, figures.size(each.weight_bytes), str(each.calls)]
+        [place, _size_on_disk(each), str(each.calls)]
         for place, each in zip(places, saved, strict=True)
     ]
     first = saved[0]
@@ -116,11 +118,16 @@ def _captures(captured: Sequence[Captured], folder: str) -> list[Block]:
     words += ["--device", first.device]
     return [
         Heading("Captured"),
-        Table(("model", "weights", "calls"), rows, "wrr"),
+        Table(("model", "size on disk", "calls"), rows, "wrr"),
+        Bullets([_FILLER.format(each.name) for each in saved if each.has_filler]),
         failed,
         Paragraph("Each is a MODEL for any command. To go on:"),
         Code(shlex.join(words), "sh"),
     ]
+
+
+def _size_on_disk(captured: Captured) -> str:
+    return figures.MISSING if captured.disk_bytes is None else figures.size(captured.disk_bytes)
 
 
 def _ending(run: Run) -> str:

@@ -10,7 +10,7 @@ import inspect
 import json
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType
@@ -66,6 +66,19 @@ class Attempt:
     cache_hits: int = 0
     cache_misses: int = 0
 
+    @contextlib.contextmanager
+    def timed(self, listener: Callable[["Attempt"], None]) -> Iterator[None]:
+        """Tells `listener` as it starts and as it ends."""
+        listener(self)
+        (hits, misses), start = cache_counts(), time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds = time.perf_counter() - start
+            self.cache_hits = cache_counts()[0] - hits
+            self.cache_misses = cache_counts()[1] - misses
+            listener(self)
+
 
 class DynamoHooks(contextlib.ExitStack):
     """While open, tells `listener` of each frame that Dynamo tries, as it starts and as it ends.
@@ -97,32 +110,27 @@ class DynamoHooks(contextlib.ExitStack):
     def _on_frame(self, original: Any, code: CodeType, *args: Any, **kwargs: Any) -> Any:
         attempt = Attempt(code, str(kwargs.get("compile_id", "")))
         # Ops such as `torch.cond` compile their own branches; those are not the model's frames.
-        tell = (lambda _: None) if self._open else self._listener
-        tell(attempt)
-        self._open.append(attempt)
-        (hits, misses), start = cache_counts(), time.perf_counter()
-        try:
-            result = original(code, *args, **kwargs)
-            attempt.made_graph &= result.guarded_code is not None
-            return result
-        except Exception as error:
-            attempt.made_graph = False
-            if _LIMIT in (getattr(e, "gb_type", None) for e in (error, error.__cause__)):
-                attempt.hit_limit = True
-            elif not _is_break(error):
-                attempt.error = f"{type(error).__name__}: {first_line(error)}"
-            else:
-                if inspect.signature(original).bind(code, *args, **kwargs).arguments["one_graph"]:
-                    attempt.error = "an error at a break, under fullgraph=True"
-                if not getattr(error, "logged", False):
-                    attempt.stops.append(_stop(error, code, "nothing_compiled"))
-            raise
-        finally:
-            self._open.pop()
-            attempt.seconds = time.perf_counter() - start
-            attempt.cache_hits = cache_counts()[0] - hits
-            attempt.cache_misses = cache_counts()[1] - misses
-            tell(attempt)
+        with attempt.timed((lambda _: None) if self._open else self._listener):
+            self._open.append(attempt)
+            try:
+                result = original(code, *args, **kwargs)
+                attempt.made_graph &= result.guarded_code is not None
+                return result
+            except Exception as error:
+                attempt.made_graph = False
+                if _LIMIT in (getattr(e, "gb_type", None) for e in (error, error.__cause__)):
+                    attempt.hit_limit = True
+                elif not _is_break(error):
+                    attempt.error = f"{type(error).__name__}: {first_line(error)}"
+                else:
+                    given = inspect.signature(original).bind(code, *args, **kwargs).arguments
+                    if given["one_graph"]:
+                        attempt.error = "an error at a break, under fullgraph=True"
+                    if not getattr(error, "logged", False):
+                        attempt.stops.append(_stop(error, code, "nothing_compiled"))
+                raise
+            finally:
+                self._open.pop()
 
     def _on_recompile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         reasons = original(*args, **kwargs)

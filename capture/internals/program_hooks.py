@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._dynamo import callback, eval_frame
+from torch._dynamo import aot_compile, callback, eval_frame
 
+from crosspath.base.errors import first_line
+from crosspath.capture.internals.dynamo_hooks import Attempt
 from crosspath.capture.internals.patching import Moved, wrapped
 
 _PHASES = {
@@ -89,6 +91,29 @@ def compiled_modules(listener: Callable[[], None]) -> contextlib.AbstractContext
         return original(*args, **kwargs)
 
     return wrapped(eval_frame.OptimizedModule, "__init__", hear)
+
+
+def aot_compiles(
+    listener: Callable[[Attempt], None], on_inputs: Callable[[Any, Any, Any], None]
+) -> contextlib.AbstractContextManager[None]:
+    """`torch.compile(…).aot_compile(…)` compiles no running frame, so no other hook sees it."""
+
+    def hear(original: Any, model: Any, example_inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        given = _as_given(model)
+        on_inputs(given, *example_inputs)
+        function = getattr(given, "forward", given)
+        # A fault of ours must not reach the program, so any callable has to do.
+        attempt = Attempt(getattr(function, "__code__", original.__code__), "aot")
+        with attempt.timed(listener):
+            try:
+                compiled = original(model, example_inputs, *args, **kwargs)
+            except Exception as error:
+                attempt.error = f"{type(error).__name__}: {first_line(error)}"
+                raise
+            attempt.made_graph = True
+        return compiled
+
+    return wrapped(aot_compile, "aot_compile_fullgraph", hear)
 
 
 def _leave(context: contextlib.AbstractContextManager[Any]) -> None:

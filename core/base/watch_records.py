@@ -82,6 +82,10 @@ class Captured:
     train: bool = False
     autocast: str | None = None
     failure: str | None = None
+    # Of its folder. None until the program has ended.
+    disk_bytes: int | None = None
+    # Whether text in its calls was replaced by filler.
+    has_filler: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,7 @@ class Event:
     cudagraph_skip: str | None = None
     captured: Captured | None = None
     device: str | None = None
+    rank: int | None = None
     # Why the process cannot be watched any further.
     failure: str | None = None
 

@@ -4,6 +4,7 @@ It notes the process, and then waits for the program itself to import torch. Tha
 have crosspath installed, and may be an old one, so this uses little of the language.
 """
 
+import contextlib
 import importlib
 import importlib.util
 import json
@@ -13,6 +14,8 @@ import time
 from typing import Any
 
 HERE = os.path.dirname(__file__)  # noqa: PTH120
+# An empty file. Removing it needs no room on the disk, and no descriptor.
+NOTHING_LOST = "nothing-lost"
 
 
 def write(event: dict) -> None:
@@ -23,7 +26,8 @@ def write(event: dict) -> None:
                 log.write(json.dumps({"process": _process()}) + "\n")
             log.write(json.dumps(event) + "\n")
     except OSError:
-        pass
+        with contextlib.suppress(OSError):
+            os.unlink(f"{HERE}/{NOTHING_LOST}")  # noqa: PTH108
 
 
 def _process() -> dict:
@@ -91,8 +95,18 @@ class LastResort:
 
 def start() -> None:
     sys.path[:] = [folder for folder in sys.path if folder != HERE]
-    with open(HERE + "/plan.json", encoding="utf-8") as file:  # noqa: PTH123
-        plan = json.load(file)
+    # A process that outlives the command can start after this folder is removed.
+    with contextlib.suppress(OSError), open(HERE + "/plan.json", "rb") as file:  # noqa: PTH123
+        _install(json.load(file))
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        if importlib.util.find_spec("sitecustomize"):
+            importlib.import_module("sitecustomize")
+    finally:
+        sys.modules.setdefault("sitecustomize", ours)
+
+
+def _install(plan: dict) -> None:
     write({})
     finder = Finder(plan)
     sys.meta_path.insert(0, finder)  # type: ignore[arg-type]
@@ -100,12 +114,6 @@ def start() -> None:
     for name in ("torch", "torch._dynamo"):
         if name in sys.modules:  # by a .pth file
             finder.loaded(name)
-    ours = sys.modules.pop("sitecustomize")
-    try:
-        if importlib.util.find_spec("sitecustomize"):
-            importlib.import_module("sitecustomize")
-    finally:
-        sys.modules.setdefault("sitecustomize", ours)
 
 
 if __name__ == "sitecustomize":

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import os
 import platform
 from collections.abc import Callable
 from pathlib import Path
@@ -61,8 +60,7 @@ class Guest(contextlib.ExitStack):
 
         versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
         self.tell(Event(versions=versions))
-        # The ranks of a job hold the same model.
-        if self._capture and os.environ.get("RANK", "0") == "0":
+        if self._capture:
             from crosspath.capture.internals.module_calls import outermost_calls
             from crosspath.worker.guest_capture import Capturer
 
@@ -85,6 +83,11 @@ class Guest(contextlib.ExitStack):
                 self._eager_hook.remove()
             return tracing.sample(function) if self._cost else None
 
+        def on_aot_compile(function: Any, args: Any, kwargs: Any) -> None:
+            if self._capturer and self._capturer.on_compiled_call(function, args, kwargs):
+                self._eager_hook.remove()
+
+        self.enter_context(hooks.aot_compiles(tracing.on_attempt, self.guarded(on_aot_compile)))
         if self._capturer:
             # Dynamo would trace a global hook, and warn of it.
             self.enter_context(hooks.compiled_modules(self._eager_hook.remove))

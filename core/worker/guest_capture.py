@@ -20,6 +20,7 @@ from crosspath.models.workload import captured
 from crosspath.models.workload.function import as_module, free_inputs
 from crosspath.models.workload.tree import form, leaves
 from crosspath.models.workload.workload import Inputs
+from crosspath.worker.guest_rank import own_rank
 
 MOST_MODELS, MOST_CALLS, MOST_OF_ONE_SHAPE = 16, 8, 2
 # Past these, a model's calls are no longer looked at.
@@ -72,7 +73,8 @@ class Capturer:
         key = (id(owner), id(getattr(target, "__func__", None)), compiled)
         training = getattr(target, "training", False)
         if key not in self._models:
-            if self._counts[compiled] >= MOST_MODELS:
+            # The ranks of a job hold the same model.
+            if self._counts[compiled] >= MOST_MODELS or own_rank():
                 return
             self._counts[compiled] += 1
             self._models[key] = _Model(self._save_model(target, inputs, compiled), training)

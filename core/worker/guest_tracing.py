@@ -15,6 +15,7 @@ from crosspath.base.break_records import GraphBreak
 from crosspath.base.watch_records import Compile, Cost, Event, Skipped, with_cost
 from crosspath.capture.internals.dynamo_hooks import Attempt, cache_counts
 from crosspath.capture.tracing import Place, Tracing
+from crosspath.worker.guest_rank import own_rank
 
 SAMPLED_CALLS, MOST_TRIES = 5, 20
 _MOST_FUNCTIONS_SAMPLED, _MOST_CUDAGRAPH_REASONS = 1000, 100
@@ -104,7 +105,8 @@ class ProgramTracing(Tracing):
             attempt.cache_hits,
             attempt.cache_misses,
         )
-        self._tell(Event(compile=stall, device="cuda" if torch.cuda.is_initialized() else None))
+        device = "cuda" if torch.cuda.is_initialized() else None
+        self._tell(Event(compile=stall, device=device, rank=own_rank()))
         self._function_of[attempt.compile_id] = function
         if attempt.failed_guard:
             self._tell(Event(recompile=self.recompile_of(attempt)))

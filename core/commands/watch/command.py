@@ -7,6 +7,7 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,7 +20,7 @@ from crosspath.base.watch_records import Event, Process, WatchResult
 from crosspath.commands import live
 from crosspath.commands.registry import command as registered
 from crosspath.commands.watch.gate import ProgramGate, key_of
-from crosspath.commands.watch.rows import make_rows
+from crosspath.commands.watch.rows import make_rows, mark_incomplete
 from crosspath.engine.config import find_config
 from crosspath.engine.flags import Flag, positive
 from crosspath.engine.settings import OPTIONS, read_options
@@ -32,6 +33,7 @@ from crosspath.storage.runs import RunFolder
 
 _COMMAND = Flag("The program, after --.", "COMMAND", list[str], "", lambda given, _: given or [])
 _COST = "Time the ops that each break leaves outside graphs, in a few early calls."
+_LOST = "its log in TMPDIR could not be written, or was removed"
 
 
 def _exit_status(run: Run) -> int:
@@ -122,11 +124,11 @@ class _Watching:
 
             def save() -> None:
                 self._fill(list(program.logs.values()))
-                with contextlib.suppress(CrosspathError):  # the last save will say why
-                    folder.save(self._run)
+                folder.save(self._run)
 
             ending = program.run(stop_after, save)
-            self._finish(list(program.logs.values()), ending)
+            running = program.still_running() if self._gate else []
+            self._finish(list(program.logs.values()), ending, program.lost_events, running)
             folder.save(self._run)
         return self._run
 
@@ -157,15 +159,23 @@ class _Watching:
         versions = (event.versions for log in logs for event in log if event.versions)
         self._run.environment["versions"] = next(versions, {})
 
-    def _finish(self, logs: Sequence[Sequence[Event]], ending: Ending) -> None:
+    def _finish(
+        self,
+        logs: Sequence[Sequence[Event]],
+        ending: Ending,
+        lost_events: bool = False,
+        still_running: Sequence[int] = (),
+    ) -> None:
         self._fill(logs)
+        if lost_events:
+            mark_incomplete(self._run.results[0], _LOST)
         self._about["stopped"] = ending.stopped
         self._about["seconds"] = time.time() - self._about.pop("started_at")
         for row in self._run.results:
             row.exit_code = ending.exit_code
         _keep_finished_captures(self._run.results)
         if self._gate:
-            self._gate.settle(self._run, finished=ending.stopped or not ending.exit_code)
+            self._gate.settle(self._run, ending, still_running)
         self._run.complete = True
 
 
@@ -194,3 +204,8 @@ def _keep_finished_captures(rows: Sequence[WatchResult]) -> None:
         for each in (e for e in saved if not e.calls or e.compiled != compiles):
             shutil.rmtree(each.folder, ignore_errors=True)
             row.captured.remove(each)
+        row.captured = [replace(each, disk_bytes=_size_of(each.folder)) for each in row.captured]
+
+
+def _size_of(folder: str) -> int:
+    return sum(file.stat().st_size for file in Path(folder).glob("[!.]*"))

@@ -10,6 +10,7 @@ from pathlib import Path
 from crosspath.base.records import Change, Run
 from crosspath.base.watch_records import WatchResult
 from crosspath.commands.check.command import record, settle
+from crosspath.runtime.program import Ending
 from crosspath.storage.baseline import Entry, editing
 
 
@@ -22,7 +23,7 @@ class ProgramGate:
     update: bool
     update_with: str
 
-    def settle(self, run: Run, finished: bool) -> None:
+    def settle(self, run: Run, ending: Ending, still_running: Sequence[int]) -> None:
         """The processes are judged as one, since which of them does what can vary."""
         rows: list[WatchResult] = run.results
         whole = replace(
@@ -30,8 +31,7 @@ class ProgramGate:
             breaks=[found for row in rows for found in row.breaks or ()],
             at_recompile_limit=sorted({name for row in rows for name in row.at_recompile_limit}),
         )
-        if not finished or whole.notice("no-python", "no-torch"):
-            why = "was not seen to run" if finished else "failed"
+        if why := _why_not_judged(rows, ending, still_running):
             whole.changes = [Change("untraceable", True, f"the program {why}, so it is not judged")]
             whole.passed = False
         else:
@@ -48,6 +48,22 @@ class ProgramGate:
             "updated": self.update,
             "update_with": self.update_with,
         }
+
+
+def _why_not_judged(
+    rows: Sequence[WatchResult], ending: Ending, still_running: Sequence[int]
+) -> str | None:
+    if ending.exit_code and not ending.stopped:
+        return "failed"
+    if any(row.status != "ok" for row in rows):
+        return "could not be watched throughout"
+    if any(row.notice("no-python", "no-torch") for row in rows):
+        return "was not seen to run"
+    if any(stall.seconds is None for row in rows for stall in row.timeline):
+        return "ended in the middle of a compile"
+    if still_running:
+        return f"left process {still_running[0]} running, which has torch and may yet compile"
+    return None
 
 
 def key_of(command: Sequence[str], root: Path) -> str:

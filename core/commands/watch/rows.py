@@ -38,6 +38,7 @@ def _row(name: str, process: Process | None, log: Sequence[Event], cost: bool) -
     row.status, row.reason, row.mode, row.passed = "ok", None, "program", True
     if process:
         row.pid, row.rank = process.pid, process.rank
+    row.rank = next((event.rank for event in reversed(log) if event.rank is not None), row.rank)
     breaks = {(b.file, b.line): b for event in log if (b := event.graph_break)}
     row.breaks = costliest_first(breaks.values())
     row.timeline = list({c.start_s: c for event in log if (c := event.compile)}.values())
@@ -59,7 +60,11 @@ def _row(name: str, process: Process | None, log: Sequence[Event], cost: bool) -
             else "costs are measured with --cost"
         )
     if failure := next((event.failure for event in log if event.failure), None):
-        row.status, row.reason, row.passed = "failed", f"it could not be watched: {failure}", False
-        if not row.timeline:
-            row.breaks = row.graphs = row.compiles = None
+        mark_incomplete(row, failure)
     return row
+
+
+def mark_incomplete(row: WatchResult, why: str) -> None:
+    row.status, row.reason, row.passed = "failed", f"it could not be watched: {why}", False
+    if not row.timeline:
+        row.breaks = row.graphs = row.compiles = None
