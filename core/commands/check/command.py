@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
+from crosspath.base.cases import Recipe
 from crosspath.base.errors import CrosspathError, one_of
 from crosspath.base.records import Change, CheckResult, Run
 from crosspath.base.text import assignments
@@ -80,6 +81,12 @@ def check(
     named = [recipe.name for recipe in recipes] if models else []
     elsewhere = ["--baseline", os.fspath(baseline)] if baseline else []
     flags = [*settings.workload_flags(), *(["--gate", ",".join(chosen)] if gates else [])]
+    # By the command line, beyond what pyproject.toml says.
+    as_listed = read_options(config.beneath({}))
+    is_varied = (settings.workload_flags(), settings.device) != (
+        as_listed.workload_flags(),
+        as_listed.device,
+    )
     flags += [] if settings.device == ("cpu",) else ["--device", ",".join(settings.device)]
     update_with = shlex.join(["crosspath", "check", "--update", *named, *elsewhere, *flags])
 
@@ -101,8 +108,10 @@ def check(
             settle(row, None, update, update_with)
         is_whole = not (models or settings.shard or any(job.error for job in jobs))
         stale = sorted(known.models.keys() - dict(rows).keys()) if is_whole else []
-        # Entries for another device or dtype are some other job's, so they stay.
-        dropped = [key for key in stale if update and not _has_settings(key)]
+        # Entries under other settings are some other job's. So is the pruning of plain ones.
+        listed = {_name(recipe, config.root) for recipe in recipes}
+        unlisted = [key for key in stale if key not in listed and not _has_settings(key)]
+        dropped = unlisted if update and not is_varied else []
         if update:
             with editing(file) as written:
                 record(written.models, rows)
@@ -142,11 +151,7 @@ def record(entries: dict[str, Entry], rows: Sequence[tuple[str, CheckResult]]) -
 
 def _key(job: Job[CheckResult], root: Path) -> str:
     """The same for a model however it was spelled, and from whichever folder."""
-    recipe, row, settings = job.case.recipe, job.row, job.session.settings
-    name = recipe.name
-    if recipe.kind in ("file", "pt2", "captured"):
-        name = os.path.relpath(Path(recipe.source).resolve(), root.resolve())
-        name += "" if recipe.function == "build" else f":{recipe.function}"
+    name, row, settings = _name(job.case.recipe, root), job.row, job.session.settings
     device = row.device.partition(":")[0]
     variation = [
         device if device != "cpu" else "",
@@ -157,6 +162,13 @@ def _key(job: Job[CheckResult], root: Path) -> str:
         assignments(dict(sorted(settings.compile_options.items()))),
     ]
     return f"{name} ({', '.join(filter(None, variation))})" if any(variation) else name
+
+
+def _name(recipe: Recipe, root: Path) -> str:
+    if recipe.kind not in ("file", "pt2", "captured"):
+        return recipe.name
+    name = os.path.relpath(Path(recipe.source).resolve(), root.resolve())
+    return name if recipe.function == "build" else f"{name}:{recipe.function}"
 
 
 def _has_settings(key: str) -> bool:
