@@ -19,6 +19,9 @@ _TENSOR = r"tensor '(?P<name>.*)' "
 _SIZES = r"expected (?P<old>\d+), actual (?P<new>\d+)"
 _VALUE = r"(?P<name>.+?) == (?P<old>"
 _NUMBER = r"-?(\d[\d.e+-]*|inf))$"
+_STRING = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
+# A key that is no name.
+_DATA_AS_KEY = re.compile(rf"(?:(?<=[\w\])]\[)|(?<=contains\())(?!'[\w.]+'){_STRING}")
 _DYNAMIC = (
     "pass dynamic=True to torch.compile, so that the first graph takes any size above 1. Unless "
     "dynamic=False, Dynamo does that itself after this recompile"
@@ -32,6 +35,9 @@ _SIZE_ONE = (
     "batch (drop_last=True in a DataLoader)."
 )
 _SAME = "Make it the same in every call, before the compiled function."
+_EACH_VALUE = (
+    "Each value gets a graph of its own. Keep it out of the compiled function, or the same."
+)
 # The first that matches. Each is a pattern, a kind, a cause and a fix.
 _RULES = (
     (
@@ -138,10 +144,16 @@ _RULES = (
         _SAME,
     ),
     (
+        _VALUE + r"'…')$",
+        "python-value",
+        "{name} is a Python string, and it changed",
+        _EACH_VALUE,
+    ),
+    (
         _VALUE + r".*)",
         "python-value",
         "{name} is a Python value, and it changed from {old}",
-        "Each value gets a graph of its own. Keep it out of the compiled function, or the same.",
+        _EACH_VALUE,
     ),
 )
 _SMALLER_BATCH = Reason(
@@ -153,8 +165,15 @@ _OTHER = Reason("other", "something that the graph depends on changed; the guard
 
 
 def plain_guard(guard: str) -> str:
-    """Drops Dynamo's compile ID and its trailing remark."""
-    return first_line(re.sub(r"^\d+/\d+(_\d+)?: ", "", guard)).partition(" #")[0].strip()
+    """Drops Dynamo's compile ID, its trailing remark, and any string, which can be a prompt."""
+    subject, equals, value = re.sub(r"^\d+/\d+(_\d+)?: ", "", guard).partition(" == ")
+    guard = _DATA_AS_KEY.sub("'…'", subject + equals + without_strings(value))
+    return first_line(guard).partition(" #")[0].strip()
+
+
+def without_strings(text: str) -> str:
+    """The names in `kwargs['mask']` and the like stay."""
+    return re.sub(rf"([\w\])]\['\w+'\])|{_STRING}", lambda found: found[1] or "'…'", text)
 
 
 def explain(guard: str) -> Reason:

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Collection, Iterable
 
 from crosspath.base.frames import is_model_code, library_of, short_path
+from crosspath.base.secrets import learn_environment, redact
 
 _LONGEST_MESSAGE = 300
 # What people type for a choice whose name looks nothing like it.
@@ -53,7 +54,8 @@ def one_of(choices: Collection[str], name: str, kind: str) -> str:
 
 
 def first_line(error: BaseException | str) -> str:
-    lines = _COLOUR_CODE.sub("", str(error)).strip().splitlines() or [""]
+    learn_environment()  # before the line is cut, which could leave half of a secret
+    lines = redact(_COLOUR_CODE.sub("", str(error))).strip().splitlines() or [""]
     line = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
     line = " ".join(line.split())
     return line if len(line) <= _LONGEST_MESSAGE else line[:_LONGEST_MESSAGE] + "…"

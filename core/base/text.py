@@ -4,12 +4,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from crosspath.base.secrets import redact
+
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Users' text cannot move the cursor or start a line."""
-    return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Users' text cannot move the cursor or start a line, and shows no secret."""
+    return CONTROL.sub(lambda found: ascii(found[0])[1:-1], redact(text))
 
 
 def plural(count: int, noun: str) -> str:

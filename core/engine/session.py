@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from crosspath.base.records import Run
+from crosspath.base.secrets import redact_settings
 from crosspath.engine.settings import Settings
 from crosspath.reports.verdict import verdicts
 from crosspath.runtime import machine, user_cache
@@ -82,6 +83,7 @@ def _environment(settings: Settings) -> dict[str, object]:
     for name in ("out", "progress", "seed", "resume", "shard", "started", "cold", "prefers_warm"):
         del recorded[name]
     recorded["devices"], recorded["memory_gb"] = recorded.pop("device"), recorded.pop("memory")
+    recorded["params"] = redact_settings(settings.params)
     recorded["cache"] = "kept" if settings.keeps_caches else "cold" if settings.cold else "machine"
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -90,4 +92,4 @@ def _environment(settings: Settings) -> dict[str, object]:
         "settings": msgspec.json.decode(msgspec.json.encode(recorded, enc_hook=repr)),
         "allocator": dict(ALLOCATOR_SETTINGS),
         "seed": settings.seed,
-    } | ({"variables": variables} if (variables := compiler_variables()) else {})
+    } | ({"variables": redact_settings(variables)} if (variables := compiler_variables()) else {})

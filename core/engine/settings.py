@@ -10,6 +10,7 @@ from typing import Any
 
 from crosspath.base.cases import Case, PathInfo, Recipe
 from crosspath.base.errors import CrosspathError, one_of, suggest
+from crosspath.base.secrets import learn_environment, learn_settings, redact_settings
 from crosspath.engine.flags import Flag, count, literal, parse_assignments, positive, split_names
 from crosspath.engine.recipes import parse_recipes, with_loading_options
 from crosspath.runtime import machine
@@ -138,7 +139,8 @@ class Settings:
     def workload_flags(self) -> list[str]:
         """The flags that would make the same workload, for a command that we suggest."""
         words = []
-        for flag, values in (("--set", self.params), ("--compile-option", self.compile_options)):
+        params = redact_settings(self.params)
+        for flag, values in (("--set", params), ("--compile-option", self.compile_options)):
             words += [word for key, value in values.items() for word in (flag, f"{key}={value}")]
         for name in _SHAPE_THE_WORKLOAD:
             value, flag = getattr(self, name), OPTIONS[name].spelled(name)
@@ -201,6 +203,8 @@ def read_options(options: Mapping[str, Any]) -> Settings:
         raise CrosspathError("--resume needs a run to take up.", "Name its folder with --out.")
     for name in (name for name in _DO_NOT_GO_WITH if given.get(name)):
         refuse(options, _DO_NOT_GO_WITH[name], f"--{name}")
+    learn_environment()
+    learn_settings(given.get("params", {}))
     return Settings(**given)
 
 

@@ -1,7 +1,6 @@
 """The baseline file: the breaks and compiles that a project knows about and tolerates."""
 
 import contextlib
-import copy
 import fcntl
 import json
 import os
@@ -15,10 +14,13 @@ from crosspath.base.break_records import BreakCost, GraphBreak
 from crosspath.base.errors import CrosspathError
 from crosspath.base.files import read_json, refuse_newer_format, write_atomically
 from crosspath.base.records import CheckResult
+from crosspath.base.secrets import redact, redact_command_line, redact_settings
 
 BASELINE_FORMAT = 1
 MOST_MEGABYTES = 16
 _CONFLICT = re.compile(r"(?<![^\r\n])(<{7}|={7}|>{7})(?!\S)")
+# In a model's key, such as "net.py (train, size=8 name=x)".
+_SETTING = re.compile(r"(?<=[( ])([\w.-]+)=(.*?)(?=,? [\w.-]+=|\)$)")
 
 
 class KnownBreak(msgspec.Struct, order=True, frozen=True):
@@ -31,7 +33,7 @@ class KnownBreak(msgspec.Struct, order=True, frozen=True):
     @property
     def identity(self) -> tuple[str, str, str]:
         """No line number, which moves, and no kind, which follows Dynamo's wording."""
-        return self.file, self.function, self.statement
+        return self.file, self.function, redact(self.statement)
 
 
 class Entry(msgspec.Struct, omit_defaults=True):
@@ -81,6 +83,20 @@ def entry_for(row: CheckResult, earlier: Entry | None = None) -> Entry:
 
 
 def read_baseline(file: Path) -> Baseline | None:
+    """Earlier releases wrote secrets into keys. Those are read as they would be written today."""
+    if (stored := _read_as_stored(file)) is None:
+        return None
+
+    def setting(found: re.Match[str]) -> str:
+        return f"{found[1]}={redact_settings({found[1]: found[2]})[found[1]]}"
+
+    stored.models = {_SETTING.sub(setting, key): entry for key, entry in stored.models.items()}
+    stored.programs = {redact_command_line(key): entry for key, entry in stored.programs.items()}
+    stored.tests = {redact(key): entry for key, entry in stored.tests.items()}
+    return stored
+
+
+def _read_as_stored(file: Path) -> Baseline | None:
     if not file.exists():
         return None
     try:
@@ -111,11 +127,11 @@ def editing(file: Path) -> Iterator[Baseline]:
     try:
         with contextlib.suppress(OSError):  # some network file systems cannot lock
             fcntl.flock(folder, fcntl.LOCK_EX)
-        before = read_baseline(file)
-        baseline = copy.deepcopy(before) or Baseline(BASELINE_FORMAT, {})
+        before = _read_as_stored(file)
+        baseline = read_baseline(file) or Baseline(BASELINE_FORMAT, {})
         yield baseline
         if baseline != before:
             plain = msgspec.to_builtins(baseline, order="deterministic")
-            write_atomically(file, json.dumps(plain, indent=2, ensure_ascii=False) + "\n")
+            write_atomically(file, redact(json.dumps(plain, indent=2, ensure_ascii=False)) + "\n")
     finally:
         os.close(folder)

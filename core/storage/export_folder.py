@@ -10,6 +10,7 @@ from pathlib import Path
 
 from crosspath.base.errors import CrosspathError
 from crosspath.base.files import digest, read_json
+from crosspath.base.secrets import redact
 
 MANIFEST = "manifest.json"
 MADE_BY = "crosspath"
@@ -69,7 +70,7 @@ def publish(staging: Path) -> list[str]:
     folder, manifest = staging.parent, staging / MANIFEST
     files = sorted(file for file in staging.iterdir() if file != manifest)
     about = json.loads(manifest.read_bytes()) | {"files": {f.name: digest(str(f)) for f in files}}
-    manifest.write_text(json.dumps(about, indent=1) + "\n", encoding="utf-8")
+    manifest.write_text(redact(json.dumps(about, indent=1)) + "\n", encoding="utf-8")
     for file in sorted(refuse_other_files(folder), key=lambda file: file.name != MANIFEST):
         file.unlink()
     for file in (*files, manifest):

@@ -17,6 +17,7 @@ from crosspath.base.errors import CrosspathError
 from crosspath.base.files import read_json, refuse_newer_format, write_atomically, write_new
 from crosspath.base.notices import Notice
 from crosspath.base.records import FORMAT, Result, Run
+from crosspath.base.secrets import redact, redact_command, redact_command_line, redact_settings
 from crosspath.base.text import CONTROL
 from crosspath.storage.kernel_files import kernel_files
 
@@ -42,6 +43,10 @@ class _Hardware(TypedDict, total=False):
     used: dict[str, str]
 
 
+class _Watch(TypedDict, total=False):
+    command: list[str] | None
+
+
 class _Environment(TypedDict, total=False):
     """The parts that reports rely on."""
 
@@ -50,6 +55,7 @@ class _Environment(TypedDict, total=False):
     hardware: _Hardware
     settings: dict[str, Any]
     variables: dict[str, str]
+    watch: _Watch
 
 
 def new_run_folder() -> Path:
@@ -71,7 +77,7 @@ def to_json(run: Run | dict[str, Any]) -> str:
     """Strict JSON: a NaN or an infinity becomes null, and an object of the user's its repr."""
     text = msgspec.json.format(msgspec.json.encode(run, enc_hook=repr), indent=1).decode()
     text = CONTROL.sub(
-        lambda found: found[0] if found[0] == "\n" else f"\\u{ord(found[0]):04x}", text
+        lambda found: found[0] if found[0] == "\n" else f"\\u{ord(found[0]):04x}", redact(text)
     )
     return _LIST_OF_NUMBERS.sub(lambda found: "".join(found[0].split()), text) + "\n"
 
@@ -127,7 +133,20 @@ def _convert(file: Path, stored: Any) -> Run:
             row.submodule = row.submodule or run.environment.get("settings", {}).get("submodule")
             if tokens := getattr(row, "tokens", None):
                 row.new_tokens = len(tokens[0])
+    _redact_older(run)
     return run
+
+
+def _redact_older(run: Run) -> None:
+    """Earlier releases stored these as given. They have to match today's, and not be shown."""
+    settings, watched = (run.environment.get(key, {}) for key in ("settings", "watch"))
+    if isinstance(settings.get("params"), dict):
+        settings["params"] = redact_settings(settings["params"])
+    if watched.get("command"):
+        watched["command"] = redact_command(watched["command"])
+    for row in run.results:
+        row.params = redact_settings(row.params)
+        row.model = redact_command_line(row.model) if watched else row.model
 
 
 def _upgraded(row: Result) -> Result:
@@ -178,7 +197,7 @@ class RunFolder:
             write_atomically(self.folder / RUN_FILE, to_json(run), make_way)
             self._saved = True
             for name, text in kernel_files(run).items() if run.complete or with_files else ():
-                write_new(self.folder / name, text)
+                write_new(self.folder / name, redact(text))
 
     def _claim(self, folder: Path) -> None:
         try:

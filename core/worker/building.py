@@ -15,6 +15,7 @@ from crosspath.base.files import digest
 from crosspath.base.frames import is_model_code
 from crosspath.base.notices import notice
 from crosspath.base.records import StageListener
+from crosspath.base.secrets import redact_settings
 from crosspath.models.workload import quantised, snapshot
 from crosspath.models.workload.function import takes_a_training_step
 from crosspath.models.workload.making import Maker
@@ -196,7 +197,9 @@ def _refuse_meta(workload: Workload, recipe: Recipe) -> None:
 def _describe(maker: Maker, workload: Workload, case: Case) -> Model:
     training = any(module.training for module in workload.module.modules())
     dtype = case.dtype or precision.dtype_as_built(workload)
-    model = Model(maker.recipe, maker.params, dtype, "train" if training else "eval")
+    model = Model(
+        maker.recipe, redact_settings(maker.params), dtype, "train" if training else "eval"
+    )
     model.tokens, model.notices = workload.tokens, list(maker.notices)
     model.input_shapes = [_shape_of(tensor) for tensor in workload.inputs.tensors()]
     model.weight_bytes = quantised.stored_bytes(workload.module)

@@ -13,6 +13,7 @@ import cloudpickle
 import torch
 
 from crosspath.base.frames import is_model_code
+from crosspath.models.workload.pickling import KeptPickler
 from crosspath.models.workload.slots import read_slot
 from crosspath.models.workload.tree import leaves, tensors
 from crosspath.models.workload.workload import Inputs, Workload
@@ -51,7 +52,7 @@ def write(workload: Workload, calls: list[Inputs], names: dict[str, str], file: 
         }
 
     with contextlib.ExitStack() as stack, file.open("wb") as stream:
-        pickler = cloudpickle.Pickler(stream)
+        pickler = KeptPickler(stream)
         for own in own_modules().values():
             # Dynamo imports the module that a function's globals name, so they name none.
             pickler.globals_ref[id(vars(own))] = {"__doc__": None}

@@ -4,11 +4,13 @@ import contextlib
 import dataclasses
 import functools
 import platform
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from crosspath.base.errors import reason_for
+from crosspath.base.secrets import learn_arguments
 from crosspath.base.watch_records import Event
 
 if TYPE_CHECKING:
@@ -31,6 +33,7 @@ class Guest(contextlib.ExitStack):
         self._cost, self._capture = cost, capture
         self._capturer: Capturer | None = None
         self._followed: set[str] = set()
+        learn_arguments(sys.orig_argv)
 
     def follow(self, module: str) -> None:
         """Called once the program has imported "torch", and again for "torch._dynamo"."""

@@ -17,6 +17,7 @@ from crosspath.base.errors import describe
 from crosspath.base.frames import library_of
 from crosspath.base.watch_records import Captured, Event
 from crosspath.models.workload import captured
+from crosspath.models.workload.filler import fillers
 from crosspath.models.workload.function import as_module, free_inputs
 from crosspath.models.workload.tree import form, leaves
 from crosspath.models.workload.workload import Inputs
@@ -31,6 +32,8 @@ MOST_CALLS_SEEN, MOST_CALL_BYTES = 1000, 256 * 10**6
 class _Model:
     record: Captured
     training: bool
+    # The strings that it holds itself, which a call may have to match.
+    own_text: set[str] = field(default_factory=set)
     pid: int = field(default_factory=os.getpid)
     calls_seen: int = 0
     call_bytes: int = 0
@@ -77,33 +80,35 @@ class Capturer:
             if self._counts[compiled] >= MOST_MODELS or own_rank():
                 return
             self._counts[compiled] += 1
-            self._models[key] = _Model(self._save_model(target, inputs, compiled), training)
+            self._models[key] = self._save_model(target, inputs, compiled)
             weakref.finalize(owner, self._models.pop, key, None)
             self._tell(Event(captured=self._models[key].record))
         model = self._models[key]
         if not model.is_full and training == model.training:
             self._sample(model, inputs if isinstance(target, nn.Module) else free_inputs(inputs))
 
-    def _save_model(self, target: Any, inputs: Inputs, compiled: bool) -> Captured:
+    def _save_model(self, target: Any, inputs: Inputs, compiled: bool) -> _Model:
         name = re.sub(r"\W", "", getattr(target, "__name__", type(target).__name__)) or "model"
         folder = self._claim(name)
         record = Captured(folder.name, str(folder), compiled)
+        training = getattr(target, "training", False)
         try:
             module, inputs = as_module(target, inputs)
-            captured.save_model(module, folder)
+            own_text = captured.save_model(module, folder)
         except Exception as error:
             shutil.rmtree(folder)
-            return replace(record, failure=describe(error))
+            return _Model(replace(record, failure=describe(error)), training)
         weights = [*module.parameters(), *module.buffers()]
         device = next((t.device.type for t in weights + inputs.tensors() if not t.is_cpu), "cpu")
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        return replace(
+        record = replace(
             record,
             weight_bytes=sum(t.nbytes for t in weights if not nn.parameter.is_lazy(t)),
             device=device,
             train=module.training and torch.is_grad_enabled() and bool(weights),
             autocast=str(autocast).removeprefix("torch.") if autocast else None,
         )
+        return _Model(record, training, own_text)
 
     def _sample(self, model: _Model, inputs: Inputs) -> None:
         model.calls_seen += 1
@@ -113,8 +118,10 @@ class Capturer:
         model.shapes.append(shape)
         record = model.record
         try:
-            model.call_bytes += captured.save_call(inputs, Path(record.folder), record.calls)
-            model.record = replace(record, calls=record.calls + 1)
+            folder, stand_ins = Path(record.folder), fillers(inputs, model.own_text)
+            model.call_bytes += captured.save_call(inputs, folder, record.calls, stand_ins)
+            has_filler = record.has_filler or bool(stand_ins)
+            model.record = replace(record, calls=record.calls + 1, has_filler=has_filler)
         except Exception as error:
             if record.calls:
                 return

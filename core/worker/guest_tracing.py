@@ -14,6 +14,7 @@ import torch
 from crosspath.base.break_records import GraphBreak
 from crosspath.base.watch_records import Compile, Cost, Event, Skipped, with_cost
 from crosspath.capture.internals.dynamo_hooks import Attempt, cache_counts
+from crosspath.capture.recompile_causes import without_strings
 from crosspath.capture.tracing import Place, Tracing
 from crosspath.worker.guest_rank import own_rank
 
@@ -114,9 +115,10 @@ class ProgramTracing(Tracing):
         for place in places:
             self._tell_break(place)
         if attempt.error:
-            self._tell(
-                Event(skipped=Skipped(file, line, function, f"compiling it raised {attempt.error}"))
-            )
+            # Dynamo quotes the arguments of the call that failed.
+            error, opening, arguments = attempt.error.partition("(*(")
+            reason = f"compiling it raised {error}{opening}{without_strings(arguments)}"
+            self._tell(Event(skipped=Skipped(file, line, function, reason)))
         elif any(stop.cost == "nothing_compiled" for stop in attempt.stops):
             found = self._told[places[0]]
             reason = f"tracing could not resume after the break at {found.file}:{found.line}"

@@ -11,6 +11,7 @@ from typing import Any
 from crosspath.base.errors import CrosspathError, Unsupported, UnsupportedDtype, reason_for
 from crosspath.base.notices import Notice
 from crosspath.base.records import Stage
+from crosspath.base.secrets import learn_environment, redact
 from crosspath.runtime.fork_server import serve_forks
 from crosspath.runtime.protocol import Answer, Entered, Failure, Open, Refusal, Request
 from crosspath.worker.handlers import handler_of, importing
@@ -49,14 +50,19 @@ class Server:
         try:
             return Answer(self._handle(request))
         except CrosspathError as error:
-            return Refusal(error, traceback.format_exc())
+            return Refusal(error, _traceback())
         except Failure as failure:  # from a worker of this worker's own
             return failure
         except Unsupported as error:
             lacks = Notice("dtype-unsupported") if isinstance(error, UnsupportedDtype) else None
             return Failure("unsupported", self._stage, str(error), notice=lacks)
         except (Exception, SystemExit) as error:
-            return Failure("failed", self._stage, reason_for(error), traceback.format_exc())
+            return Failure("failed", self._stage, reason_for(error), _traceback())
+
+
+def _traceback() -> str:
+    learn_environment()
+    return redact(traceback.format_exc())
 
 
 def main(descriptor: int) -> None:

@@ -3,6 +3,7 @@
 import json
 import pickle
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 
 from crosspath.base.cases import CAPTURE_FILE, Recipe
 from crosspath.base.errors import CrosspathError, describe
-from crosspath.capture.internals.module_calls import uncompiled
+from crosspath.models.workload.filler import is_prose
 from crosspath.models.workload.live import Pickler, by_value_if_not_importable, dynamo_settings
+from crosspath.models.workload.pickling import Contents, KeptPickler
 from crosspath.models.workload.tree import map_tensors
 from crosspath.models.workload.workload import Inputs
 
@@ -21,25 +23,21 @@ from crosspath.models.workload.workload import Inputs
 _MOST_STORAGE_PER_VIEW = 4
 
 
-class _Pickler(Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if (original := uncompiled(value)) is not value:
-            return _same, (original,)
-        return super().reducer_override(value)
-
-
 def _same(value: Any) -> Any:
+    """Stored captures name this."""
     return value
 
 
-def save_model(module: nn.Module, folder: Path) -> None:
-    _save((module, dynamo_settings()), folder / "model.pt")
+def save_model(module: nn.Module, folder: Path) -> set[str]:
+    """Returns the prose in its code and its data."""
+    contents = _save((module, dynamo_settings()), folder / "model.pt", {})
+    return set(filter(is_prose, contents.strings | contents.reached))
 
 
-def save_call(inputs: Inputs, folder: Path, number: int) -> int:
+def save_call(inputs: Inputs, folder: Path, number: int, stand_ins: Mapping[str, str]) -> int:
     """Returns its size. With its first call, the folder becomes a model."""
     file = folder / f"call-{number}.pt"
-    _save(map_tensors(inputs, _on_its_own), file)
+    _save(map_tensors(inputs, _on_its_own), file, stand_ins)
     if not number:
         about = {
             "format": 1,
@@ -71,15 +69,23 @@ def _on_its_own(tensor: Tensor) -> Tensor:
     return plain.detach().clone() if is_sliver else plain
 
 
-def _save(value: Any, file: Path) -> None:
+def _save(value: Any, file: Path, stand_ins: Mapping[str, str]) -> Contents:
+    contents = Contents()
+
+    class Capturing(KeptPickler, Pickler):
+        def dump(self, value: Any) -> None:
+            self.contents, self.stand_ins = contents, stand_ins
+            super().dump(value)
+
     partial = file.with_name(f".{file.name}.partial")
-    pickling = SimpleNamespace(Pickler=_Pickler, dump=pickle.dump, __name__=__name__)
+    pickling = SimpleNamespace(Pickler=Capturing, dump=pickle.dump, __name__=__name__)
     try:
         with by_value_if_not_importable():
             torch.save(value, partial, pickling, pickle.HIGHEST_PROTOCOL)
         partial.replace(file)
     finally:
         partial.unlink(missing_ok=True)
+    return contents
 
 
 def _load(recipe: Recipe, name: str) -> Any:

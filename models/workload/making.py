@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from crosspath.base.cases import Recipe
 from crosspath.base.errors import CrosspathError, describe, first_line
 from crosspath.base.notices import Notice, notice
+from crosspath.base.secrets import learn_settings
 from crosspath.capture.internals.names import loaded_dynamo_config
 from crosspath.models.workload import captured, own_inputs, user_code
 from crosspath.models.workload.function import Function, free_inputs
@@ -45,6 +46,7 @@ class Maker:
     def __init__(self, recipe: Recipe, seed: int) -> None:
         self.recipe, self.seed = recipe, seed
         self.params = recipe.params
+        learn_settings(recipe.params)
         self._source: Any = None
         self._is_function = False
         self._hf: HuggingFaceModel | None = None

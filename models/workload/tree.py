@@ -7,6 +7,7 @@ outputs are full of those: dataclasses, caches, plain objects.
 import copy
 import dataclasses
 import enum
+import hashlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -76,7 +77,9 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def form(leaf: Any) -> str:
-    """`float32[2, 3]` for a tensor, and the repr of anything else."""
+    """`float32[2, 3]` for a tensor, a digest for text, and the repr of anything else."""
+    if isinstance(leaf, str):  # it can be a prompt, and forms are shown and stored
+        return f"str#{hashlib.sha256(ascii(leaf).encode()).hexdigest()[:8]}"
     if isinstance(leaf, Tensor):
         return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
     return repr(leaf)

@@ -7,6 +7,7 @@ from typing import Any
 
 from crosspath.base.errors import CrosspathError
 from crosspath.base.records import CheckResult, Run
+from crosspath.base.secrets import redact
 from crosspath.base.text import plural
 from crosspath.commands.breaks import trace
 from crosspath.commands.check.command import choose_gates, pass_gate, record, settle
@@ -67,7 +68,7 @@ class Assertions:
     ) -> None:
         """As `crosspath check`. `name` tells apart several modules in one test."""
         __tracebackhide__ = True
-        key = f"{self._test} {name}" if name else self._test
+        key = redact(f"{self._test} {name}" if name else self._test)
         if key in self._keys:
             raise CrosspathError(
                 "this test has used its baseline entry.", "Give each call a name=."

@@ -16,6 +16,7 @@ import msgspec
 
 from crosspath.base.errors import CrosspathError
 from crosspath.base.records import Run
+from crosspath.base.secrets import redact_command, redact_command_line
 from crosspath.base.watch_records import Event, Process, WatchResult
 from crosspath.commands import live
 from crosspath.commands.registry import command as registered
@@ -83,18 +84,19 @@ def watch(
         raise CrosspathError("a block needs a name in the baseline.", 'Give it name="…".')
     if words:
         check_command(words)
-    config = find_config(Path.cwd())
+    config, shown = find_config(Path.cwd()), redact_command(words)
+    name = name and redact_command_line(name)
     gate = None
     if check or update:
         file = Path(baseline).absolute() if baseline else config.baseline
         key, known = name or key_of(words, config.root), read_baseline(file)
         given = {"--baseline": baseline, "--name": name, "--stop-after": stop_after}
         flags = [str(word) for pair in given.items() if pair[1] for word in pair]
-        again = shlex.join(["crosspath", "watch", "--update", *flags, "--", *words])
+        again = shlex.join(["crosspath", "watch", "--update", *flags, "--", *shown])
         entry = known.programs.get(key) if known else None
         again = again if words else "crosspath.watch(update=True, …)"
         gate = ProgramGate(file, config.root, key, entry, update, again)
-    label = name or shlex.join(words) or "this block"
+    label = name or shlex.join(shown) or "this block"
     watching = _Watching(label, config.root, cost, _empty_folder(capture), gate)
     return watching.program(words, stop_after, out) if words else watching.block(out)
 
@@ -119,7 +121,7 @@ class _Watching:
         self._run = Run(command="watch", environment=environment, results=[])
 
     def program(self, words: Sequence[str], stop_after: float | None, out: Path | None) -> Run:
-        self._about["command"] = list(words)
+        self._about["command"] = redact_command(words)
         with RunFolder(out) as folder, Program(words, self._guest()) as program:
 
             def save() -> None:

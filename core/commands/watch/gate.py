@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from crosspath.base.records import Change, Run
+from crosspath.base.secrets import redact_command
 from crosspath.base.watch_records import WatchResult
 from crosspath.commands.check.command import record, settle
 from crosspath.runtime.program import Ending
@@ -73,4 +74,4 @@ def key_of(command: Sequence[str], root: Path) -> str:
     for word in command[1:]:
         is_script = word.endswith((".py", ".sh")) and os.path.isfile(word)  # noqa: PTH113
         words.append(os.path.relpath(Path(word).resolve(), root.resolve()) if is_script else word)
-    return shlex.join(words)
+    return shlex.join(redact_command(words))

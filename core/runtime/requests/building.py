@@ -13,7 +13,7 @@ from crosspath.runtime.protocol import Open, Request
 @dataclass
 class Model:
     recipe: Recipe
-    # Those of the `--set` values that this model takes.
+    # Those of the `--set` values that this model takes, with secrets redacted.
     params: dict[str, Any]
     dtype: str
     mode: str
