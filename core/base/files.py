@@ -14,6 +14,7 @@ from typing import Any
 from crosspath.base.errors import CrosspathError
 
 MOST_LEVELS = 64
+_LARGEST_HASHED_BYTES = 64 * 10**6
 # tomllib takes quadratic time and memory over a long dotted key, so one is looked for first.
 _TOO_DEEP_A_KEY = re.compile(
     rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MOST_LEVELS}}}"""
@@ -85,6 +86,17 @@ def digest(file: str) -> str | None:
     with contextlib.suppress(OSError), Path(file).open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()[:16]
     return None
+
+
+def stamp(path: str) -> str | None:
+    """Changes when a file does, or a folder's list of files. Weights are too large to hash."""
+    with contextlib.suppress(OSError):
+        if Path(path).is_dir():
+            names = sorted(file.name for file in Path(path).iterdir() if file.is_file())
+            return hashlib.sha256(ascii(names).encode()).hexdigest()[:16]
+        if (about := Path(path).stat()).st_size > _LARGEST_HASHED_BYTES:
+            return f"{about.st_size} bytes at {about.st_mtime_ns}"
+    return digest(path)
 
 
 def refuse_newer_format(file: Path, stored: Any, newest: int) -> None:

@@ -54,6 +54,16 @@ def library_of(file: str) -> str | None:
     return found[1] if found and not _as_installed(file) else None
 
 
+def loaded_files() -> list[str]:
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
+    return [file for file in files if isinstance(file, str)]
+
+
+def own_files() -> list[str]:
+    """Those of the loaded modules that are the user's, or a reference block's."""
+    return [file for file in loaded_files() if "-packages/" not in file and is_model_code(file)]
+
+
 def calling_site() -> tuple[str, int] | None:
     """The innermost line of the model's code that is running now."""
     for frame, line in traceback.walk_stack(sys._getframe()):

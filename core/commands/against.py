@@ -12,6 +12,7 @@ from crosspath.base.errors import CrosspathError
 from crosspath.base.records import Run, RunResult
 from crosspath.commands.diff.command import diff
 from crosspath.engine import origins
+from crosspath.engine.checkout import check_out
 from crosspath.engine.comparison import Comparison, compare
 from crosspath.engine.jobs import Job, make_cases, make_jobs, side_by_side
 from crosspath.engine.passes import usual_passes
@@ -19,6 +20,7 @@ from crosspath.engine.paths import choose_paths
 from crosspath.engine.ratios import set_against_each_other
 from crosspath.engine.session import Session, open_session
 from crosspath.engine.settings import Settings
+from crosspath.engine.shared_code import refuse_shared_code
 from crosspath.engine.timing import time_in_rounds
 from crosspath.reports.figures import is_comparable
 from crosspath.runtime.requests.building import Model
@@ -29,6 +31,8 @@ from crosspath.storage.runs import RunFolder
 _SECONDS_A_PATH, _SECONDS_AGAIN = 4.0, 1.5
 # Two processes with the same code can differ by 7%, so a change in this range is timed in more.
 _DOUBTFUL, _MORE_PROCESSES = (1.025, 1.15), 3
+# A short --timeout is meant for the compilers.
+_SHORTEST_CHECKOUT_S = 60.0
 
 
 def run_against(
@@ -59,7 +63,8 @@ def _measure_both(
     before: Session, after: Session, recipes: Sequence[Recipe], ref: str | None, python: str | None
 ) -> None:
     scratch, settings = after.pool.new_folder(), after.settings
-    checkout = origins.check_out(ref, scratch) if ref else None
+    limit = max(settings.timeout, _SHORTEST_CHECKOUT_S)
+    checkout = check_out(ref, scratch, limit, after.progress.say) if ref else None
     installation = origins.find_installation(python, scratch) if python else None
     label = " ".join([*[f"at {ref}"] * bool(ref), *[f"under {python}"] * bool(python)])
     before.run.environment["origin"] = label
@@ -77,7 +82,7 @@ def _measure_both(
 
     def built(case: Case, model: Model) -> None:
         if checkout and case.origin:
-            origins.refuse_working_files(case.origin, checkout, list(model.sources))
+            refuse_shared_code(case.origin, checkout, model)
 
     conclude = [_conclude_each_side, _time_in_new_processes]
     passes = replace(usual_passes(_SECONDS_A_PATH), conclude=conclude, built=built)

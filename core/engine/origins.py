@@ -1,4 +1,4 @@
-"""The other side of `--against`: a copy of another commit, and another Python's packages."""
+"""The other side of `--against`: where its workers run, and with which Python's packages."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from pathlib import Path
 from crosspath.base.cases import Origin, Recipe
 from crosspath.base.errors import CrosspathError
 from crosspath.base.frames import our_folders
+from crosspath.engine.checkout import Checkout
 from crosspath.runtime.pool import search_path
 
 _ASK_FOR_VERSIONS = (
@@ -21,69 +22,10 @@ _ASK_FOR_VERSIONS = (
 
 
 @dataclass(frozen=True)
-class Checkout:
-    """A commit's files in a folder of ours. Git's index, refs and working tree are only read."""
-
-    root: Path
-    copy: Path
-    commit: str
-    tracked: frozenset[Path]
-    submodules: tuple[str, ...]
-
-    def moved(self, path: str) -> str:
-        real = Path(path).resolve()
-        if not real.is_relative_to(self.root):
-            return path
-        there = self.copy / real.relative_to(self.root)
-        # An environment inside the working tree is not part of the commit.
-        return path if there.resolve() == real else str(there)
-
-
-@dataclass(frozen=True)
 class Installation:
     python: str
     search_path: tuple[str, ...]
     versions: dict[str, str]
-
-
-def check_out(ref: str, scratch: Path) -> Checkout:
-    root, copy = Path.cwd(), scratch / "tree"
-
-    def git(*words: str, problem: str = "git could not copy {ref}: {said}", **more: str) -> str:
-        done = subprocess.run(
-            ["git", *words], cwd=root, env=os.environ | more, capture_output=True, check=False
-        )
-        if done.returncode:
-            said = done.stderr.decode(errors="replace").strip().partition("\n")[0]
-            raise CrosspathError(
-                problem.format(ref=repr(ref), said=said.rstrip(".")) + ".",
-                "Run it inside the model's repository, and name a commit, branch or tag.",
-            )
-        return os.fsdecode(done.stdout).removesuffix("\n")
-
-    def listed(*flags: str, **more: str) -> list[str]:
-        return git("ls-files", "-z", *flags, **more).split("\0")[:-1]
-
-    if not shutil.which("git"):
-        raise CrosspathError("--against needs git, which was not found.", "Install it.")
-    root = Path(git("rev-parse", "--show-toplevel", problem="--against needs git: {said}"))
-    wanted = ("--verify", "--end-of-options", f"{ref}^{{commit}}")
-    commit = git("rev-parse", *wanted, problem="there is no commit {ref}")
-    index = str(scratch / "index")
-    copy.mkdir()
-    git("read-tree", "--no-sparse-checkout", commit, GIT_INDEX_FILE=index)
-    git("checkout-index", "--all", f"--prefix={copy}/", GIT_INDEX_FILE=index)
-    staged = [line.split("\t", 1) for line in listed("--stage", GIT_INDEX_FILE=index)]
-    submodules = [name for about, name in staged if about.startswith("160000")]
-    for name in submodules:
-        (copy / name).rmdir()
-    # Weights, data and scripts that git does not hold are the same on both sides.
-    for name in (*submodules, *listed("--others", "--directory")):
-        if not os.path.lexists(copy / name.rstrip("/")) and "__pycache__" not in name:
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            (shutil.copy if name.endswith(".py") else os.symlink)(root / name, copy / name)
-    tracked = frozenset(root / name for name in listed())
-    return Checkout(root, copy.resolve(), commit, tracked, tuple(submodules))
 
 
 def find_installation(python: str, scratch: Path) -> Installation:
@@ -148,15 +90,3 @@ def _as_of(checkout: Checkout, recipe: Recipe, label: str) -> Recipe:
     if recipe.kind == "file":
         search = (str(Path(source).parent), *search[1:])
     return replace(recipe, source=source, import_path=search)
-
-
-def refuse_working_files(origin: Origin, checkout: Checkout, sources: list[str]) -> None:
-    """`sources` are the user's files that went into the model, as its builder names them."""
-    for name in sources:
-        if (file := (origin.folder / name).resolve()) in checkout.tracked:
-            raise CrosspathError(
-                f"the model still imports {file.relative_to(checkout.root)} from the working "
-                "tree, so the two sides would be the same code.",
-                "Put that package's parent folder on PYTHONPATH, and add no absolute path to "
-                "sys.path.",
-            )

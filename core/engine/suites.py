@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from crosspath.base.errors import CrosspathError
-from crosspath.base.files import digest
+from crosspath.base.files import stamp
 from crosspath.base.records import Run
 from crosspath.engine.jobs import Job, Row
 from crosspath.engine.session import Session
@@ -36,7 +36,7 @@ def take_up(session: Session, jobs: Sequence[Job[Row]], sweep: object) -> list[J
         for name in (name for name in names if name in earlier.environment.get("finished", ())):
             sources = earlier.environment.get("sources", {}).get(name)
             rows = [row for row in earlier.results if row.model == name]
-            if sources is None or any(digest(file) != known for file, known in sources.items()):
+            if sources is None or any(stamp(file) != known for file, known in sources.items()):
                 session.progress.say(f"{name} may have been edited, so it is run again")
             elif not any(row.status in WORTH_A_RETRY for row in rows):
                 run.environment["finished"].append(name)

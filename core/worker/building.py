@@ -1,7 +1,5 @@
 """Builds a model, for every command, and writes the snapshot and references that others load."""
 
-import os
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -11,8 +9,6 @@ from torch import Tensor
 
 from crosspath.base.cases import Case, Recipe
 from crosspath.base.errors import CrosspathError, UnsupportedDtype, describe
-from crosspath.base.files import digest
-from crosspath.base.frames import is_model_code
 from crosspath.base.notices import notice
 from crosspath.base.records import StageListener
 from crosspath.base.secrets import redact_settings
@@ -27,7 +23,7 @@ from crosspath.paths.contract import Target
 from crosspath.runtime import memory
 from crosspath.runtime.requests import building as requests
 from crosspath.runtime.requests.building import Model, Plan
-from crosspath.worker import precision, sweep_calls
+from crosspath.worker import precision, sources, sweep_calls
 from crosspath.worker.devices import check_gpu, lasting_gpu_load, name_of, start_device
 from crosspath.worker.handlers import handles
 from crosspath.worker.judge import FLOORS, Expected, Tolerance, judge, worst_error
@@ -75,6 +71,7 @@ def build(builder: Builder, request: requests.Build) -> Model:
     # process-wide settings as it runs, so only a block is built meanwhile.
     aside = ThreadPoolExecutor(2)
     started = aside.map(start_device, request.devices if recipe.kind == "block" else ())
+    sources.note_opened_files()
     maker = builder.maker = Maker(recipe, case.seed)
     device = "cpu" if request.snapshot else case.device
     steps = None
@@ -203,7 +200,7 @@ def _describe(maker: Maker, workload: Workload, case: Case) -> Model:
     model.tokens, model.notices = workload.tokens, list(maker.notices)
     model.input_shapes = [_shape_of(tensor) for tensor in workload.inputs.tensors()]
     model.weight_bytes = quantised.stored_bytes(workload.module)
-    model.sources = {os.path.relpath(file): digest(file) for file in _sources(case.recipe)}
+    sources.record_sources(model, case.recipe)
     if training and not workload.train and not takes_a_training_step(workload.module):
         model.notices.append(notice("training-mode"))
     return model
@@ -211,14 +208,6 @@ def _describe(maker: Maker, workload: Workload, case: Case) -> Model:
 
 def _shape_of(tensor: Tensor) -> list[int]:
     return [tensor.numel()] if tensor.is_nested else list(tensor.shape)
-
-
-def _sources(recipe: Recipe) -> list[str]:
-    """Installed packages go by their versions instead."""
-    loaded = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
-    own = [f for f in loaded if isinstance(f, str) and "-packages/" not in f and is_model_code(f)]
-    data = [recipe.inputs_file, recipe.source if recipe.kind == "pt2" else None]
-    return [*own, *filter(None, data), *map(str, Path(recipe.source).glob("config.json"))]
 
 
 def _quantise(workload: Workload, model: Model, scheme: str) -> None:

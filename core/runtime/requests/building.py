@@ -30,6 +30,9 @@ class Model:
     sharding: Sharding | None = None
     # A hash of each of the user's files that went into it.
     sources: dict[str, str | None] = field(default_factory=dict)
+    # The installed packages that it imported, and the native libraries that it loaded besides.
+    packages: list[str] = field(default_factory=list)
+    libraries: list[str] = field(default_factory=list)
 
 
 @dataclass
