@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from crosspath.base.notices import Notice, notice
+from crosspath.capture.internals.graph_caches import GraphCaches
 from crosspath.capture.internals.machine_files import MachineFiles
 from crosspath.capture.internals.patching import Moved
 from crosspath.runtime import user_cache
@@ -14,7 +15,12 @@ from crosspath.runtime import user_cache
 
 @functools.cache
 def keep_machine_files() -> MachineFiles | None:
-    """For the rest of this worker's life."""
+    """For the rest of this worker's life. It also keeps cached graphs from going stale."""
+    if scratch := os.environ.get(user_cache.UNKEPT_VARIABLE):
+        try:
+            GraphCaches(Path(scratch)).__enter__()
+        except Moved:  # with no way to tell a stale graph, none is kept
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = scratch
     if not (parent := os.environ.get(user_cache.MACHINE_VARIABLE)):
         return None
     try:

@@ -32,7 +32,7 @@ _ON_CPU: tuple[tuple[str, Tool, str], ...] = (
 )
 _ON_GPU: tuple[tuple[str, Tool, str], ...] = (
     ("eager on cuda", "torch", "It needs an NVIDIA GPU, its driver and a CUDA build of torch."),
-    ("inductor on cuda", "triton", "Run `pip install triton`."),
+    ("inductor on cuda", "triton", "Install torch's wheel for your GPU, which brings Triton."),
     ("onnx on cuda", "onnx", ""),
     ("xla on cuda", "jax", ""),
 )

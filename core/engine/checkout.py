@@ -43,6 +43,9 @@ class Checkout:
             return path
         return str(self.copy / real.relative_to(self.root))
 
+    def is_alike(self, name: str) -> bool:
+        return _are_equal(self.root / name, self.copy / name)
+
 
 @dataclass
 class _Git:

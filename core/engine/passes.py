@@ -110,8 +110,10 @@ def set_against_roofline(comparison: Comparison[RunResult]) -> None:
         return
     # Ranks measure it side by side, so theirs is not the device's own.
     keep = not (listed[0].row.disturbed or listed[0].case.ranks > 1)
+    session = comparison.session
+    cache = session.pool.scratch if session.settings.cold else session.settings.cache
     try:
-        roofline = listed[0].ask(MeasureRoofline(comparison.session.settings.cache, keep))
+        roofline = listed[0].ask(MeasureRoofline(cache, keep))
         for job in listed:
             limits.set_against(job.row, roofline)
     except Failure as failure:

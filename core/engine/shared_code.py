@@ -62,8 +62,9 @@ def _refuse_built_extension(
     origin: Origin, checkout: Checkout, model: Model, changed: list[str]
 ) -> None:
     loaded = [Path(file) for file in model.libraries]
-    names = [*_names_under(checkout.copy, loaded), *_names_under(checkout.root, loaded)]
-    built = [name for name in names if name not in checkout.changed]
+    # Not those of an environment in the tree, or one that the other side built for itself.
+    built = _names_under(checkout.root, (f for f in loaded if checkout.moved(str(f)) != str(f)))
+    built += (name for name in _names_under(checkout.copy, loaded) if checkout.is_alike(name))
     sources = [n for n in changed if n.endswith(_NATIVE_SUFFIXES) or Path(n).name in _BUILD_FILES]
     if built and sources:
         raise CrosspathError(

@@ -144,6 +144,12 @@ def cpu_name() -> str:
     return facts.get("model name") or ", ".join([platform.machine(), *numbers])
 
 
+def cpu_identity() -> str:
+    """A virtual machine gives CPUs that have different instructions one bare name."""
+    flags = re.search(r"^(?:flags|Features)\s*: (.*)", read(CPU_INFO), re.MULTILINE)
+    return " ".join([cpu_name(), *sorted(flags[1].split() if flags else ())])
+
+
 def hardware() -> dict[str, Any]:
     return {
         "system": f"{platform.system()} {platform.machine()}",

@@ -76,7 +76,7 @@ class Caches:
     def for_model(self, recipe: Recipe) -> Path | None:
         if self.home and self.warm:
             return user_cache.entry(self.home / user_cache.MODELS, recipe.source)
-        return self.given
+        return self.given and user_cache.entry(self.given / user_cache.MODELS)
 
 
 class WorkerPool:
@@ -184,12 +184,15 @@ class WorkerPool:
             self._janitor.stdin.write(f"{line}\n".encode())
 
     def _environment(self, folder: Path, request: Open) -> dict[str, str]:
-        caches = self._caches.for_model(request.case.recipe) or folder
+        kept = self._caches.for_model(request.case.recipe)
+        # XLA's code depends on the thread count, and its key does not. Nor does older Inductor's.
+        caches = (kept or folder) / f"threads-{request.case.threads}"
         machines = self._caches.given or self._caches.home or folder
         threads, origin = str(request.case.threads), request.case.origin
         (folder / "tmp").mkdir(exist_ok=True)
         inherited = {k: v for k, v in os.environ.items() if k not in _DROPPED_VARIABLES}
         gpu = "rocm" if machine.torch_built_with("hip") else "cuda"
+        gpu = "oneapi" if request.case.device.startswith("xpu") else gpu
         return {
             # Its official builds report usage unless this is set before they load.
             "ORT_DISABLE_TELEMETRY": "1",
@@ -198,6 +201,9 @@ class WorkerPool:
             FOLDER_VARIABLE: str(folder),
             "PYTHONPATH": os.pathsep.join(origin.search_path if origin else search_path()),
             user_cache.MACHINE_VARIABLE: str(machines / user_cache.MACHINE),
+            user_cache.UNKEPT_VARIABLE: str(folder / "graphs") if kept else "",
+            # An extension that is built on import goes by its name, which both sides share.
+            **({"TORCH_EXTENSIONS_DIR": str(self.scratch / "extensions")} if origin else {}),
             "TMPDIR": str(folder / "tmp"),
             "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
             "TRITON_CACHE_DIR": str(caches / "triton"),

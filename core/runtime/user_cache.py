@@ -16,6 +16,8 @@ from crosspath.runtime import machine
 LIMIT_VARIABLE = "CROSSPATH_CACHE_GB"
 # Tells a worker where the folders are that hold the machine's own files.
 MACHINE_VARIABLE = "CROSSPATH_MACHINE_CACHE"
+# Tells a worker whose caches are kept where to put what must not outlive the command.
+UNKEPT_VARIABLE = "CROSSPATH_UNKEPT_CACHE"
 MACHINE, MODELS = "machine", "models"
 _DEFAULT_LIMIT_GB = 2.0
 _OUR_NAME = re.compile(r"[0-9a-f]{16}")
@@ -26,10 +28,13 @@ def home() -> Path:
 
 
 def entry(parent: Path, *key: str) -> Path:
-    """A folder that is kept or dropped whole. Machines that share a home do not share these."""
-    name = hashlib.sha256(repr((machine.cpu_name(), key)).encode()).hexdigest()[:16]
-    folder = parent / name
-    folder.mkdir(parents=True, exist_ok=True)
+    """A folder that is kept or dropped whole.
+
+    It holds pickles, and code built for this very CPU, so no other user or kind of CPU shares it.
+    """
+    name = hashlib.sha256(repr((machine.cpu_identity(), os.getuid(), key)).encode()).hexdigest()
+    folder = parent / name[:16]
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.touch()
     return folder
 

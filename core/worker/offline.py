@@ -1,6 +1,7 @@
 """`--target`: Inductor's kernels for a chip, generated and never run."""
 
 import contextlib
+import importlib.util
 import re
 from collections.abc import Iterator
 
@@ -11,7 +12,6 @@ from crosspath.base.errors import CrosspathError, Unsupported, raised_at
 from crosspath.base.notices import Notice, notice
 from crosspath.base.records import StageListener
 from crosspath.capture.drafts import Findings
-from crosspath.capture.internals import absent_gpu
 from crosspath.capture.internals.assumed_attention import AssumedAttention
 from crosspath.capture.internals.compile_options import CompileOptions
 from crosspath.capture.internals.inductor_annotations import Annotating
@@ -48,6 +48,12 @@ def generate(builder: Builder, request: Generate) -> Generated:
             "this torch was built without CUDA, which Inductor needs even to generate code; "
             "install the default Linux wheel, which works with no GPU"
         )
+    if not importlib.util.find_spec("triton"):
+        raise Unsupported(
+            "Triton is not installed; torch's default Linux wheel brings the release that it needs"
+        )
+    from crosspath.capture.internals import absent_gpu
+
     chip, wrappers = CHIPS[builder.case.device], list[Wrapper]()
     attention, findings = AssumedAttention(chip), Findings()
     with absent_gpu.pretending(chip, lambda source: wrappers.append(Wrapper(source))):
@@ -68,6 +74,8 @@ def generate(builder: Builder, request: Generate) -> Generated:
 
 
 def _trace(builder: Builder) -> tuple[Tracing, list[Notice]]:
+    from crosspath.capture.internals import absent_gpu
+
     case, workload, dtype = builder.case, builder.workload, builder.model.dtype
     notices = []
     precision.configure_torch("cpu", dtype)

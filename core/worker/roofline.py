@@ -45,7 +45,7 @@ def roofline_of(target: Target, cache: Path | None, keep: bool) -> Roofline:
 def _file(target: Target, cache: Path | None) -> Path:
     on_cpu = target.device.type == "cpu"
     device = (
-        f"{machine.cpu_name()}, {target.threads} threads"
+        f"{machine.cpu_identity()}, {target.threads} threads"
         if on_cpu
         else torch.get_device_module(target.device).get_device_name(target.device)
     )
