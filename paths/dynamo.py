@@ -13,6 +13,7 @@ from crosspath.capture.internals.compile_options import CompileOptions
 from crosspath.capture.launches import OpCounter
 from crosspath.capture.recompile_causes import in_words
 from crosspath.capture.tracing import Tracing
+from crosspath.paths import toolchain
 from crosspath.paths.contract import CallFacts, Compiled, Facts, Target, Unsupported, Workload
 from crosspath.paths.eager import TorchCallable
 
@@ -103,6 +104,7 @@ def prepare(workload: Workload, target: Target) -> Compiled:
             "Install its package, or import that in the model's file"
         )
     target.enter("compile")
+    toolchain.guard_kept_graphs()
     options = CompileOptions(target.compile_options)
     if options.inductor and target.variant != "inductor":
         raise Unsupported(

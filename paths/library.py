@@ -10,6 +10,7 @@ from torch import Tensor
 from crosspath.base.notices import notice
 from crosspath.capture.internals.compile_options import CompileOptions
 from crosspath.models.generation import PAD
+from crosspath.paths import toolchain
 from crosspath.paths.contract import (
     Compiled,
     Facts,
@@ -42,6 +43,7 @@ class Library(Dynamo, Writer):
         # Greedy, and for as many tokens as the other rows, whatever the checkpoint asks for.
         self._model.generation_config = type(self._model.generation_config)(pad_token_id=0)
         if self._is_static and not target.on_gpu:  # on a GPU, `generate` compiles by itself
+            toolchain.guard_kept_graphs()
             self._model.forward = torch.compile(self._model.forward)
         super().__init__(workload, target, CompileOptions(), self._model)
 

@@ -14,13 +14,19 @@ from crosspath.runtime import user_cache
 
 
 @functools.cache
-def keep_machine_files() -> MachineFiles | None:
-    """For the rest of this worker's life. It also keeps cached graphs from going stale."""
+def guard_kept_graphs() -> None:
+    """For the rest of this worker's life, no stale graph comes from a kept cache."""
     if scratch := os.environ.get(user_cache.UNKEPT_VARIABLE):
         try:
             GraphCaches(Path(scratch)).__enter__()
         except Moved:  # with no way to tell a stale graph, none is kept
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = scratch
+
+
+@functools.cache
+def keep_machine_files() -> MachineFiles | None:
+    """For the rest of this worker's life."""
+    guard_kept_graphs()
     if not (parent := os.environ.get(user_cache.MACHINE_VARIABLE)):
         return None
     try:

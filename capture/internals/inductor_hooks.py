@@ -111,4 +111,6 @@ def raise_if_toolchain_is_missing(error: BaseException) -> None:
             "no working C++ compiler was found: install g++ or clang++, or name one in CXX"
         ) from error
     if isinstance(inner, exc.TritonMissing):
-        raise Explained("no working Triton was found: run `pip install triton`") from error
+        raise Explained(
+            "no working Triton was found: torch's wheel for your GPU brings one"
+        ) from error

@@ -135,7 +135,7 @@ def _is_environment(folder: Path) -> bool:
 
 def _files_in(path: Path, copy: Path) -> Iterator[Path]:
     """With links and folders, but not sockets and the like."""
-    if path.name in _NOT_COPIED or path == copy.parent.parent:  # TMPDIR can lie in the tree
+    if path.name in _NOT_COPIED or path == copy.parent:  # TMPDIR can lie in the tree
         return
     with contextlib.suppress(PermissionError):  # the model could not read it either
         if path.is_symlink() or path.is_file():

@@ -74,7 +74,9 @@ def _refuse_built_extension(
         )
 
 
-def _changed_source_of(package: Path, projects: list[Path], checkout: Checkout, changed: list[str]) -> str | None:
+def _changed_source_of(
+    package: Path, projects: list[Path], checkout: Checkout, changed: list[str]
+) -> str | None:
     """A file from which this installed package or module is made."""
     # A project can install a folder under another name, so there any changed code counts.
     for project in _names_under(checkout.root, projects):

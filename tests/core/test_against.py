@@ -1,19 +1,28 @@
 """`run --against`: another commit or installation, timed in the same rounds."""
 
+import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import crosspath
+from crosspath.base.cases import Origin
 from crosspath.base.records import Interval
 from crosspath.commands import against
+from crosspath.engine.checkout import check_out
+from crosspath.engine.shared_code import refuse_shared_code
+from crosspath.runtime.requests.building import Model
 
 MODEL = """
     import settings
 
     def build():
         weight = torch.load("weight.pt")
+        if settings.STEPS == 1:
+            torch.save(weight * 2, "data/notes.pt")
         return lambda x: torch.stack([x @ weight for _ in range(settings.STEPS)]), torch.ones(4)
 """
 
@@ -30,8 +39,10 @@ def repository(project):
     project.write("src/settings.py", "STEPS = 1", prelude="")
     project.write(".gitignore", "*.pt\n__pycache__\nkept", prelude="")
     torch.save(torch.eye(4), "weight.pt")
+    project.write("data/notes.pt", "mine", prelude="")
+    (project.root / ".#net.py").symlink_to("me@host.1234:1")  # an editor's lock
     git("init")
-    git("add", ".")
+    git("add", "src", ".gitignore")
     git("commit", "-m", "One step")
     project.write("src/settings.py", "STEPS = 3", prelude="")
     project.write("net.py", MODEL)
@@ -51,6 +62,7 @@ def test_each_side_runs_its_own_code_and_the_working_tree_is_left_alone(reposito
     assert (run.command, row.statuses) == ("diff", ("ok", "ok"))
     assert row.kernel_counts[1] > row.kernel_counts[0] and row.slowdown and not row.drift
     assert "at HEAD" in str(crosspath.load("kept"))
+    assert (repository.root / "data/notes.pt").read_text() == "mine"
     assert (git("status", "--porcelain"), git("reflog"), git("stash", "list")) == state
 
     before, after = (crosspath.load(f"kept/{side}") for side in ("before", "after"))
@@ -83,3 +95,67 @@ def test_what_cannot_be_compared_is_refused_with_its_cause(repository):
     for cause, arguments in refusals.items():
         with pytest.raises(crosspath.CrosspathError, match=cause):
             crosspath.run(**arguments, progress=False)
+
+
+def test_a_model_that_imports_an_installed_copy_of_the_changed_code_is_refused(
+    repository, monkeypatch, tmp_path_factory
+):
+    site = tmp_path_factory.mktemp("env") / "site-packages"
+    shutil.copytree("src", site)
+    monkeypatch.syspath_prepend(site)
+    with pytest.raises(crosspath.CrosspathError, match="imports the installed settings"):
+        crosspath.run("net.py", against="HEAD", paths="eager", device="cpu", progress=False)
+
+
+@pytest.fixture
+def checked_out(tmp_path_factory):
+    return lambda: check_out("HEAD", tmp_path_factory.mktemp("pool"), 60, print)
+
+
+def test_shared_code_is_refused_only_where_it_hides_a_change(
+    repository, checked_out, monkeypatch, tmp_path_factory
+):
+    def refusal(**loaded):
+        checkout = checked_out()
+        origin = Origin("at HEAD", sys.executable, checkout.copy, (), None)
+        try:
+            refuse_shared_code(origin, checkout, Model(None, {}, "float32", "eval", **loaded))
+        except crosspath.CrosspathError as error:
+            return error.cause
+        return None
+
+    site = tmp_path_factory.mktemp("env") / "site-packages"
+    monkeypatch.syspath_prepend(site)
+    repository.write(site / "settings.py", "ANOTHER_PROJECTS = 1", prelude="")
+    assert refusal(packages=[str(site / "settings.py")]) is None
+    pips = {"url": repository.root.as_uri(), "dir_info": {}}
+    repository.write(site / "mine-1.dist-info/direct_url.json", json.dumps(pips), prelude="")
+    repository.write(site / "mine-1.dist-info/RECORD", "settings.py,,", prelude="")
+    assert "the installed settings" in refusal(packages=[str(site / "settings.py")])
+
+    library = repository.write("src/fast.so", "built", prelude="")
+    assert refusal(libraries=[str(library)]) is None
+    repository.write("src/fast.cpp", "// new", prelude="")
+    git("add", "src/fast.cpp")
+    assert "src/fast.so was built in the working tree" in refusal(libraries=[str(library)])
+
+
+def test_the_copy_has_no_way_back_and_takes_only_what_is_needed(repository, checked_out):
+    for name in ("far/away.txt", "src/same.big", "src/other.big", ".venv/pyvenv.cfg"):
+        repository.write(name, "old", prelude="")
+    repository.write(".gitattributes", "*.big filter=logged", prelude="")
+    Path("tracked-link").symlink_to(repository.root / "data")
+    git("add", "far", "src", ".gitattributes", "tracked-link")
+    git("commit", "-m", "More")
+    git("sparse-checkout", "set", "src", "data", ".venv")
+    git("config", "filter.logged.smudge", "echo %f >> .git/smudged; cat")
+    repository.write("src/other.big", "newer", prelude="")
+    Path("link").symlink_to(repository.root / "data/notes.pt")
+    checkout = checked_out()
+    for name in ("link", "tracked-link/notes.pt", "data/notes.pt"):
+        (checkout.copy / name).write_text("overwritten")
+    assert Path("data/notes.pt").read_text() == "mine"
+    assert not (checkout.copy / "far").exists() and not (checkout.copy / ".venv").exists()
+    assert Path(".git/smudged").read_text().split() == ["src/other.big"]
+    assert checkout.changed == {"src/other.big"}
+    assert checkout.moved(".venv/lib") == ".venv/lib"

@@ -247,3 +247,18 @@ def test_breaks_tries_the_fixes_that_need_no_edit_and_ranks_by_cost(project):
     assert setting.removed == [f"net.py:{scalar.line}"] and len(setting.breaks_left) == 1
     assert (around.submodules, around.breaks_left) == (["encoder.layers.0"], [])
     assert "which removed it when tried" in " ".join(str(run).split())
+
+
+def test_an_update_under_other_settings_deletes_no_entry(project, recorded):
+    shutil.copytree(recorded, project.root, dirs_exist_ok=True)
+    stored = json.loads((project.root / BASELINE).read_text())
+    stored["models"]["unlisted.py"] = {"mode": "eval"}
+    (project.root / BASELINE).write_text(json.dumps(stored))
+    crosspath.check(update=True, dtype="bfloat16", progress=False)
+    kept = ["nets/net.py", "nets/net.py (bfloat16)"]
+    assert list(read_baseline(project.root / BASELINE).models) == [*kept, "unlisted.py"]
+    project.write(
+        "pyproject.toml", "[tool.crosspath]\nmodels = ['nets/net.py']\ndtype = 'bf16'", ""
+    )
+    crosspath.check(update=True, progress=False)
+    assert list(read_baseline(project.root / BASELINE).models) == kept

@@ -59,3 +59,29 @@ def test_a_suite_outlives_a_bad_build_and_resumes_what_crashed_or_was_edited(pro
     assert project.cli("run", *models[1:], *flags, env=env).returncode == 0
     rows = zip((kept, crashed, edited), crosspath.load("run").results, strict=True)
     assert [before.samples_ms == after.samples_ms for before, after in rows] == [True, False, False]
+
+
+def test_new_weights_are_an_edit(project):
+    """In a file that `build` opens, or in a checkpoint's or a capture's folder."""
+    import torch
+
+    from crosspath.base.files import stamp
+
+    def finished():
+        options = {"paths": "eager", "device": "cpu", "out": "run", "resume": True}
+        run = crosspath.run(["net.py", "cap"], **options, progress=False)
+        return [row.samples_ms for row in run.results]
+
+    with crosspath.watch(capture="cap"):
+        torch.nn.Linear(2, 2).eval()(torch.ones(2))
+    torch.save(torch.ones(2), "input.pt")
+    project.write("net.py", "build = lambda: (nn.ReLU(), torch.load('input.pt'))")
+    before = finished()
+    assert finished() == before
+    sources = crosspath.load("run").environment["sources"]
+    assert sources["cap/Linear"].keys() >= {"cap/Linear", "cap/Linear/model.pt"}
+    project.write("cap/Linear/call-1.pt", "")
+    assert stamp("cap/Linear") != sources["cap/Linear"]["cap/Linear"]
+    (project.root / "cap/Linear/call-1.pt").unlink()
+    torch.save(torch.zeros(2), "input.pt")
+    assert [old == new for old, new in zip(before, finished(), strict=True)] == [False, True]

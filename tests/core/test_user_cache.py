@@ -5,8 +5,15 @@ import os
 import pytest
 
 import crosspath
+from crosspath.base.cases import Case
+from crosspath.capture.internals.graph_caches import GraphCaches
 from crosspath.capture.internals.machine_files import MachineFiles
-from crosspath.runtime import user_cache
+from crosspath.capture.internals.patching import Moved
+from crosspath.engine.paths import known_paths
+from crosspath.engine.recipes import parse_recipe
+from crosspath.runtime import machine, user_cache
+from crosspath.runtime.pool import Caches, WorkerPool
+from crosspath.runtime.requests.building import OpenBuilder
 
 
 @pytest.fixture
@@ -46,3 +53,76 @@ def test_what_a_killed_worker_was_writing_is_built_again(tmp_path):
     with MachineFiles(tmp_path) as files:
         files._get(lambda: cut_short.exists() or cut_short.write_text("all"))
     assert (whole.read_text(), cut_short.read_text()) == ("half", "all") and files.building_s
+
+
+CUSTOM_OP = """
+import os
+library = torch.library.Library("tested", "DEF")
+library.define("act(Tensor x) -> Tensor")
+library.impl("act", getattr(torch, os.environ["ACT"]), "CompositeImplicitAutograd")
+
+def build():
+    return (lambda x: torch.ops.tested.act(x) * 2), (torch.ones(4),)
+"""
+
+
+def test_a_custom_op_that_changed_is_compiled_again(project, monkeypatch):
+    project.write("net.py", CUSTOM_OP)
+    for act in ("sin", "cos"):
+        monkeypatch.setenv("ACT", act)
+        (row,) = crosspath.kernels("net.py", device="cpu", progress=False).results
+        assert row.status == "ok" and any(f"{act}(" in text for text in row.files.values())
+
+
+def test_graphs_are_kept_by_the_users_files(project, monkeypatch):
+    import torch
+    from torch._inductor.codecache import FxGraphCache
+
+    def folder():
+        torch.compiler.reset()
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+        return FxGraphCache._get_tmp_dir()
+
+    usual = FxGraphCache._get_tmp_dir()
+    project.write("my_lowerings.py", "# anything", prelude="")
+    monkeypatch.syspath_prepend(project.root)
+    with GraphCaches(project.root):
+        before = folder()
+        assert folder() == before
+        __import__("my_lowerings")
+        assert folder() != before
+    assert FxGraphCache._get_tmp_dir() == usual
+    monkeypatch.delattr(FxGraphCache, "_get_tmp_dir")
+    with pytest.raises(Moved), GraphCaches(project.root):
+        pass
+
+
+def test_other_cpus_and_users_do_not_share_a_folder(tmp_path, monkeypatch):
+    folders = set()
+    for flags in ("sse2 avx2", "sse2 avx2 avx512f"):
+        (tmp_path / "cpuinfo").write_text(f"model name : AMD EPYC\nflags : {flags}\n")
+        monkeypatch.setattr(machine, "CPU_INFO", str(tmp_path / "cpuinfo"))
+        folders.add(user_cache.entry(tmp_path))
+    assert [folder.stat().st_mode & 0o077 for folder in folders] == [0, 0]
+
+
+def test_each_thread_count_has_its_own_caches_and_each_gpu_its_jax_platform(tmp_path):
+    def variables(**case):
+        request = OpenBuilder(Case(parse_recipe("mlp"), known_paths()["xla"], **case))
+        return pool._environment(tmp_path, request)
+
+    for caches in (Caches(), Caches(tmp_path)):
+        with WorkerPool(caches) as pool:
+            one, two = variables(threads=1), variables(threads=2, device="xpu")
+        for name in ("JAX_COMPILATION_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
+            assert one[name] != two[name]
+        assert (one["JAX_PLATFORMS"], two["JAX_PLATFORMS"]) == ("cpu", "oneapi,cpu")
+
+
+def test_a_cold_run_measures_its_own_roofline_and_keeps_nothing(project):
+    """The suite has kept one in the user's cache folder."""
+    project.write("net.py", "build = lambda: (nn.ReLU(), torch.ones(4))")
+    kept = {file: file.read_bytes() for file in user_cache.home().glob("roofline/*")}
+    run = crosspath.run("net.py", paths="eager", device="cpu", cold=True, progress=False)
+    assert kept and run.results[0].roofline.measured >= run.environment["started"]
+    assert {file: file.read_bytes() for file in user_cache.home().glob("roofline/*")} == kept

@@ -18,6 +18,7 @@ from torch import nn
 
 import crosspath
 from crosspath.capture.internals import patching, program_hooks
+from crosspath.runtime import program
 
 PYTHON = sys.executable
 TRAINING = """
@@ -109,7 +110,7 @@ for rank in "01":
         function(torch.ones(3))
         os._exit(0)
     os.waitpid(child, 0)
-stray = subprocess.Popen(["sleep", "600"], start_new_session=True)
+stray = subprocess.Popen(["sleep", "600"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 print(os.getpid(), stray.pid, flush=True)
 time.sleep(600)
 """
@@ -124,14 +125,15 @@ def is_gone(pid, patience=0.0):
     return True
 
 
-def test_a_killed_program_leaves_a_report_and_no_process(project):
+def test_a_killed_program_leaves_a_report_and_its_processes_live_on(project):
     project.write("forks.py", FORKING)
     no_gpu = {"CUDA_VISIBLE_DEVICES": ""}  # CUDA does not survive a fork
     process = project.popen("watch", "--out", "o", "--", PYTHON, "forks.py", env=no_gpu)
-    program, stray = map(int, process.stdout.readline().split())
-    os.kill(program, signal.SIGKILL)
+    main, stray = map(int, process.stdout.readline().split())
+    os.kill(main, signal.SIGKILL)
     _, report = process.communicate(timeout=60)
-    assert process.returncode == 137 and "ended by SIGKILL" in report and is_gone(stray)
+    assert process.returncode == 137 and "ended by SIGKILL" in report and not is_gone(stray)
+    os.kill(stray, signal.SIGKILL)
     rows = crosspath.load("o").results
     assert [(row.rank, len(row.recompiles) > 0) for row in rows] == [
         (None, False),
@@ -162,6 +164,42 @@ def test_a_signal_reaches_the_program_once(project, send):
     assert process.returncode == 11
 
 
+SAVES = """
+import os, pathlib, signal, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+print(os.getpid(), flush=True)
+signal.sigwait([signal.SIGTERM])
+while not os.path.exists("go"):
+    time.sleep(0.01)
+pathlib.Path("checkpoint").write_text(str(signal.sigpending()))
+"""
+
+
+def under_a_launcher(project):
+    launcher = f"{shlex.join([PYTHON, '-c', SAVES])} 2>&1; echo finished"
+    process = project.popen("watch", "--", "sh", "-c", launcher, start_new_session=True)
+    return process, int(process.stdout.readline())
+
+
+def test_a_checkpoint_is_saved_after_a_signal_to_the_group_has_ended_its_launcher(project):
+    process, saver = under_a_launcher(project)
+    os.killpg(process.pid, signal.SIGTERM)
+    assert process.wait(60) == 128 + signal.SIGTERM
+    (project.root / "go").touch()
+    assert is_gone(saver, patience=20) and (project.root / "checkpoint").read_text() == "set()"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_for_one_process_does_not_reach_its_children(project, number):
+    process, saver = under_a_launcher(project)
+    launcher = psutil.Process(saver).ppid()
+    (project.root / "go").touch()
+    process.send_signal(number)
+    process.wait(60)
+    assert is_gone(launcher, patience=20) and not is_gone(saver, patience=0.3)
+    os.kill(saver, signal.SIGKILL)
+
+
 def test_ctrl_c_at_a_terminal_reaches_the_program_once(project):
     terminal, its_side = pty.openpty()
     login = f"import os, sys; os.login_tty({its_side}); os.execv(sys.executable, sys.argv[1:])"
@@ -175,10 +213,10 @@ def test_ctrl_c_at_a_terminal_reaches_the_program_once(project):
 
 def test_killing_watch_itself_ends_the_program(project):
     process = project.popen("watch", "--", PYTHON, "-c", WAITS)
-    program = int(process.stdout.readline())
+    main = int(process.stdout.readline())
     process.kill()
     process.communicate(timeout=60)
-    assert is_gone(program, patience=20)
+    assert is_gone(main, patience=20)
 
 
 def test_stop_after_ends_it_and_is_no_failure(project):
@@ -266,6 +304,56 @@ def test_the_gate_on_a_command_records_only_a_program_that_ran(project):
     assert crosspath.watch([PYTHON, "-c", "pass"], check=True).passed
 
 
+COMPILES_BLIND = {
+    "its log cannot grow": "resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0)); write({})",
+    "its log is removed": "shutil.rmtree(os.environ['CROSSPATH_WATCH'])",
+    "a compile is cut short": "write({'compile': dict(phase='frame', compile_id='0/0', "
+    "function='f', start_s=0, seconds=None)})",
+    "a process lives on": "write({'versions': {'torch': '2'}}); time.sleep(0.5); "
+    "os.fork() or (write({'versions': {'torch': '2'}}), time.sleep(3)); time.sleep(0.2)",
+}
+
+
+@pytest.mark.parametrize("how", COMPILES_BLIND)
+def test_a_gate_that_did_not_see_everything_neither_passes_nor_records(project, monkeypatch, how):
+    monkeypatch.setattr(program, "_GRACE_S", 0.1)
+    assert crosspath.watch([PYTHON, "-c", "pass"], update=True, name="job").passed
+    recorded = (project.root / "crosspath-baseline.json").read_text()
+    # As the guest writes, without the seconds that importing torch takes.
+    guest = "import sys; write = sys.meta_path[0].find_spec.__globals__['write']"
+    source = f"import os, resource, shutil, time; {guest}; {COMPILES_BLIND[how]}"
+    for flag in ("check", "update"):
+        run = crosspath.watch([PYTHON, "-c", source], name="job", **{flag: True})
+        assert not run.passed and "so it is not judged" in " ".join(str(run).split())
+    assert (project.root / "crosspath-baseline.json").read_text() == recorded
+
+
+def test_a_compile_ahead_of_time_is_seen(project):
+    def double(x):
+        return x * 2
+
+    torch.compiler.reset()
+    with crosspath.watch() as seen:
+        compiled = torch.compile(double, fullgraph=True, backend="aot_eager")
+        compiled.aot_compile(((torch.ones(2),), {}))
+    (row,) = seen.results
+    assert row.graphs == 1 and row.timeline[0].function.endswith("double")
+
+
+def test_a_rank_that_has_no_rank_variable_is_known_and_saves_nothing(project, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    monkeypatch.setenv("SLURM_PROCID", "1")
+    (row,) = in_a_block(lambda x: x.sin(), torch.ones(2), capture="one").results
+    assert (row.rank, row.captured) == (1, [])
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        (row,) = in_a_block(lambda x: x.sin(), torch.ones(2), capture="zero").results
+    finally:
+        torch.distributed.destroy_process_group()
+    assert (row.rank, len(row.captured)) == (0, 1)
+
+
 INFERENCE = """
 class Net(nn.Module):
     def __init__(self):
@@ -315,12 +403,13 @@ def test_compiled_modules_and_steps_are_captured_in_place_of_eager_ones(project)
 
 
 def test_each_hook_is_undone_and_says_when_its_target_has_moved(monkeypatch):
-    from torch._dynamo import callback, eval_frame
+    from torch._dynamo import aot_compile, callback, eval_frame
 
     for hook, owner, name in [
         (program_hooks.deferred_compiles, callback.CompilationCallbackHandler, "run_end_callbacks"),
         (program_hooks.compiled_calls, eval_frame, "_callback_from_stance"),
         (program_hooks.compiled_modules, eval_frame.OptimizedModule, "__init__"),
+        (lambda hear: program_hooks.aot_compiles(hear, hear), aot_compile, "aot_compile_fullgraph"),
     ]:
         before = vars(owner)[name]
         with hook(print):
