@@ -1,4 +1,4 @@
-"""What commit c5e2052 released stays: names, arguments, flags, JSON keys, pages and statuses."""
+"""What was released stays: names, arguments, flags, JSON keys, pages, statuses and stored files."""
 
 import dataclasses
 import importlib
@@ -6,6 +6,9 @@ import inspect
 import json
 import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import msgspec
@@ -86,3 +89,32 @@ def test_a_stored_run_prints_its_golden_page(file):
 def test_exit_statuses(project, arguments, status):
     given = [DATA / "runs" / word if word.endswith(".json") else word for word in arguments]
     assert project.cli(*given).returncode == status
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="a capture holds its Python's bytecode")
+def test_a_stored_capture_opens_whole():
+    import torch
+
+    from crosspath.engine.recipes import parse_recipes
+    from crosspath.models.workload.making import Maker
+
+    net, step = (Maker(recipe, 0) for recipe in parse_recipes(DATA / "capture-a8b5fc8", {}))
+    module, calls = net.make().module, net.listed_calls()
+    assert [(call.args[0].shape, call.kwargs) for call in calls] == [
+        ((rows, 4), {"shift": 1.0}) for rows in (2, 3)
+    ]
+    for call in calls:
+        assert module(*call.args, **call.kwargs).equal(module.proj(call.args[0]) * 2 + 1)
+    training = step.make()
+    before = [weight.clone() for weight in training.module.parameters()]
+    training.module(*training.inputs.args)
+    assert len(before) == 2 and not any(map(torch.equal, before, training.module.parameters()))
+
+
+def test_a_stored_export_passes_its_check_and_is_known_as_ours(tmp_path):
+    from crosspath.storage.export_folder import refuse_other_files
+
+    folder = shutil.copytree(DATA / "export-a8b5fc8", tmp_path / "export")
+    quiet = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
+    subprocess.run([sys.executable, folder / "check.py"], env=quiet, check=True)
+    assert len(refuse_other_files(folder)) == 6

@@ -34,61 +34,79 @@ def recorded(module_project):
     return module_project.root
 
 
-@pytest.fixture
-def edited(project, recorded):
-    """Another checkout of the project, in which a test rewrites forward."""
-    shutil.copytree(recorded, project.root, dirs_exist_ok=True)
-
-    def check(forward, *arguments, env=None):
-        project.model("nets/net.py", forward)
-        return project.cli("check", *arguments, env=env)
-
-    return check
-
-
-def test_adding_a_break_of_the_same_kind_fails_and_annotates_its_line(project, edited):
-    forward = FORWARD.replace("    return", "    h = h + h.max().item()\n    return")
-    done = edited(forward, env={"GITHUB_ACTIONS": "true", "GITHUB_WORKSPACE": str(project.root)})
-    line = project.line_of("nets/net.py", "h.max()")
-    assert done.returncode == 1 and f"nets/net.py:{line}: new graph break" in done.stdout
-    assert done.stdout.count("::error ") == 1
-    assert f"\n::error file=nets/net.py,line={line},title=" in done.stdout
-
-
-def test_swapping_one_break_for_another_fails(edited):
-    done = edited(FORWARD.replace("h.sum().item()", "2").replace("h.tanh()", "h + h.max().item()"))
-    assert done.returncode == 1 and "new graph break" in done.stdout and "fixed: " in done.stdout
-
-
-def test_moving_and_reformatting_a_break_is_no_regression(edited):
-    forward = FORWARD.replace(
+EDITS = {
+    "added": FORWARD.replace("    return", "    h = h + h.max().item()\n    return"),
+    "swapped": FORWARD.replace("h.sum().item()", "2").replace("h.tanh()", "h + h.max().item()"),
+    "in_a_loop": FORWARD.replace("    scale =", "    for _ in range(2):\n        scale ="),
+    "moved": FORWARD.replace(
         "    scale = h.sum().item()",
         "    h = h + 1\n\n    scale = (\n        h.sum()\n        .item()  # moved\n    )",
-    )
-    done = edited(forward, "./nets/../nets/net.py")
-    assert done.returncode == 0 and "No regression" in done.stdout and "fixed" not in done.stdout
+    ),
+    "removed": FORWARD.replace(".item()", ""),
+}
 
 
-def test_removing_a_break_passes_and_says_so(edited):
-    done = edited(FORWARD.replace(".item()", ""))
-    assert done.returncode == 0 and "fixed: the graph break in Net.forward" in done.stdout
+@pytest.fixture(scope="module")
+def edited(module_project, recorded, tmp_path_factory):
+    """Another checkout, in which each edit is a model that has the recorded entry."""
+    project = type(module_project)(tmp_path_factory.mktemp("edited"))
+    shutil.copytree(recorded, project.root, dirs_exist_ok=True)
+    entries = json.dumps(json.loads((recorded / BASELINE).read_text())["models"])
+    models = {}
+    for name, forward in EDITS.items():
+        project.model(f"nets/{name}.py", forward)
+        models |= json.loads(entries.replace("nets/net.py", f"nets/{name}.py"))
+    project.write(BASELINE, json.dumps({"format": 1, "models": models}), prelude="")
+    return project
 
 
-def test_a_known_break_that_now_leaves_code_uncompiled_fails(edited):
-    done = edited(
-        FORWARD.replace("    scale =", "    for _ in range(2):\n        scale ="),
-        "--format",
-        "json",
-    )
-    (change,) = json.loads(done.stdout)["results"][0]["changes"]
-    assert (done.returncode, change["kind"]) == (1, "uncompiled")
+@pytest.fixture(scope="module")
+def regressed(edited):
+    github = {"GITHUB_ACTIONS": "true", "GITHUB_WORKSPACE": str(edited.root)}
+    models = (f"nets/{name}.py" for name in ("added", "swapped", "in_a_loop"))
+    done = edited.cli("check", *models, "--out", "regressed", env=github)
+    assert done.returncode == 1
+    rows = crosspath.load(edited.root / "regressed").results
+    assert not any(row.passed for row in rows)
+    return done.stdout, {Path(row.model).stem: row.changes for row in rows}
 
 
-def test_a_model_that_cannot_be_traced_fails_and_is_not_written(project, edited):
+@pytest.fixture(scope="module")
+def unharmed(edited):
+    done = edited.cli("check", "./nets/../nets/moved.py", "nets/removed.py")
+    assert done.returncode == 0 and "No regression" in done.stdout
+    return done.stdout
+
+
+def test_adding_a_break_of_the_same_kind_fails_and_annotates_its_line(edited, regressed):
+    page, line = regressed[0], edited.line_of("nets/added.py", "h.max()")
+    assert f"nets/added.py:{line}: new graph break" in page
+    assert page.count("::error ") == 3 and page.count("::error file=nets/added.py") == 1
+    assert f"\n::error file=nets/added.py,line={line},title=" in page
+
+
+def test_swapping_one_break_for_another_fails(regressed):
+    new, gone = regressed[1]["swapped"]
+    assert "new graph break" in new.message and gone.message.startswith("fixed: ")
+
+
+def test_a_known_break_that_now_leaves_code_uncompiled_fails(regressed):
+    assert [change.kind for change in regressed[1]["in_a_loop"]] == ["uncompiled"]
+
+
+def test_moving_and_reformatting_a_break_is_no_regression(unharmed):
+    assert "nets/moved.py" in unharmed and unharmed.count("fixed") == 1
+
+
+def test_removing_a_break_passes_and_says_so(unharmed):
+    assert "nets/removed.py: fixed: the graph break in Net.forward" in unharmed
+
+
+def test_a_model_that_cannot_be_traced_fails_and_is_not_written(project, recorded):
+    shutil.copytree(recorded, project.root, dirs_exist_ok=True)
     before = (project.root / BASELINE).read_bytes()
-    done = edited(
-        "def forward(self, x):\n    import os\n    os.abort()", "--update", "--format", "json"
-    )
+    project.model("nets/net.py", "def forward(self, x):\n    import os\n    os.abort()")
+    done = project.cli("check", "--update", "--format", "json")
     (row,) = json.loads(done.stdout)["results"]
     assert (done.returncode, row["status"], row["breaks"]) == (1, "crashed", None)
     assert (project.root / BASELINE).read_bytes() == before
