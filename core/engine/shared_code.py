@@ -49,9 +49,9 @@ def refuse_shared_code(origin: Origin, checkout: Checkout, model: Model) -> None
     installs = {site: _local_installs(site) for site in {package.parent for package in packages}}
     for package in packages:
         projects = installs[package.parent].get(package.name, [])
-        if name := _changed_source_of(package, projects, checkout, unseen):
+        if source := _changed_source_of(package, projects, checkout, unseen):
             raise CrosspathError(
-                f"{name} differs {origin.label}, but the model imports the installed "
+                f"{source} differs {origin.label}, but the model imports the installed "
                 f"{package.stem}, {_SAME_CODE}.",
                 "Put that package's parent folder on PYTHONPATH, or install the other commit in "
                 "an environment of its own and add --against-python.",
