@@ -23,7 +23,7 @@ from pathlib import Path
 _LONGEST_ORDER = 1 << 20
 # Read only when they are needed. Any other variable may have been read as torch loaded.
 _READ_LATE = re.compile(
-    r"PYTHONPATH|TMPDIR|PATH|GITHUB_ACTIONS|PYTEST_CURRENT_TEST|CROSSPATH_\w+"
+    r"PYTHONPATH|TMPDIR|TORCH_EXTENSIONS_DIR|PATH|GITHUB_ACTIONS|PYTEST_CURRENT_TEST|CROSSPATH_\w+"
     r"|CUDA_VISIBLE_DEVICES"  # a machine that forks has no GPU to hide
     r"|(TORCHINDUCTOR|TRITON|JAX_COMPILATION)_CACHE_DIR"
 )
