@@ -58,6 +58,7 @@ class Target:
     open_axes: bool = False
     lists_kernels: bool = True
     shelf: Path | None = None
+    for_export: bool = False
 
     @property
     def on_gpu(self) -> bool:

@@ -33,6 +33,10 @@ WARNINGS: dict[str, Wording] = {
     "disturbed": _disturbed,
     "in-turn": "the paths ran in turn, so their timings were not interleaved: together they need "
     "an estimated {needed_gb:.1f} GB of {memory}, and {free_gb:.1f} GB is free",
+    "generation-settings": lambda names: (
+        f"decoding is plain greedy, without the checkpoint's {', '.join(names)}, so its own "
+        "generate() may write another text"
+    ),
     "training-mode": "the module is in training mode; call .eval() on it if you mean inference",
     "eager-raises": "eager raises {error}, and so a path that returns a value is wrong",
     "eager-overflows": "eager gives NaN or infinity in {output}, where the reference is finite",

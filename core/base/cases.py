@@ -26,6 +26,8 @@ class Decoding:
     chat: bool = False
     # Further lengths of prompt, for which the cache has room too.
     lengths: tuple[int, ...] = ()
+    # The step is to ship: its cache starts empty, it takes prompts, and it raises when full.
+    for_export: bool = False
 
 
 @dataclass(frozen=True)
@@ -156,6 +158,8 @@ class Case:
     lists_kernels: bool = True
     # A folder for files that are slow to make, shared by the cases that have the same graph.
     shelf: Path | None = None
+    # Its graph is to ship, so it checks what eager checks, and refuses what it cannot follow.
+    for_export: bool = False
     origin: Origin | None = None
 
     @property

@@ -81,8 +81,8 @@ def build(builder: Builder, request: requests.Build) -> Model:
         workload = maker.make(device)
     else:
         workload = maker.make(from_snapshot_of=_MORE_THAN_ANY_SNAPSHOT)
-    if request.with_calls and not workload.calls:
-        workload.calls = maker.listed_calls()
+    if request.with_calls and (steps or not workload.calls):  # a sweep adds to the model's own
+        workload.calls += maker.listed_calls()
     for call in workload.calls if workload.train else ():
         mark_inputs(workload.module, call.tensors())
     sharding = read_sharding(maker, workload, case.ranks) if case.ranks > 1 else None

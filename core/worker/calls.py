@@ -36,8 +36,9 @@ def survey_model(builder: Builder, request: requests.SurveyModel) -> Survey:
         snapshot.save_snapshot(workload, builder.snapshot)
     if workload.calls:
         describe_calls(model, workload, ())
+        swept = builder.model.step_labels
         found.labels, found.dynamic_axes = (
-            builder.model.step_labels or model.step_labels,
+            swept + model.step_labels[len(swept) :],
             model.dynamic_axes,
         )
     layers = list(workload.module.modules())

@@ -57,10 +57,22 @@ class LoadedCase:
         self._reference_file, self.dtype = plan.reference, model.dtype
         self.workload.effects, self.workload.sharding = self.reference().effects, model.sharding
         self.tolerance = Tolerance(model.dtype, case.tolerance or plan.floor)
-        settings = (case.path.variant, case.compile_options, self.enter, case.path.options)
         dtype = "tf32" if case.tweaks.precision == "tf32" else model.dtype
-        more = (case.tweaks, case.open_axes, case.lists_kernels, case.shelf)
-        self.target = Target(device, dtype, case.autocast, threads, *settings, *more)
+        self.target = Target(
+            device,
+            dtype,
+            case.autocast,
+            threads,
+            case.path.variant,
+            case.compile_options,
+            self.enter,
+            variant_options=case.path.options,
+            tweaks=case.tweaks,
+            open_axes=case.open_axes,
+            lists_kernels=case.lists_kernels,
+            shelf=case.shelf,
+            for_export=case.for_export,
+        )
         tweaking.apply(self.workload.module, case.tweaks, self.target.device, model.dtype)
 
     def prepare(self) -> float:

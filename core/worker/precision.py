@@ -22,6 +22,8 @@ def configure_torch(device: str, dtype: str) -> torch.device:
         flags.fp32_precision = "none"
     torch.set_float32_matmul_precision("high" if tf32 else "highest")
     cudnn.allow_tf32 = tf32
+    if not tf32:  # as in a fresh process, or the compiled graphs of an export would miss its cache
+        torch.backends.cuda.matmul.fp32_precision = "none"
     if device == "cpu":
         return torch.device("cpu")
     chosen = torch.device(torch.device(device).type, torch.device(device).index or 0)

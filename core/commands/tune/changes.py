@@ -57,7 +57,9 @@ class Situation:
 def changes_for(path: PathInfo, at: Situation) -> dict[str, Change]:
     """In the order in which a row's name lists them."""
     own = _BY_COMPILER.get(path.compiler)
-    found = [*(own(path, at) if own else ()), *_threads(at)]
+    found = list(own(path, at)) if own else []
+    if path.compiler != "xla":  # its thread count is the whole process's, so no loader may set it
+        found += _threads(at)
     if own and at.allows_error:
         found += _precisions(path, at)
     return {change.name: change for change in found}
