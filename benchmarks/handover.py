@@ -26,7 +26,7 @@ else:
 
 def handed_over(row: Any) -> Iterator[tuple[str, str]]:
     # A snippet that only loads a folder is that folder's loader.
-    if getattr(row, "confirmed", False) and row.snippet and "import load" not in row.snippet:
+    if getattr(row, "confirmed", False) and row.snippet and "loader.py" not in row.snippet:
         yield "snippet", row.snippet
     if row.folder:
         yield "loader", _LOADER.format(folder=str(Path(row.folder).absolute()))

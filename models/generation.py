@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from crosspath.capture.internals.names import assert_async
 from crosspath.models.decode import KVCache
 from crosspath.models.llama import rope, rope_tables
 from crosspath.models.parts import merge_heads, split_heads
@@ -18,7 +19,8 @@ class DecodeStep(nn.Module):
     """Takes [batch, n] further tokens, and returns the logits of the one after them.
 
     A prompt and a single token go through the same code. Feeding it PICKED continues the text
-    without the host seeing a token. Once the cache is full, its last place is written over.
+    without the host seeing a token. Once the cache is full, its last place is written over, so
+    that a step can be timed for as long as it takes. One that is to ship raises instead.
     """
 
     length: Tensor
@@ -27,7 +29,7 @@ class DecodeStep(nn.Module):
 
     def __init__(self, model: Any, batch: int, context: int) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.raises_when_full = model, False
         self.length = nn.Buffer(torch.zeros(batch, 1, dtype=torch.int64))
         self.picked = nn.Buffer(torch.zeros(batch, 1, dtype=torch.int64))
         # Each picked token, at its position.
@@ -37,14 +39,25 @@ class DecodeStep(nn.Module):
         batch, context = self.text.shape
         tokens = torch.where(tokens == PICKED, self.picked, tokens)
         is_real = tokens != PAD
-        positions = (self.length + is_real.long().cumsum(1) - 1).clamp(0, context - 2)
+        positions = self.length + is_real.long().cumsum(1) - 1
+        if self.raises_when_full:
+            fits = (positions < context - 1).all()
+            assert_async(fits, f"the text has at most {context - 1} tokens")
+        positions = positions.clamp(0, context - 2)
         # Padding is written to a last place, which no real token sees.
         slots = torch.where(is_real, positions, context - 1)
-        logits = self.last_logits(tokens.clamp(min=0), positions, slots)
+        logits = self.last_logits(torch.where(is_real, tokens, 0), positions, slots)
         self.length.copy_(positions[:, -1:] + 1)
         self.picked.copy_(logits.argmax(-1, keepdim=True))
         self.text[torch.arange(batch, device=tokens.device)[:, None], self.length] = self.picked
         return logits
+
+    def empty(self) -> None:
+        """As before any text. A new cache holds noise, by which a dropped mask shows."""
+        caches = [module for module in self.modules() if isinstance(module, KVCache)]
+        for owner in (self, *caches):
+            for buffer in owner.buffers(recurse=False):
+                buffer.zero_()
 
     def last_logits(self, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
         raise NotImplementedError

@@ -18,7 +18,7 @@ from crosspath.base.errors import CrosspathError
 from crosspath.models.decode import KVCache
 from crosspath.models.generation import DecodeStep, attend_with_cache
 
-_CACHED, _PROBING = "crosspath_cached", "crosspath_probing"
+_CACHED, _PROBING, _MASKING = "crosspath_cached", "crosspath_probing", "crosspath_masking"
 _KNOWN_LAYERS = {"full_attention", "sliding_attention"}
 
 
@@ -49,14 +49,29 @@ def _refuse(name: str, why: str) -> None:
 
 
 def _attend(
-    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **options: Any
 ) -> tuple[Tensor, None]:
-    settings = (options.get(name) for name in ("scaling", "sliding_window", "softcap"))
+    window = options.get("sliding_window") or module.window_of_mask
+    settings = options.get("scaling"), window, options.get("softcap")
     cache = module.get_submodule("kv_cache")
     return attend_with_cache(cache, (q, k, v), mask[:, 0, :, 0], *settings).transpose(1, 2), None
 
 
+def _window_as_a_mask(local_size: int | None = None, **_: Any) -> Tensor:
+    return torch.empty(1, 1, 1, local_size or 0)
+
+
+def _note_window(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    """Some layers have their sliding window only in their mask, which the step replaces."""
+    module.window_of_mask = mask.shape[-1] if isinstance(mask, Tensor) else 0
+    return q.transpose(1, 2), None
+
+
 transformers.AttentionInterface.register(_CACHED, _attend)
+transformers.AttentionInterface.register(_MASKING, _note_window)
+transformers.AttentionMaskInterface.register(_MASKING, _window_as_a_mask)
 
 
 class TransformersStep(DecodeStep):
@@ -81,7 +96,9 @@ class TransformersStep(DecodeStep):
             self.last_logits(self.picked, self.length, self.length)
         if not any(isinstance(module, KVCache) for module in model.modules()):
             _refuse(name, "it has no attention layer that transformers' interface reaches")
-        model.set_attn_implementation(_CACHED)
+        with self.as_it_came(_MASKING), torch.no_grad():
+            mask = torch.ones_like(self.picked)
+            self._logits(self.picked, 1, position_ids=self.length, attention_mask=mask)
 
     def last_logits(self, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
         given = {"position_ids": positions, "attention_mask": slots[:, None, :, None]}

@@ -1,13 +1,12 @@
 """A whole call as one CUDA graph, which leaves out Python and Dynamo's guards as well."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from crosspath.models.workload.slots import SCALARS
-from crosspath.paths.contract import Target, Unsupported, Workload
+from crosspath.paths.contract import Unsupported, Workload
 from crosspath.paths.standalone.cuda_graph import graphed
 
 
@@ -20,10 +19,3 @@ def captured(function: Callable[..., Any], workload: Workload) -> Callable[..., 
     if not all(isinstance(value, (Tensor, *SCALARS)) for value in given):
         raise Unsupported("a captured call takes tensors and numbers, not containers of them")
     return graphed(function)
-
-
-def snippet(function: str, target: Target) -> str:
-    """The line that names `function` as `fast`, captured if the target asks for that."""
-    if target.tweaks.captured:
-        return f"\n{inspect.getsource(graphed)}\nfast = graphed({function})\n"
-    return f"fast = {function}\n"

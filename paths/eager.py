@@ -12,7 +12,7 @@ from crosspath.capture.kernels.watching import Watcher, count_own_ops
 from crosspath.models.workload.slots import Checkpoint
 from crosspath.models.workload.tree import Structure
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
-from crosspath.paths import capturing
+from crosspath.paths import capturing, snippets
 from crosspath.paths.contract import Compiled, KernelCount, KernelListing, Target
 from crosspath.paths.ports import Package, Ports
 
@@ -110,7 +110,7 @@ class Eager(TorchCallable):
         return 0
 
     def snippet(self) -> str:
-        return capturing.snippet("model", self.target)
+        return snippets.calling("model", self.workload, self.target)
 
     def ship(self, folder: Path, ports: Ports) -> Package:
         return Package("torch")

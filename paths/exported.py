@@ -25,17 +25,12 @@ from crosspath.capture.internals.fx_ops import SITE, origin_of
 from crosspath.capture.internals.names import load_dynamo, tree_leaves, tree_map_only
 from crosspath.models.workload import training
 from crosspath.models.workload.function import takes_a_training_step
-from crosspath.models.workload.slots import (
-    SCALARS,
-    Checkpoint,
-    UnfilledSlots,
-    read_slot,
-    write_slot,
-)
+from crosspath.models.workload.slots import Checkpoint, UnfilledSlots, read_slot, write_slot
 from crosspath.models.workload.tree import leaves, map_tensors, tensors
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
 from crosspath.paths.contract import Target
 from crosspath.paths.stand_ins import standing_in, without_block_masks
+from crosspath.paths.value_checks import CheckingValues
 
 load_dynamo()  # export needs it; loaded now, it counts as neither compile time nor memory
 _SYMBOLIC_DTYPES = {
@@ -62,12 +57,19 @@ class Signature:
     # Whether ops that only PyTorch can run get stand-ins, and the note of each that did.
     portable: bool = False
     stand_ins: set[str | None] = field(default_factory=set)
+    # What the graph checks of its values. Their flags come after the model's own outputs.
+    value_checks: list[str] = field(default_factory=list)
 
     @property
     def notes(self) -> list[str]:
         return sorted(filter(None, self.stand_ins))
 
     def outcome(self, outputs: Sequence[Tensor]) -> Outcome:
+        outputs = list(outputs)
+        flags = outputs.pop(-1 - len(self.fed_back)).tolist() if self.value_checks else []
+        for check, is_broken in zip(self.value_checks, flags, strict=True):
+            if is_broken:
+                raise IndexError(f"the model needs that {check}")
         named = zip(self.output_names, outputs, strict=True)
         return to_outcome([*named, *self.constant_outputs.items()])
 
@@ -102,6 +104,11 @@ def export(
     """The graph takes `inputs.tensors()`, then `state_of(workload)`."""
     if takes_a_training_step(workload.module):
         raise Unsupported("a step with its own backward pass cannot be exported; --train can be")
+    if target.for_export and (frozen := workload.effects.python_state):
+        raise Unsupported(
+            f"self.{frozen[0]} changes from call to call in Python, and the file would freeze it; "
+            "keep it in a buffer of a fixed shape, or export the path inductor"
+        )
     target.enter("export")
     signature = Signature(in_place=in_place, portable=portable)
     layout = torch.contiguous_format if in_place else torch.preserve_format
@@ -189,11 +196,13 @@ class _Flat(nn.Module):
         template = copy.deepcopy(template, {id(leaf): leaf for leaf in kept})
         stand_ins = standing_in(signature.stand_ins.add) if signature.portable else nullcontext()
         inputs = map_tensors(template, lambda _: next(given))
+        checking = CheckingValues(workload.input_names(inputs), inputs.tensors())
+        checks = checking if target.for_export else nullcontext()
         originals = {slot: read_slot(self.model, slot) for slot in workload.effects.state}
         try:
             for slot, value in originals.items():
                 write_slot(self.model, slot, map_tensors(value, lambda _: next(given)))
-            with target.mixed_precision(), _MarkingSites(workload.train), stand_ins:
+            with target.mixed_precision(), _MarkingSites(workload.train), stand_ins, checks:
                 output = self.model(*inputs.args, **inputs.kwargs)
             observed = {name: _as_tensor(leaf) for name, leaf in workload.observe(output, inputs)}
         finally:
@@ -210,6 +219,9 @@ class _Flat(nn.Module):
             isinstance(leaf, Tensor | None) for leaf in tree_leaves(output)
         )
         results = [observed[name] for name in signature.output_names]
+        signature.value_checks = list(checking.broken)
+        if signature.value_checks:
+            results.insert(len(results) - len(signature.fed_back), checking.flags())
         changed = [flat[position] for position in signature.fed_back]
         return _written_back(results, changed) if signature.in_place else tuple(results)
 
@@ -251,24 +263,3 @@ def _refuse_own_backward(outputs: Iterable[Tensor]) -> None:
 def _as_tensor(leaf: Any) -> Any:
     dtype = _SYMBOLIC_DTYPES.get(type(leaf))
     return leaf if dtype is None else torch.scalar_tensor(leaf, dtype=dtype)
-
-
-def snippet(workload: Workload, signature: Signature, axes: list[list[int]] | None) -> str | None:
-    """Lines that make `program` with plain `torch.export`, if that would give this graph."""
-    inputs = workload.inputs
-    places = {f"args[{index}]": value for index, value in enumerate(inputs.args)}
-    places |= {f"kwargs[{key!r}]": value for key, value in inputs.kwargs.items()}
-    given = {place: value for place, value in places.items() if isinstance(value, Tensor)}
-    is_flat = all(isinstance(value, (Tensor, *SCALARS)) for value in places.values())
-    if signature.fed_back or signature.stand_ins or not (is_flat and signature.has_plain_outputs):
-        return None
-    if not axes:
-        return "program = torch.export.export(model, args, kwargs)\n"
-    lines = ["shapes, auto = torch.export.ShapesCollection(), torch.export.Dim.AUTO"]
-    for (place, tensor), own in zip(given.items(), axes, strict=True):
-        if any(tensor.shape[axis] < 2 for axis in own):  # export would fix such an axis
-            return None
-        if own:
-            lines.append(f"shapes[{place}] = {{{', '.join(f'{axis}: auto' for axis in own)}}}")
-    lines.append("program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes)")
-    return "\n".join(lines) + "\n"

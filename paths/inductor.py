@@ -9,12 +9,12 @@ import torch
 from crosspath.base.notices import Notice, notice
 from crosspath.capture import launches
 from crosspath.capture.internals import inductor_hooks
-from crosspath.capture.internals.compile_options import CompileOptions
+from crosspath.capture.internals.compile_options import KEEPING_GRAPHED_OUTPUTS, CompileOptions
 from crosspath.capture.internals.inductor_annotations import Annotating
 from crosspath.capture.internals.patching import Moved
 from crosspath.capture.kernels.inductor_kernels import InductorKernels
 from crosspath.models.workload.workload import Inputs, Workload
-from crosspath.paths import capturing, regions, toolchain
+from crosspath.paths import regions, snippets, toolchain
 from crosspath.paths.contract import (
     Compiled,
     Facts,
@@ -127,12 +127,19 @@ class Inductor(Dynamo):
     def snippet(self) -> str | None:
         if self.target.variant == "triton-only":  # its attention is a kernel of ours
             return None
-        settings = self._options.process_settings()
+        lines, patches = self._options.applied_as_source()
         arguments = [f"{key}={value!r}" for key, value in self._options.arguments.items()]
         if self._regions:
-            settings += regions.snippet(self.workload.module, self._regions, ", ".join(arguments))
-        whole = f"torch.compile({', '.join(['model', *arguments])})"
-        return settings + capturing.snippet("model" if self._regions else whole, self.target)
+            lines += regions.snippet(self.workload.module, self._regions, ", ".join(arguments))
+            lines += "compiled = model\n"
+        else:
+            lines += f"compiled = torch.compile({', '.join(['model', *arguments])})\n"
+        function = "compiled"
+        if self._wants_cudagraphs:
+            lines, function = lines + KEEPING_GRAPHED_OUTPUTS, "replayed"
+        return lines + snippets.calling(
+            function, self.workload, self.target, patches, takes_turns=self._wants_cudagraphs
+        )
 
     def ship(self, folder: Path, ports: Ports) -> Package:
         if saved := torch.compiler.save_cache_artifacts():

@@ -1,6 +1,7 @@
 """AOTInductor: Inductor's kernels for the exported graph, called from C++ with no guards."""
 
 import contextlib
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -15,7 +16,7 @@ from crosspath.capture.internals import aot, inductor_hooks
 from crosspath.capture.internals.compile_options import CompileOptions
 from crosspath.capture.internals.patching import Moved
 from crosspath.capture.kernels import aot_kernels
-from crosspath.paths import exported, toolchain, varying
+from crosspath.paths import exported, snippets, toolchain, varying
 from crosspath.paths.contract import (
     Compiled,
     Facts,
@@ -30,7 +31,6 @@ from crosspath.paths.contract import (
 )
 from crosspath.paths.eager import TorchCallable
 from crosspath.paths.ports import Package, Ports
-from crosspath.paths.shelf import made_once
 
 CAPABILITIES = {
     "compiler": "inductor",
@@ -48,6 +48,10 @@ VARIANTS = {
         "strategy": "one shape",
     }
 }
+# The extensions of x86 and Arm that a compiler may use, as /proc/cpuinfo names them.
+_INSTRUCTIONS = re.compile(
+    r"(avx|amx|ss+e|asimd|sve|bmi)\w*|fma|f16c|abm|popcnt|movbe|gfni|bf16|i8mm|fphp|atomics"
+)
 
 
 class Aot(TorchCallable):
@@ -60,15 +64,16 @@ class Aot(TorchCallable):
         program, self._signature = exported.export(
             workload, self._example, target, axes, in_place=True, portable=False
         )
-        self._shapes = varying.AcceptedShapes(workload, self._example, program, axes)
+        self._shapes = varying.AcceptedShapes(workload, target, self._example, program, axes)
         target.enter("compile")
         self._folder, self._recording = tempfile.TemporaryDirectory(), aot.Recording()
         self._cannot_list: str | None = None
         shelf = target.shelf or Path(self._folder.name)
-        self._file = made_once(shelf / "aot/model.pt2", lambda file: self._compile(program, file))
+        file = shelf / "aot/model.pt2"
+        self._file = self._shapes.made_once(file, lambda new: self._compile(program, new))
         self._start_state = exported.state_of(workload)
         self._state = [_dense_copy(tensor) for tensor in self._start_state]
-        super().__init__(workload, target, aot.load_package(self._file))
+        super().__init__(workload, target, aot.load_package(self._file, target.device.index))
 
     def bind(self, inputs: Inputs) -> Any:
         """The package checks neither sizes nor strides, and would read past a tensor's end."""
@@ -102,13 +107,24 @@ class Aot(TorchCallable):
         return facts
 
     def snippet(self) -> str | None:
-        lines = exported.snippet(self.workload, self._signature, self._axes)
-        return lines and lines + aot.snippet(self._settings)
+        guards, target = self._shapes.guards, self.target
+        lines = snippets.exporting(self.workload, self._signature, self._axes, guards)
+        if lines is None or not all(x.is_contiguous() for x in self.workload.inputs.tensors()):
+            return None
+        compiling = aot.snippet(self._settings, target.device.index)
+        return lines + snippets.calling_a_package(compiling, target)
 
     def ship(self, folder: Path, ports: Ports) -> Package:
         shutil.copyfile(self._file, folder / "model.pt2")
-        settings = {"threads": self.target.threads, "tf32": self.target.dtype == "tf32"}
-        return Package("aot", settings | {"inductor": self._settings})
+        is_native = not (self._settings.get("cpp.march") and self._settings.get("cpp.simdlen"))
+        settings = {
+            "threads": snippets.chosen_threads(self.target),
+            "tf32": self.target.dtype == "tf32",
+            "cpu_flags": _cpu_flags() if is_native else [],
+            "inductor": self._settings,
+        }
+        checks = self._signature.value_checks
+        return Package("aot", settings, guards=self._shapes.guards, value_checks=checks)
 
     def count_kernels(self, bound: Any) -> KernelCount:
         if self.target.on_gpu:
@@ -137,6 +153,12 @@ class Aot(TorchCallable):
                 raise
 
 
+def _cpu_flags() -> list[str]:
+    cpuinfo = Path("/proc/cpuinfo")
+    words = set(cpuinfo.read_text().split()) if cpuinfo.exists() else set()
+    return sorted(filter(_INSTRUCTIONS.fullmatch, words))
+
+
 def _dense_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
@@ -149,7 +171,9 @@ def _inductor_settings(target: Target) -> dict[str, Any]:
         *["triton.cudagraphs"] * options.uses_cudagraphs,
     ]:
         raise Unsupported(f"AOTInductor does not read the compile option {unread[0]}")
-    return options.inductor
+    # Otherwise this machine's number of threads is written into the kernels.
+    travels = {"cpp.dynamic_threads": True} if target.for_export and not target.on_gpu else {}
+    return travels | options.inductor
 
 
 def prepare(workload: Workload, target: Target) -> Compiled:

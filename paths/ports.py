@@ -4,12 +4,14 @@ import keyword
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from torch import Tensor
 
-from crosspath.base.notices import Notice
-from crosspath.models.workload.workload import Outcome, Workload
+from crosspath.capture.internals.shape_guards import Guard
+from crosspath.models.workload.tree import tensors
+from crosspath.models.workload.workload import Outcome, Workload, positional_names
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,15 @@ class Port:
 
 @dataclass
 class Ports:
-    """A graph takes the inputs, then the state. It gives the outputs, then the updates."""
+    """A graph takes the inputs, then the state. It gives outputs, flags, then updates."""
 
     inputs: list[Port] = field(default_factory=list)
     state: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
+    # The inputs that may be given by position, which is then the one that `forward` has for them.
+    positional: list[str] = field(default_factory=list)
+    # The name of the flags. Only a graph with value checks has them, one for each.
+    flags: str = ""
     # For each input or piece of state that a call changes, the name of its new value.
     updates: dict[str, str] = field(default_factory=dict)
     # For each tensor of an `Outcome`, the output, update or state that stands for it.
@@ -41,7 +47,9 @@ class Package:
     kind: str
     # For the manifest, where the loader finds them.
     settings: dict[str, Any] = field(default_factory=dict)
-    notices: list[Notice] = field(default_factory=list)
+    # What the graph assumes of its inputs' sizes, and what it checks of their values.
+    guards: list[Guard] = field(default_factory=list)
+    value_checks: list[str] = field(default_factory=list)
 
 
 def name_ports(workload: Workload, outcomes: list[Outcome]) -> Ports:
@@ -60,6 +68,10 @@ def name_ports(workload: Workload, outcomes: list[Outcome]) -> Ports:
         for position, name in enumerate(workload.input_names(workload.inputs))
     }
     ports.inputs = list(by_name.values())
+    example = workload.inputs
+    ports.positional = [port.name for port in ports.inputs[: len(tensors(example.args))]]
+    later = positional_names(workload.module)[len(example.args) :]
+    ports.positional += [by_name[name].name for name in takewhile(by_name.__contains__, later)]
     for name in (name for name, value in outcomes[0].items() if isinstance(value, Tensor)):
         examples = [outcome[name] for outcome in outcomes]
         if name.startswith("output"):
@@ -72,6 +84,7 @@ def name_ports(workload: Workload, outcomes: list[Outcome]) -> Ports:
         ports.updates[changed.name] = port(f"{changed.name}_next", examples).name
         is_state = name.startswith("self.")
         ports.observed[name] = changed.name if is_state else ports.updates[changed.name]
+    ports.flags = _identifier("failed_checks", taken)
     return ports
 
 

@@ -7,7 +7,6 @@ from crosspath.base.cases import Tweaks
 from crosspath.paths.contract import Outcome, Target
 
 _HALF = ("float16", "bfloat16")
-_TF32 = "torch.set_float32_matmul_precision('high')\n"
 _CAST = """\
 def cast(values, dtype):
     return torch.utils._pytree.tree_map_only(
@@ -26,32 +25,24 @@ _QUANTISE = "from crosspath.models.workload.quantised import prepare_all, quanti
 def lines(tweaks: Tweaks, device: torch.device, dtype: str) -> str:
     """`dtype` is the model's own, which its inputs and outputs keep."""
     low, text = tweaks.precision, ""
-    if low == "tf32":
-        text = _TF32 + "torch.backends.cudnn.allow_tf32 = True\n"
-    elif low in _HALF:
+    if low in _HALF:
         template = _CAST + (_AUTOCAST if tweaks.autocast else _CAST_INPUTS) + _CAST_OUTPUTS
         text = template.format(low=low, device=device.type, dtype=dtype.replace("tf32", "float32"))
-    elif low:
+    elif low and low != "tf32":
         text = f"{_QUANTISE}quantise(model, {low!r})\nprepare_all(model)\n"
     return text + "model.to(memory_format=torch.channels_last)\n" * tweaks.channels_last
 
 
 def apply(module: nn.Module, tweaks: Tweaks, device: torch.device, dtype: str) -> None:
+    if tweaks.precision == "tf32":  # a snippet sets these for each call
+        torch.set_float32_matmul_precision("high")
+        torch.backends.cudnn.allow_tf32 = True
     exec(lines(tweaks, device, dtype), {"torch": torch, "model": module})
 
 
-def process_lines(target: Target, trains: bool) -> str:
-    """What every worker sets before it loads a model, as far as that bears on this target."""
-    text = "" if trains else "torch.set_grad_enabled(False)\n"
-    if not target.on_gpu:
-        text += f"torch.set_num_threads({target.threads})\n"
-    elif target.dtype == "float32":
-        text += "torch.backends.cudnn.allow_tf32 = False\n"
-    elif target.dtype == "tf32" and not target.tweaks.precision:
-        text += _TF32
-    if target.autocast:
-        text += _AUTOCAST.format(device=target.device.type, low=target.dtype)
-    return text
+def autocast_line(target: Target) -> str:
+    """For `--autocast`, which a worker enters around each call."""
+    return _AUTOCAST.format(device=target.device.type, low=target.dtype) if target.autocast else ""
 
 
 def with_state_upcast(outcome: Outcome, eager: Outcome) -> Outcome:

@@ -1,13 +1,24 @@
 """How a sequence of calls varies, for the paths that compile for given shapes."""
 
+import functools
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import msgspec
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from crosspath.capture.internals.shape_guards import Guard, guards_on
 from crosspath.models.workload.slots import SCALARS
 from crosspath.models.workload.tree import form
 from crosspath.paths.contract import Inputs, Target, Unsupported, Workload
+from crosspath.paths.shelf import made_once
 
 Axes = list[list[int]]
+Shapes = Sequence[Sequence[int]]
 
 
 def require_dynamic_axes(workload: Workload) -> Axes:
@@ -44,30 +55,86 @@ def first_difference(before: dict[str, str], now: dict[str, str]) -> str | None:
     return next(changed, None) if before else None
 
 
+def shapes_of(inputs: Inputs) -> Shapes:
+    return tuple(tuple(tensor.shape) for tensor in inputs.tensors())
+
+
+def evaluate(text: str, shapes: Shapes) -> Any:
+    """The value of a guard's text, or of a part of it."""
+    given = {f"x{position}": SimpleNamespace(shape=shape) for position, shape in enumerate(shapes)}
+    return eval(_code(text.format(*given)), {"math": math}, given)
+
+
+def holds(guard: Guard, shapes: Shapes) -> bool:
+    try:
+        return bool(evaluate(guard.text, shapes))
+    except ZeroDivisionError:
+        return False
+
+
+@functools.cache
+def _code(text: str) -> Any:
+    return compile(text, "<guard>", "eval")
+
+
 class AcceptedShapes:
     """The inputs that an exported graph takes. `check` refuses others, saying why."""
 
     def __init__(
-        self, workload: Workload, example: Inputs, program: ExportedProgram, axes: Axes | None
+        self,
+        workload: Workload,
+        target: Target,
+        example: Inputs,
+        program: ExportedProgram,
+        axes: Axes | None,
     ) -> None:
-        self._workload, self._axes = workload, axes
+        self._workload, self._example = workload, example
         self._names = workload.input_names(example)
+        self._axes = axes or [[] for _ in self._names]
+        # Other commands show what the bare graph does past a branch.
+        self._refused = ("fixed", "equal", "branch") if target.for_export else ("fixed",)
         placeholders = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
         user_inputs = program.graph_signature.user_inputs[: len(self._names)]
         self._traced = [placeholders[str(name)].meta["val"] for name in user_inputs]
+        self.read_guards()
+        self._from_tracing = self.guards
+
+    def read_guards(self) -> None:
+        """Again after decomposing or compiling the program, which assumes more."""
+        self.guards = guards_on(self._traced, self._axes)
+
+    def made_once(self, file: Path, make: Callable[[Path], object]) -> Path:
+        """The guards are kept with the file, for a worker that finds it made."""
+
+        def make_with_guards(new: Path) -> None:
+            make(new)
+            self.read_guards()
+            new.with_name("guards.json").write_bytes(msgspec.json.encode(self.guards))
+
+        kept = made_once(file, make_with_guards).with_name("guards.json")
+        self.guards = msgspec.json.decode(kept.read_bytes(), type=list[Guard])
+        return file
 
     def check(self, inputs: Inputs) -> None:
         if self._workload.input_names(inputs) != self._names:
             raise Unsupported(f"the graph takes exactly these tensors: {', '.join(self._names)}")
-        for position, (given, traced) in enumerate(
-            zip(inputs.tensors(), self._traced, strict=True)
-        ):
-            name = self._names[position]
-            if (given.dtype, given.ndim) != (traced.dtype, traced.ndim):
-                raise Unsupported(f"refused: the graph takes {name} as {form(traced)}")
-            for axis, size in enumerate(traced.shape):
-                if str(size).isdigit() and given.shape[axis] != int(size):
-                    fixed = f"{name}.shape[{axis}] = {size}"
-                    if self._axes and axis in self._axes[position]:
-                        raise Unsupported(f"export baked in {fixed}, as len() or int() makes it do")
-                    raise Unsupported(f"refused: it needs {fixed}")
+        pairs = zip(inputs.tensors(), self._example.tensors(), strict=True)
+        for name, axes, (given, like) in zip(self._names, self._axes, pairs, strict=True):
+            if (given.dtype, given.ndim) != (like.dtype, like.ndim):
+                raise Unsupported(f"refused: the graph takes {name} as {form(like)}")
+            for axis, size in enumerate(like.shape):
+                if axis not in axes and given.shape[axis] != size:
+                    raise Unsupported(f"refused: it needs {name}.shape[{axis}] = {size}")
+        for guard in self.guards:
+            if guard.kind in self._refused and not holds(guard, shapes_of(inputs)):
+                raise Unsupported(self._why(guard))
+
+    def _why(self, guard: Guard) -> str:
+        text = guard.text.format(*self._names)
+        if guard.kind != "fixed":
+            return f"the graph holds only if {text}"
+        is_early = guard in self._from_tracing
+        when = (
+            "tracing the model" if is_early else "lowering its ops, after tracing had left it open"
+        )
+        return f"export baked in {text.replace('==', '=')} while {when}"

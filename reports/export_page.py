@@ -20,6 +20,7 @@ def axes_in_words(axes: Mapping[str, Sequence[int]]) -> str:
 
 notices.NOTES.update(
     {
+        "export-limits": lambda limits: f"its loader raises unless: {'; '.join(limits)}",
         "inferred-axes": lambda axes: (
             f"the inputs look like tokens, so these axes are left open: {axes_in_words(axes)}; "
             "calls() or --sweep would name the sizes instead"
@@ -28,8 +29,8 @@ notices.NOTES.update(
 )
 notices.WARNINGS.update(
     {
-        "exported-without-cudnn": "jax.export cannot keep a call to cuDNN, so the exported module "
-        "has attention in plain ops, and its latency was not measured",
+        "exported-without-cudnn": "jax.export cannot keep a call to cuDNN, so this row and its "
+        "files have attention in plain ops",
     }
 )
 

@@ -19,16 +19,18 @@ def compile_package(program: ExportedProgram, file: Path, settings: dict[str, An
     aoti_compile_and_package(program, package_path=str(file), inductor_configs=dict(settings))
 
 
-def load_package(file: Path) -> Callable[..., Any]:
-    return aoti_load_package(str(file))
+def load_package(file: Path, device_index: int | None) -> Callable[..., Any]:
+    return aoti_load_package(str(file), device_index=-1 if device_index is None else device_index)
 
 
-def snippet(settings: dict[str, Any]) -> str:
+def snippet(settings: dict[str, Any], device_index: int | None) -> str:
+    """Lines that make `package` from `program`."""
     configs = f", inductor_configs={settings!r}" if settings else ""
+    device = f", device_index={device_index}" if device_index else ""
     return (
         "from torch._inductor import aoti_compile_and_package, aoti_load_package\n"
         f"aoti_compile_and_package(program, package_path='model.pt2'{configs})\n"
-        "fast = aoti_load_package('model.pt2')\n"
+        f"package = aoti_load_package('model.pt2'{device})\n"
     )
 
 

@@ -12,6 +12,19 @@ import torch._dynamo.config
 from crosspath.base.errors import CrosspathError, suggest
 
 _KEYWORDS = ("dynamic", "fullgraph")
+# Lines of a user's script, around `compiled`. Torch 2.11 records CUDA graphs only in the thread
+# that imported their module, and any torch writes a replay's outputs over the last one's.
+KEEPING_GRAPHED_OUTPUTS = """\
+import copy
+from torch._inductor import cudagraph_trees
+from torch.utils._pytree import tree_map
+graphs = dict(vars(cudagraph_trees.local))
+def replayed(*args, **kwargs):
+    vars(cudagraph_trees.local).update(graphs)
+    torch.compiler.cudagraph_mark_step_begin()
+    output = compiled(*args, **kwargs)
+    return tree_map(lambda x: x.clone() if torch.is_tensor(x) else copy.deepcopy(x), output)
+"""
 
 
 class CompileOptions:
@@ -34,13 +47,16 @@ class CompileOptions:
         """For `torch.compile` with Inductor."""
         return self.keywords | ({"options": self.inductor} if self.inductor else {})
 
-    def process_settings(self) -> str:
-        """What `applied` does, as lines of a user's script."""
-        lines = [f"torch._dynamo.config.{key} = {value!r}\n" for key, value in self.dynamo.items()]
+    def applied_as_source(self) -> tuple[str, list[str]]:
+        """What `applied` does, for a user's script: lines that come first, and what to enter."""
+        patches: dict[str, dict[str, Any]] = {"dynamo": self.dynamo} if self.dynamo else {}
         if "freezing" in self.inductor:
-            lines.append("import torch._inductor.config\n")
-            lines.append(f"torch._inductor.config.freezing = {self.inductor['freezing']!r}\n")
-        return "".join(lines)
+            patches["inductor"] = {"freezing": self.inductor["freezing"]}
+        lines = (
+            f"from torch._{name} import config\n{name}_settings = config.patch({settings!r})\n"
+            for name, settings in patches.items()
+        )
+        return "".join(lines), [f"{name}_settings" for name in patches]
 
     def compile(self, function: Callable[..., Any], backend: Any = "inductor") -> Any:
         options = self.inductor if backend == "inductor" else None

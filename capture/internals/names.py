@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
+assert_async = torch._assert_async
 int_mm, scaled_mm = torch._int_mm, torch._scaled_mm
 pack_int4, int4_mm = torch._convert_weight_to_int4pack, torch._weight_int4pack_mm
 pack_int4_for_cpu = torch._convert_weight_to_int4pack_for_cpu

@@ -20,7 +20,7 @@ from crosspath.engine.prepare import one_model, plan_with_calls
 from crosspath.engine.rounding import tell_rounding_from_faults
 from crosspath.engine.session import open_session
 from crosspath.engine.settings import read_options
-from crosspath.engine.shipping import ship
+from crosspath.engine.shipping import ship, to_ship
 from crosspath.engine.trials import try_inputs
 from crosspath.reports import export_page, figures
 from crosspath.reports.pages import Page
@@ -58,9 +58,11 @@ def export(
     folders = _folders(settings.paths, device, Path(to), settings.out)
     refuse_unused_compile_options(settings, folders)
     with open_session("export", settings) as session:
+        recipe = to_ship(recipe)
         plan = plan_with_calls(session, recipe, steps, infer=True)
         for path, folder in folders.items():
-            case = replace(settings.case(recipe, path, device), lists_kernels=False)
+            case = settings.case(recipe, path, device)
+            case = replace(case, lists_kernels=False, for_export=True)
             (job,) = make_jobs(session, [case], ExportResult)
             session.run.results.append(job.row)
             job.take(plan)
@@ -107,6 +109,8 @@ def _export(job: Job[Any], folder: Path) -> None:
 def _why_not(row: ExportResult) -> str | None:
     if row.status not in ("ok", "unverified"):
         return f"the row is {row.status}"
+    if row.status == "unverified" and row.notice("training-mode"):
+        return "it could not be verified, and the module is in training mode; call .eval() on it"
     if not row.passes_trials:
         return f"it is {figures.trial_problem(row)}"
     return None if row.took_effect else "the path did not do what its name says"

@@ -1,14 +1,23 @@
 """From a verified job to a folder of files."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from crosspath.base.cases import Recipe
 from crosspath.engine.jobs import Job, note
 from crosspath.runtime.requests.shipping import Ship
 from crosspath.storage import export_folder
 
 MANIFEST_FORMAT = 1
 _FROM_THE_ROW = ("model", "params", "path", "device", "dtype", "fingerprint", "status", "reference")
+
+
+def to_ship(recipe: Recipe) -> Recipe:
+    """A decode step that is only timed has a prompt in its cache. One that ships has none."""
+    if recipe.decoding is None:
+        return recipe
+    return replace(recipe, decoding=replace(recipe.decoding, for_export=True))
 
 
 def ship(job: Job[Any], folder: Path) -> list[str]:

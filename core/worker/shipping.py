@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from crosspath.base.errors import Explained, first_line
-from crosspath.base.notices import Notice
+from crosspath.base.notices import Notice, notice
 from crosspath.base.records import OutputCheck
 from crosspath.base.tuning import Described
 from crosspath.models.workload.workload import Inputs, Outcome
@@ -29,6 +29,7 @@ from crosspath.worker.checking import check_call
 from crosspath.worker.handlers import handles
 from crosspath.worker.judge import Expected
 from crosspath.worker.loaded import LoadedCase
+from crosspath.worker.size_limits import verified_limits
 
 _MASK_FILL = -1e4
 # What each kind's check has to do without, besides crosspath and the user's own modules.
@@ -83,6 +84,10 @@ def ship(loaded: LoadedCase, request: requests.Ship) -> list[Notice]:
     ports = name_ports(replace(workload, calls=calls), [sample.outcome for sample in samples])
     loaded.enter("export")
     package = loaded.compiled.ship(folder, ports)
+    loaded.enter("run")
+    names = [port.name for port in ports.inputs]
+    guards = verified_limits(loaded, request.plan, package.guards, calls)
+    sizes = [guard.text.format(*names) for guard in guards]
     limits = _write_samples(samples, ports, folder / "samples.npz")
     loader = standalone.source(f"{package.kind}_loader")
     if package.kind == "torch":
@@ -98,6 +103,7 @@ def ship(loaded: LoadedCase, request: requests.Ship) -> list[Notice]:
     manifest |= {key: value for key, value in vars(ports).items() if key != "observed"}
     baked = exported.baked_inputs(workload, workload.inputs) if loaded.case.path.exports else {}
     manifest |= {"baked_in": baked, "samples": limits}
+    manifest["limits"] = {"sizes": sizes, "values": package.value_checks}
     texts = {
         "loader.py": loader,
         "check.py": standalone.source("check"),
@@ -105,9 +111,9 @@ def ship(loaded: LoadedCase, request: requests.Ship) -> list[Notice]:
     }
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8")
-    loaded.enter("run")
     _run_check(folder, package.kind, loaded.target.on_gpu)
-    return package.notices
+    said = [*sizes, *package.value_checks]
+    return [notice("export-limits", limits=said)] if said else []
 
 
 def _samples(loaded: LoadedCase, calls: Path | None) -> list[_Sample]:
@@ -145,7 +151,7 @@ def _lines(loaded: LoadedCase) -> str:
     if own is None:
         return ""
     changes = tweaking.lines(target.tweaks, target.device, loaded.dtype)
-    return tweaking.process_lines(target, loaded.workload.train) + changes + own
+    return tweaking.autocast_line(target) + changes + own
 
 
 def _snippet(loaded: LoadedCase) -> str | None:

@@ -117,5 +117,5 @@ def _refuse_another_model(
             raise CrosspathError(
                 f"crosspath cannot decode with {recipe.name}: over a static cache, its logits at "
                 f"token {number} are not those of its own forward pass ({check.reason}).",
-                "It keeps some state of its own. `crosspath run` takes one forward pass of it.",
+                "`crosspath run` takes one forward pass of it.",
             )

@@ -1,6 +1,10 @@
 """OpenVINO as a crosspath path: `pip install .`, then `crosspath run llama --paths openvino`."""
 
+import os
 from typing import Any
+
+# OpenVINO reports usage as it is imported, unless this is set.
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 import openvino
 import torch

@@ -1,6 +1,7 @@
 """Random inputs for a transformers model, shaped by its config."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,12 +15,17 @@ _IMAGE_SIZE = 224
 
 
 class InputMaker:
-    def __init__(self, name: str, config: Any, model_class: Any) -> None:
+    def __init__(
+        self, name: str, config: Any, model_class: Any, preprocessor: Callable[[str], Any]
+    ) -> None:
+        """`preprocessor` loads the checkpoint's own by its Auto class's name, or gives None."""
         self._name, self._config, self._class = name, config, model_class
+        self._preprocessor = preprocessor
         listed = list(inspect.signature(model_class.forward).parameters.values())[1:]
         self.parameters = [
             p.name for p in listed if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         ]
+        self._takes_any = any(p.kind == p.VAR_KEYWORD for p in listed)
         self.main = model_class.main_input_name
         self.has_decoder = "decoder_input_ids" in self.parameters
         # A model joined from two, such as TrOCR, has a config for each.
@@ -48,6 +54,7 @@ class InputMaker:
                 f"{self._name} takes {self.main}, which crosspath cannot make for it.",
                 "Give its inputs with --inputs FILE.",
             )
+        made |= self._masks(made)
         if self.has_decoder:
             made["decoder_input_ids"] = torch.randint(self._decoder.vocab_size, (batch, seq))
         return made
@@ -72,10 +79,35 @@ class InputMaker:
             made["input_ids"][:, -1] = text.eos_token_id  # BART's classifier reads this token
         if "attention_mask" in self.parameters:
             made["attention_mask"] = torch.ones(batch, seq, dtype=torch.int64)
+        if self._gets_token_types(text):
+            # A pair of texts, as a reranker is given.
+            is_second = (torch.arange(seq) >= seq // 2) & (getattr(text, "type_vocab_size", 0) > 1)
+            made["token_type_ids"] = is_second.long().repeat(batch, 1)
         # CLIP needs an image beside its text. A model that generates can do without.
         if "pixel_values" in self.parameters and not self._class.can_generate():
             made["pixel_values"] = self._pixels(batch)
         return made
+
+    def _gets_token_types(self, text: Any) -> bool:
+        """An exported graph has only the inputs that it was given, so it gets the tokenizer's."""
+        is_named = "token_type_ids" in self.parameters
+        if (tokenizer := self._preprocessor("AutoTokenizer")) is not None:
+            return "token_type_ids" in tokenizer.model_input_names and (is_named or self._takes_any)
+        return is_named and getattr(text, "type_vocab_size", 0) > 1
+
+    def _masks(self, made: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Those that a processor gives with padded images or audio."""
+        if "pixel_values" in made and "pixel_mask" in self.parameters:
+            batch, *_, height, width = made["pixel_values"].shape
+            return {"pixel_mask": torch.ones(batch, height, width, dtype=torch.int64)}
+        is_audio = self.main in ("input_features", "input_values")
+        if is_audio and "attention_mask" in self.parameters:
+            extractor = self._preprocessor("AutoFeatureExtractor")
+            if getattr(extractor, "return_attention_mask", False):
+                audio = made[self.main]
+                frames = audio.shape[-1 if hasattr(self._encoder, "num_mel_bins") else 1]
+                return {"attention_mask": torch.ones(len(audio), frames, dtype=torch.int32)}
+        return {}
 
     def _pixels(self, batch: int) -> Tensor:
         vision = getattr(self._config, "vision_config", None) or self._encoder

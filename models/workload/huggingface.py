@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,8 @@ class HuggingFaceModel:
     def __init__(self, recipe: Recipe, prefer_cached: bool) -> None:
         self._recipe = recipe
         self._config, self._class = _open(recipe, prefer_cached)
-        self._inputs = InputMaker(recipe.name, self._config, self._class)
+        preprocessor = functools.cache(functools.partial(_preprocessor, recipe, prefer_cached))
+        self._inputs = InputMaker(recipe.name, self._config, self._class, preprocessor)
         # For each `--set` key that this model cannot take, why.
         self.refused_keys: dict[str, str] = {}
         if not self._inputs.takes_seq:
@@ -141,6 +143,15 @@ def _notes_on_checkpoint(recipe: Recipe, missing: list[str]) -> Iterator[Notice]
         cached = try_to_load_from_cache(recipe.source, "config.json")
         if isinstance(cached, str):
             yield notice("hub-revision", revision=Path(cached).parent.name)
+
+
+def _preprocessor(recipe: Recipe, prefer_cached: bool, auto_class: str) -> Any:
+    try:
+        return getattr(transformers, auto_class).from_pretrained(
+            recipe.source, trust_remote_code=recipe.remote_code, local_files_only=prefer_cached
+        )
+    except Exception:  # a checkpoint need not have one, and each class fails in its own way
+        return None
 
 
 def _open(recipe: Recipe, prefer_cached: bool) -> tuple[Any, Any]:

@@ -92,6 +92,7 @@ class Maker:
             else:
                 workload = Workload(*self.build(overrides or {}))
             if recipe.decoding:
+                self.notices += self.prompts.notices()
                 return self.prompts.workload(workload.module, with_values=from_snapshot_of is None)
         if isinstance(workload.module, Function):
             self._is_function = True

@@ -1,7 +1,7 @@
 """A language model's prompts as tokens, and the workload that decodes from them."""
 
 from collections.abc import Mapping, Sequence
-from itertools import cycle, islice
+from itertools import cycle, islice, takewhile
 from typing import Any
 
 import torch
@@ -9,11 +9,24 @@ from torch import Tensor
 
 from crosspath.base.cases import Recipe
 from crosspath.base.errors import CrosspathError, first_line
+from crosspath.base.notices import Notice, notice
 from crosspath.models.generation import PAD, PICKED, DecodeStep, LlamaStep
 from crosspath.models.workload.workload import Inputs, Workload
 
 # Fused attention kernels want the cache's length to be a multiple of this.
 _ALIGNMENT = 16
+# A step this far from the model's own pass, in float32, is not that model.
+_ANOTHER_MODEL = 1e-2
+# The settings that change a greedy text, each with the value at which it does nothing.
+_CHANGING_THE_TEXT = {
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "num_beams": 1,
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"), ()),
+    **dict.fromkeys(("sequence_bias", "forced_bos_token_id", "forced_eos_token_id"), ()),
+}
 
 
 class Prompts:
@@ -25,6 +38,7 @@ class Prompts:
         text = config and config.get_text_config()
         self._vocabulary = text.vocab_size if config else sizes["vocab"]
         self.tokenizer = _tokenizer(recipe) if self._how.prompts else None
+        self._settings = _generation_settings(recipe, config)
         given = [self._encoded(prompt) for prompt in self._how.prompts]
         self.batch = max(sizes["batch"], len(given))
         self.rows = list(islice(cycle(given), self.batch)) or self.random(sizes["seq"])
@@ -44,11 +58,20 @@ class Prompts:
         ).tolist()
 
     def text_of(self, tokens: Sequence[int]) -> str:
-        """Up to the end-of-text token. With no tokenizer, the tokens' numbers."""
+        """Up to a token that ends a text. With no tokenizer, the tokens' numbers."""
         if self.tokenizer is None:
             return " ".join(map(str, tokens))
-        end = self.tokenizer.eos_token_id
-        return self.tokenizer.decode(tokens[: tokens.index(end)] if end in tokens else tokens)
+        ends = self._settings.get("eos_token_id", self.tokenizer.eos_token_id)
+        ends = ends if isinstance(ends, list) else [ends]
+        return self.tokenizer.decode(list(takewhile(lambda token: token not in ends, tokens)))
+
+    def notices(self) -> list[Notice]:
+        dropped = [
+            name
+            for name, neutral in _CHANGING_THE_TEXT.items()
+            if self._settings.get(name, neutral) not in (neutral, [])
+        ]
+        return [notice("generation-settings", names=dropped)] if dropped else []
 
     def workload(self, model: Any, with_values: bool) -> Workload:
         how, step = self._how, self._step(model).eval()
@@ -56,9 +79,29 @@ class Prompts:
         if how.generates:
             return Workload(step, Inputs((prompt,)), tokens=self.batch * how.new_tokens)
         if with_values:
-            with torch.no_grad():
-                step(prompt)
-        return Workload(step, Inputs((step.picked.clone(),)), tokens=self.batch)
+            # What ships can be filled to its end, and so has to be the model that far.
+            longest = self.random(step.text.shape[1] - 1) if how.for_export else self.rows
+            self._read(step, left_padded(longest))
+        example = Inputs((step.picked.clone(),))
+        if not how.for_export:
+            return Workload(step, example, tokens=self.batch)
+        step.empty()
+        step.raises_when_full = True
+        calls = [Inputs((prompt,)), continuing(prompt), example.fresh()]
+        return Workload(step, example, calls, tokens=self.batch)
+
+    @torch.no_grad()
+    def _read(self, step: DecodeStep, prompt: Tensor) -> None:
+        """Every path is judged against the step, so the step is judged against the model."""
+        logits, own = step(prompt), step.plain_logits(prompt.clamp(min=0), 1)[:, 0]
+        unpadded = (prompt != PAD).all(1)
+        error = float((logits - own)[unpadded].norm() / own.norm())
+        if error > _ANOTHER_MODEL:
+            raise CrosspathError(
+                f"crosspath cannot decode with {self._recipe.name}: over a static cache, its "
+                f"logits after {prompt.shape[1]} tokens are {error:.0%} off its own forward pass.",
+                "`crosspath run` takes one forward pass of it.",
+            )
 
     def _step(self, model: Any) -> DecodeStep:
         context = -(-(self.longest + self._how.new_tokens + 1) // _ALIGNMENT) * _ALIGNMENT
@@ -93,6 +136,19 @@ def left_padded(rows: Sequence[Sequence[int]]) -> Tensor:
 
 def continuing(prompt: Tensor) -> Inputs:
     return Inputs((prompt.new_full((len(prompt), 1), PICKED),))
+
+
+def _generation_settings(recipe: Recipe, config: Any) -> dict[str, Any]:
+    """Those that the checkpoint's own `generate` would follow."""
+    if config is None:
+        return {}
+    from transformers import GenerationConfig
+
+    try:
+        found = GenerationConfig.from_pretrained(recipe.source)
+    except OSError:  # it has no file of them
+        found = GenerationConfig.from_model_config(config)
+    return {name: value for name, value in found.to_dict().items() if value is not None}
 
 
 def _tokenizer(recipe: Recipe) -> Any:

@@ -7,12 +7,14 @@ from typing import Any
 import onnxruntime as ort
 from onnxscript import ir
 
+from crosspath.paths import snippets, standalone
 from crosspath.paths.contract import Unsupported
 from crosspath.paths.onnx.providers import Provider
 from crosspath.paths.shelf import made_once
 
 # Otherwise its pool spins for 44 ms after each call, into the next path's round.
 _SESSION_ENTRIES = {"session.force_spinning_stop": "1"}
+NO_TELEMETRY = "import os\nos.environ.setdefault('ORT_DISABLE_TELEMETRY', '1')\n"
 _FUSE = """\
 from onnxscript.rewriter.ort_fusions import optimize_for_ort
 optimize_for_ort(graph.model)
@@ -27,13 +29,15 @@ quantizer.model.save_model_to_file('quantised.onnx', True)
 """
 _SESSION = """\
 import onnxruntime as ort
+{onnx_threads}
 options = ort.SessionOptions()
-options.intra_op_num_threads = {threads}
+options.intra_op_num_threads = onnx_threads({threads})
 options.graph_optimization_level = ort.GraphOptimizationLevel.{level}
 {entries}session = ort.InferenceSession({file!r}, options, {providers!r})
 names = [x.name for x in session.get_inputs()]
 def fast(*args, **kwargs):
-    given = [x.numpy() for x in (*args, *kwargs.values()) if torch.is_tensor(x)]
+    args, kwargs = as_exported(*args, **kwargs)
+    given = [x.detach().numpy() for x in (*args, *kwargs.values()) if torch.is_tensor(x)]
     return session.run(None, dict(zip(names, given)))
 """
 
@@ -69,7 +73,7 @@ class OnnxOptions:
 
     def for_loader(self, provider: Provider) -> dict[str, Any]:
         return {
-            "threads": provider.target.threads,
+            "threads": snippets.chosen_threads(provider.target),
             "optimization_level": self._level,
             "session_entries": _SESSION_ENTRIES,
             "provider": provider.name,
@@ -83,7 +87,8 @@ class OnnxOptions:
         lines += _QUANTISE.format(bits=self.weight_bits) if self.weight_bits else ""
         entries = (f"options.add_session_config_entry{e!r}\n" for e in _SESSION_ENTRIES.items())
         return lines + _SESSION.format(
-            threads=provider.target.threads,
+            onnx_threads=standalone.body("onnx_threads"),
+            threads=snippets.chosen_threads(provider.target) or "",
             level=self._level,
             entries="".join(entries),
             file="quantised.onnx" if self.weight_bits else "model.onnx",

@@ -19,7 +19,7 @@ from crosspath.base.notices import notice
 from crosspath.capture.kernels.onnx_kernels import OnnxKernels, mark_nodes
 from crosspath.capture.kernels.onnx_work import read_profile
 from crosspath.capture.kernels.watching import repeated
-from crosspath.paths import exported, varying
+from crosspath.paths import exported, snippets, varying
 from crosspath.paths.contract import (
     CallFacts,
     Compiled,
@@ -35,11 +35,10 @@ from crosspath.paths.contract import (
 )
 from crosspath.paths.onnx import shipping
 from crosspath.paths.onnx.in_place import scatters_in_place
-from crosspath.paths.onnx.options import OnnxOptions
+from crosspath.paths.onnx.options import NO_TELEMETRY, OnnxOptions
 from crosspath.paths.onnx.providers import CPU_PROVIDER, choose_provider
-from crosspath.paths.onnx.translation import input_name, on_cpu, write_onnx
+from crosspath.paths.onnx.translation import input_name, needs_our_translations, on_cpu, write_onnx
 from crosspath.paths.ports import Package, Ports
-from crosspath.paths.shelf import made_once
 
 CAPABILITIES = {
     "compiler": "onnx",
@@ -90,7 +89,7 @@ class Onnx(Compiled):
         self._example = varying.best_example(workload, axes) if axes else workload.inputs
         self._latest = self._example
         program, self._signature = exported.export(workload, self._example, target, axes)
-        self._shapes = varying.AcceptedShapes(workload, self._example, program, axes)
+        self._shapes = varying.AcceptedShapes(workload, target, self._example, program, axes)
         if target.device.type != "cpu":
             program = on_cpu(program, target.autocast)
         mark_nodes(program)
@@ -142,15 +141,19 @@ class Onnx(Compiled):
         self._provider.wait(self._running)
 
     def snippet(self) -> str | None:
-        lines = exported.snippet(self._workload, self._signature, self._axes)
-        if lines is None or self._target.on_gpu or self._target.tweaks.autocast:
+        guards = self._shapes.guards
+        lines = snippets.exporting(self._workload, self._signature, self._axes, guards)
+        is_plain = not (self._target.on_gpu or self._target.tweaks.autocast)
+        if lines is None or not is_plain or needs_our_translations(self._program):
             return None
-        return lines + self._options.snippet(self._opset, self._provider)
+        return NO_TELEMETRY + lines + self._options.snippet(self._opset, self._provider)
 
     def ship(self, folder: Path, ports: Ports) -> Package:
         in_place = [name in self._in_place for _, name in self._fed_back(list(self._outputs))]
-        settings = shipping.write(self._file, folder, ports, in_place)
-        return Package("onnx", settings | self._options.for_loader(self._provider))
+        checks = self._signature.value_checks
+        settings = shipping.write(self._file, folder, ports, in_place, has_flags=bool(checks))
+        settings |= self._options.for_loader(self._provider)
+        return Package("onnx", settings, guards=self._shapes.guards, value_checks=checks)
 
     def read(self, raw: ort.IOBinding) -> Outcome:
         return self._signature.outcome(self._provider.download(raw))
@@ -233,7 +236,8 @@ class Onnx(Compiled):
         self._opset = opset
         self._target.enter("export")
         shelf = self._target.shelf or Path(self._folder.name)
-        written = made_once(shelf / f"{opset}/model.onnx", lambda f: write_onnx(program, opset, f))
+        file = shelf / f"{opset}/model.onnx"
+        written = self._shapes.made_once(file, lambda new: write_onnx(program, opset, new))
         self._file = self._options.rewritten(written)
         self._in_place = self._find_in_place()
         self._target.enter("compile")

@@ -17,7 +17,7 @@ from crosspath.paths.contract import Target, Unsupported
 CPU_PROVIDER = "CPUExecutionProvider"
 # The providers that work in the memory of a device that torch calls `cuda`.
 _ON_AMD = ("rocm", "migraphx")
-_ON_GPU = ("cuda", "tensorrt", "nvtensorrtrtx", *_ON_AMD)
+_ON_GPU = ("cuda", "tensorrt", *_ON_AMD)
 
 
 class Provider:
@@ -143,6 +143,8 @@ def _asked_for(target: Target) -> Provider:
     by_name = {_short(name): name for name in ort.get_available_providers()}
     if importlib.util.find_spec("onnxruntime_ep_webgpu"):
         by_name[_short(WebGpu.name)] = WebGpu.name
+    if _short(target.variant) == "nvtensorrtrtx":
+        raise Unsupported("TensorRT RTX is a plug-in, and crosspath registers only WebGPU's")
     name = by_name.get(_short(target.variant))
     if name is None:
         raise Unsupported(

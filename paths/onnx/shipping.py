@@ -13,12 +13,15 @@ from crosspath.paths.ports import Ports
 MOST_INLINE_BYTES = 2 * 10**9
 
 
-def write(verified: Path, folder: Path, ports: Ports, in_place: list[bool]) -> dict[str, Any]:
+def write(
+    verified: Path, folder: Path, ports: Ports, in_place: list[bool], has_flags: bool
+) -> dict[str, Any]:
     """`in_place` says which of the updates may be written over what they replace."""
     if any(port.dtype == "bfloat16" for port in (*ports.inputs, *ports.state, *ports.outputs)):
         raise Unsupported("ONNX Runtime takes NumPy arrays, which cannot hold bfloat16")
     model = ir.load(verified)
     names = [port.name for port in (*ports.inputs, *ports.state, *ports.outputs)]
+    names += [ports.flags] if has_flags else []
     values = (*model.graph.inputs, *model.graph.outputs)
     for value, name in zip(values, [*names, *ports.updates.values()], strict=True):
         value.name = name

@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
 from crosspath.base.errors import Explained, first_line
+from crosspath.capture.internals.fx_ops import all_nodes
 from crosspath.capture.internals.names import OpOverload
 from crosspath.paths.contract import Unsupported
 from crosspath.paths.exported import list_ops, source_of
@@ -25,6 +26,11 @@ def on_cpu(program: ExportedProgram, autocast: bool) -> ExportedProgram:
     if autocast:  # writes its casts into the graph, while they still follow the GPU's rules
         program = program.run_decompositions({})
     return move_to_device_pass(program, "cpu")
+
+
+def needs_our_translations(program: ExportedProgram) -> bool:
+    ours = TRANSLATIONS | experts.translations_for(program)
+    return any(node.target in ours for node in all_nodes(program.graph_module))
 
 
 def write_onnx(program: ExportedProgram, opset: int, file: Path) -> None:

@@ -5,57 +5,71 @@ model = load()
 outputs = model(...)  # tensors in, by position or name; a dict of them out
 """
 
+import contextlib
 import json
+import threading
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch._inductor import aoti_load_package
+
+from crosspath.paths.standalone.exported_model import ExportedModel
+from crosspath.paths.standalone.tf32 import tf32
+from crosspath.paths.standalone.threads import threads
 
 MANIFEST = json.loads(Path(__file__).with_name("manifest.json").read_text(encoding="utf-8"))
 
 
-class Model:
+class Model(ExportedModel):
     def __init__(self, folder: Path) -> None:
-        self.folder, self.package = folder, aoti_load_package(str(folder / "model.pt2"))
-        self.device = torch.empty(0, device=MANIFEST["device"]).device
-        self.inputs = {
-            p["name"]: (getattr(torch, p["dtype"]), p["shape"]) for p in MANIFEST["inputs"]
-        }
-        self.outputs = [port["name"] for port in MANIFEST["outputs"]]
-        self.changed = {k: v for k, v in MANIFEST["updates"].items() if k in self.inputs}
-        # The package calls some of torch's own kernels, which read these.
-        if self.device.type == "cpu":
-            torch.set_num_threads(MANIFEST["settings"]["threads"])
-        torch.backends.cudnn.allow_tf32 = tf32 = MANIFEST["settings"]["tf32"]
-        torch.set_float32_matmul_precision("high" if tf32 else "highest")
+        super().__init__(folder)
+        refuse_another_cpu(self.settings["cpu_flags"])
+        self.device = torch.empty(0, device=self.manifest["device"]).device
+        index = -1 if self.device.index is None else self.device.index
+        # `aoti_load_package` makes this too, and then runs a C++ compiler to probe the CPU.
+        open_package = torch._C._aoti.AOTIModelPackageLoader
+        self.package = open_package(str(folder / "model.pt2"), "model", False, 1, index)
+        self.changed = {k: v for k, v in self.manifest["updates"].items() if k in self.inputs}
+        self.running = threading.Lock()
         self.reset()
 
-    def reset(self) -> None:
-        """Back to the state before the first call."""
-        with np.load(self.folder / "state.npz") as arrays:
-            ports = MANIFEST["state"]
+    def load_state(self) -> None:
+        with np.load(self.folder / "state.npz") as arrays, torch.inference_mode(False):
+            ports = self.manifest["state"]
             self.state = {p["name"]: from_numpy(arrays[p["name"]], p["dtype"]) for p in ports}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
-        given = dict(zip(self.inputs, args, strict=False), **kwargs)
-        if given.keys() != self.inputs.keys() or len(args) + len(kwargs) != len(given):
-            raise TypeError(f"the inputs are {', '.join(self.inputs)}")
-        given = {name: self.checked(name, given[name]) for name in self.inputs}
-        outputs = self.package(*given.values(), *self.state.values())
-        changed = {update: given[name] for name, update in self.changed.items()}
-        return dict(zip(self.outputs, outputs, strict=True)) | changed
+    def as_input(self, name: str, value: Any) -> torch.Tensor:
+        if not isinstance(value, torch.Tensor) or value.device != self.device:
+            raise ValueError(f"{name} must be a torch tensor on {self.device}")
+        return value
 
-    def checked(self, name: str, x: torch.Tensor) -> torch.Tensor:
-        """The package checks nothing itself, and would read past the end of a tensor."""
-        dtype, shape = self.inputs[name]
-        fits = x.ndim == len(shape) and all(
-            n in (None, m) for n, m in zip(shape, x.shape, strict=True)
+    def run(self, given: dict[str, Any]) -> dict[str, torch.Tensor]:
+        given = {name: tensor.detach().contiguous() for name, tensor in given.items()}
+        with self.running, torch.no_grad(), self.as_verified():
+            results = self.package.boxed_run([*given.values(), *self.state.values()])
+        # The next call would overwrite a result that lies in the state.
+        held = {tensor.untyped_storage().data_ptr() for tensor in self.state.values()}
+        results = [x.clone() if x.untyped_storage().data_ptr() in held else x for x in results]
+        changed = {update: given[name] for name, update in self.changed.items()}
+        return dict(zip(self.outputs, results, strict=True)) | changed
+
+    def as_verified(self) -> Any:
+        """The package calls some of torch's own kernels, which read the process's settings."""
+        if self.device.type == "cuda":
+            return tf32(self.settings["tf32"])
+        most = self.settings["threads"]
+        return threads(most) if most else contextlib.nullcontext()
+
+
+def refuse_another_cpu(needed: list[str]) -> None:
+    """An instruction that this CPU lacks would end the process."""
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists() and (lacking := sorted(set(needed) - set(cpuinfo.read_text().split()))):
+        raise RuntimeError(
+            f"model.pt2 was compiled for a CPU with {', '.join(lacking)}, which this one lacks; "
+            "export it again on this kind of machine"
         )
-        if not fits or x.dtype != dtype or x.device != self.device:
-            raise ValueError(f"{name} must be {dtype} of shape {shape} on {self.device}")
-        return x.contiguous()
 
 
 def from_numpy(array: np.ndarray, dtype: str) -> torch.Tensor:

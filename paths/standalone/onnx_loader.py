@@ -5,28 +5,31 @@ model = load()
 outputs = model(...)  # NumPy arrays in, by position or name; a dict of them out
 """
 
-import json
+import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+# Its official builds report usage unless this is set before they load.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 import onnxruntime as ort
 
+from crosspath.paths.standalone.exported_model import ExportedModel
+from crosspath.paths.standalone.onnx_threads import onnx_threads
 
-class Model:
+
+class Model(ExportedModel):
     def __init__(self, folder: Path) -> None:
-        manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
-        self.folder, self.settings = folder, manifest["settings"]
-        self.inputs = [port["name"] for port in manifest["inputs"]]
+        super().__init__(folder)
         self.session = open_session(folder / "model.onnx", self.settings)
-        self.reset()
-        updates = manifest["updates"]
+        updates = self.manifest["updates"]
         self.carried = {name: updates[name] for name in updates if name not in self.inputs}
-        self.outputs = [port["name"] for port in manifest["outputs"]]
         self.outputs += [updates[name] for name in updates if name in self.inputs]
+        self.reset()
 
-    def reset(self) -> None:
-        """Back to the state before the first call."""
+    def load_state(self) -> None:
         with np.load(self.folder / "state.npz") as arrays:
             self.state = {name: self.on_device(array) for name, array in arrays.items()}
             # A new value is written to its spare, and the two then trade places.
@@ -38,12 +41,13 @@ class Model:
     def on_device(self, array: np.ndarray) -> ort.OrtValue:
         return ort.OrtValue.ortvalue_from_numpy(array.copy(), *self.settings["device"])
 
-    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, np.ndarray]:
-        given = dict(zip(self.inputs[: len(args)], args, strict=True), **kwargs)
+    def as_input(self, name: str, value: Any) -> np.ndarray:
+        return np.asarray(value, order="C")
+
+    def run(self, given: dict[str, Any]) -> dict[str, np.ndarray]:
         if not self.state:
             return dict(zip(self.outputs, self.session.run(self.outputs, given), strict=True))
         binding = self.session.io_binding()
-        given = {name: np.asarray(array, order="C") for name, array in given.items()}
         for name, array in given.items():
             binding.bind_cpu_input(name, array)
         for name in self.outputs:
@@ -58,7 +62,7 @@ class Model:
 
 def open_session(file: Path, settings: dict[str, Any]) -> ort.InferenceSession:
     options = ort.SessionOptions()
-    options.intra_op_num_threads = settings["threads"]
+    options.intra_op_num_threads = onnx_threads(settings["threads"])
     level = getattr(ort.GraphOptimizationLevel, settings["optimization_level"])
     options.graph_optimization_level = level
     for entry in settings["session_entries"].items():
@@ -85,7 +89,7 @@ def to_numpy(value: Any) -> np.ndarray:
     if isinstance(value, np.ndarray):
         return value
     if value.device_name() == "cpu":
-        return value.numpy()
+        return value.numpy().copy()  # a later call writes to the state's memory
     host = ort.OrtValue.ortvalue_from_shape_and_type(value.shape(), value.element_type())
     ort.copy_tensors([value], [host])
     return host.numpy()

@@ -12,7 +12,6 @@ import torch
 
 
 def load(model: torch.nn.Module) -> Callable[..., Any]:
-    torch.set_float32_matmul_precision("highest")  # it is part of the cache's keys
     # With the same torch and kind of device, this saves most of the compile.
     if (cache := Path(__file__).with_name("cache.bin")).exists():
         torch.compiler.load_cache_artifacts(cache.read_bytes())

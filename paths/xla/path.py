@@ -134,9 +134,6 @@ class Xla(Compiled):
             self._waits = True
         jax.block_until_ready(self._running)
 
-    def ship(self, folder: Path, ports: Ports) -> Package:
-        return shipping.write(self._workload, self._target, folder)
-
     def read(self, raw: tuple[Program, list[jax.Array]]) -> Outcome:
         program, outputs = raw
         return program.signature.outcome([to_torch(output) for output in outputs])
@@ -246,10 +243,58 @@ class Xla(Compiled):
         return model
 
 
+class Shipped(Xla):
+    """Runs the very module that is to ship, whose open axes have rules of their own."""
+
+    def __init__(self, workload: Workload, target: Target) -> None:
+        super().__init__(workload, target)
+        self._files = files = shipping.serialise(workload, target)
+        self._module = jax.export.deserialize(files.module)
+        self._remarks |= files.lowering.remarks | dict.fromkeys(files.signature.notes)
+
+    def bind(self, inputs: Inputs) -> Bound:
+        self._files.shapes.check(inputs)
+        return super().bind(inputs)
+
+    def facts(self) -> Facts:
+        facts = super().facts()
+        facts.notices += self._files.notices
+        return facts
+
+    def ship(self, folder: Path, ports: Ports) -> Package:
+        files, options = self._files, self._target.variant_options
+        files.write(folder)
+        settings = {"compiler_options": options, "platform": _platform(self._target.device)}
+        checks = files.signature.value_checks
+        return Package("jax", settings, guards=files.shapes.guards, value_checks=checks)
+
+    def _compile(self, inputs: Inputs, arrays: list[jax.Array]) -> Program:
+        def model(weights: Any, inputs: Any, state: Any, cotangents: Any, key: Any) -> Any:
+            return self._module.call(weights, inputs, state), None
+
+        files = self._files
+        weights = [self._weight(tensor) for tensor in files.weights]
+        self._target.enter("compile")
+        lowered = jax.jit(model, donate_argnames="state").lower(
+            weights, arrays, self._state, [], None
+        )
+        executable = lowered.compile(self._target.variant_options or None)
+        self._target.enter("run")
+        graph = files.lowering.program.graph_module
+        return Program(executable, weights, files.signature, False, graph, [])
+
+
+def _platform(device: torch.device) -> str:
+    """JAX's name for it."""
+    if device.type == "cuda" and torch.version.hip:
+        return "rocm"
+    return "oneapi" if device.type == "xpu" else device.type
+
+
 def find_device(device: torch.device) -> Any:
-    platform = "rocm" if torch.version.hip and device.type == "cuda" else device.type
+    platform = _platform(device)
     try:
-        return jax.devices("oneapi" if platform == "xpu" else platform)[device.index or 0]
+        return jax.devices(platform)[device.index or 0]
     except (RuntimeError, IndexError, AssertionError) as error:
         fix = (
             "run `pip install 'jax[cuda13]'`, or jax[cuda12] to match your torch"
@@ -260,5 +305,5 @@ def find_device(device: torch.device) -> Any:
 
 
 def prepare(workload: Workload, target: Target) -> Compiled:
-    compiled = Xla(workload, target)
+    compiled = (Shipped if target.for_export else Xla)(workload, target)
     return Padded(compiled, workload, target) if target.variant == "buckets" else compiled

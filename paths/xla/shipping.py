@@ -1,5 +1,6 @@
 """A workload as a serialised `jax.export` module, with its weights beside it."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -7,48 +8,60 @@ import jax
 import numpy
 import torch
 
-from crosspath.base.notices import notice
+from crosspath.base.notices import Notice, notice
 from crosspath.paths import exported, varying
 from crosspath.paths.contract import Target, Unsupported, Workload
-from crosspath.paths.ports import Package
 from crosspath.paths.xla.arrays import jax_dtype
 from crosspath.paths.xla.lowering import Lowering
 from crosspath.paths.xla.open_axes import OpenLowering
 
 
-def write(workload: Workload, target: Target, folder: Path) -> Package:
+@dataclass
+class Serialised:
+    # It takes the weights, the inputs and the state, as three lists.
+    module: bytearray
+    weights: list[torch.Tensor]
+    signature: exported.Signature
+    shapes: varying.AcceptedShapes
+    lowering: Lowering
+    notices: list[Notice]
+
+    def write(self, folder: Path) -> None:
+        (folder / "model.jax").write_bytes(self.module)
+        numpy.savez(folder / "weights.npz", *map(_bytes_of, self.weights))
+
+
+def serialise(workload: Workload, target: Target) -> Serialised:
     axes = varying.axes_to_open(workload, target)
     example = varying.best_example(workload, axes) if axes else workload.inputs
-    program, _ = exported.export(workload, example, target, axes)
+    program, signature = exported.export(workload, example, target, axes)
+    shapes = varying.AcceptedShapes(workload, target, example, program, axes)
     target.enter("lowering")
     given = [*example.tensors(), *exported.state_of(workload)]
 
-    def serialised(on_gpu: bool) -> tuple[bytearray, list[torch.Tensor]]:
+    def serialised(on_gpu: bool, *notices: Notice) -> Serialised:
         lowering = (OpenLowering if axes else Lowering)(program, on_gpu)
         if lowering.draws_random:
             raise Unsupported("the model draws random numbers, which an exported module cannot")
         forms = lowering.input_forms() if isinstance(lowering, OpenLowering) else _forms(given)
-        weights = {id(tensor): tensor for tensor in lowering.weights}  # a tied one is kept once
-        places = [list(weights).index(id(tensor)) for tensor in lowering.weights]
+        by_id = {id(tensor): tensor for tensor in lowering.weights}  # a tied one is kept once
+        places = [list(by_id).index(id(tensor)) for tensor in lowering.weights]
 
         def model(held: Any, inputs: Any, state: Any) -> Any:
             return lowering([held[place] for place in places], inputs + state, None)
 
-        count = len(example.tensors())
-        arguments = _forms(list(weights.values())), forms[:count], forms[count:]
-        return jax.export.export(jax.jit(model))(*arguments).serialize(), list(weights.values())
+        count, weights = len(example.tensors()), list(by_id.values())
+        module = jax.export.export(jax.jit(model))(_forms(weights), forms[:count], forms[count:])
+        shapes.read_guards()
+        return Serialised(module.serialize(), weights, signature, shapes, lowering, [*notices])
 
-    package = Package("jax", {"compiler_options": target.variant_options})
     try:
-        module, weights = serialised(target.on_gpu)
+        return serialised(target.on_gpu)
     except Exception:
         if not target.on_gpu:
             raise
-        module, weights = serialised(on_gpu=False)  # JAX does not serialise a call to cuDNN
-        package.notices.append(notice("exported-without-cudnn"))
-    (folder / "model.jax").write_bytes(module)
-    numpy.savez(folder / "weights.npz", *map(_bytes_of, weights))
-    return package
+        # JAX does not serialise a call to cuDNN.
+        return serialised(False, notice("exported-without-cudnn"))
 
 
 def _forms(tensors: list[torch.Tensor]) -> list[jax.ShapeDtypeStruct]:

@@ -1,5 +1,6 @@
 import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -39,18 +40,27 @@ CACHED = """
 """
 # Sizes that the export never saw, one call after another, against the model itself.
 USER = """
-    import sys, numpy, net
+    import os, sys, numpy, pytest, torch, net
+    del os.environ['ORT_DISABLE_TELEMETRY']
     sys.path.insert(0, sys.argv[1])
     import loader
+    torch.set_num_threads(1)
     model, shipped = net.build()[0].requires_grad_(False), loader.load()
+    kept = []
     for _ in range(2):
         for ids, positions in (net.step(0, 7), net.step(7, 2)):
             given = [loader.from_numpy(x.numpy(), "int64") for x in (ids, positions)]
-            got = loader.to_numpy(shipped(given[0], positions=given[1])["logits"])
-            numpy.testing.assert_allclose(got, model(ids, positions)["logits"], atol=1e-5)
+            kept.append((shipped(given[0], positions=given[1]), model(ids, positions)))
         numpy.testing.assert_allclose(loader.to_numpy(shipped.state["cache"]), model.cache)
+        with pytest.raises(IndexError, match="positions is from -32 to 31"):
+            shipped(given[0], loader.from_numpy(numpy.array([31, 32]), "int64"))
         shipped.reset()
         model.cache.zero_()
+    for got, right in kept:  # no later call has overwritten one
+        numpy.testing.assert_allclose(loader.to_numpy(got["logits"]), right["logits"], atol=1e-5)
+    assert torch.is_grad_enabled() and torch.get_num_threads() == 1
+    assert "jax" not in sys.modules or not sys.modules["jax"].config.jax_enable_x64
+    assert ("onnxruntime" in sys.modules) == ("ORT_DISABLE_TELEMETRY" in os.environ)
 """
 FOLDERS = {"onnx": "onnx", "xla": "xla", "inductor:aot": "inductor-aot"}
 
@@ -76,7 +86,9 @@ def test_each_format_carries_a_kv_cache_through_other_lengths(module_project, ex
     assert manifest["inputs"][0] == {"name": "ids", "dtype": "int64", "shape": [None]}
     assert manifest["latency_ms"] == row["latency_ms"] and manifest["error"] == row["error"]
     assert "torch" in manifest["versions"] and "cpu" in manifest["hardware"]
-    done = python("-c", textwrap.dedent(USER), folder, cwd=module_project.root)
+    done = python(
+        "-c", textwrap.dedent(USER), folder, cwd=module_project.root, ORT_DISABLE_TELEMETRY="1"
+    )
     assert done.returncode == 0, done.stderr
 
 
@@ -86,7 +98,7 @@ def test_the_onnx_file_has_the_models_names_and_none_of_this_machines_paths(
     file = module_project.root / "ship/onnx/model.onnx"
     graph = onnx.load(file).graph
     assert [value.name for value in graph.input] == ["ids", "positions", "cache"]
-    assert [value.name for value in graph.output] == ["logits", "cache_next"]
+    assert [value.name for value in graph.output] == ["logits", "failed_checks", "cache_next"]
     assert str(module_project.root).encode() not in file.read_bytes()
 
 
@@ -123,10 +135,29 @@ def test_torch_compiles_artefacts_spare_a_fresh_process_the_compile(project):
 
 
 def test_a_path_that_is_wrong_is_not_exported(project):
-    project.model("net.py", "def forward(self, x):\n    self.count += 1\n    return x * self.count")
+    project.model("net.py", "def forward(self, x):\n    return x + torch.compiler.is_exporting()")
     done = project.cli("export", "net.py", "--paths", "onnx", "--to", "ship")
     assert done.returncode == 1 and "onnx was not exported: the row is wrong" in done.stdout
     assert not (project.root / "ship").exists()
+
+
+def test_a_model_that_training_mode_leaves_unverified_is_not_exported(project):
+    project.write("net.py", "def build():\n    return nn.Dropout(), (torch.ones(64),)")
+    (row,) = export("net.py", "ship", paths="eager", progress=False).results
+    assert not row.files and "call .eval()" in row.missing["files"]
+
+
+def test_a_package_for_another_cpu_is_refused_before_it_is_loaded(
+    module_project, exported, tmp_path
+):
+    folder = module_project.root / "ship/inductor-aot"
+    manifest = json.loads((folder / "manifest.json").read_text())
+    assert manifest["settings"]["cpu_flags"]
+    manifest["settings"]["cpu_flags"].append("avx4096")
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    (tmp_path / "loader.py").write_bytes((folder / "loader.py").read_bytes())
+    with pytest.raises(RuntimeError, match="a CPU with avx4096"):
+        runpy.run_path(str(tmp_path / "loader.py"))["load"]()
 
 
 def test_a_stopped_export_leaves_no_folder(project):

@@ -28,6 +28,8 @@ CONFIGS = {
     "qwen": lambda: hf.Qwen2Config(use_sliding_window=True, max_window_layers=1, **SIZES),
     "gemma": lambda: hf.Gemma2Config(tie_word_embeddings=False, **SIZES),
     "mistral": lambda: hf.MistralConfig(**SIZES),
+    # Its window is only in its mask.
+    "phimoe": lambda: hf.PhimoeConfig(num_local_experts=2, **SIZES),
     "gpt2": lambda: hf.GPT2Config(
         vocab_size=96, n_embd=16, n_head=2, n_layer=1, n_positions=32, initializer_range=0.3
     ),

@@ -1,6 +1,7 @@
 """`hf:` models, from tiny configs in a local folder."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from safetensors.torch import save_file
 
 import crosspath
 from crosspath import CrosspathError
-from crosspath.base.cases import Case
+from crosspath.base.cases import Case, Decoding
 from crosspath.engine.paths import known_paths
 from crosspath.engine.recipes import parse_recipes, with_loading_options
 from crosspath.models.workload.making import Maker
@@ -115,6 +116,32 @@ def test_each_kind_of_model_runs_on_its_inputs_with_every_stack_resized(
     lists = [m for m in workload.module.modules() if isinstance(m, torch.nn.ModuleList)]
     lists += [m for m in workload.module.modules() if isinstance(m, torch.nn.Sequential)]
     assert sum(len(stack) == 7 for stack in lists) == stacks
+
+
+def test_a_model_gets_the_inputs_that_its_processor_gives():
+    save("Wav2Vec2ForCTC")
+    for gives_mask in (False, True):
+        (
+            extractor := hf.Wav2Vec2FeatureExtractor(return_attention_mask=gives_mask)
+        ).save_pretrained("tiny")
+        made = maker({"seq": 5}, random_weights=True).make().inputs.kwargs
+        given = extractor([[0.5] * 60], sampling_rate=16000, padding=True, return_tensors="pt")
+        assert [(k, x.dtype, x.shape) for k, x in made.items()] == [
+            (k, x.dtype, x.shape) for k, x in given.items()
+        ]
+
+
+def test_a_text_ends_at_any_of_the_checkpoints_end_tokens_and_dropped_settings_are_named():
+    save("Qwen2ForCausalLM", weights=True)
+    hf.GenerationConfig(eos_token_id=[7, 9], repetition_penalty=1.2).save_pretrained("tiny")
+    decoder = Maker(*parse_recipes("decode:hf:./tiny", {"seq": 2}), seed=0)
+    decoder.recipe = replace(decoder.recipe, decoding=Decoding(new_tokens=4))
+    decoder.make()
+    decoder.prompts.tokenizer = hf.BertTokenizer(
+        vocab={word: n for n, word in enumerate("abcdefghij")}
+    )
+    assert decoder.prompts.text_of([1, 2, 9, 3, 7]) == "b c"
+    assert "repetition_penalty" in sentence(decoder.notices[-1])
 
 
 def test_fewer_layers_keep_the_checkpoints_first_ones_and_more_are_refused():

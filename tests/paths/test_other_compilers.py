@@ -41,7 +41,7 @@ def test_openvino_joins_from_a_package_of_its_own(project):
     source = (EXAMPLE / "crosspath_openvino.py").read_text()
     declared = tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]["entry-points"]
     assert declared == {"crosspath.paths": {"openvino": "crosspath_openvino"}}
-    env = project.plant_paths(openvino=source) | {"CI": "true"}  # which stops its telemetry
+    env = project.plant_paths(openvino=source)
     (row,) = project.rows("run", "gpt2", "--device", "cpu", "--paths", "openvino", env=env).values()
     assert (row["status"], row["reason"]) == ("ok", None)
 

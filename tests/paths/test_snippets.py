@@ -2,18 +2,20 @@
 
 import copy
 import importlib
+from concurrent.futures import ThreadPoolExecutor
 
 import onnx
 import pytest
 import torch
 from torch import nn
+from torch._inductor import config as inductor_config
 
 from crosspath.base.cases import Tweaks
 from crosspath.capture.internals import aot
 from crosspath.capture.kernels import aot_kernels
 from crosspath.engine.paths import known_paths
 from crosspath.models.workload.workload import Inputs, Workload, to_outcome
-from crosspath.paths import exported, regions, tweaking
+from crosspath.paths import exported, regions, snippets, tweaking
 from crosspath.paths.contract import Target
 from crosspath.paths.onnx import shipping
 from crosspath.paths.ports import name_ports
@@ -106,10 +108,15 @@ def test_the_lines_give_the_paths_own_result(prepared, path, tweaks, options):
     exact = module(*other.args, **other.kwargs)
     compiled, workload, target = prepared(path, module, tweaks, **options)
     own = compiled.read(compiled.call(compiled.bind(other)))["output"]
-    lines = tweaking.process_lines(target, False) + tweaking.lines(tweaks, target.device, "float32")
-    got = run_lines(lines + compiled.snippet(), module, workload.inputs)(
-        *other.args, **other.kwargs
-    )
+    lines = tweaking.lines(tweaks, target.device, "float32") + compiled.snippet()
+    compiled.close()
+    with torch.enable_grad():
+        fast = run_lines(lines, module, workload.inputs)
+        # In another thread, and with the names in another order.
+        got = ThreadPoolExecutor(1).submit(fast, **other.kwargs, x=other.args[0]).result()
+        assert torch.is_grad_enabled() and not inductor_config.freezing
+        assert not torch._dynamo.config.capture_scalar_outputs
+    assert path == "onnx" or not got.requires_grad
     assert torch.equal(torch.from_numpy(got[0]) if path == "onnx" else got, own)
     is_lossy = bool(tweaks.precision or options.get("weight_bits"))
     assert own.dtype == torch.float32 and (1e-4 < (own - exact).abs().max() < 0.1) == is_lossy
@@ -117,16 +124,60 @@ def test_the_lines_give_the_paths_own_result(prepared, path, tweaks, options):
 
 def test_aotinductors_lines_leave_the_axis_open_and_its_kernels_are_listed(prepared):
     module, other = Net().eval(), inputs(7)
-    _, workload, _ = prepared("eager", module)
-    lines = exported.snippet(workload, exported.Signature(), [[1], []]) + aot.snippet(ONE_COMPILE)
+    _, workload, target = prepared("eager", module)
+    lines = snippets.exporting(workload, exported.Signature(), [[1], []], [])
+    lines += snippets.calling_a_package(aot.snippet(ONE_COMPILE, None), target)
     with aot.Recording() as recording:
         fast = run_lines(lines, module, workload.inputs)
     torch.testing.assert_close(*(f(*other.args, **other.kwargs) for f in (fast, module)))
+    with pytest.raises(ValueError, match="not exported for these arguments"):
+        fast(scale=torch.ones(8), x=other.args[0])
     kernels = aot_kernels.findings(recording, lambda: None, on_gpu=False).listing()
     assert [kernel.kind for kernel in kernels.kernels] == ["library", "generated"] * 2
     generated = kernels.kernels[1]
     assert "erf" in generated.ops and generated.lines[0].split(":")[0].endswith("test_snippets.py")
     assert generated.name in kernels.files[generated.files["source"]]
+
+
+def test_a_chosen_thread_count_holds_only_during_a_call(monkeypatch):
+    monkeypatch.setattr(snippets, "_ALL_THREADS", 8)
+    workload, before = Workload(Net(), inputs(3)), torch.get_num_threads()
+    lines = snippets.calling("model", workload, Target(torch.device("cpu"), "float32", threads=1))
+    torch.set_num_threads(2)
+    try:
+        fast = run_lines(lines, torch.get_num_threads, workload.inputs)
+        assert (fast(), torch.get_num_threads()) == (1, 2)
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_tf32_is_set_only_during_a_call():
+    def flags():
+        return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+
+    workload, before = Workload(Net(), inputs(3)), flags()
+    for dtype in ("tf32", "float32"):
+        lines = snippets.calling("model", workload, Target(torch.device("cuda"), dtype))
+        assert run_lines(lines, flags, workload.inputs)() == (dtype == "tf32",) * 2
+        assert flags() == before
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "path, tweaks", [("eager", Tweaks(captured=True)), ("inductor:cudagraphs", Tweaks())]
+)
+def test_a_cuda_graphs_results_stay_as_they_were_returned_in_any_thread(path, tweaks):
+    info, module = known_paths()[path], Net().eval().cuda()
+    given = [(torch.randn(2, 3, 32).cuda(), torch.rand(32).cuda()) for _ in range(8)]
+    workload = Workload(module, Inputs(given[0]))
+    target = Target(torch.device("cuda", 0), "float32", variant=info.variant, tweaks=tweaks)
+    compiled = importlib.import_module(info.module).prepare(workload, target)
+    lines = compiled.snippet()
+    compiled.close()
+    fast = run_lines(lines, module, workload.inputs)
+    results = [fast(*args) for args in given[:4]]
+    results += ThreadPoolExecutor(2).map(lambda args: fast(*args), given[4:])
+    torch.testing.assert_close(results, [module(*args) for args in given], atol=1e-4, rtol=1e-4)
 
 
 def test_the_submodules_without_a_break_are_found(prepared):

@@ -23,6 +23,7 @@ from crosspath.engine.paths import choose_paths, known_paths
 from crosspath.engine.prepare import one_model, plan_with_calls
 from crosspath.engine.session import open_session
 from crosspath.engine.settings import read_options, refuse
+from crosspath.engine.shipping import to_ship
 from crosspath.reports import tune_page
 from crosspath.reports.pages import Page
 from crosspath.storage.export_folder import refuse_other_files
@@ -65,6 +66,7 @@ def tune(
     allowed = None if allow_error is None else positive(allow_error, "--allow-error")
     judge, folder = Judge(one_of(GOALS, for_ or GOALS[0], "goal")), Path(to) if to else None
     recipe, device = one_model(models, settings, steps, "tune"), settings.device[0]
+    recipe = to_ship(recipe) if folder else recipe
     paths = list(dict.fromkeys(choose_paths(settings.paths or _usual_paths(recipe.train), device)))
     if folder:
         refuse(options, ("train",), "--to")

@@ -71,7 +71,8 @@ class Field:
         is_default = candidate == Candidate(self._default.path)
         shelf = self._shelves.setdefault(candidate.graph, self._caches / str(len(self.jobs)))
         case = candidate.case(self._default, self._allowed_error, shelf)
-        (job,) = make_jobs(self.session, [replace(case, lists_kernels=is_default)], TuneResult)
+        case = replace(case, lists_kernels=is_default, for_export=self._exports)
+        (job,) = make_jobs(self.session, [case], TuneResult)
         job.take(self._plan)
         row, path = job.row, candidate.path
         row.path, row.base_path, row.changes = candidate.label, path.name, candidate.names

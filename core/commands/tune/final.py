@@ -17,10 +17,8 @@ _TIMING_S = 1.0
 # A disturbed timing is repeated while this much of the budget is left.
 _SPARE_S = 20.0
 _FROM_FOLDER = """\
-{hint}import sys
-sys.path.insert(0, {folder!r})
-from loader import load
-fast = load()
+{hint}import runpy
+fast = runpy.run_path({loader!r})['load']()
 """
 _HINT = "# Only crosspath can make this graph. Add `--to exported` to the command to write it.\n"
 
@@ -84,7 +82,7 @@ def _load_from_folder(job: TuneJob, to: Path | None) -> None:
     """For a graph that plain PyTorch would not give: XLA's, or one that carries state."""
     if job.case.path.ships == "stand-alone":
         job.row.snippet = _FROM_FOLDER.format(
-            hint="" if to else _HINT, folder=str(to or "exported")
+            hint="" if to else _HINT, loader=str(Path(to or "exported", "loader.py"))
         )
     else:
         job.row.missing["snippet"] = "this path does not say how to get it without crosspath"
