@@ -24,6 +24,7 @@ Results = dict[str, CallResult]
 _WIDER = {"float16": "float32", "bfloat16": "float32", "tf32": "float32", "float32": "float64"}
 # Two errors from one cause differ by luck, and by the order of the additions.
 AS_FAR_OFF = 4
+_SLIGHT = 1e-3
 
 
 def explain_rounding(comparison: Comparison[Any], first: FirstPass) -> None:
@@ -48,11 +49,22 @@ def tell_rounding_from_faults(job: Job[Any], first: FirstPass) -> None:
         }
     except (Failure, CrosspathError) as error:
         row.missing[f"{wider}_error"] = f"it could not be run in {wider}: {error}"
-        explanations = _by_plain_sums(job, first, trials) if row.dtype == "float32" else {}
+        explanations, ordinary = _by_plain_sums(job, first, trials), {}
+    else:
+        slight = [each for each in trials if each.name in explanations and _is_slight(job, each)]
+        ordinary = _by_plain_sums(job, first, slight) if slight else {}
     for name in suspects.keys() & explanations:
         for wrong in suspects[name]:
             wrong.status, wrong.reason = "imprecise", f"{wrong.reason}; {explanations[name]}"
+            if name and name in ordinary:
+                wrong.status, wrong.reason = "ok", f"{wrong.reason}, and {ordinary[name]}"
     job.show(row.status, done=True)
+
+
+def _is_slight(job: Job[Any], each: TrialInput) -> bool:
+    """Inputs of our own making, such as ties, are the worst case for a long sum."""
+    error = next(trial.error for trial in job.row.trials if trial.name == each.name)
+    return each.is_made_up and error <= _SLIGHT
 
 
 def rerun(spare: Job[Any], first: FirstPass, trials: Sequence[TrialInput] = ()) -> Results:
@@ -97,7 +109,9 @@ def _at_precision(job: Job[Any], dtype: str, first: FirstPass, trials: list[Tria
 
 
 def _by_plain_sums(job: Job[Any], first: FirstPass, trials: list[TrialInput]) -> dict[str, str]:
-    """For a path with no float64 kernels: is eager as far off when it adds as plainly?"""
+    """Where eager is as far off when it adds as plainly as float32 allows."""
+    if job.row.dtype != "float32":
+        return {}
     spare = job.in_eager()
     spare.case = replace(
         spare.case, path=replace(spare.case.path, module="crosspath.paths.plain_sums")

@@ -179,6 +179,21 @@ def test_a_long_sum_is_imprecise_and_a_fault_beside_it_is_wrong(project):
     assert "wrong" not in json.dumps([rows[path]["trials"] for path in ("plain", "narrow")])
 
 
+def test_a_long_sum_is_no_finding_on_our_own_inputs_and_a_hidden_lower_precision_is(project):
+    project.write("net.py", LONG_SUM.replace("200_000) * 1e-3 + 1.1", "20_000)"))
+    on_ties = (
+        "if len(x.unique()) > 4 or x.dtype != torch.float32:\n            return output\n        "
+    )
+    env = project.plant_paths(
+        plain=PLANTED.format(on_ties + ONE_BY_ONE),
+        narrow=PLANTED.format(on_ties + "return output.half().float()"),
+    )
+    project.cli("run", "net.py", "--paths", "plain,narrow", "--strict", "--out", "o", env=env)
+    plain, narrow = crosspath.load("o").results
+    assert plain.is_correct and any("one float32" in (each.reason or "") for each in plain.trials)
+    assert [(each.name, each.status) for each in narrow.findings] == [("ties", "imprecise")]
+
+
 def test_an_alias_is_wrong_only_if_a_call_changes_what_it_lies_in(project):
     env = project.plant_paths(returns_input=PLANTED.format("return x"))
     project.model("same.py", "def forward(self, x):\n    return x * 1.0")
