@@ -24,8 +24,12 @@ all_commands()  # stored runs open once their commands are registered
 PRELUDE = "import torch\nfrom torch import nn\nfrom torch.nn import functional as F\n"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     gc.freeze()  # torch's million objects last, and XLA's path collects after each compile
+    for item in items:
+        if "module_project" in item.fixturenames:  # or two processes would each make its runs
+            item.add_marker(pytest.mark.xdist_group(item.module.__name__))
     if not machine.torch_has_gpu():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -151,14 +151,16 @@ def record(entries: dict[str, Entry], rows: Sequence[tuple[str, CheckResult]]) -
 
 def _key(job: Job[CheckResult], root: Path) -> str:
     """The same for a model however it was spelled, and from whichever folder."""
-    name, row, settings = _name(job.case.recipe, root), job.row, job.session.settings
-    device = row.device.partition(":")[0]
+    name, settings = _name(job.case.recipe, root), job.session.settings
+    # The dtype counts only if it was asked for: a commit may change the one that is built.
+    workload = replace(job.row.workload, dtype=settings.dtype or "")
+    device = job.row.device.partition(":")[0]
     variation = [
         device if device != "cpu" else "",
-        f"autocast {settings.dtype}" if settings.autocast else settings.dtype,
-        "train" if settings.train else settings.quantize,
+        f"autocast {workload.dtype}" if workload.autocast else workload.dtype,
+        "train" if workload.train else workload.quantize,
         settings.inputs and Path(settings.inputs).name,
-        assignments(dict(sorted(row.params.items()))),
+        workload.params,
         assignments(dict(sorted(settings.compile_options.items()))),
     ]
     return f"{name} ({', '.join(filter(None, variation))})" if any(variation) else name
