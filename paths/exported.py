@@ -26,7 +26,7 @@ from crosspath.capture.internals.names import load_dynamo, tree_leaves, tree_map
 from crosspath.models.workload import training
 from crosspath.models.workload.function import takes_a_training_step
 from crosspath.models.workload.slots import Checkpoint, UnfilledSlots, read_slot, write_slot
-from crosspath.models.workload.tree import leaves, map_tensors, tensors
+from crosspath.models.workload.tree import form, leaves, map_tensors, tensors
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
 from crosspath.paths.contract import Target
 from crosspath.paths.stand_ins import standing_in, without_block_masks
@@ -87,9 +87,11 @@ def state_of(workload: Workload) -> list[Tensor]:
 
 
 def baked_inputs(workload: Workload, inputs: Inputs) -> dict[str, Any]:
-    """The arguments that are not tensors, and so become constants of an exported graph."""
+    """The arguments that are not tensors, and so become constants. Text is given by its digest."""
     return {
-        k: v for k, v in workload.named_inputs(inputs) if isinstance(v, bool | int | float | str)
+        name: form(value) if isinstance(value, str) else value
+        for name, value in workload.named_inputs(inputs)
+        if isinstance(value, bool | int | float | str)
     }
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from crosspath.capture.internals.shape_guards import Guard
 from crosspath.models.workload.function import takes_a_training_step
 from crosspath.models.workload.slots import SCALARS
+from crosspath.models.workload.tree import form
 from crosspath.models.workload.workload import positional_names
 from crosspath.paths import standalone
 from crosspath.paths.contract import Target, Workload
@@ -115,7 +116,7 @@ def _as_exported(workload: Workload, axes: list[list[int]] | None, guards: list[
         by_position.append(name)
     by_name = [name for name in values if name not in by_position]
     tensors = [name for name, value in values.items() if isinstance(value, Tensor)]
-    conditions = [f"{n} == {value!r}" for n, value in values.items() if n not in tensors]
+    conditions = [_equals(n, value) for n, value in values.items() if n not in tensors]
     for name, own in zip(tensors, axes or [[] for _ in tensors], strict=True):
         shape = enumerate(values[name].shape)
         conditions.append(f"{name}.dtype == {values[name].dtype}")
@@ -128,13 +129,21 @@ def _as_exported(workload: Workload, axes: list[list[int]] | None, guards: list[
     def passed(name: str) -> str:
         return f"{name}.contiguous()" if name in tensors else name
 
-    return "import math\n" + _AS_EXPORTED.format(
+    return "import hashlib, math\n" + _AS_EXPORTED.format(
         parameters=", ".join([*by_position, *(["*", *by_name] if by_name else [])]),
         conditions="\n            and ".join(conditions or ["True"]),
         message="the graph was not exported for these arguments",
         args="".join(f"{passed(name)}, " for name in first).rstrip(),
         kwargs=", ".join(f"{name!r}: {passed(name)}" for name in inputs.kwargs),
     )
+
+
+def _equals(name: str, value: object) -> str:
+    """Text can be a prompt, and these lines are stored in the run."""
+    if not isinstance(value, str):
+        return f"{name} == {value!r}"
+    digest = form(value).removeprefix("str#")
+    return f"hashlib.sha256(ascii({name}).encode()).hexdigest().startswith({digest!r})"
 
 
 def _settings(target: Target) -> tuple[str, list[str]]:

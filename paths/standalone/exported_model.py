@@ -1,5 +1,6 @@
 """What the loaders of the stand-alone kinds share."""
 
+import hashlib
 import json
 import math
 import threading
@@ -7,6 +8,13 @@ from pathlib import Path
 from typing import Any
 
 FUNCTIONS = {"math": math, "min": min, "max": max, "abs": abs, "round": round, "float": float}
+
+
+def as_baked_in(value: Any) -> Any:
+    """The manifest has text by its digest, since it can be a prompt."""
+    if not isinstance(value, str):
+        return value
+    return f"str#{hashlib.sha256(ascii(value).encode()).hexdigest()[:8]}"
 
 
 class ExportedModel:
@@ -50,7 +58,7 @@ class ExportedModel:
             raise TypeError(f"by position it takes only ({', '.join(positional)}), each once")
         given = dict(zip(positional, args, strict=False), **kwargs)
         for name, value in self.manifest["baked_in"].items():
-            if name in given and given.pop(name) != value:
+            if name in given and as_baked_in(given.pop(name)) != value:
                 raise ValueError(f"the graph has no input {name}: export baked in its value")
         if given.keys() != self.inputs.keys():
             raise TypeError(f"the inputs are {', '.join(self.inputs)}, not {', '.join(given)}")

@@ -1,6 +1,7 @@
 """Other people's machines, as planted files and a planted NVML."""
 
 import http.server
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -173,3 +174,14 @@ def test_work_on_the_timed_cores_disturbs_however_many_others_are_idle(monkeypat
     monkeypatch.setattr(machine, "allowed_cpus", lambda: list(range(64)))
     on_cpu, on_gpu = (SimpleNamespace(case=SimpleNamespace(on_gpu=gpu)) for gpu in (False, True))
     assert timing._crowds(1.0, on_cpu) and not timing._crowds(1.0, on_gpu)
+
+
+def test_generating_for_a_chip_says_so_if_triton_is_missing(monkeypatch):
+    from crosspath.base.errors import Unsupported
+    from crosspath.runtime.requests.offline import Generate
+    from crosspath.worker import building, offline
+
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(Unsupported, match="Triton is not installed"):
+        offline.generate(building.Builder(lambda _: None, None), Generate(stages=False))

@@ -2,9 +2,11 @@
 
 import json
 import pickle
+import runpy
 import shlex
 import sys
 
+import numpy
 import pytest
 
 import crosspath
@@ -186,3 +188,23 @@ def test_a_kept_pickle_holds_no_secret_that_the_module_holds(tmp_path, monkeypat
         KeptPickler(file).dump(held)
     loaded = pickle.loads((tmp_path / "held").read_bytes())
     assert loaded == {"header": f"token {'*' * 13}", "url": "s3://*******@bucket/x", "name": "kept"}
+
+
+def test_an_export_holds_no_secret_and_knows_its_text_by_a_digest(project):
+    source = """
+    class Net(nn.Linear):
+        def forward(self, x, prompt):
+            return super().forward(x) + len(prompt)
+
+    def build(token):
+        return Net(2, 2).eval(), (torch.ones(2), "my HUSH prompt")
+    """
+    project.write("net.py", source)
+    flags = ("--paths", "onnx", "--device", "cpu", "--to", "ship", "--set", "token=HUSH")
+    done = project.cli("export", "net.py", *flags)
+    assert done.returncode == 0 and "HUSH" not in done.stdout + done.stderr
+    assert not holding("HUSH", project.root, ("net.py", ".pyc"))
+    model = runpy.run_path("ship/loader.py")["load"]()
+    model(numpy.ones(2, numpy.float32), prompt="my HUSH prompt")
+    with pytest.raises(ValueError, match="baked in"):
+        model(numpy.ones(2, numpy.float32), prompt="another prompt")
