@@ -1,6 +1,7 @@
 """The files that went into a model, by which `--resume` and `--against` know it."""
 
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -20,11 +21,18 @@ _opened: set[str] = set()
 
 
 def note_opened_files() -> None:
-    """From now on: an audit hook cannot be removed. This is for workers that time no path."""
+    _opened.clear()
+    _listen()
+
+
+@functools.cache
+def _listen() -> None:
+    """An audit hook cannot be removed, so this is for workers that time no path."""
 
     def hear(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and isinstance(arguments[0], str | os.PathLike):
-            _opened.add(os.path.abspath(arguments[0]))  # noqa: PTH100
+        if event == "open" and isinstance(arguments[0], str | Path):
+            with contextlib.suppress(OSError):  # the working folder may be gone
+                _opened.add(os.path.abspath(arguments[0]))  # noqa: PTH100
 
     sys.addaudithook(hear)
 
@@ -58,7 +66,7 @@ def _is_users_data(file: Path, folders: tuple[Path, ...]) -> bool:
     # Run from the home folder, the hidden ones hold the libraries' caches.
     is_near = any(not part.parts[0].startswith(".") for part in inside if part.parts)
     is_scratch = file.is_relative_to(tempfile.gettempdir())
-    return (is_near or file.suffix in _WEIGHTS) and not is_scratch and file.is_file()
+    return (is_near or file.suffix in _WEIGHTS) and not is_scratch and os.path.isfile(file)  # noqa: PTH113
 
 
 def _mapped_files() -> list[str]:

@@ -99,7 +99,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--service-key")
 options = parser.parse_args()
 options.scale = 2.0
-TOKEN, RECORDS, OFFSETS = os.environ["HUB_TOKEN"], numpy.zeros(10**6), numpy.ones(10**4)
+TOKEN, RECORDS, OFFSETS = os.environ["CROSSPATH_TEST_TOKEN"], numpy.zeros(10**6), numpy.ones(10**4)
 
 def shifted(net, x):
     return net.shift(x)
@@ -133,7 +133,9 @@ def test_a_watched_program_leaves_what_its_calls_need_and_no_secret(project):
     project.write("serve.py", SERVES)
     flags = ("--update", "--capture", "cap", "--out", "run")
     command = (sys.executable, "serve.py", "--service-key", "HUSH-key-1")
-    done = project.cli("watch", *flags, "--", *command, env={"HUB_TOKEN": "HUSH-token-2"})
+    done = project.cli(
+        "watch", *flags, "--", *command, env={"CROSSPATH_TEST_TOKEN": "HUSH-token-2"}
+    )
     assert done.returncode == 0 and "prompt is a Python string, and it changed" in done.stderr
     assert "HUSH" not in done.stderr and not holding("HUSH", project.root)
     (saved,) = crosspath.load("run").results[0].captured
@@ -148,7 +150,7 @@ def test_a_watched_program_leaves_what_its_calls_need_and_no_secret(project):
 
 FETCHES = """
 import os
-TOKEN = os.environ["HUB_TOKEN"]
+TOKEN = os.environ["CROSSPATH_TEST_TOKEN"]
 
 class Net(nn.Linear):
     def __init__(self, token):
@@ -164,7 +166,7 @@ def build(token, url):
 
 def test_settings_reach_no_run_and_still_tell_runs_apart(project, monkeypatch):
     project.write("net.py", FETCHES)
-    monkeypatch.setenv("HUB_TOKEN", "HUSH-token-2-that-is-long-enough-to-be-cut")
+    monkeypatch.setenv("CROSSPATH_TEST_TOKEN", "HUSH-token-2-that-is-long-enough-to-be-cut")
     params = {"token": "HUSH-1", "url": "https://HUSH@example.invalid/weights"}
     options = {"paths": "eager", "device": "cpu", "out": "run", "resume": True, "progress": False}
     first = crosspath.run("net.py", params=params, **options)
@@ -182,7 +184,7 @@ def test_settings_reach_no_run_and_still_tell_runs_apart(project, monkeypatch):
 def test_a_kept_pickle_holds_no_secret_that_the_module_holds(tmp_path, monkeypatch):
     from crosspath.models.workload.pickling import KeptPickler
 
-    monkeypatch.setenv("HUB_TOKEN", "HUSH-tokén-2")
+    monkeypatch.setenv("CROSSPATH_TEST_TOKEN", "HUSH-tokén-2")
     held = {"header": "token HUSH-tokén-2", "url": "s3://me:HUSH@bucket/x", "name": "kept"}
     with (tmp_path / "held").open("wb") as file:
         KeptPickler(file).dump(held)

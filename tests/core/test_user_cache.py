@@ -59,7 +59,7 @@ CUSTOM_OP = """
 import os
 library = torch.library.Library("tested", "DEF")
 library.define("act(Tensor x) -> Tensor")
-library.impl("act", getattr(torch, os.environ["ACT"]), "CompositeImplicitAutograd")
+library.impl("act", getattr(torch, os.environ["CROSSPATH_TEST_ACT"]), "CompositeImplicitAutograd")
 
 def build():
     return (lambda x: torch.ops.tested.act(x) * 2), (torch.ones(4),)
@@ -69,7 +69,7 @@ def build():
 def test_a_custom_op_that_changed_is_compiled_again(project, monkeypatch):
     project.write("net.py", CUSTOM_OP)
     for act in ("sin", "cos"):
-        monkeypatch.setenv("ACT", act)
+        monkeypatch.setenv("CROSSPATH_TEST_ACT", act)
         (row,) = crosspath.kernels("net.py", device="cpu", progress=False).results
         assert row.status == "ok" and any(f"{act}(" in text for text in row.files.values())
 
