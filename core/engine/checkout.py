@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from crosspath.base.errors import CrosspathError
+from crosspath.base.text import plural
 
 _SUBMODULE = "160000"
 _NOT_COPIED = (".git", ".crosspath", "__pycache__")
@@ -107,7 +108,7 @@ def check_out(ref: str, scratch: Path, timeout: float, say: Callable[[str], None
     alike = [name for name in files if tags.get(name) == "H" and name not in touched]
     differing = sorted(set(files).difference(alike))
     copy.mkdir()
-    say(f"checking out {len(differing)} files that differ at {ref}")
+    say(f"checking out what differs at {ref}: {plural(len(differing), 'file')}")
     git("checkout-index", "-z", "--stdin", f"--prefix={copy}/", index=index, names=differing)
     # Weights, data and scripts that git does not hold are the same on both sides.
     others = [*alike, *submodules, *git.listed("ls-files", "--others", "--directory")]
@@ -148,7 +149,7 @@ def _files_in(path: Path, copy: Path) -> Iterator[Path]:
 
 def _copy_files(files: list[Path], root: Path, copy: Path, say: Callable[[str], None]) -> None:
     size = sum(file.lstat().st_size for file in files if not _can_be_linked(file))
-    say(f"copying {len(files)} files ({size / 1e6:.0f} MB) that both sides have")
+    say(f"copying what both sides have: {size / 1e6:.0f} MB")
     for file in files:
         there = copy / file.relative_to(root)
         # The other commit may have a file or a link where this tree has a folder.

@@ -36,13 +36,13 @@ def refuse_shared_code(origin: Origin, checkout: Checkout, model: Model) -> None
     for submodule in checkout.changed.intersection(checkout.submodules):
         if any(name.startswith(f"{submodule}/") for name in in_copy):
             raise CrosspathError(
-                f"the submodule {submodule} differs {origin.label}, and only the working tree's "
+                f"the submodule {submodule} is different, and only the working tree's "
                 f"is at hand, {_SAME_CODE}.",
                 "Run the two commits in checkouts of their own, and use `crosspath diff`.",
             )
     # What the other side read from its own copy is accounted for.
     unseen = sorted(checkout.changed.difference(in_copy))
-    _refuse_built_extension(origin, checkout, model, unseen)
+    _refuse_built_extension(checkout, model, unseen)
     # Under --against-python, the other side has packages of its own.
     ours = {Path(folder).resolve() for folder in sys.path}
     packages = [Path(name) for name in model.packages if Path(name).parent.resolve() in ours]
@@ -51,16 +51,14 @@ def refuse_shared_code(origin: Origin, checkout: Checkout, model: Model) -> None
         projects = installs[package.parent].get(package.name, [])
         if source := _changed_source_of(package, projects, checkout, unseen):
             raise CrosspathError(
-                f"{source} differs {origin.label}, but the model imports the installed "
+                f"{source} is different, but the model imports the installed "
                 f"{package.stem}, {_SAME_CODE}.",
                 "Put that package's parent folder on PYTHONPATH, or install the other commit in "
                 "an environment of its own and add --against-python.",
             )
 
 
-def _refuse_built_extension(
-    origin: Origin, checkout: Checkout, model: Model, changed: list[str]
-) -> None:
+def _refuse_built_extension(checkout: Checkout, model: Model, changed: list[str]) -> None:
     loaded = [Path(file) for file in model.libraries]
     # Not those of an environment in the tree, or one that the other side built for itself.
     built = _names_under(checkout.root, (f for f in loaded if checkout.moved(str(f)) != str(f)))
@@ -68,7 +66,7 @@ def _refuse_built_extension(
     sources = [n for n in changed if n.endswith(_NATIVE_SUFFIXES) or Path(n).name in _BUILD_FILES]
     if built and sources:
         raise CrosspathError(
-            f"{sources[0]} differs {origin.label}, but {built[0]} was built in the working tree, "
+            f"{sources[0]} is different, but {built[0]} was built in the working tree, "
             f"{_SAME_CODE}.",
             "Build and run the two commits in checkouts of their own, and use `crosspath diff`.",
         )

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import re
-import subprocess
 import sys
 import tempfile
 import threading
@@ -100,14 +99,7 @@ class WorkerPool:
                 f"the folder {error.filename} could not be made: {error.strerror}.",
                 "Point --cache and TMPDIR at writable folders.",
             ) from error
-        self._janitor = subprocess.Popen(
-            [sys.executable, "-I", "-S", janitor.__file__, self.scratch],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            bufsize=0,
-            start_new_session=True,
-        )
+        self._janitor = janitor.start(self.scratch)
         return self
 
     def __exit__(self, *_: object) -> None:
