@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, is_concrete_int
 from torch.fx.traceback import annotate, preserve_node_meta
 from torch.nn.attention.flex_attention import BlockMask
 from torch.overrides import TorchFunctionMode
 
 from crosspath.base.errors import Explained, Unsupported, raised_at, raised_in
-from crosspath.base.frames import calling_site
+from crosspath.base.frames import calling_site, short_path
 from crosspath.capture.internals.fx_ops import SITE, origin_of
 from crosspath.capture.internals.names import load_dynamo, tree_leaves, tree_map_only
 from crosspath.models.workload import training
@@ -59,6 +59,8 @@ class Signature:
     stand_ins: set[str | None] = field(default_factory=set)
     # What the graph checks of its values. Their flags come after the model's own outputs.
     value_checks: list[str] = field(default_factory=list)
+    # By an input's position and axis: the op during which an open axis became a plain number.
+    fixed_by: dict[tuple[int, int], str] = field(default_factory=dict)
 
     @property
     def notes(self) -> list[str]:
@@ -180,6 +182,24 @@ class _MarkingSites(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
 
 
+class _WatchingSizes(TorchFunctionMode):
+    def __init__(self, inputs: Sequence[Tensor], fixed_by: dict[tuple[int, int], str]) -> None:
+        sizes = {(at, axis): n for at, x in enumerate(inputs) for axis, n in enumerate(x.shape)}
+        self._sizes = {axis: n for axis, n in sizes.items() if isinstance(n, torch.SymInt)}
+        self._fixed_by = fixed_by
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        were_open = [axis for axis, size in self._sizes.items() if not is_concrete_int(size)]
+        result = func(*args, **(kwargs or {}))
+        for axis in (axis for axis in were_open if is_concrete_int(self._sizes[axis])):
+            site = calling_site()
+            where = f" at {short_path(site[0])}:{site[1]}" if site else ""
+            self._fixed_by[axis] = f"{getattr(func, '__name__', func)}{where}"
+        return result
+
+
 class _Flat(nn.Module):
     def __init__(
         self, workload: Workload, inputs: Inputs, target: Target, signature: Signature
@@ -200,11 +220,18 @@ class _Flat(nn.Module):
         inputs = map_tensors(template, lambda _: next(given))
         checking = CheckingValues(workload.input_names(inputs), inputs.tensors())
         checks = checking if target.for_export else nullcontext()
+        watching = _WatchingSizes(flat, signature.fixed_by)
         originals = {slot: read_slot(self.model, slot) for slot in workload.effects.state}
         try:
             for slot, value in originals.items():
                 write_slot(self.model, slot, map_tensors(value, lambda _: next(given)))
-            with target.mixed_precision(), _MarkingSites(workload.train), stand_ins, checks:
+            with (
+                target.mixed_precision(),
+                _MarkingSites(workload.train),
+                watching,
+                stand_ins,
+                checks,
+            ):
                 output = self.model(*inputs.args, **inputs.kwargs)
             observed = {name: _as_tensor(leaf) for name, leaf in workload.observe(output, inputs)}
         finally:

@@ -64,7 +64,9 @@ class Aot(TorchCallable):
         program, self._signature = exported.export(
             workload, self._example, target, axes, in_place=True, portable=False
         )
-        self._shapes = varying.AcceptedShapes(workload, target, self._example, program, axes)
+        self._shapes = varying.AcceptedShapes(
+            workload, target, self._example, program, self._signature, axes
+        )
         target.enter("compile")
         self._folder, self._recording = tempfile.TemporaryDirectory(), aot.Recording()
         self._cannot_list: str | None = None

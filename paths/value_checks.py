@@ -106,9 +106,10 @@ class CheckingValues(TorchFunctionMode):
         fits = (index >= lowest) & (index < size)
         if ignored is not None:
             fits = fits | (index == ignored)
-        name = self._names[id(index)][0] if id(index) in self._names else f"the index{_where()}"
-        span = f"from {lowest} to {size - 1}" if isinstance(size, int) else "within its axis"
-        self._require(f"{name} is {span}", fits)
+        if id(index) in self._names and isinstance(size, int):
+            self._require(f"{self._names[id(index)][0]} is from {lowest} to {size - 1}", fits)
+        else:
+            self._require(f"each index{_where()} is in range", fits)
         return torch.where(fits, index, torch.zeros_like(index))
 
     def _require(self, requirement: str, holds: Tensor) -> None:

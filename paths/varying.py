@@ -15,6 +15,7 @@ from crosspath.capture.internals.shape_guards import Guard, guards_on
 from crosspath.models.workload.slots import SCALARS
 from crosspath.models.workload.tree import form
 from crosspath.paths.contract import Inputs, Target, Unsupported, Workload
+from crosspath.paths.exported import Signature
 from crosspath.paths.shelf import made_once
 
 Axes = list[list[int]]
@@ -86,10 +87,11 @@ class AcceptedShapes:
         target: Target,
         example: Inputs,
         program: ExportedProgram,
+        signature: Signature,
         axes: Axes | None,
     ) -> None:
         self._workload, self._example = workload, example
-        self._names = workload.input_names(example)
+        self._names, self._fixed_by = workload.input_names(example), signature.fixed_by
         self._axes = axes or [[] for _ in self._names]
         # Other commands show what the bare graph does past a branch.
         self._refused = ("fixed", "equal", "branch") if target.for_export else ("fixed",)
@@ -97,7 +99,6 @@ class AcceptedShapes:
         user_inputs = program.graph_signature.user_inputs[: len(self._names)]
         self._traced = [placeholders[str(name)].meta["val"] for name in user_inputs]
         self.read_guards()
-        self._from_tracing = self.guards
 
     def read_guards(self) -> None:
         """Again after decomposing or compiling the program, which assumes more."""
@@ -133,8 +134,8 @@ class AcceptedShapes:
         text = guard.text.format(*self._names)
         if guard.kind != "fixed":
             return f"the graph holds only if {text}"
-        is_early = guard in self._from_tracing
-        when = (
-            "tracing the model" if is_early else "lowering its ops, after tracing had left it open"
-        )
-        return f"export baked in {text.replace('==', '=')} while {when}"
+        baked = f"export baked in {text.replace('==', '=')}"
+        for (position, axis), op in self._fixed_by.items():
+            if guard.text.startswith(f"{{{position}}}.shape[{axis}] "):
+                return f"{baked}, while it traced {op}"
+        return f"{baked}, at {guard.site}" if guard.site else baked

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._sympy.printers import PythonPrinter
 
-from crosspath.base.frames import is_model_code
+from crosspath.base.frames import is_model_code, short_path
 
 # The printer names these, and a loader may have no torch.
 _WITHOUT_TORCH = {"torch.sym_float": "float", "torch._sym_sqrt": "math.sqrt"}
@@ -27,6 +27,8 @@ class Guard:
     # "op"        an op or a compiler needs it
     # "excluded"  an op or a compiler left out single sizes, mostly to know a tensor's strides
     kind: Literal["fixed", "equal", "branch", "op", "excluded"]
+    # For a fixed axis, the model's line, if that took its size for a plain number.
+    site: str | None = None
 
 
 class _Printer(PythonPrinter):
@@ -62,8 +64,10 @@ def guards_on(traced: Sequence[Tensor], open_axes: Sequence[Sequence[int]]) -> l
     printer, guards = _Printer(names), []
     for name, size in sizes.items():
         value = nodes[name].expr if name in nodes else sympy.Integer(size)
-        if (text := printer.text_of(value)) != name:
-            guards.append(Guard(f"{name} == {text}", "fixed" if value.is_number else "equal"))
+        if value.is_number:
+            guards.append(Guard(f"{name} == {value}", "fixed", _fixed_at(nodes.get(name))))
+        elif (text := printer.text_of(value)) != name:
+            guards.append(Guard(f"{name} == {text}", "equal"))
     if not nodes:
         return guards
     shape_env: Any = next(iter(nodes.values())).shape_env
@@ -78,6 +82,14 @@ def guards_on(traced: Sequence[Tensor], open_axes: Sequence[Sequence[int]]) -> l
         elif text not in found:
             found[text] = Guard(text, "excluded" if isinstance(condition, sympy.Ne) else "op")
     return guards + list(found.values())
+
+
+def _fixed_at(node: Any) -> str | None:
+    place = node and node.shape_env.replacements_slocs.get(node._expr)
+    frame = place and place.framework_loc
+    if not isinstance(frame, traceback.FrameSummary) or not is_model_code(frame.filename):
+        return None
+    return f"{short_path(frame.filename)}:{frame.lineno}"
 
 
 def _conditions(shape_env: Any) -> Iterator[tuple[Any, Any]]:

@@ -26,6 +26,7 @@ from crosspath.paths.ports import Ports, name_ports
 from crosspath.runtime.requests import shipping as requests
 from crosspath.worker import example_pickle
 from crosspath.worker.checking import check_call
+from crosspath.worker.frozen_state import refuse_frozen_state
 from crosspath.worker.handlers import handles
 from crosspath.worker.judge import Expected
 from crosspath.worker.loaded import LoadedCase
@@ -82,6 +83,8 @@ def ship(loaded: LoadedCase, request: requests.Ship) -> list[Notice]:
     folder, workload, samples = request.folder, loaded.workload, _samples(loaded, request.calls)
     calls = [sample.inputs for sample in samples]
     ports = name_ports(replace(workload, calls=calls), [sample.outcome for sample in samples])
+    if loaded.case.path.exports:
+        refuse_frozen_state(loaded)
     loaded.enter("export")
     package = loaded.compiled.ship(folder, ports)
     loaded.enter("run")

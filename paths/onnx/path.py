@@ -89,7 +89,9 @@ class Onnx(Compiled):
         self._example = varying.best_example(workload, axes) if axes else workload.inputs
         self._latest = self._example
         program, self._signature = exported.export(workload, self._example, target, axes)
-        self._shapes = varying.AcceptedShapes(workload, target, self._example, program, axes)
+        self._shapes = varying.AcceptedShapes(
+            workload, target, self._example, program, self._signature, axes
+        )
         if target.device.type != "cpu":
             program = on_cpu(program, target.autocast)
         mark_nodes(program)

@@ -214,6 +214,11 @@ def _conform(result: Any, example: Any, shape_of: Callable[[Any], tuple[Any, ...
     if array.dtype != jax_dtype(example.dtype) and _saturates(example.dtype):
         array = array.clip(torch.finfo(example.dtype).min, torch.finfo(example.dtype).max)
     array = array.astype(jax_dtype(example.dtype))
+    for axis, (own, size) in enumerate(zip(array.shape, shape_of(example), strict=False)):
+        # JAX cannot tell that two ways to write an open size, as a convolution's, are the same.
+        if own != size and jax.export.is_symbolic_dim(own) and jax.export.is_symbolic_dim(size):
+            nothing = [(0, size - own if at == axis else 0, 0) for at in range(array.ndim)]
+            array = jax.lax.pad(array, jax.numpy.zeros((), array.dtype), nothing)
     if array.shape != shape_of(example):
         raise ValueError(f"shape {array.shape} where torch has {tuple(example.shape)}")
     return array

@@ -35,7 +35,7 @@ def serialise(workload: Workload, target: Target) -> Serialised:
     axes = varying.axes_to_open(workload, target)
     example = varying.best_example(workload, axes) if axes else workload.inputs
     program, signature = exported.export(workload, example, target, axes)
-    shapes = varying.AcceptedShapes(workload, target, example, program, axes)
+    shapes = varying.AcceptedShapes(workload, target, example, program, signature, axes)
     target.enter("lowering")
     given = [*example.tensors(), *exported.state_of(workload)]
 

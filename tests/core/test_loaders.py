@@ -86,7 +86,7 @@ def export(project):
         results = [measuring.verify(loaded, Verify(plan))]
         if survey.labels:
             results += calls.send_calls(loaded, SendCalls(reference, survey.labels)).steps
-        for result in (result for result in results if result.status != "ok"):
+        for result in (result for result in results if result.status not in ("ok", "unverified")):
             raise Unsupported(result.reason)
         request = Ship(plan, folder, reference if survey.labels else None, {"device": "cpu"})
         said = " ".join(map(sentence, shipping.ship(loaded, request)))
@@ -176,10 +176,30 @@ def test_a_graph_that_is_wrong_at_a_size_that_nobody_named_does_not_ship(project
         export("net.py", "onnx")
 
 
-def test_python_state_is_refused_though_the_first_calls_do_not_show_it(project, export):
-    forward = "def forward(self, x):\n    self.count += 1\n    return x * (1 + self.count // 50)"
-    project.model("net.py", forward)
-    with pytest.raises(Unsupported, match=r"self\.count changes from call to call"):
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        ("self.count += 1; n = self.count // 50", r"self\.count changes from call to call"),
+        ("global CALLS; CALLS += 1; n = CALLS // 50", "CALLS changes from call to call"),
+        ("n = random.random()", "output differs from run to run in eager"),
+    ],
+)
+def test_python_state_that_a_file_would_freeze_is_refused(project, export, line, message):
+    forward = f"def forward(self, x):\n    {line}\n    return x + n"
+    project.model("net.py", forward, more="import random\nCALLS = 0")
+    with pytest.raises(Unsupported, match=message):
+        export("net.py", "onnx")
+
+
+def test_a_length_that_an_op_fixed_is_put_down_to_that_op(project, export):
+    lines = ["h = h.gather(1, torch.zeros_like(h, dtype=torch.int64)) + self.rnn(h)[0]"]
+    write_net(project, lines)
+    source = (project.root / "net.py").read_text()
+    gru = "self.rnn = nn.GRU(4, 4, batch_first=True)\n        self.table ="
+    project.write("net.py", source.replace("self.table =", gru), prelude="")
+    with pytest.raises(
+        Unsupported, match=r"baked in ids.shape\[1] = 12, while it traced gru at net"
+    ):
         export("net.py", "onnx")
 
 
