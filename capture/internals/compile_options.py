@@ -53,7 +53,8 @@ class CompileOptions:
         if "freezing" in self.inductor:
             patches["inductor"] = {"freezing": self.inductor["freezing"]}
         lines = (
-            f"from torch._{name} import config\n{name}_settings = config.patch({settings!r})\n"
+            f"from torch._{name} import config as {name}_config\n"
+            f"{name}_settings = {name}_config.patch({settings!r})\n"
             for name, settings in patches.items()
         )
         return "".join(lines), [f"{name}_settings" for name in patches]

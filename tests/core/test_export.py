@@ -160,6 +160,23 @@ def test_a_package_for_another_cpu_is_refused_before_it_is_loaded(
         runpy.run_path(str(tmp_path / "loader.py"))["load"]()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", ["inductor:aot", "xla"])
+def test_a_loader_on_a_gpu_refuses_an_index_and_keeps_its_device(project, path):
+    project.write("net.py", CACHED)
+    (row,) = export("net.py", "ship", paths=path, device="cuda", progress=False).results
+    assert row.files, row.missing
+    user = (
+        "import numpy, pytest, loader\n"
+        "model, given = loader.load(), lambda *x: loader.from_numpy(numpy.array(x), 'int64')\n"
+        "pytest.raises(IndexError, model, given(1, 50), given(0, 1))\n"
+        "model.reset()\n"
+        "assert numpy.isfinite(loader.to_numpy(model(given(1, 2), given(0, 1))['logits'])).all()"
+    )
+    done = python("-c", user, cwd=project.root / "ship", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    assert done.returncode == 0, done.stderr
+
+
 def test_a_stopped_export_leaves_no_folder(project):
     project.model("net.py", "def forward(self, x):\n    return self.proj(x)")
     process = project.popen("export", "net.py", "--paths", "eager", "--to", "ship")

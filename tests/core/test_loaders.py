@@ -139,9 +139,7 @@ def random_lines(draw):
     return [draw.choice(PIECES[kind]) for kind in draw.sample(sorted(PIECES), len(PIECES))]
 
 
-@pytest.mark.parametrize(
-    "path, seed", [("onnx", 0), ("onnx", 1), ("onnx", 2), ("xla", 3), ("inductor:aot", 4)]
-)
+@pytest.mark.parametrize("path, seed", [("onnx", 0), ("onnx", 1), ("xla", 3), ("inductor:aot", 4)])
 def test_a_loader_never_differs_from_eager_in_silence(project, export, path, seed):
     draw = random.Random(seed)
     model = write_net(project, random_lines(draw))

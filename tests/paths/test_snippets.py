@@ -12,6 +12,7 @@ from torch._inductor import config as inductor_config
 
 from crosspath.base.cases import Tweaks
 from crosspath.capture.internals import aot
+from crosspath.capture.internals.compile_options import KEEPING_GRAPHED_OUTPUTS
 from crosspath.capture.kernels import aot_kernels
 from crosspath.engine.paths import known_paths
 from crosspath.models.workload.workload import Inputs, Workload, to_outcome
@@ -160,6 +161,14 @@ def test_tf32_is_set_only_during_a_call():
         lines = snippets.calling("model", workload, Target(torch.device("cuda"), dtype))
         assert run_lines(lines, flags, workload.inputs)() == (dtype == "tf32",) * 2
         assert flags() == before
+
+
+def test_the_lines_for_cuda_graphs_copy_a_buffer_that_is_used_again():
+    buffer = torch.zeros(1)
+    given = {"torch": torch, "compiled": lambda: {"count": buffer.add_(1)}}
+    exec(KEEPING_GRAPHED_OUTPUTS, given)
+    assert [int(each["count"]) for each in [given["replayed"]() for _ in range(2)]] == [1, 2]
+    assert "tree_manager_containers" in given["graphs"]
 
 
 @pytest.mark.gpu
