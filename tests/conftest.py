@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import importlib
 import io
 import json
 import os
@@ -11,15 +12,20 @@ import tempfile
 import textwrap
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from crosspath.base.frames import package_folder
 from crosspath.cli import main
 from crosspath.commands.registry import all_commands
+from crosspath.engine import passes, settings
 from crosspath.engine.paths import known_paths
-from crosspath.runtime import machine
+from crosspath.runtime import machine, user_cache
 from crosspath.runtime.fork_server import keeping_fork_servers
 
+# Many tests start a Python that imports torch, and the README's install compiles no bytecode.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 all_commands()  # stored runs open once their commands are registered
 PRELUDE = "import torch\nfrom torch import nn\nfrom torch.nn import functional as F\n"
 
@@ -36,16 +42,13 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="there is no CUDA device here"))
 
 
-def keep_a_roofline(cache):
-    """Tests disturb each other, so no run would keep one, and each would measure its own."""
-    import torch
+class OneThread:
+    def __getattr__(self, name):
+        return (lambda: 1) if name == "default_threads" else getattr(machine, name)
 
-    from crosspath.paths.contract import Target
-    from crosspath.worker.roofline import roofline_of
 
-    roofline_of(
-        Target(torch.device("cpu"), "float32", threads=machine.default_threads()), cache, True
-    )
+def keeping_roofline(*arguments, measure=passes.MeasureRoofline):
+    return msgspec.structs.replace(measure(*arguments), keep=True)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -59,11 +62,16 @@ def shared_compiler_cache(tmp_path_factory):
         patch.setenv("CROSSPATH_SECONDS", "0.1")  # no test judges a speed
         # Two tests at once would each spin on the other's cores.
         patch.setenv("OMP_WAIT_POLICY", "passive")
-        keep_a_roofline(folder)
+        patch.setenv(user_cache.MACHINE_VARIABLE, str(folder / user_cache.MACHINE))
+        # One thread count needs one fork server. `project.spawn` has the real default.
+        patch.setattr(settings, "machine", OneThread())
+        # Tests disturb each other, so no run would keep a roofline, and each would measure one.
+        patch.setattr(passes, "MeasureRoofline", keeping_roofline)
         patch.delenv("GITHUB_ACTIONS", raising=False)
         patch.setattr(sys, "path", [*sys.path, str(Path(__file__).parent / "support")])
         # The docs' `python` is the one that has torch, as in an activated environment.
         patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+        importlib.import_module("quick_export")
         with keeping_fork_servers(["warm_imports"]):
             yield
 
@@ -176,7 +184,6 @@ def module_project(tmp_path_factory):
 def in_process():
     """Compiles a module on one path in this process, and judges two calls against eager."""
     import copy
-    import importlib
 
     import torch
 

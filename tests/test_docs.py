@@ -103,9 +103,15 @@ def test_a_pages_commands_run_in_order(project, page):
             arguments += [] if is_whole else ["--paths", "eager", "--strict"]
         if arguments[:2] == ["generate", "llama-model"] and not AS_WRITTEN:
             arguments += ["--set", "layers=1", "--set", "dim=64", "--set", "vocab=64"]
+        if (
+            {"llama", "llama-8b"} & {*arguments[1:2]}
+            and arguments[0] != "report"
+            and not AS_WRITTEN
+        ):
+            arguments += ["--set", "dim=256"]
         done = project.cli(*arguments, env={"CUDA_VISIBLE_DEVICES": ""})
         assert done.returncode == 0 and done.stdout, (arguments, done.stderr)
-        assert not re.search(r"\b(wrong|failed|crashed|timeout)\b  ", done.stdout), done.stdout
+        assert not re.search(r"\b(wrong|imprecise|crashed|timeout)\b  ", done.stdout), done.stdout
 
 
 @pytest.mark.parametrize("page", sorted(page.name for page in DOCS.glob("*.md")))

@@ -40,7 +40,8 @@ _ON_GPU: tuple[tuple[str, Tool, str], ...] = (
 
 def doctor(progress: bool = False) -> list[Finding]:
     """What works on this machine, and how to get the rest."""
-    settings = read_options({})
+    # Before the threads start: Python 3.11 cannot parse source in two of them at once.
+    settings, eager = read_options({}), known_paths()["eager"]
     with WorkerPool(Caches(settings.cache)) as pool, Progress(progress, settings.started) as shown:
 
         def examine(device: str) -> list[Finding]:
@@ -51,7 +52,7 @@ def doctor(progress: bool = False) -> list[Finding]:
                     findings.append(Finding(subject, False, f"It needs {findings[0].subject}."))
                     continue
                 shown.show(device, f"trying {subject}")
-                case = settings.case(Recipe("", "block", ""), known_paths()["eager"], device)
+                case = settings.case(Recipe("", "block", ""), eager, device)
                 worker = worker or pool.spawn(OpenProbes(case))
                 try:
                     findings.append(Finding(subject, True, worker.ask(Probe(probe), _LIMIT_S)))

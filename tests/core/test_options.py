@@ -12,6 +12,7 @@ import crosspath
 from crosspath.commands.check.assertions import Assertions
 from crosspath.engine.jobs import Job
 from crosspath.engine.settings import OPTIONS, Settings
+from crosspath.runtime import machine
 from crosspath.runtime.pool import WorkerPool
 
 # These have to reach a worker, in its case.
@@ -59,6 +60,8 @@ def function_for(name, root, model="hf:org/model"):
     module, x = torch.nn.Linear(2, 2), torch.ones(2)
     if name == "target":
         return partial(crosspath.kernels, model, target="sm_90")
+    if name == "tune":
+        return partial(crosspath.tune, model, budget=1)
     if name == "export":
         return partial(crosspath.export, model, to="ship", paths="inductor")
     if name == "compare":
@@ -99,6 +102,7 @@ def test_an_option_for_workers_reaches_one_or_is_refused(project, monkeypatch, n
             function_for(name, project.root)(**{"jobs": 99} | options)
         return sent
 
+    monkeypatch.setattr(machine, "versions", dict)  # slow, and asked for hundreds of times
     numpy.savez("x.npz", x=numpy.ones(2))
     plain = cases_sent()
     for option, value in FOR_WORKERS.items():

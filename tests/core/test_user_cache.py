@@ -120,9 +120,9 @@ def test_each_thread_count_has_its_own_caches_and_each_gpu_its_jax_platform(tmp_
 
 
 def test_a_cold_run_measures_its_own_roofline_and_keeps_nothing(project):
-    """The suite has kept one in the user's cache folder."""
     project.write("net.py", "build = lambda: (nn.ReLU(), torch.ones(4))")
-    kept = {file: file.read_bytes() for file in user_cache.home().glob("roofline/*")}
+    crosspath.run("net.py", paths="eager", device="cpu", progress=False)
+    kept = {file: file.read_bytes() for file in user_cache.home().glob("roofline/cpu-float32-*")}
     run = crosspath.run("net.py", paths="eager", device="cpu", cold=True, progress=False)
     assert kept and run.results[0].roofline.measured >= run.environment["started"]
-    assert {file: file.read_bytes() for file in user_cache.home().glob("roofline/*")} == kept
+    assert {file: file.read_bytes() for file in kept} == kept

@@ -78,7 +78,8 @@ def build():
 
 
 def test_a_finding_fails_strict_even_if_time_would_have_left_its_trial_out(project):
-    project.write("net.py", LARGE)
+    slow = "def forward(self, x):\n    __import__('time').sleep(0.07)\n    return x + 1"
+    project.model("net.py", slow, "torch.rand(4, 8)")
     flags = ("run", "net.py", "--paths", "hides", "--device", "cpu", "--out", "o")
     env = project.plant_paths(hides=HIDES)
     assert project.cli(*flags, env=env).returncode == 0

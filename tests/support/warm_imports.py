@@ -1,6 +1,7 @@
 """What the suite's fork server loads once, and nearly every worker would load for itself."""
 
 import onnxscript.function_libs.torch_lib.ops  # noqa: F401
+import quick_export  # noqa: F401
 import transformers.generation.utils
 import transformers.modeling_utils
 import transformers.models.auto.modeling_auto  # noqa: F401
