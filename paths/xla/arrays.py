@@ -11,6 +11,13 @@ import torch
 jax.config.update("jax_enable_x64", True)
 
 
+def platform_of(device: torch.device) -> str:
+    """JAX's name for it."""
+    if device.type == "cuda" and torch.version.hip:
+        return "rocm"
+    return "oneapi" if device.type == "xpu" else device.type
+
+
 def jax_dtype(dtype: torch.dtype) -> Any:
     return jnp.dtype(str(dtype).removeprefix("torch."))
 

@@ -34,7 +34,7 @@ from crosspath.paths.contract import (
 )
 from crosspath.paths.ports import Package, Ports
 from crosspath.paths.xla import shipping
-from crosspath.paths.xla.arrays import to_jax, to_torch
+from crosspath.paths.xla.arrays import platform_of, to_jax, to_torch
 from crosspath.paths.xla.gradients import training_step
 from crosspath.paths.xla.lowering import Lowering
 from crosspath.runtime.memory import release_free_memory
@@ -264,7 +264,7 @@ class Shipped(Xla):
     def ship(self, folder: Path, ports: Ports) -> Package:
         files, options = self._files, self._target.variant_options
         files.write(folder)
-        settings = {"compiler_options": options, "platform": _platform(self._target.device)}
+        settings = {"compiler_options": options, "platform": platform_of(self._target.device)}
         checks = files.signature.value_checks
         return Package("jax", settings, guards=files.shapes.guards, value_checks=checks)
 
@@ -284,15 +284,8 @@ class Shipped(Xla):
         return Program(executable, weights, files.signature, False, graph, [])
 
 
-def _platform(device: torch.device) -> str:
-    """JAX's name for it."""
-    if device.type == "cuda" and torch.version.hip:
-        return "rocm"
-    return "oneapi" if device.type == "xpu" else device.type
-
-
 def find_device(device: torch.device) -> Any:
-    platform = _platform(device)
+    platform = platform_of(device)
     try:
         return jax.devices(platform)[device.index or 0]
     except (RuntimeError, IndexError, AssertionError) as error:

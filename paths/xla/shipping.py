@@ -11,7 +11,7 @@ import torch
 from crosspath.base.notices import Notice, notice
 from crosspath.paths import exported, varying
 from crosspath.paths.contract import Target, Unsupported, Workload
-from crosspath.paths.xla.arrays import jax_dtype
+from crosspath.paths.xla.arrays import jax_dtype, platform_of
 from crosspath.paths.xla.lowering import Lowering
 from crosspath.paths.xla.open_axes import OpenLowering
 
@@ -51,7 +51,8 @@ def serialise(workload: Workload, target: Target) -> Serialised:
             return lowering([held[place] for place in places], inputs + state, None)
 
         count, weights = len(example.tensors()), list(by_id.values())
-        module = jax.export.export(jax.jit(model))(_forms(weights), forms[:count], forms[count:])
+        export = jax.export.export(jax.jit(model), platforms=[platform_of(target.device)])
+        module = export(_forms(weights), forms[:count], forms[count:])
         shapes.read_guards()
         return Serialised(module.serialize(), weights, signature, shapes, lowering, [*notices])
 

@@ -24,7 +24,7 @@ CACHED = """
         def forward(self, ids, positions):
             x = self.embed(ids)
             self.cache[positions] = x
-            visible = torch.arange(32) <= positions[:, None]
+            visible = torch.arange(32, device=ids.device) <= positions[:, None]
             scores = (x @ self.cache.T).masked_fill(~visible, -torch.inf)
             return {"logits": self.head(scores.softmax(-1) @ self.cache)[1:]}
 
@@ -73,7 +73,7 @@ def python(*arguments, cwd, **variables):
 @pytest.fixture(scope="module")
 def exported(module_project):
     module_project.write("net.py", CACHED)
-    flags = ["--paths", ",".join(FOLDERS), "--to", "ship", "--out", "run"]
+    flags = ["--paths", ",".join(FOLDERS), "--to", "ship", "--out", "run", "--device", "cpu"]
     return module_project.rows("export", "net.py", *flags)
 
 
@@ -122,7 +122,7 @@ def test_the_stored_run_opens_in_every_format(module_project, exported, format):
 def test_torch_compiles_artefacts_spare_a_fresh_process_the_compile(project):
     helper = "SIZE = 4\ndef shaped(x):\n    return x.view(-1, SIZE)"
     project.model("net.py", "def forward(self, x):\n    return shaped(self.proj(x))", more=helper)
-    (row,) = export("net.py", "ship", paths="inductor", progress=False).results
+    (row,) = export("net.py", "ship", paths="inductor", device="cpu", progress=False).results
     assert {"cache.bin", "loader.py", "check.py"} <= set(row.files)
     user = (
         "import sys, torch, net; sys.path.append('ship'); import loader\n"

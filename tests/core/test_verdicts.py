@@ -191,7 +191,9 @@ def test_a_long_sum_is_no_finding_on_our_own_inputs_and_a_hidden_lower_precision
     )
     project.model("short.py", PLAIN)
     for model, path in (("net.py", "plain"), ("short.py", "narrow")):
-        project.cli("run", model, "--paths", path, "--strict", "--out", path, env=env)
+        project.cli(
+            "run", model, "--paths", path, "--strict", "--device", "cpu", "--out", path, env=env
+        )
     (plain,), (narrow,) = (crosspath.load(path).results for path in ("plain", "narrow"))
     assert plain.is_correct and any("one float32" in (each.reason or "") for each in plain.trials)
     assert [(each.name, each.status) for each in narrow.findings] == [("ties", "imprecise")]
