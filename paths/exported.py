@@ -150,7 +150,7 @@ def export(
         raise
     finally:
         python_state.restore()
-        unfilled.empty_all()
+        unfilled.empty()
 
 
 def source_of(node: torch.fx.Node) -> str | None:

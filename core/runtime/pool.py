@@ -155,8 +155,10 @@ class WorkerPool:
         origin = request.case.origin
         with self._lock:
             self.raise_if_stopped()
-            server = self._servers.get(worker_command(origin), environment, bool(origin))
-            if self._servers is self._own_servers:
+            # Another origin's code lies in this command's scratch folder, and goes with it.
+            servers = self._own_servers if origin else self._servers
+            server = servers.get(worker_command(origin), environment, bool(origin))
+            if servers is self._own_servers:
                 self._tell_janitor(f"+{server.process.pid}")
         folder = origin.folder if origin else Path.cwd()
         try:

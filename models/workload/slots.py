@@ -1,6 +1,6 @@
 """The data that a module holds: parameters, buffers and plain attributes, by dotted name."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy
@@ -91,12 +91,20 @@ class UnfilledSlots:
                 if name not in self._filled and attribute not in _MODULE_INTERNALS:
                     self._values[name] = Structure(value)
 
-    def empty_all(self) -> None:
-        for name in read_slots(self._module).keys() - self._filled:
-            self.empty(name)
+    def empty(self, keep: Collection[str] | None = None, state: Collection[str] = ()) -> None:
+        """Undoes the calls that made tensors, or made `state`, in slots other than `keep`.
 
-    def empty(self, name: str) -> None:
-        """Undoes the call that filled or made this slot."""
+        A module's other new attributes go with those. Alone they stay, since such a flag can
+        stand for work that is not undone, as transformers' does for its hooks.
+        """
+        slots = read_slots(self._module)
+        new = slots.keys() - (self._filled if keep is None else keep)
+        owners = {name.rpartition(".")[0] for name in new if name in state or tensors(slots[name])}
+        for name in new:
+            if name.rpartition(".")[0] in owners:
+                self._empty(name)
+
+    def _empty(self, name: str) -> None:
         if name in self._values:
             self._values[name].restore()
             write_slot(self._module, name, self._values[name].value)

@@ -246,6 +246,19 @@ def test_tensors_that_a_first_call_makes_survive_snapshots(project):
     )
 
 
+def test_a_flag_that_a_first_call_sets_is_left_with_the_hook_that_it_stands_for(project):
+    forward = """
+        def forward(self, x):
+            if not hasattr(self, "is_hooked"):
+                self.is_hooked = True
+                self.proj.register_forward_hook(lambda module, args, output: output * 2)
+            return self.proj(x)
+    """
+    project.model("net.py", forward)
+    (row,) = crosspath.run("net.py", paths="eager", **CPU).results
+    assert row.is_correct and row.reference == "float64" and row.error < 1e-6
+
+
 GROWS = """
 class Cache:
     rows = None

@@ -14,3 +14,4 @@ import crosspath.worker.tracing
 import crosspath.worker.trials  # noqa: F401
 
 torch_key()  # a hash of all of torch's source
+del __file__  # or it would count as one of each model's source files
