@@ -62,6 +62,7 @@ def shared_compiler_cache(tmp_path_factory):
         patch.setenv("CROSSPATH_SECONDS", "0.1")  # no test judges a speed
         # Two tests at once would each spin on the other's cores.
         patch.setenv("OMP_WAIT_POLICY", "passive")
+        patch.setenv("AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL", "O0")  # the kernels keep theirs
         patch.setenv(user_cache.MACHINE_VARIABLE, str(folder / user_cache.MACHINE))
         # One thread count needs one fork server. `project.spawn` has the real default.
         patch.setattr(settings, "machine", OneThread())

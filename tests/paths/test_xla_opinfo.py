@@ -9,12 +9,7 @@ BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 # The planted rule shows that a wrong answer would be seen. test_xla_rules.py has the real `sinh`.
 SCRIPT = """
 from crosspath.paths.xla import jax_rule
-import gc, opinfo, sys
-
-sys.path.append("../tests/support")
-import quick_export
-
-gc.freeze()
+import opinfo, sys
 
 @jax_rule("aten::sinh")
 def slightly_off(x):

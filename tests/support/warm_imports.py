@@ -1,17 +1,23 @@
 """What the suite's fork server loads once, and nearly every worker would load for itself."""
 
-import onnxscript.function_libs.torch_lib.ops  # noqa: F401
-import quick_export  # noqa: F401
-import transformers.generation.utils
-import transformers.modeling_utils
-import transformers.models.auto.modeling_auto  # noqa: F401
+import importlib
+
+import torch
 from torch._inductor.codecache import torch_key
+from torch._inductor.fx_passes import joint_graph
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
-import crosspath.paths.inductor
-import crosspath.paths.onnx.path
-import crosspath.worker.building
-import crosspath.worker.tracing
-import crosspath.worker.trials  # noqa: F401
-
-torch_key()  # a hash of all of torch's source
 del __file__  # or it would count as one of each model's source files
+for module in (
+    "quick_export",
+    *("crosspath.paths.inductor", "crosspath.paths.onnx.path"),
+    *("crosspath.worker.building", "crosspath.worker.tracing", "crosspath.worker.trials"),
+    *("sympy.tensor.tensor", "torch.distributed.tensor", "torch.export._trace"),
+    *("torch._inductor.codegen.cpp", "torch.utils.cpp_extension"),
+    *("transformers.generation.utils", "transformers.modeling_utils"),
+    "transformers.models.auto.modeling_auto",
+):
+    importlib.import_module(module)
+torch_key()  # a hash of all of torch's source
+joint_graph.lazy_init(torch.device("cpu"))
+ONNXRegistry.from_torchlib()
