@@ -72,10 +72,15 @@ def name_ports(workload: Workload, outcomes: list[Outcome]) -> Ports:
     ports.positional = [port.name for port in ports.inputs[: len(tensors(example.args))]]
     later = positional_names(workload.module)[len(example.args) :]
     ports.positional += [by_name[name].name for name in takewhile(by_name.__contains__, later)]
+    in_place = {f"input {[*by_name][position]}" for position in workload.effects.inputs}
     for name in (name for name, value in outcomes[0].items() if isinstance(value, Tensor)):
         examples = [outcome[name] for outcome in outcomes]
         if name.startswith("output"):
             ports.outputs.append(port(re.sub(r"^output(\['|\.)", "", name), examples))
+            ports.observed[name] = ports.outputs[-1].name
+            continue
+        if name.startswith("input ") and name not in in_place:  # what a call left in an object
+            ports.outputs.append(port(f"{name.removeprefix('input ')}_next", examples))
             ports.observed[name] = ports.outputs[-1].name
             continue
         if name.startswith("self."):

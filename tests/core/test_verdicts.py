@@ -284,6 +284,9 @@ def test_an_object_that_a_call_changes_is_put_back_and_its_tensors_are_judged(pr
     assert [row["status"] for row in rows.values()] == ["ok", "ok", "wrong"]
     assert rows["eager"]["latency_ms"] and rows["eager"]["kernels"] and rows["onnx"]["latency_ms"]
     assert rows["forgets"]["reason"].startswith("input cache.rows: ")
+    assert crosspath.export("net.py", to="ship", paths="onnx", **CPU).passed
+    outputs = json.loads((project.root / "ship/manifest.json").read_text())["outputs"]
+    assert [port["name"] for port in outputs] == ["output", "cache_rows_next"]
 
 
 def test_a_gpu_is_busy_only_if_its_load_lasts(monkeypatch):
