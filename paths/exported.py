@@ -30,7 +30,7 @@ from crosspath.models.workload.tree import form, leaves, map_tensors, tensors
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
 from crosspath.paths.contract import Target
 from crosspath.paths.stand_ins import standing_in, without_block_masks
-from crosspath.paths.value_checks import CheckingValues
+from crosspath.paths.value_checks import CheckingValues, refuse_unchecked_indices
 
 load_dynamo()  # export needs it; loaded now, it counts as neither compile time nor memory
 _SYMBOLIC_DTYPES = {
@@ -135,6 +135,8 @@ def export(
         flat = _Flat(workload, inputs, target, signature)
         with preserve_node_meta(), torch.set_grad_enabled(workload.train):
             program = torch.export.export(flat, example, dynamic_shapes=shapes, strict=False)
+        if target.for_export:
+            refuse_unchecked_indices(program.graph_module)
         return without_block_masks(program) if signature.notes else program, signature
     except GuardOnDataDependentSymNode as error:
         site = raised_at(error)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from crosspath.base.errors import Unsupported
 from crosspath.base.frames import calling_site
 from crosspath.models.workload.tree import tensors
 
@@ -117,6 +118,32 @@ class CheckingValues(TorchFunctionMode):
         self.broken[requirement] = (
             self.broken[requirement] + count if requirement in self.broken else count
         )
+
+
+def refuse_unchecked_indices(graph: torch.fx.GraphModule) -> None:
+    """No flag can leave `torch.cond` or `torch.while_loop`, so an index there cannot ship."""
+    for owner in graph.modules():
+        if not isinstance(owner, torch.fx.GraphModule):
+            continue
+        for node in owner.graph.nodes:
+            if (kind := _op_name(node)) in ("cond", "while_loop"):
+                names = (part.target for part in node.all_input_nodes if part.op == "get_attr")
+                for name in names:
+                    _refuse_indices_in(getattr(owner, str(name)), kind)
+
+
+def _refuse_indices_in(body: Any, kind: str) -> None:
+    for node in body.graph.nodes if isinstance(body, torch.fx.GraphModule) else ():
+        takes_indices = _op_name(node) in (*_LOOKUPS, *_ALONG_A_DIM, "index", "index_put", "take")
+        if takes_indices and any(_is_index(part.meta.get("val")) for part in node.all_input_nodes):
+            raise Unsupported(
+                f"a loader could not check the indices of {_op_name(node)} inside torch.{kind}; "
+                "move that op out of it"
+            )
+
+
+def _op_name(node: torch.fx.Node) -> str:
+    return getattr(node.target, "__name__", "").partition(".")[0].strip("_")
 
 
 def _argument(args: list[Any], kwargs: dict[str, Any], position: int, *keys: str) -> Any:

@@ -255,3 +255,16 @@ def test_a_torch_loader_holds_in_any_thread_and_leaves_the_process_as_it_was(pro
             assert torch.is_grad_enabled() and torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(threads)
+
+
+def test_an_index_inside_a_traced_branch_does_not_ship_until_it_is_moved_out(project):
+    forward = """
+        def forward(self, ids):
+            rows = self.proj.weight[ids]
+            return torch.cond(ids.sum() > 0, lambda: {}, lambda: rows.cos(), ())
+    """
+    for branch, ships in (("self.proj.weight[ids].sin()", False), ("rows.sin()", True)):
+        project.model("net.py", forward.format(branch), "torch.arange(3)")
+        done = project.cli("export", "net.py", "--paths", "onnx", "--device", "cpu", "--to", "ship")
+        assert done.returncode == (0 if ships else 1), done.stdout
+        assert ships or "inside torch.cond" in " ".join(done.stdout.split())
