@@ -1,61 +1,43 @@
 """Records as CSV: one line a row, a step of `shapes` or a kernel, with its numbers unrounded."""
 
 import csv
+import functools
 import io
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, get_args, get_origin, get_type_hints
 
 import msgspec
 
-from crosspath.base.records import Result, Run
+from crosspath.base.kernel_records import Kernel, SourceLine
+from crosspath.base.notices import Notice
+from crosspath.base.records import Answer, Interval, OutputCheck, Result, Run, RunResult, Step
 from crosspath.base.text import assignments, printable
+from crosspath.base.watch_records import Compile
 from crosspath.reports.figures import by_workload
 from crosspath.reports.pages import PAGES
 
-_INTERVALS = (
-    "latency_ms",
-    "back_to_back_ms",
-    "speedup",
-    "speedup_over_default",
-    "search_ms",
-    "drift",
-    "slowdown",
-    "latency_ms_before",
-    "latency_ms_after",
-)
-_BEFORE_AND_AFTER = {
+# What only JSON can hold: a field with one of these in its type, and code.
+_TOO_DEEP = {Answer, Compile, Kernel, Notice, OutputCheck, RunResult, SourceLine, Step, list[float]}
+_CODE = ("script", "traceback", "files")
+# A pair's columns end in _before and _after, and were released under these names.
+_PAIRS = {
     "statuses": "status",
     "latencies_ms": "latency_ms",
     "kernel_counts": "kernels",
     "break_counts": "breaks",
     "compile_counts": "compiles",
 }
-_TOO_DEEP = (
-    "notices",
-    "outputs",
-    "script",
-    "samples_ms",
-    "calibration_ms",
-    "traceback",
-    "steps",
-    "kernels",
-    "files",
-    "source_lines",
-    "rows",
-    "timeline",
-    "answers",
-)
+_field_types = functools.cache(get_type_hints)
 
 
 def to_csv(runs: Sequence[Run], marks: Mapping[int, dict[str, str]] | None = None) -> str:
     """`marks` has further columns for a row, by its `id`."""
-    advised = {
-        id(row): {"recommended": row.path == advice.use, "verdict": advice.text}
-        for run in runs
-        for workloads in [by_workload(run.results)]
-        for advice in run.verdicts
-        for row in workloads.get(advice.workload, ())
-    }
+    advised = {}
+    for run in runs:
+        workloads = by_workload(run.results)
+        for advice in run.verdicts:
+            for row in workloads.get(advice.workload, ()):
+                advised[id(row)] = {"recommended": row.path == advice.use, "verdict": advice.text}
     return table_to_csv(
         [
             line | advised.get(id(row), {}) | (marks or {}).get(id(row), {})
@@ -69,11 +51,13 @@ def to_csv(runs: Sequence[Run], marks: Mapping[int, dict[str, str]] | None = Non
 def _lines(result: Result, command: str) -> list[dict[str, Any]]:
     row = msgspec.to_builtins(result, enc_hook=repr)
     key, prefix = PAGES[command].csv_lines
-    parts = [{prefix + k: v for k, v in flatten(part).items()} for part in row.get(key) or ()]
-    for name, pair in _BEFORE_AND_AFTER.items() if command == "diff" else ():
-        before, after = row.pop(name)
-        row |= {f"{pair}_before": before, f"{pair}_after": after}
-    own = flatten({name: value for name, value in row.items() if name != key})
+    parts = [
+        {prefix + name: value for name, value in flatten(values, type(part)).items()}
+        for values, part in zip(
+            row.pop(key, None) or (), getattr(result, key, None) or (), strict=True
+        )
+    ]
+    own = flatten(row, type(result))
     return [own | part for part in parts or [{}]]
 
 
@@ -86,14 +70,30 @@ def table_to_csv(rows: Sequence[dict[str, Any]]) -> str:
     return stream.getvalue()
 
 
-def flatten(row: dict[str, Any]) -> dict[str, Any]:
+def flatten(values: Mapping[str, Any], record: type = object) -> dict[str, Any]:
+    """The types of the record's fields say which columns each gets."""
     flat: dict[str, Any] = {}
-    for key, value in row.items():
-        if key in _INTERVALS:
-            flat |= {f"{key}_{end}": (value or {}).get(end) for end in ("median", "low", "high")}
-        elif key not in _TOO_DEEP:
-            flat[key] = _summary(value)
+    for name, value in values.items():
+        hint = _field_types(record).get(name)
+        inside = set(_types_in(hint))
+        if inside & _TOO_DEEP or name in _CODE:
+            continue
+        cells = {name: value}
+        if get_origin(hint) is tuple and ... not in inside:
+            stem = _PAIRS.get(name, name)
+            cells = dict(zip((f"{stem}_before", f"{stem}_after"), value, strict=True))
+        for column, cell in cells.items():
+            if Interval in inside:
+                flat |= {f"{column}_{e}": (cell or {}).get(e) for e in ("median", "low", "high")}
+            else:
+                flat[column] = _summary(cell)
     return flat
+
+
+def _types_in(hint: Any) -> Iterator[Any]:
+    yield hint
+    for argument in get_args(hint):
+        yield from _types_in(argument)
 
 
 def _summary(value: Any) -> Any:
