@@ -47,7 +47,8 @@ def _are_shards(first: Run, second: Run) -> bool:
         for name in ("model", "device")
     )
     return (
-        first.command == second.command != "diff"
+        first.command == second.command
+        and first.command != "diff"
         and _machine_kind(first) == _machine_kind(second)
         and first.environment.get("check") == second.environment.get("check")
         and devices[0] == devices[1]
@@ -127,7 +128,7 @@ def _cell(entry: Entry | None) -> str:
         return MISSING
     row = entry.row
     if row.status == "ok" and not row.is_correct:
-        return "fails a trial"
+        return f"{row.findings[0].status} on a trial" if row.findings else "no trials"
     if row.status != "ok" or row.latency_ms is None:
         return "not timed" if row.status == "ok" else row.status
     speed = f" ({figures.speed_of(row)})" if row.speedup and figures.is_comparable(row) else ""

@@ -1,25 +1,60 @@
 """The report of `breaks`, and the tables of breaks and recompiles that others share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from crosspath.base.break_records import GraphBreak, Recompile, SettingTrial
+from crosspath.base.kernel_records import SourceLine
 from crosspath.base.records import BreaksResult, Run
 from crosspath.base.text import listing, plural
 from crosspath.reports import figures
-from crosspath.reports.document import Block, Heading, Paragraph, Table
+from crosspath.reports.document import Block, ByFormat, Paragraph, Table, Verdict
 from crosspath.reports.figures import COSTS
 
-_MOST_NAMED = 3
+_MOST_NAMED, _NEARBY = 3, 4
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    title: str
+    # Each line's number, its text, and for one that breaks, the labels and what is said.
+    lines: Sequence[tuple[int, str, list[list[str]]]]
+
+
+@dataclass(frozen=True)
+class BreakSites:
+    """For HTML, which sets each break among the lines of its function that any run has stored."""
+
+    explained: Sequence[tuple[GraphBreak, list[list[str]]]]
+
+    def excerpts(self, known: Mapping[str, SourceLine]) -> Iterator[Excerpt]:
+        for found, said in self.explained:
+            lines = []
+            for number in range(found.line - _NEARBY, found.line + _NEARBY + 1):
+                near = known.get(f"{found.file}:{number}")
+                if number == found.line:
+                    lines.append((number, found.source or "(source not available)", said))
+                elif near and near.function == found.function:
+                    lines.append((number, near.text, []))
+            yield Excerpt(f"{found.file}:{found.line}, in {found.function}", lines)
 
 
 def page(run: Run) -> list[Block]:
-    blocks: list[Block] = []
-    for title, (row, *_) in figures.by_workload(run.results).items():
-        blocks += [Heading(title), Paragraph(summary(row))]
-        blocks += [site(found, row.settings_tried) for found in row.breaks or ()]
-        blocks += afterword(row)
-        blocks.append(figures.remarks([row], {row.path: row.warnings + row.notes}))
-    return blocks + figures.footer(run, ["torch"])
+    return [*figures.panels(run, "breaks", workload), figures.footer(run)]
+
+
+def workload(rows: Sequence[BreaksResult], has_verdict: bool = True) -> Iterator[Block]:
+    (row,) = rows = rows[:1]
+    is_good, warnings = row.status == "ok" and not row.breaks, figures.remarks(rows).items
+    yield Verdict(summary(row), is_good, "", warnings) if has_verdict else Paragraph(summary(row))
+    yield sites(row.breaks or (), row.settings_tried)
+    if any(found.time_ms is not None for found in row.breaks or ()):
+        yield Paragraph(f"The costliest is first. {how_measured('3 calls')}")
+    if why := row.missing.get("time_ms"):
+        yield Paragraph(f"{figures.capitalised(why)}.")
+    for trial in row.settings_tried:
+        yield _trial(trial, row.uncompiled_share or 0)
+    yield figures.remarks(rows, lambda row: row.warnings + row.notes)
 
 
 def summary(row: BreaksResult) -> str:
@@ -33,18 +68,6 @@ def summary(row: BreaksResult) -> str:
     )
 
 
-def afterword(row: BreaksResult) -> list[Block]:
-    blocks: list[Block] = []
-    if any(found.time_ms is not None for found in row.breaks or ()):
-        blocks.append(Paragraph(f"The costliest is first. {how_measured('3 calls')}"))
-    blocks += [
-        Paragraph(f"{figures.capitalised(why)}.") for why in [row.missing.get("time_ms")] if why
-    ]
-    for trial in row.settings_tried:
-        blocks.append(_trial(trial, row.uncompiled_share or 0))
-    return blocks
-
-
 def how_measured(calls: str) -> str:
     return (
         f"A time is that of the ops outside graphs, each timed alone in eager, as the median of "
@@ -52,46 +75,63 @@ def how_measured(calls: str) -> str:
     )
 
 
-def explanation(found: GraphBreak, tried: Sequence[SettingTrial] = ()) -> list[list[str]]:
+def sites(breaks: Sequence[GraphBreak], tried: Sequence[SettingTrial] = ()) -> Block:
+    first_said: dict[str, str] = {}
+    explained = [(found, _explanation(found, tried, first_said)) for found in breaks]
+    tables = [
+        Table(
+            ["where", f"{found.file}:{found.line} in {found.function}"],
+            [["source", found.source or "(not available)"], *said],
+            "lw",
+        )
+        for found, said in explained
+    ]
+    return ByFormat([BreakSites(explained)], tables)
+
+
+def _explanation(
+    found: GraphBreak, tried: Sequence[SettingTrial], first_said: dict[str, str]
+) -> list[list[str]]:
+    """`first_said` has the break at which each text already stands."""
+    place = f"{found.file}:{found.line}"
+
+    def once(text: str) -> str:
+        first = first_said.setdefault(text, place)
+        return text if first == place else f"as at {first}"
+
     times = "once" if found.hits == 1 else f"{found.hits} times"
     reached = f", reached {times} in a call" if found.hits else ""
     known_as = f"Dynamo's {found.torch_id}" if found.torch_id else "Dynamo"
-    lines = [["kind", f"{found.kind}{reached} ({known_as}: {found.message})"]]
+    lines = [["kind", f"{found.kind}{reached} ({once(f'{known_as}: {found.message}')})"]]
     if found.library:
         lines.append(["inside", _inside(found)])
-    lines.append(["cost", COSTS[found.cost].format(found.costs_function) + _measured(found)])
-    lines.append(["fix", found.fix + _setting(found.setting, found, tried)])
+    lines.append(["cost", once(COSTS[found.cost].format(found.costs_function)) + _measured(found)])
+    lines.append(["fix", once(found.fix + _setting(found.setting, found, tried))])
     for cause in found.also:
-        lines.append(["also", f"{cause.kind} (Dynamo: {cause.message})"])
+        lines.append(["also", f"{cause.kind} ({once(f'Dynamo: {cause.message}')})"])
         if cause.fix != found.fix:
-            lines.append(["fix", cause.fix + _setting(cause.setting, found, tried)])
+            lines.append(["fix", once(cause.fix + _setting(cause.setting, found, tried))])
     return lines
 
 
-def site(found: GraphBreak, tried: Sequence[SettingTrial] = ()) -> Table:
-    rows = [["source", found.source or "(not available)"], *explanation(found, tried)]
-    return Table(["where", f"{found.file}:{found.line} in {found.function}"], rows, "lw")
-
-
-def recompiles(every: Sequence[Recompile]) -> list[Block]:
-    """One table for each cause, the longest stall first, with a line for each recompile."""
-    by_cause: dict[tuple[str, str], list[Recompile]] = {}
+def recompiles(every: Sequence[Recompile]) -> Iterator[Table]:
+    """One table for each fix, the longest stall first, with a line for each recompile."""
+    by_fix: dict[tuple[str, str], list[Recompile]] = {}
     for again in every:
-        by_cause.setdefault((again.kind, again.fix), []).append(again)
-    tables: list[Block] = []
-    for group in sorted(by_cause.values(), key=lambda group: -sum(r.stall_s for r in group)):
-        rows, said = [], ""
-        for again in group:
-            rows += [["cause", again.cause]] * (again.cause != said)
-            said = again.cause
-            place = f"{again.file}:{again.line}"
-            place += f", called from {again.called_from}" if again.called_from else ""
-            limit = "; it hit the limit, and such calls now run in eager" * again.hit_limit
-            where = f"{again.function} ({place}){limit}. Guard: {again.guard}"
-            rows.append([figures.seconds(again.stall_s), where])
+        by_fix.setdefault((again.kind, again.fix), []).append(again)
+    for group in sorted(by_fix.values(), key=lambda group: -sum(r.stall_s for r in group)):
+        rows = []
+        for cause in dict.fromkeys(again.cause for again in group):
+            rows += [["cause", cause], *(_stall(again) for again in group if again.cause == cause)]
         title = f"{plural(len(group), 'recompile')}: {group[0].kind}"
-        tables.append(Table(("why", title), [*rows, ["fix", group[0].fix]], "lw"))
-    return tables
+        yield Table(("why", title), [*rows, ["fix", group[0].fix]], "lw")
+
+
+def _stall(again: Recompile) -> list[str]:
+    caller = f", called from {again.called_from}" if again.called_from else ""
+    limit = "; it hit the limit, and such calls now run in eager" if again.hit_limit else ""
+    where = f"{again.function} ({again.file}:{again.line}{caller})"
+    return [figures.seconds(again.stall_s), f"{where}{limit}. Guard: {again.guard}"]
 
 
 def _inside(found: GraphBreak) -> str:
@@ -121,7 +161,7 @@ def _setting(setting: str | None, found: GraphBreak, tried: Sequence[SettingTria
     working = [trial for trial in holding if f"{found.file}:{found.line}" in trial.removed]
     if not working:
         return f" `{setting}` was tried, and does not remove it."
-    others = ", with the other settings below" * (len(working[0].settings) > 1)
+    others = ", with the other settings below" if len(working[0].settings) > 1 else ""
     return f" Or `{setting}`, which removed it when tried{others}."
 
 
@@ -141,7 +181,9 @@ def _left(trial: SettingTrial) -> str:
     if trial.breaks_left is None:
         return f"unknown, because tracing failed: {trial.failure}"
     places, more = trial.breaks_left[:_MOST_NAMED], len(trial.breaks_left) - _MOST_NAMED
-    named = f" ({listing([*places, *[f'{more} more'] * (more > 0)])})" if places else ""
+    if more > 0:
+        places.append(f"{more} more")
+    named = f" ({listing(places)})" if places else ""
     return (
         f"{plural(len(trial.breaks_left), 'break')}{named} and {plural(trial.graphs or 0, 'graph')}"
         f", with {trial.uncompiled_share or 0:.0%} of ops outside them"

@@ -1,9 +1,11 @@
 """The report of `check`."""
 
+from functools import partial
+
 from crosspath.base.records import CheckResult, Run
 from crosspath.base.text import plural
-from crosspath.reports import breaks_page
-from crosspath.reports.document import Block, Bullets, Heading, Paragraph, Table
+from crosspath.reports import breaks_page, diff_page, figures
+from crosspath.reports.document import Block, Bullets, ByFormat, Heading, Table, Verdict
 from crosspath.reports.figures import MISSING, without_empty_columns
 
 _HEADER = ("model", "result", "breaks", "graphs", "compiles", "exports", "kernels")
@@ -20,7 +22,8 @@ def page(run: Run) -> list[Block]:
         without_empty_columns(Table(_HEADER, cells, "wlrrrrr"), always=4),
         *(block for name, row in named for block in _why_it_recompiles(name, row)),
         Bullets(changes),
-        Paragraph(verdict(run)),
+        Verdict(verdict(run), run.passed, warnings=diff_page.first_regressions(run)),
+        ByFormat(figures.panels(run, "breaks", partial(breaks_page.workload, has_verdict=False))),
     ]
 
 
@@ -32,7 +35,7 @@ def _why_it_recompiles(name: str, row: CheckResult) -> list[Block]:
 
 def _cells(row: CheckResult) -> list[str]:
     breaks = None if row.breaks is None else len(row.breaks)
-    exports = None if row.exports is None else "yes" if row.exports else "no"
+    exports = {True: "yes", False: "no", None: None}[row.exports]
     counts = (breaks, row.graphs, row.compiles, exports, row.kernel_count)
     return ["pass" if row.passed else "FAIL", *(MISSING if c is None else str(c) for c in counts)]
 
@@ -46,7 +49,7 @@ def verdict(run: Run) -> str:
         return "This check was stopped before it finished."
     if run.command == "watch" and failed:
         is_judged = all(c.kind != "untraceable" for row in run.results for c in row.changes)
-        accept = f" If a change is intended, accept it with `{update_with}`." * is_judged
+        accept = f" If a change is intended, accept it with `{update_with}`." if is_judged else ""
         return (
             f"{baseline} was not updated." if updated else f"It failed against {baseline}.{accept}"
         )

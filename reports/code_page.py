@@ -41,15 +41,14 @@ def page(run: Run, wanted: str, stage: str) -> list[Block]:
             marks = row.notes if row.generated_only else []
             problem = [] if row.status == "ok" else [figures.problem(row)]
             blocks += [Heading(f"{title}: {row.path}"), Bullets([*problem, *marks])]
-            for name in row.files if wanted in _WHOLES else ():
-                if re.fullmatch(_WHOLES[wanted], name):
+            for name in row.files:
+                if wanted in _WHOLES and re.fullmatch(_WHOLES[wanted], name):
                     blocks += [Paragraph(name), _code(row, name)]
             for kernel in row.kernels or ():
                 if wanted != "all" or stage in kernel.files:
                     blocks += [*_about(row, kernel), _stage(row, kernel, stage)]
-    if not any(isinstance(block, Code) for block in blocks) and (
-        stage != "source" or wanted in (*_WHOLES, "all")
-    ):
+    needs_code = stage != "source" or wanted in (*_WHOLES, "all")
+    if needs_code and not any(isinstance(block, Code) for block in blocks):
         raise _nothing_to_show(run, wanted, stage)
     return blocks
 

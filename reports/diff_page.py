@@ -5,39 +5,54 @@ from collections.abc import Iterator, Sequence
 from crosspath.base.records import Difference, DiffResult, Run
 from crosspath.base.text import plural
 from crosspath.reports import figures, likeness
-from crosspath.reports.document import Block, Bullets, Code, Folded, Heading, Paragraph, Table
+from crosspath.reports.document import (
+    Block,
+    ByFormat,
+    Code,
+    Folded,
+    Heading,
+    Paragraph,
+    Table,
+    Verdict,
+)
 from crosspath.reports.figures import MISSING
 
 _HEADER = ("model", "path", "status", "latency ms", "change", "kernels", "breaks", "compiles")
 # These keep a comment within GitHub's 65,536 characters.
 _MOST_ROWS, _MOST_CHANGES, _MOST_DIFFS = 60, 30, 5
 _DIFF_LINES, _LINE_WIDTH = 30, 160
+_MOST_IN_VERDICT = 5
 
 
 def page(run: Run) -> list[Block]:
     rows: list[DiffResult] = run.results
     changes = [(_name(row, rows), change) for row in rows for change in row.changes]
     others = [f"{name}: {c.located()}" for name, c in changes if not c.regression]
-    blocks: list[Block] = [Heading(f"crosspath diff: {verdict(run)}"), *_table(rows)]
-    for title, said in (("Regressions:", regressions(run)), ("Other changes:", others)):
-        blocks += [Paragraph(title), _first_of(said)] if said else []
+    opening = Verdict(figures.capitalised(_verdict(run)), run.passed, "", first_regressions(run))
+    blocks = [ByFormat([opening], [Heading(f"crosspath diff: {_verdict(run)}")]), *_table(rows)]
+    for title, said in (("Regressions:", _regressions(run)), ("Other changes:", others)):
+        blocks += _listed(title, said)
     coded = [(name, change) for name, change in changes if change.code_diff]
     blocks += [_code(name, change) for name, change in coded[:_MOST_DIFFS]]
     if coded[_MOST_DIFFS:]:
         blocks.append(Paragraph(f"--format json has all {len(coded)} diffs of code."))
-    remarks = figures.remarks(rows, {_name(row, rows): _remarks(row) for row in rows})
+    remarks = figures.remarks(rows, _remarks, lambda row: _name(row, rows))
     cautions = [*run.environment.get("warnings", ()), *remarks.items]
-    blocks += [Paragraph("Bear in mind:"), _first_of(cautions)] if cautions else []
+    blocks += _listed("Bear in mind:", cautions)
     return [*blocks, Paragraph(" ".join(_side(run, side) for side in ("before", "after")))]
 
 
-def regressions(run: Run) -> list[str]:
-    """What got worse, and where. It serves `check` too."""
+def first_regressions(run: Run) -> list[str]:
+    """What stands under the verdict. It serves `check` too."""
+    return _regressions(run)[:_MOST_IN_VERDICT]
+
+
+def _regressions(run: Run) -> list[str]:
     rows = run.results
     return [f"{_name(r, rows)}: {c.located()}" for r in rows for c in r.changes if c.regression]
 
 
-def verdict(run: Run) -> str:
+def _verdict(run: Run) -> str:
     changes = [change for row in run.results for change in row.changes]
     worse = sum(change.regression for change in changes)
     if not changes:
@@ -87,8 +102,9 @@ def _change(row: DiffResult) -> str:
         return MISSING
     if row.slowdown is None:
         return f"{after.median / before.median - 1:+.0%}, not judged"
-    is_real = any(change.kind in ("slower", "faster") for change in row.changes)
-    return f"{row.slowdown.median - 1:+.0%}" if is_real else "unclear" if row.unclear else "noise"
+    if any(change.kind in ("slower", "faster") for change in row.changes):
+        return f"{row.slowdown.median - 1:+.0%}"
+    return "unclear" if row.unclear else "noise"
 
 
 def _remarks(row: DiffResult) -> Iterator[str]:
@@ -102,21 +118,18 @@ def _remarks(row: DiffResult) -> Iterator[str]:
         yield f"the machine's drift is not allowed for: {row.missing['drift']}"
 
 
-def _first_of(items: Sequence[str]) -> Bullets:
-    cut = [_cut(item, 2 * _LINE_WIDTH) for item in items]
-    return figures.first_of(cut, _MOST_CHANGES, "and {} more, in --format json")
+def _listed(title: str, items: Sequence[str]) -> list[Block]:
+    cut = [figures.truncated(item, 2 * _LINE_WIDTH) for item in items]
+    bullets = figures.first_of(cut, _MOST_CHANGES, "and {} more, in --format json")
+    return [Paragraph(title), bullets] if items else []
 
 
 def _code(name: str, change: Difference) -> Folded:
     lines = (change.code_diff or "").split("\n")
     more = [f"@@ {plural(len(lines) - _DIFF_LINES, 'more line')}"] if lines[_DIFF_LINES:] else []
-    shown = [_cut(line, _LINE_WIDTH) for line in lines[:_DIFF_LINES]]
-    summary = _cut(f"Code on {name}: {change.located()}", _LINE_WIDTH)
+    shown = [figures.truncated(line, _LINE_WIDTH) for line in lines[:_DIFF_LINES]]
+    summary = figures.truncated(f"Code on {name}: {change.located()}", _LINE_WIDTH)
     return Folded(summary, [Code("\n".join(shown + more), "diff")])
-
-
-def _cut(text: str, width: int) -> str:
-    return text if len(text) <= width else f"{text[: width - 1]}…"
 
 
 def _side(run: Run, side: str) -> str:

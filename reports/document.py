@@ -1,19 +1,26 @@
-"""A page is built once, as blocks of plain text, and rendered for a terminal or as Markdown."""
+"""A page is built once, as blocks, and rendered for a terminal, as Markdown or as HTML."""
 
 import html
+import io
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tabulate import simple_separated_format, tabulate
+import rich.table
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, Group
+from rich.measure import Measurement
+from rich.rule import Rule
+from rich.text import Text
 
+from crosspath.base.records import Result
 from crosspath.base.text import printable
-from crosspath.reports.plots import Plot, drawn
 
 WIDTH = 100
-_NARROWEST_WRAPPED, _NARROWEST_SHORTENED, _LONGEST_WORD = 9, 12, 20
+_NARROWEST_COLUMN, _LONGEST_WORD = 9, 20
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^[#+=-](?=.)")
+CODE_SPAN = re.compile(r"(?<!`)(?P<ticks>``?)(?P<code>[^`]+)(?P=ticks)(?!`)")
 
 
 @dataclass(frozen=True)
@@ -32,12 +39,19 @@ class Bullets:
 
 
 @dataclass(frozen=True)
+class Remarks(Bullets):
+    """HTML shows each once for a workload, however many of its panels have it."""
+
+
+@dataclass(frozen=True)
 class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     # One letter a column: l(eft) or r(ight); or, for a table that is too wide, the one that
     # w(raps) and any that are s(hortened).
     layout: str
+    # The index of the row to highlight.
+    winner: int | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +59,7 @@ class Code:
     text: str
     # A name that Pygments knows.
     language: str
+    wraps: bool = False
 
     @property
     def printable(self) -> str:
@@ -59,27 +74,75 @@ class Folded:
     blocks: Sequence["Block"]
 
 
-Block = Heading | Paragraph | Bullets | Table | Code | Folded | Plot
+@dataclass(frozen=True)
+class Verdict:
+    """HTML puts these at the top of the page."""
+
+    sentence: str
+    is_good: bool
+    # What follows from it.
+    choice: str = ""
+    # For HTML, where the remarks that hold them are far below.
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One workload's part of a page. HTML gathers the panels of all runs by section."""
+
+    section: str
+    title: str
+    blocks: Sequence["Block"]
+    # Says which device it is about.
+    row: Result | None = None
+    # It gives way to any other panel of its section and title.
+    is_fallback: bool = False
+
+
+@dataclass(frozen=True)
+class ByFormat:
+    """`html` takes blocks, and whatever else web/templates/parts.html has a macro for."""
+
+    html: Sequence[object] = ()
+    text: Sequence["Block"] = ()
+
+
+Block = Heading | Paragraph | Bullets | Table | Code | Folded | Verdict | Panel | ByFormat
+PlainBlock = Heading | Paragraph | Bullets | Table | Code | Folded
+
+
+def plain(blocks: Sequence[Block]) -> Iterator[PlainBlock]:
+    """The page as one column, with no charts."""
+    for block in blocks:
+        if isinstance(block, Panel):
+            yield Heading(block.title)
+            yield from plain(block.blocks)
+        elif isinstance(block, ByFormat):
+            yield from plain(block.text)
+        elif isinstance(block, Verdict):
+            yield Paragraph(f"{block.sentence} {block.choice}".strip())
+        else:
+            yield block
 
 
 def shortened(text: str, width: int) -> str:
     """The start says what kind it is, and the end which one."""
     if len(text) <= width:
         return text
-    return f"{text[: width // 2]}…{text[width // 2 + 1 - width :]}"
+    return f"{text[: width // 2]}…{text[len(text) + width // 2 + 1 - width :]}"
 
 
 def to_text(blocks: Sequence[Block], colour: bool = False) -> str:
     parts = []
-    for block in blocks:
+    for block in plain(blocks):
         if isinstance(block, Table):
             parts.append(_text_table(block))
         elif isinstance(block, Bullets):
             parts.append("\n".join(_wrap(item, "- ", "  ") for item in block.items))
+        elif isinstance(block, Code) and block.wraps:
+            parts.append("\n".join(_wrap(line, "  ", "  ") for line in block.text.split("\n")))
         elif isinstance(block, Code):
             parts.append(_highlighted(block) if colour else block.printable)
-        elif isinstance(block, Plot):
-            parts.append(to_text(_as_text(block)).rstrip())
         elif isinstance(block, Folded):
             parts += [_wrap(block.summary), to_text(block.blocks, colour).rstrip()]
         else:
@@ -89,7 +152,7 @@ def to_text(blocks: Sequence[Block], colour: bool = False) -> str:
 
 def to_markdown(blocks: Sequence[Block]) -> str:
     parts = []
-    for block in blocks:
+    for block in plain(blocks):
         if isinstance(block, Table):
             rule = ["---:" if letter == "r" else "---" for letter in block.layout]
             header, *rows = ([_escape(c) for c in row] for row in (block.header, *block.rows))
@@ -99,19 +162,12 @@ def to_markdown(blocks: Sequence[Block]) -> str:
         elif isinstance(block, Code):
             fence = "``" + max(re.findall("`+", block.text), key=len, default="`")
             parts.append(f"{fence}{block.language}\n{block.printable}\n{fence}")
-        elif isinstance(block, Plot):
-            parts.append(to_markdown(_as_text(block)).rstrip())
         elif isinstance(block, Folded):
             opening = f"<details><summary>{html.escape(printable(block.summary))}</summary>"
             parts += [opening, to_markdown(block.blocks).rstrip(), "</details>"]
-        else:
+        elif block.text:
             parts.append(("### " if isinstance(block, Heading) else "") + _escape(block.text))
     return "\n\n".join(filter(None, parts)) + "\n"
-
-
-def _as_text(plot: Plot) -> list[Block]:
-    picture, legend = drawn(plot)
-    return [Paragraph(plot.caption), Code(picture, "text"), Paragraph(legend)]
 
 
 def _highlighted(code: Code) -> str:
@@ -123,54 +179,59 @@ def _highlighted(code: Code) -> str:
 
 
 def _escape(text: str) -> str:
-    return _MARKUP.sub(lambda found: f"\\{found[0]}", printable(text))
+    """A code span stays one, unless it could end a table's cell or open a tag."""
+
+    def escaped(found: re.Match[str]) -> str:
+        if found["code"] and not {"|", "<"} & set(found["code"]):
+            return found[0]
+        return _MARKUP.sub(r"\\\g<0>", found[0]) if found["code"] else f"\\{found[0]}"
+
+    return re.sub(f"{CODE_SPAN.pattern}|{_MARKUP.pattern}", escaped, printable(text))
 
 
-def _wrap(text: str, first: str = "", rest: str = "", width: int = WIDTH) -> str:
+def _wrap(text: str, first: str = "", rest: str = "") -> str:
     return textwrap.fill(
-        printable(text), width, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
+        printable(text), WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
     )
+
+
+@dataclass(frozen=True)
+class _Shortened:
+    """A cell that loses its middle, and not its end, to a narrow column."""
+
+    text: str
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement(1, cell_len(self.text))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        yield Text(shortened(self.text, options.max_width))
 
 
 def _text_table(table: Table) -> str:
-    rows = [[printable(cell) for cell in row] for row in (table.header, *table.rows)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    wrapping = table.layout.find("w")
-    is_prose = wrapping == len(widths) - 1
-    gap = 2 if is_prose or WIDTH - sum(widths) >= 2 * (len(widths) - 1) else 1
-    _narrow(widths, WIDTH - gap * (len(widths) - 1), table.layout, rows)
+    header, *rows = ([printable(cell) for cell in row] for row in (table.header, *table.rows))
+    columns = list(zip(table.layout, zip(header, *rows, strict=True), strict=True))
+    sizes = [(letter, max(map(cell_len, cells))) for letter, cells in columns]
+    spare, gaps = WIDTH - sum(size for _, size in sizes), len(header) - 1
+    gap = 2 if table.layout.endswith("w") or spare >= 2 * gaps else 1
+    grid = rich.table.Table(box=None, padding=(0, gap, 0, 0), pad_edge=False)
+    for (letter, cells), (_, size) in zip(columns, sizes, strict=True):
+        width = None
+        if letter == "w" and "s" in table.layout:  # wrap between words before names are shortened
+            longest = max(map(cell_len, " ".join(cells).split()))
+            width = min(size, max(size + spare - gap * gaps, min(longest, _LONGEST_WORD)))
+        grid.add_column(
+            Group(Text(cells[0]), Rule(characters="-")),
+            justify="right" if letter == "r" else "left",
+            overflow="fold",
+            no_wrap=letter in "lr",
+            width=width,
+        )
     for row in rows:
-        for column, (letter, width) in enumerate(zip(table.layout, widths, strict=True)):
-            if len(row[column]) > width:
-                fit = _wrap if letter == "w" else shortened
-                row[column] = fit(row[column], width=width)
-    rows.insert(1, ["-" * width for width in widths])
-    text = tabulate(
-        [line for row in rows for line in _physical_lines(row)],
-        tablefmt=simple_separated_format(" " * gap),
-        disable_numparse=True,
-        colalign=["right" if letter == "r" else "left" for letter in table.layout],
-    )
-    return "\n".join(line.rstrip() for line in text.splitlines())
-
-
-def _narrow(widths: list[int], room: int, layout: str, rows: Sequence[Sequence[str]]) -> None:
-    """Wraps between words first, then shortens names, and only then breaks a word."""
-
-    def take(letter: str, narrowest: int) -> None:
-        columns = [column for column, own in enumerate(layout) if own == letter]
-        while columns and sum(widths) > room:
-            widest = max(columns, key=widths.__getitem__)
-            if widths[widest] <= narrowest:
-                return
-            widths[widest] -= 1
-
-    words = (word for row in rows if "w" in layout for word in row[layout.index("w")].split())
-    take("w", max(_NARROWEST_WRAPPED, min(max(map(len, words), default=0), _LONGEST_WORD)))
-    take("s", _NARROWEST_SHORTENED)
-    take("w", _NARROWEST_WRAPPED)
-
-
-def _physical_lines(row: list[str]) -> list[list[str]]:
-    cells = [cell.split("\n") for cell in row]
-    return [["".join(c[i : i + 1]) for c in cells] for i in range(max(map(len, cells)))]
+        pairs = zip(table.layout, row, strict=True)
+        grid.add_row(*(_Shortened(cell) if letter == "s" else Text(cell) for letter, cell in pairs))
+    # A table that cannot fit runs past the edge, where rich would cut its figures off.
+    least = sum(size if letter in "lr" else _NARROWEST_COLUMN for letter, size in sizes)
+    console = Console(file=io.StringIO(), width=max(WIDTH, least + gap * gaps), height=1)
+    lines = console.render_lines(grid, pad=False)
+    return "\n".join("".join(part.text for part in line).rstrip() for line in lines)

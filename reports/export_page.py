@@ -1,82 +1,77 @@
 """The page of `export`: what was written, and how to use it."""
 
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
 
 from crosspath.base.records import Run
 from crosspath.base.text import listing
-from crosspath.base.tuning import ExportResult
+from crosspath.base.tuning import ExportResult, TuneResult
 from crosspath.reports import figures, notices
-from crosspath.reports.document import Block, Heading, Paragraph, Table
+from crosspath.reports.document import Block, Code, Paragraph, Table, Verdict
 from crosspath.reports.figures import MISSING
 
-_HEADER = ("path", "verdict", "error", "latency ms", "back to back ms", "calls checked", "folder")
-
-
-def axes_in_words(axes: Mapping[str, Sequence[int]]) -> str:
-    return ", ".join(f"{name} {list(own)}" for name, own in axes.items())
-
-
-notices.NOTES.update(
-    {
-        "export-limits": lambda limits: f"its loader raises unless: {'; '.join(limits)}",
-        "inferred-axes": lambda axes: (
-            f"the inputs look like tokens, so these axes are left open: {axes_in_words(axes)}; "
-            "calls() or --sweep would name the sizes instead"
-        ),
-    }
-)
-notices.WARNINGS.update(
-    {
-        "exported-without-cudnn": "jax.export cannot keep a call to cuDNN, so this row and its "
-        "files have attention in plain ops",
-    }
-)
+_HEADER = ("path", "verdict", "error", "latency ms", "back to back ms", "calls right", "refused")
 
 
 def page(run: Run) -> list[Block]:
-    blocks: list[Block] = []
-    for title, rows in figures.by_workload(run.results).items():
-        table = Table(_HEADER, [_cells(row) for row in rows], "llrrrrw")
-        blocks += [Heading(title), figures.without_empty_columns(table, always=4)]
-        blocks += [Paragraph(_outcome(row)) for row in rows]
-        blocks.append(figures.remarks(rows, {row.path: _remarks(row) for row in rows}))
-    return blocks + figures.footer(run, ("torch", "onnxruntime", "jax"))
+    return [*figures.panels(run, "export", _workload), figures.footer(run)]
 
 
-def written(folder: str, files: Sequence[str], axes: Mapping[str, Sequence[int]]) -> str:
-    check = shlex.join(["python", str(PurePath(folder, "check.py"))])
+def _workload(rows: Sequence[ExportResult]) -> Iterator[Block]:
+    folders = [row.folder for row in rows if row.folder]
+    said = [f"{row.path} to {row.folder}" for row in rows if row.folder]
+    verdict = f"Exported {listing(said)}." if said else "Nothing was exported."
+    left = [row.path for row in rows if not row.folder]
+    rest = f"Not exported: {listing(left)}." if said and left else ""
+    yield Verdict(verdict, not left, rest, figures.remarks(rows).items)
+    yield figures.without_empty_columns(Table(_HEADER, [*map(_cells, rows)], "wlrrrrr"), always=4)
+    yield from checks(folders)
+    yield figures.remarks(rows, _remarks)
+
+
+def checks(folders: Sequence[str]) -> Iterator[Block]:
+    commands = [shlex.join(["python", str(PurePath(folder, "check.py"))]) for folder in folders]
+    if commands:
+        yield Paragraph(f"{'These' if len(commands) > 1 else 'This'} passed in a fresh process:")
+        yield Code("\n".join(commands), "sh")
+
+
+def contents(files: Sequence[str], axes: Mapping[str, Sequence[int]]) -> Iterator[str]:
+    yield f"wrote {listing(files)}"
     if "example.pkl" in files:
-        needs = "Its loader needs the model's code."
+        yield "its loader needs the model's code"
     else:
-        needs = f"Open axes: {axes_in_words(axes)}." if axes else "Every shape is fixed."
-    return f"Wrote {listing(files)} to {folder}. `{check}` passed in a fresh process. {needs}"
+        yield (
+            f"dynamic dimensions: {notices.axes_in_words(axes)}" if axes else "every shape is fixed"
+        )
+
+
+def notes(row: ExportResult | TuneResult) -> list[str]:
+    """An earlier release said of the calls in `steps` that they were not tried."""
+    return figures.without(row, row.notes, "other-calls") if row.steps else row.notes
 
 
 def _cells(row: ExportResult) -> list[str]:
-    latencies = map(figures.latency, (row.latency_ms, row.back_to_back_ms))
-    calls = (
-        f"{sum(s.status == 'ok' for s in row.steps)} of {len(row.steps)}" if row.steps else MISSING
-    )
+    counts = Counter(step.status for step in row.steps)
+    answered = len(row.steps) - counts["unsupported"] - counts["not_run"]
     return [
         row.path,
         row.status,
         figures.error(row.error),
-        *latencies,
-        calls,
-        row.folder or MISSING,
+        *map(figures.latency, (row.latency_ms, row.back_to_back_ms)),
+        f"{counts['ok']} of {answered}" if answered else MISSING,
+        str(counts["unsupported"] or MISSING),
     ]
-
-
-def _outcome(row: ExportResult) -> str:
-    if row.folder:
-        return written(row.folder, row.files, row.dynamic_axes)
-    return f"{row.path} was not exported: {row.missing.get('files', 'the run was stopped')}."
 
 
 def _remarks(row: ExportResult) -> Iterator[str]:
     if row.status != "ok":
         yield figures.problem(row)
+    if row.folder:
+        yield from contents(row.files, row.dynamic_axes)
+    else:
+        yield f"not exported: {row.missing.get('files', 'the run was stopped')}"
     yield from row.warnings
-    yield from row.notes
+    yield from notes(row)

@@ -1,24 +1,59 @@
 """Numbers and keys as people read them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from crosspath.base import stats
-from crosspath.base.records import Interval, Result, Run, RunResult
-from crosspath.base.text import assignments
-from crosspath.reports.document import Block, Bullets, Paragraph, Table
+from crosspath.base.records import (
+    CallResult,
+    Interval,
+    Result,
+    Run,
+    RunResult,
+    ShapesResult,
+    Status,
+)
+from crosspath.base.text import assignments, listing, plural
+from crosspath.reports import notices
+from crosspath.reports.document import (
+    Block,
+    Bullets,
+    ByFormat,
+    Panel,
+    Paragraph,
+    Remarks,
+    Table,
+    Verdict,
+)
 
 MISSING = "–"
-OVERLAPPED = "* Compiled beside other paths; --jobs 1 gives clean times."
+BASELINE = "eager"
+NOT_DERIVED = "no ratio, break-even or bound: the timing was disturbed"
+_OVERLAPPED = "* Compiled beside other paths; --jobs 1 gives clean times."
 COSTS = {
     "resumed": "tracing resumes after it, in a new graph",
     "rest_skipped": "the rest of {} is skipped, and runs in eager",
     "nothing_compiled": "nothing in {} is compiled",
 }
+_ON_CALLS: dict[Status, str] = {
+    "ok": "is right on",
+    "wrong": "is wrong on",
+    "imprecise": "is imprecise on",
+    "unverified": "could not be verified on",
+    "unsupported": "refuses",
+    "failed": "fails on",
+    "crashed": "crashes on",
+    "timeout": "hangs on",
+    "not_run": "was not tried on",
+}
 Row = TypeVar("Row", bound=Result)
 
 
-def significant(value: float) -> str:
+def significant(value: float | None) -> str:
+    if value is None:
+        return MISSING
     return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
@@ -36,6 +71,10 @@ def is_comparable(row: RunResult) -> bool:
     return row.latency_ms is not None and stats.is_steady(row.latency_ms) and not row.disturbed
 
 
+def is_noisy(row: RunResult) -> bool:
+    return row.latency_ms is not None and not is_comparable(row)
+
+
 def speed_of(row: RunResult) -> str:
     """Against eager. A run from an earlier release can hold a ratio that was disturbed."""
     return speed(row.speedup if is_comparable(row) else None)
@@ -49,6 +88,23 @@ def speed(ratio: Interval | None) -> str:
 
 def seconds(value: float) -> str:
     return f"{value:.0f} s" if value >= 99.95 else f"{value:.1f} s"
+
+
+def percent(share: float | None) -> str:
+    return MISSING if share is None else f"{share:.0%}"
+
+
+def compile_time(row: RunResult | ShapesResult) -> str:
+    """`overlap_footnote` explains its star."""
+    took = row.stall_s if isinstance(row, ShapesResult) else row.compile_s
+    if not took:
+        return MISSING
+    return f"{seconds(took)}*" if row.compile_overlapped else seconds(took)
+
+
+def overlap_footnote(rows: Iterable[RunResult | ShapesResult]) -> Paragraph:
+    is_needed = any(row.compile_overlapped and compile_time(row) != MISSING for row in rows)
+    return Paragraph(_OVERLAPPED if is_needed else "")
 
 
 def size(count: int | None) -> str:
@@ -65,7 +121,13 @@ def capitalised(text: str) -> str:
 
 
 def first_of(items: Sequence[str], most: int, rest: str = "and {} more") -> Bullets:
-    return Bullets([*items[:most], *([rest.format(len(items) - most)] if items[most:] else [])])
+    if len(items) <= most:
+        return Bullets(items)
+    return Bullets([*items[:most], rest.format(len(items) - most)])
+
+
+def truncated(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 1]}…"
 
 
 def without_empty_columns(table: Table, always: int = 0) -> Table:
@@ -78,7 +140,7 @@ def without_empty_columns(table: Table, always: int = 0) -> Table:
     header, layout, *rows = (
         [r[i] for i in shown] for r in (table.header, table.layout, *table.rows)
     )
-    return Table(header, rows, "".join(layout))
+    return replace(table, header=header, rows=rows, layout="".join(layout))
 
 
 def by_workload(rows: Iterable[Row]) -> dict[str, list[Row]]:
@@ -91,26 +153,55 @@ def by_workload(rows: Iterable[Row]) -> dict[str, list[Row]]:
         dtype += f", {row.quantize}" if row.quantize and not isinstance(row, RunResult) else ""
         dtype += f", {row.ranks} ranks" if row.ranks > 1 else ""
         relation = "generated for" if getattr(row, "generated_only", False) else "on"
-        groups.setdefault(
-            f"{model} {relation} {row.device}, {dtype}".removesuffix(", "), []
-        ).append(row)
+        title = f"{model} {relation} {row.device}, {dtype}".removesuffix(", ")
+        groups.setdefault(title, []).append(row)
     return groups
 
 
-def remarks(rows: Sequence[Result], texts: Mapping[str, Iterable[str]]) -> Bullets:
+def panels(run: Run, section: str, blocks: Callable[[list[Row]], Iterable[Block]]) -> list[Block]:
+    """One for each workload."""
+    workloads = by_workload(run.results)
+    return [Panel(section, title, [*blocks(rows)], rows[0]) for title, rows in workloads.items()]
+
+
+def remarks(
+    rows: Sequence[Row],
+    about: Callable[[Row], Iterable[str]] = lambda row: row.warnings,
+    name: Callable[[Row], str] = lambda row: row.path,
+) -> Remarks:
     """Each remark once, with the paths that it holds for unless that is all of them."""
     paths_of: dict[str, list[str]] = {}
-    for path, remarked in texts.items():
-        for text in dict.fromkeys(remarked):
-            paths_of.setdefault(text, []).append(path)
+    for row in rows:
+        for text in dict.fromkeys(about(row)):
+            paths_of.setdefault(text, []).append(name(row))
     general = [text for text, paths in paths_of.items() if len(paths) == len(rows)]
     particular = [f"{', '.join(p)}: {text}" for text, p in paths_of.items() if text not in general]
-    return Bullets([*map(capitalised, general), *particular])
+    return Remarks([*map(capitalised, general), *particular])
+
+
+def without(row: Result, sentences: Sequence[str], *codes: str) -> list[str]:
+    """The row's warnings or notes, but for those of some notices."""
+    dropped = {notices.sentence(notice) for notice in row.notices if notice.code in codes}
+    return [sentence for sentence in sentences if sentence not in dropped]
+
+
+def advice(run: Run, rows: Sequence[RunResult]) -> tuple[Verdict, str | None]:
+    """The run's verdict on these rows' workload, and the path that it recommends."""
+    found = next(each for each in run.verdicts if each.workload in by_workload(rows))
+    return Verdict(found.correctness, found.all_right, found.choice, remarks(rows).items), found.use
+
+
+def on_calls(calls: Sequence[CallResult]) -> str:
+    """What a path did with them. A call that it refuses has no answer, and so no wrong one."""
+    counts = Counter(call.status for call in calls)
+    said = [f"{_ON_CALLS[status]} {counts[status]}" for status in _ON_CALLS if counts[status]]
+    return f"{listing(said)} of {plural(len(calls), 'call')}"
 
 
 def trial_problem(row: Result) -> str:
     """Why a row does not pass its trials."""
-    if failed := None if row.findings else row.notice("trials-failed"):
+    failed = row.notice("trials-failed")
+    if failed and not row.findings:
         return f"not tried on other inputs: {failed.figures['why']}"
     trial = row.findings[0]
     return f"{trial.status} on the trial with {trial.name}: {trial.reason}"
@@ -125,12 +216,8 @@ def problem(row: Result) -> str:
     return f"{row.status.replace('_', ' ')}{stage}: {row.reason}"
 
 
-def any_compile_overlapped(rows: Iterable[RunResult]) -> bool:
-    """Whether a table of these rows needs the `OVERLAPPED` footnote."""
-    return any(row.compile_s and row.compile_overlapped for row in rows)
-
-
-def footer(run: Run, packages: Sequence[str]) -> list[Block]:
+def footer(run: Run) -> Block:
+    """HTML has a section on the environment instead."""
     hardware, versions = run.environment.get("hardware", {}), run.environment.get("versions", {})
     threads = run.environment.get("settings", {}).get("threads", "?")
     used = [f"{hardware.get('cpu', 'unknown CPU')}, threads: {threads}"]
@@ -138,14 +225,16 @@ def footer(run: Run, packages: Sequence[str]) -> list[Block]:
         used[:0] = dict.fromkeys(hardware["used"].values())
     elif any(row.device.startswith("cuda") for row in run.results):
         used[:0] = dict.fromkeys(gpu["name"] for gpu in hardware.get("gpus", []))
-    software = ", ".join(f"{name} {versions[name]}" for name in packages if name in versions)
-    blocks: list[Block] = [Paragraph("; ".join([*used, software]))]
+    said = [] if run.complete else ["This run was stopped before it finished."]
     if variables := run.environment.get("variables"):
         given = ", ".join(f"{name}={value}" for name, value in variables.items())
-        blocks.insert(0, Paragraph(f"The environment sets {given}, which can change results."))
-    if not run.complete:
-        blocks.insert(0, Paragraph("This run was stopped before it finished."))
-    return blocks
+        said.append(f"The environment sets {given}, which can change results.")
+    said.append("; ".join([*used, software(versions)]))
+    return ByFormat(text=[*map(Paragraph, said)])
+
+
+def software(versions: Mapping[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
 
 
 def error(value: float | None) -> str:

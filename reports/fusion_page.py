@@ -1,14 +1,17 @@
 """The map of `fusion`: which kernel each compiler put each line in."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
+from typing import Any
 
 from crosspath.base.kernel_records import Kernel
 from crosspath.base.records import Run, RunResult
-from crosspath.base.text import plural
-from crosspath.reports import figures
+from crosspath.base.text import plural, printable
+from crosspath.reports import code_page, figures
 from crosspath.reports import kernel_words as words
-from crosspath.reports.document import Block, Heading, Paragraph, Table
+from crosspath.reports.document import Block, ByFormat, Code, Paragraph, Table
 from crosspath.reports.figures import MISSING
 
 SIDES = ("line", "module")
@@ -20,36 +23,42 @@ _NOWHERE = "(no line)"
 Map = dict[str, dict[str, list[Kernel]]]
 
 
+@dataclass(frozen=True)
+class FusionMap:
+    """The table, with what the HTML page's script needs to show a line's kernels."""
+
+    table: Table
+    # The source of each of its lines.
+    sources: Sequence[str]
+    legend: str
+    # Kernels and code go in as data, and only those of the chosen line become elements.
+    data: dict[str, Any]
+
+
 def page(run: Run, side: str = "line") -> list[Block]:
-    blocks: list[Block] = []
-    for title, rows in figures.by_workload(run.results).items():
-        listed = [row for row in rows if row.kernels is not None]
-        blocks.append(Heading(title))
-        if listed:
-            table = map_table(fusion_map(listed, side), listed, side)
-            blocks += [table, Paragraph(legend(side)), *findings(listed, side)]
-        blocks.append(figures.remarks(rows, {row.path: words.remarks(row) for row in rows}))
-        blocks.append(Paragraph(words.roofline(rows)))
-    return blocks + figures.footer(run, ("torch", "onnxruntime", "jax"))
+    return [*figures.panels(run, "fusion", partial(_workload, side=side)), figures.footer(run)]
 
 
-def legend(side: str) -> str:
-    return (
-        "A cell has the kernels' numbers and their µs. A * means that a kernel also "
-        f"holds another {side}, and all its time is shown. A ? is an unplaced op."
-    )
+def _workload(rows: Sequence[RunResult], side: str) -> Iterator[Block]:
+    if listed := [row for row in rows if row.kernels is not None]:
+        cells = _kernels_by_place(listed, side)
+        table = _map_table(cells, listed, side)
+        legend = (
+            "A cell has the kernels' numbers and their µs. A * means that a kernel also "
+            f"holds another {side}, and all its time is shown. A ? is an unplaced op."
+        )
+        known = {place: line.text for row in listed for place, line in row.source_lines.items()}
+        sources = [known.get(place, "") for place in cells]
+        interactive = FusionMap(table, sources, legend, _script_data(cells, listed))
+        yield ByFormat([interactive], [table, Paragraph(legend)])
+        yield Table(_TOTALS, [_totals(row, listed) for row in listed], "lrrrrrl")
+        yield from _disagreements(cells, listed, side)
+        yield from _reasons(listed)
+    yield figures.remarks(rows, words.remarks)
+    yield ByFormat(text=[Paragraph(words.roofline(rows))])
 
 
-def findings(rows: Sequence[RunResult], side: str) -> list[Block]:
-    """What stands under the map."""
-    return [
-        Table(_TOTALS, [_totals(row, rows) for row in rows], "lrrrrrl"),
-        *_disagreements(fusion_map(rows, side), rows, side),
-        *_reasons(rows),
-    ]
-
-
-def fusion_map(rows: Sequence[RunResult], side: str) -> Map:
+def _kernels_by_place(rows: Sequence[RunResult], side: str) -> Map:
     """Places come in the order in which the first path, eager as a rule, reaches them."""
     cells: Map = {}
     for row in rows:
@@ -79,7 +88,7 @@ def _label(place: str, rows: Sequence[RunResult], side: str) -> str:
     return f"{words.places([place])} {function.removesuffix('.forward')}".strip()
 
 
-def map_table(cells: Map, rows: Sequence[RunResult], side: str) -> Table:
+def _map_table(cells: Map, rows: Sequence[RunResult], side: str) -> Table:
     unplaced = {row.path: _unplaced(row, side) for row in rows}
     lines = [
         [_label(place, rows, side)]
@@ -100,7 +109,8 @@ def _cell(kernels: Sequence[Kernel], side: str, has_unplaced: bool) -> str:
     if len(numbers) > _CELL_WIDTH:
         numbers = f"{len(kernels)} kernels"
     shared = "*" if any(len(_places(kernel, side)) > 1 for kernel in kernels) else ""
-    return f"{numbers}{'?' * has_unplaced}: {words.microseconds(_time(kernels))}{shared}"
+    unplaced = "?" if has_unplaced else ""
+    return f"{numbers}{unplaced}: {words.microseconds(_time(kernels))}{shared}"
 
 
 def _time(kernels: Sequence[Kernel], split_by: str | None = None) -> float | None:
@@ -115,7 +125,7 @@ def _totals(row: RunResult, rows: Sequence[RunResult]) -> list[str]:
     moved, before = words.bytes_moved(kernels), eager and words.bytes_moved(eager.kernels or [])
     saved = MISSING
     if moved is not None and before:
-        saved = f"{'-' * (moved > before)}{figures.size(abs(before - moved))}"
+        saved = ("-" if moved > before else "") + figures.size(abs(before - moved))
     return [
         row.path,
         str(len(kernels)),
@@ -123,7 +133,7 @@ def _totals(row: RunResult, rows: Sequence[RunResult]) -> list[str]:
         figures.size(moved),
         saved,
         f"{placed} of {placed + sum(not op.folded for op in row.loose_ops)}",
-        row.bound_by or MISSING,
+        words.bound_by(row) or MISSING,
     ]
 
 
@@ -158,3 +168,38 @@ def _reasons(rows: Sequence[RunResult]) -> list[Block]:
             said[f"{row.path}, {named}: {apart.reason}"] = None
     heading = Paragraph("Why Inductor did not fuse, in its words:")
     return [heading, figures.first_of(list(said), _MOST_LISTED)] if said else []
+
+
+def _script_data(cells: Map, rows: Sequence[RunResult]) -> dict[str, Any]:
+    positions = {id(k): index for row in rows for index, k in enumerate(row.kernels or ())}
+    with_code = [
+        sum(any(k.kind == "generated" and k.files for k in kernels) for kernels in paths.values())
+        for paths in cells.values()
+    ]
+    return {
+        "paths": [*map(_path_data, rows)],
+        "lines": [
+            [[positions[id(kernel)] for kernel in paths.get(row.path, ())] for row in rows]
+            for paths in cells.values()
+        ],
+        "first": with_code.index(max(with_code)) if with_code else None,
+    }
+
+
+def _path_data(row: RunResult) -> dict[str, Any]:
+    used = {name for kernel in row.kernels or () for name in kernel.files.values()}
+    files = {name: Code(text, "").printable for name, text in row.files.items() if name in used}
+    kernels = [_kernel_data(kernel, row) for kernel in row.kernels or ()]
+    return {"name": printable(row.path), "kernels": kernels, "files": files}
+
+
+def _kernel_data(kernel: Kernel, row: RunResult) -> dict[str, Any]:
+    files = [[stage, name] for stage, name in kernel.files.items() if name in row.files]
+    facts = code_page.facts(kernel)
+    if len(kernel.lines) > 1:
+        facts.append(f"lines {words.places(kernel.lines)}")
+    if not files:
+        is_copy = kernel.kind == "copy"
+        facts.append(kernel.library or ("a copy" if is_copy else "its code was not stored"))
+    name = f"#{kernel.number} {kernel.name}"
+    return {"name": printable(name), "facts": printable("; ".join(facts)), "files": files}

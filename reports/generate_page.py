@@ -1,25 +1,18 @@
 """The report of `generate`."""
 
-import textwrap
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from crosspath.base.generation import GenerateResult
 from crosspath.base.records import RAN, Run
 from crosspath.base.text import listing, plural
-from crosspath.reports import figures
-from crosspath.reports.document import WIDTH, Block, Code, Heading, Paragraph, Table
+from crosspath.reports import figures, plots
+from crosspath.reports.document import Block, ByFormat, Code, Paragraph, Table
 from crosspath.reports.figures import MISSING, significant
-from crosspath.reports.plots import Mark, Plot
 
 _SPEED = (
-    "path",
-    "verdict",
-    "first token ms",
-    "token ms",
-    "p99 ms",
-    "tokens/s",
-    "vs eager",
-    "of bandwidth",
+    *("path", "verdict", "first token ms", "token ms", "p99 ms"),
+    *("tokens/s", "vs eager", "of bandwidth"),
 )
 _COSTS = ("path", "error", "text", "compile", "compiles", "memory", "kernels a step")
 _LENGTHS = ("path", "prompt", "verdict", "stall", "first token ms", "tokens/s")
@@ -28,45 +21,38 @@ _LEGEND = (
     "with one wait at the end. The share of bandwidth is an estimate: it takes each step to read "
     "the weights and the cache once."
 )
+_FIGURE_NAMES = {"latency_ms": "speed", "first_token_ms": "token times", "lengths": "other lengths"}
 _GROWS, _MOST_PROMPTS = 1.25, 3
 
 
 def page(run: Run) -> list[Block]:
-    blocks: list[Block] = []
-    advice = {each.workload: each.text for each in run.verdicts}
-    for title, rows in figures.by_workload(run.results).items():
-        blocks += [Heading(title), Paragraph(_sizes(rows))]
-        blocks += [
-            Table(_SPEED, [*map(_speed, rows)], "wlrrrrrr"),
-            Table(_COSTS, [_costs(row, rows) for row in rows], "wrlrrrr"),
-        ]
-        if lengths := [cells for row in rows for cells in _lengths(row)]:
-            blocks.append(Table(_LENGTHS, lengths, "wrlrrr"))
-        blocks += [Paragraph(advice.get(title, "")), *_texts(rows)]
-        blocks.append(figures.remarks(rows, {row.path: _remarks(row) for row in rows}))
-    blocks += [*_plot(run.results), Paragraph(_LEGEND)]
-    if figures.any_compile_overlapped(run.results):
-        blocks.append(Paragraph(figures.OVERLAPPED))
-    return blocks + figures.footer(run, ("torch", "transformers", "onnxruntime", "jax"))
+    return [
+        *figures.panels(run, "generate", partial(_workload, run)),
+        ByFormat([_chart(run.results)]),
+        Paragraph(_LEGEND),
+        figures.overlap_footnote(run.results),
+        figures.footer(run),
+    ]
 
 
-def _sizes(rows: Sequence[GenerateResult]) -> str:
-    row = next((row for row in rows if row.prompt_tokens), None)
-    if row is None:
-        return ""
-    prompts = plural(len(row.tokens), "prompt")
-    length = f"{'up to ' * (len(row.tokens) > 1)}{row.prompt_tokens}"
-    return f"{prompts} of {length} tokens, and {len(row.tokens[0])} new ones."
+def _workload(run: Run, rows: Sequence[GenerateResult]) -> Iterator[Block]:
+    verdict, use = figures.advice(run, rows)
+    winner = next((index for index, row in enumerate(rows) if row.path == use), None)
+    yield verdict
+    yield Table(_SPEED, [_speed(row, row.path == use) for row in rows], "wlrrrrrr", winner)
+    yield Table(_COSTS, [_costs(row, rows) for row in rows], "wrlrrrr")
+    if lengths := [cells for row in rows for cells in _lengths(row)]:
+        yield Table(_LENGTHS, lengths, "wrlrrr")
+    if writers := [row for row in rows if row.texts]:
+        yield from _texts(writers)
+    yield figures.remarks(rows, _remarks)
 
 
-def _number(value: float | None) -> str:
-    return MISSING if value is None else significant(value)
-
-
-def _speed(row: GenerateResult) -> list[str]:
+def _speed(row: GenerateResult, has_won: bool) -> list[str]:
     times = (row.first_token_ms, row.token_ms, row.token_p99_ms, row.tokens_per_s)
-    share = MISSING if row.bandwidth_share is None else f"{row.bandwidth_share:.0%}"
-    return [row.path, row.status, *map(_number, times), figures.speed_of(row), share]
+    share = figures.percent(row.bandwidth_share if figures.is_comparable(row) else None)
+    name = f"{row.path} (winner)" if has_won else row.path
+    return [name, row.status, *map(significant, times), figures.speed_of(row), share]
 
 
 def _against_eager(row: GenerateResult, rows: Sequence[GenerateResult]) -> str:
@@ -84,16 +70,11 @@ def _against_eager(row: GenerateResult, rows: Sequence[GenerateResult]) -> str:
 
 
 def _costs(row: GenerateResult, rows: Sequence[GenerateResult]) -> list[str]:
-    compile_s = (
-        figures.seconds(row.compile_s) + "*" * bool(row.compile_overlapped)
-        if row.compile_s
-        else MISSING
-    )
     return [
         row.path,
         figures.error_of(row),
         _against_eager(row, rows),
-        compile_s,
+        figures.compile_time(row),
         MISSING if row.compiles is None else str(row.compiles),
         figures.size(row.peak_memory_bytes),
         MISSING if row.kernel_count is None else f"{row.kernel_count} {row.kernel_unit}",
@@ -102,36 +83,37 @@ def _costs(row: GenerateResult, rows: Sequence[GenerateResult]) -> list[str]:
 
 def _lengths(row: GenerateResult) -> Iterator[list[str]]:
     for each in row.lengths:
-        stall = (
-            MISSING
-            if each.stall_s is None
-            else figures.seconds(each.stall_s)
-            if each.stall_s
-            else "none"
-        )
-        yield [
-            row.path,
-            str(each.prompt_tokens),
-            each.status,
-            stall,
-            _number(each.first_token_ms),
-            _number(each.tokens_per_s),
-        ]
+        stall = MISSING if each.stall_s is None else "none"
+        if each.stall_s:
+            stall = figures.seconds(each.stall_s)
+        speeds = map(significant, (each.first_token_ms, each.tokens_per_s))
+        yield [row.path, str(each.prompt_tokens), each.status, stall, *speeds]
 
 
 def _texts(rows: Sequence[GenerateResult]) -> Iterator[Block]:
-    """Each different text once."""
-    for prompt in range(max(len(row.texts) for row in rows)):
-        writers: dict[str, list[str]] = {}
-        for row in (row for row in rows if row.texts):
-            writers.setdefault(row.texts[prompt], []).append(row.path)
-        for text, paths in writers.items():
-            after = f", after prompt {prompt + 1}" if any(row.texts[1:] for row in rows) else ""
-            yield Paragraph(f"From {listing(paths)}{after}:")
-            yield Code("\n".join(textwrap.fill(line, WIDTH) for line in text.split("\n")), "text")
-        if prompt + 1 == _MOST_PROMPTS and any(row.texts[_MOST_PROMPTS:] for row in rows):
-            yield Paragraph("--format json has the other texts.")
-            return
+    """Each prompt, and each different text that follows it once."""
+    first, count = rows[0], len(rows[0].texts)
+    longest = next((row.prompt_tokens for row in rows if row.prompt_tokens), None)
+    length = f" of {'up to ' if count > 1 else ''}{longest} tokens" if longest else ""
+    sizes = f"{plural(count, 'prompt')}{length}, and {len(first.tokens[0])} new ones."
+    if first.texts[0] == " ".join(map(str, first.tokens[0])):  # there was no tokenizer
+        yield Paragraph(f"{sizes} Prompts are random tokens; --format json has the ids written.")
+        return
+    prompts = getattr(first, "prompts", None)
+    yield Paragraph(sizes if prompts else f"{sizes} The run was stored without its prompts.")
+    # A batch that is larger than the list of prompts goes round it.
+    distinct = len(prompts) if prompts else count
+    for index in range(min(distinct, _MOST_PROMPTS)):
+        number = f" {index + 1}" if distinct > 1 else ""
+        if prompts:
+            yield Paragraph(f"Prompt{number}:")
+            yield Code(prompts[index], "text", wraps=True)
+        for text in dict.fromkeys(row.texts[index] for row in rows):
+            paths = listing([row.path for row in rows if row.texts[index] == text])
+            yield Paragraph(f"From {paths}, after prompt{number}:" if number else f"From {paths}:")
+            yield Code(text, "text", wraps=True)
+    if distinct > _MOST_PROMPTS:
+        yield Paragraph("--format json has the other texts.")
 
 
 def _remarks(row: GenerateResult) -> Iterator[str]:
@@ -143,42 +125,42 @@ def _remarks(row: GenerateResult) -> Iterator[str]:
             f"its text leaves eager's at token {found.token} of prompt {found.prompt}, by {cause}: "
             f"the two tokens' logits are {figures.error(found.gap)} apart"
         )
-    if row.token_growth and row.token_growth > _GROWS and not row.disturbed:
+    if row.token_growth and row.token_growth > _GROWS and figures.is_comparable(row):
         yield f"its last tokens take {row.token_growth - 1:.0%} longer than its first"
     if (row.decode_compiles or 0) > 1:
         yield f"its decode step took {row.decode_compiles} compiles"
-    yield from (
-        f"at {each.prompt_tokens} tokens, {each.status}: {each.reason}"
-        for each in row.lengths
-        if each.reason
-    )
+    lengths_by_reason: dict[str, list[str]] = {}
+    for each in row.lengths:
+        if each.reason:
+            reason = f"{each.status}: {each.reason}"
+            lengths_by_reason.setdefault(reason, []).append(str(each.prompt_tokens))
+    for reason, lengths in lengths_by_reason.items():
+        yield f"at {listing(lengths)} tokens, {reason}"
     yield from row.warnings
     yield from row.notes
     if row.notice("memory-estimated"):
         yield f"memory is an {row.memory_basis}"
-    for key, name in {
-        "latency_ms": "speed",
-        "first_token_ms": "token times",
-        "lengths": "other lengths",
-    }.items():
+    for key, name in _FIGURE_NAMES.items():
         if row.status in RAN and key in row.missing:
             yield f"no {name}: {row.missing[key]}"
 
 
-def _plot(rows: Sequence[GenerateResult]) -> list[Block]:
-    marks = []
-    for row in (row for row in rows if row.status == "ok" and row.latency_ms and row.tokens_per_s):
-        assert row.latency_ms
-        points = [(row.prompt_tokens, row.latency_ms.median, row.tokens_per_s)]
-        points += [
-            (n.prompt_tokens, n.total_ms or 0, n.tokens_per_s)
-            for n in row.lengths
-            if n.status == "ok"
+def _chart(rows: Sequence[GenerateResult]) -> plots.Chart | None:
+    marks: dict[str, list[plots.Point]] = {}
+    for row in rows:
+        if row.status != "ok" or row.latency_ms is None:
+            continue
+        others = [
+            (n.prompt_tokens, n.total_ms, n.tokens_per_s) for n in row.lengths if n.status == "ok"
         ]
-        for length, total_ms, rate in points:
+        for length, ms, rate in [
+            (row.prompt_tokens, row.latency_ms.median, row.tokens_per_s),
+            *others,
+        ]:
             label = f"{row.model}, {row.path}: batch {len(row.tokens)}, prompt {length}"
-            marks.append(Mark(label, total_ms, rate or 0, row.path))
-    if len(marks) == len({mark.series for mark in marks}):
-        return []
+            if ms and rate:
+                marks.setdefault(row.path, []).append(plots.Point(ms, rate, label))
+    if all(len(own) == 1 for own in marks.values()):
+        return None
     caption = "Throughput against a whole text's latency, for each batch and length of prompt."
-    return [Plot(caption, "ms a text", "tokens/s", marks)]
+    return plots.scatter(caption, "ms a text", "tokens/s", marks)

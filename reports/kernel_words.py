@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 
-from crosspath.base.kernel_records import Kernel, LooseOp
+from crosspath.base.kernel_records import Kernel, Limit, LooseOp
 from crosspath.base.records import RunResult
 from crosspath.base.text import plural
 from crosspath.reports import figures
@@ -56,15 +56,25 @@ def without_preamble(source: str) -> str:
     return source[max(0, source.find("@triton.jit")) :]
 
 
+def limit_name(row: RunResult, limit: Limit) -> str:
+    """A CPU launches nothing: what it loses between kernels is the overhead of calling them."""
+    return "overhead" if limit == "launches" and row.device == "cpu" else limit
+
+
+def bound_by(row: RunResult) -> str | None:
+    """It rests on the latency. A run from an earlier release can hold it though disturbed."""
+    return limit_name(row, row.bound_by) if row.bound_by and figures.is_comparable(row) else None
+
+
 def bound(row: RunResult) -> str | None:
-    if row.bound_by is None:
+    if not (row.bound_by and bound_by(row)):
         return None
     where = {
         "compute": "in kernels that the matmul rate limits",
         "memory": "in kernels that bandwidth limits",
         "launches": "between kernels, or in ones too small to fill the device",
     }[row.bound_by]
-    return f"bound by {row.bound_by}: {row.time_by_limit[row.bound_by]:.0%} of a call is {where}"
+    return f"bound by {bound_by(row)}: {row.time_by_limit[row.bound_by]:.0%} of a call is {where}"
 
 
 def above_latency(row: RunResult, total_ms: float | None) -> Iterator[str]:
@@ -82,6 +92,8 @@ def remarks(row: RunResult) -> Iterator[str]:
     yield from row.notes
     yield from row.kernel_notes
     yield from above_latency(row, sum(kernel.time_ms or 0 for kernel in row.kernels or ()))
+    if figures.is_noisy(row):
+        yield figures.NOT_DERIVED
     if row.kernels is None and row.status == "ok":
         yield f"no kernels: {row.missing.get('kernels', 'they were not captured')}"
     if outside := sum(kernel.outside_graphs for kernel in row.kernels or ()):

@@ -1,19 +1,29 @@
 """The list of `kernels`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from crosspath.base.kernel_records import Kernel
 from crosspath.base.records import Run, RunResult
 from crosspath.base.text import assignments, plural
-from crosspath.reports import code_page, figures
+from crosspath.reports import code_page, figures, plots
 from crosspath.reports import kernel_words as words
-from crosspath.reports.document import Block, Bullets, Heading, Paragraph, Table, shortened
+from crosspath.reports.document import (
+    Block,
+    ByFormat,
+    Folded,
+    Heading,
+    Panel,
+    Paragraph,
+    Table,
+    Verdict,
+    shortened,
+)
 from crosspath.reports.figures import MISSING
 
 _HEADER = ("#", "kernel", "by", "ops", "lines", "moved", "FLOPs", "µs", "of limit")
 _RESOURCES = ("#", "Triton kernel", "blocks", "warps", "registers", "spills", "shared", "occupancy")
 _LANGUAGES = {"triton": "Triton", "cpp": "C++", "hlo": "XLA"}
-_LIMITS = {"compute": "FLOP", "memory": "mem", "launches": "launch"}
+_LIMITS = {"compute": "FLOP", "memory": "mem", "launches": "launch", "overhead": "call"}
 _NAME_WIDTH, _LINES_WIDTH = 20, 16
 _READ_AT_A_GLANCE, _MOST_SUMMED = 40, 8
 
@@ -21,38 +31,59 @@ _READ_AT_A_GLANCE, _MOST_SUMMED = 40, 8
 def page(run: Run) -> list[Block]:
     blocks: list[Block] = []
     for title, rows in figures.by_workload(run.results).items():
-        for row in rows:
-            blocks += [Heading(f"{title}: {row.path}"), *listing(row)]
-            if row.generated_only:
-                blocks += code_page.first_kernel(row)
-        blocks.append(Paragraph(words.roofline(rows)))
+        if not rows[0].generated_only:
+            blocks.append(ByFormat([Panel("roofline", title, _roofline(rows), rows[0])]))
+        blocks.append(Panel("fusion", title, [*_workload(rows)], rows[0]))
     if any(row.kernels for row in run.results):
-        blocks.append(Paragraph(_what_next(run)))
-    return blocks + figures.footer(run, ("torch", "triton", "onnxruntime", "jax"))
+        blocks.append(ByFormat(text=[Paragraph(_what_next(run))]))
+    return [*blocks, figures.footer(run)]
 
 
-def listing(row: RunResult) -> list[Block]:
-    remarks = Bullets([figures.capitalised(text) for text in words.remarks(row)])
-    if row.kernels is None:
-        return [remarks]
+def _workload(rows: Sequence[RunResult]) -> Iterator[Block]:
+    if rows[0].generated_only:
+        count = sum(len(row.kernels or ()) for row in rows)
+        is_good = all(row.status == "ok" for row in rows)
+        said = f"{plural(count, 'kernel')} generated, none run."
+        yield Verdict(said, is_good, warnings=figures.remarks(rows).items)
+    for row in rows:
+        if row.kernels is not None:
+            own = _listing(row, row.kernels)
+            own += code_page.first_kernel(row) if row.generated_only else []
+            yield ByFormat([Folded(f"Every kernel of {row.path}", own)], [Heading(row.path), *own])
+    yield figures.remarks(rows, words.remarks)
+    yield ByFormat(text=[Paragraph(words.roofline(rows))])
+
+
+def _roofline(rows: Sequence[RunResult]) -> list[Block]:
+    def bound(row: RunResult) -> list[str]:
+        if figures.is_noisy(row):
+            return [figures.NOT_DERIVED]
+        why = plots.why_missing(row, "kernels" if row.kernels is None else "bound_by")
+        return [words.bound(row) or f"what bounds it is missing: {why}"]
+
+    chart = plots.roofline([row for row in rows if not row.disturbed])
+    return [ByFormat([chart]), Paragraph(words.roofline(rows)), figures.remarks(rows, bound)]
+
+
+def _listing(row: RunResult, kernels: Sequence[Kernel]) -> list[Block]:
     shown = len(_HEADER) - (2 if row.generated_only else 0)
-    cells = [_cells(kernel)[:shown] for kernel in row.kernels]
+    cells = [_cells(kernel, row)[:shown] for kernel in kernels]
     blocks: list[Block] = [Table(_HEADER[:shown], cells, "rslwsrrrr"[:shown])]
-    triton = {kernel.name: kernel for kernel in reversed(row.kernels) if kernel.resources}
-    if triton:
-        kernels = sorted(triton.values(), key=lambda kernel: kernel.number)
-        blocks.append(Table(_RESOURCES, [_resources(kernel) for kernel in kernels], "rlwrrrrr"))
-    blocks += _where_time_goes(row.kernels)
-    moved = words.bytes_moved(row.kernels)
-    total = plural(len(row.kernels), "kernel")
+    if triton := {kernel.name: kernel for kernel in reversed(kernels) if kernel.resources}:
+        firsts = sorted(triton.values(), key=lambda kernel: kernel.number)
+        blocks.append(Table(_RESOURCES, [*map(_resources, firsts)], "rlwrrrrr"))
+    moved, bound = words.bytes_moved(kernels), words.bound(row)
+    total = plural(len(kernels), "kernel")
     total += "." if moved is None else f", moving {figures.size(moved)}."
-    bound = words.bound(row)
-    return [*blocks, Paragraph(f"{total} It is {bound}." if bound else total), remarks]
+    total += f" It is {bound}." if bound else ""
+    return [*blocks, *_where_time_goes(kernels), Paragraph(total)]
 
 
-def _cells(kernel: Kernel) -> list[str]:
-    share = kernel.share_of_limit
+def _cells(kernel: Kernel, row: RunResult) -> list[str]:
     ops = f"(part of {kernel.part_of})" if kernel.part_of else words.ops(kernel.ops) or MISSING
+    share = MISSING
+    if kernel.share_of_limit and kernel.limit and not row.disturbed:
+        share = f"{kernel.share_of_limit:.0%} {_LIMITS[words.limit_name(row, kernel.limit)]}"
     return [
         str(kernel.number),
         shortened(kernel.name, _NAME_WIDTH),
@@ -62,7 +93,7 @@ def _cells(kernel: Kernel) -> list[str]:
         figures.size(kernel.bytes_moved),
         words.flops(kernel.flops),
         words.microseconds(kernel.time_ms),
-        f"{share:.0%} {_LIMITS[kernel.limit]}" if share and kernel.limit else MISSING,
+        share,
     ]
 
 
@@ -115,7 +146,7 @@ def _resources(kernel: Kernel) -> list[str]:
         str(used.registers),
         figures.size(used.spill_bytes),
         figures.size(used.shared_bytes),
-        MISSING if used.occupancy is None else f"{used.occupancy:.0%}",
+        figures.percent(used.occupancy),
     ]
 
 

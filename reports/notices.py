@@ -1,11 +1,15 @@
 """The sentence for each notice. A warning casts doubt on a figure, and a note only explains."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from crosspath.base.notices import Notice
 
 # A template for the notice's figures, or a function of them.
 Wording = str | Callable[..., str]
+
+
+def axes_in_words(axes: Mapping[str, Sequence[int]]) -> str:
+    return ", ".join(f"{name} {list(own)}" for name, own in axes.items())
 
 
 def _disturbed(cores: float = 0, gpu_percent: int = 0) -> str:
@@ -67,6 +71,8 @@ WARNINGS: dict[str, Wording] = {
     "list-stops": "the list stops at {place}, which needs a tensor's values; with no GPU there "
     "are none",
     "eager-ops-unlisted": "ops that its graph breaks leave to eager are not listed",
+    "exported-without-cudnn": "jax.export cannot keep a call to cuDNN, so this row and its files "
+    "have attention in plain ops",
 }
 NOTES: dict[str, Wording] = {
     "path-note": "{text}",
@@ -115,6 +121,13 @@ NOTES: dict[str, Wording] = {
     "frozen": "weights are constants, folded into the compiled code",
     "upcasts": "upcasts {dtype} to float32 for {ops}",
     "no-libraries": "the profiler saw no library kernel in {launches} launches",
+    "shared-compile": "its compile time is that of the row whose graph it shares",
+    # What was exported.
+    "export-limits": lambda limits: f"its loader raises unless: {'; '.join(limits)}",
+    "inferred-axes": lambda axes: (
+        f"the inputs look like tokens, so these axes are left open: {axes_in_words(axes)}; "
+        "calls() or --sweep would name the sizes instead"
+    ),
     # With --target.
     "generated-only": "generated for {chip} as on an {example}, and not run",
     "assembled-only": "the source was generated for sm_{generated_as} and only assembled for "

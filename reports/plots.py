@@ -1,46 +1,70 @@
-"""A scatter plot on logarithmic axes, and how it is drawn in text."""
+"""Charts as positions from 0 to 1, so that they fit any width and their text keeps its size."""
 
 import math
-import string
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from crosspath.base.kernel_records import Kernel
+from crosspath.base.records import Interval, RunResult, ShapesResult
+from crosspath.base.text import plural
+from crosspath.reports import figures
+from crosspath.reports import kernel_words as words
+from crosspath.reports.figures import significant
 
 _MOST_TICKS = 6
 _PADDING = 1.5
-_COLUMNS, _LINES = 64, 12
 
 Tick = tuple[float, str]
 
 
 @dataclass(frozen=True)
-class Mark:
+class Bar:
     label: str
-    x: float
-    y: float
-    # Marks of one series share a colour, and in text a letter. By default each is its own.
-    series: str = ""
-    is_ringed: bool = False
+    # The figure, or why there is none.
+    text: str
+    extent: Interval | None = None
+    # Its path is not a verified one.
+    is_hollow: bool = False
 
 
 @dataclass(frozen=True)
-class Plot:
-    """A mark whose x or y is not above 0 has no place on it."""
+class Bars:
+    caption: str
+    bars: Sequence[Bar]
 
+    @property
+    def longest(self) -> float:
+        return max((bar.extent.high for bar in self.bars if bar.extent), default=0) or 1
+
+
+@dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+    text: str
+    is_ringed: bool = False
+    # The ends of its interval.
+    span: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Series:
+    # The template gives a name one colour and mark in every chart.
+    name: str
+    points: Sequence[Point]
+    label: str = ""
+    is_joined: bool = False
+
+
+@dataclass(frozen=True)
+class Chart:
     caption: str
     x_title: str
     y_title: str
-    marks: Sequence[Mark]
-    is_joined: bool = False
-
-    def by_series(self) -> dict[str, list[Mark]]:
-        series: dict[str, list[Mark]] = {}
-        for mark in (mark for mark in self.marks if mark.x > 0 and mark.y > 0):
-            series.setdefault(mark.series or mark.label, []).append(mark)
-        return series
-
-    def scales(self) -> tuple["LogScale", "LogScale"]:
-        marks = [mark for marks in self.by_series().values() for mark in marks]
-        return LogScale([m.x for m in marks] or [1]), LogScale([m.y for m in marks] or [1])
+    x_ticks: Sequence[Tick]
+    y_ticks: Sequence[Tick]
+    series: Sequence[Series]
+    roof: Sequence[Point] = ()
 
 
 class LogScale:
@@ -61,20 +85,139 @@ class LogScale:
         return [(self(value), label(value)) for value in inside[::every]]
 
 
-def drawn(plot: Plot) -> tuple[str, str]:
-    """The picture, and its legend."""
-    (across, up), series = plot.scales(), plot.by_series()
-    grid = [[" "] * _COLUMNS for _ in range(_LINES)]
-    letters = dict(zip(series, string.ascii_letters, strict=False))
-    for name, letter in letters.items():
-        for mark in series[name]:
-            line, column = grid[int((1 - up(mark.y)) * _LINES)], int(across(mark.x) * _COLUMNS)
-            line[column] = letter if line[column] in (" ", letter) else "*"
-    sides = {min(int((1 - at) * _LINES), _LINES - 1): label for at, label in up.ticks()}
-    foot = ""
-    for at, label in across.ticks():
-        foot = f"{foot} ".ljust(int(at * _COLUMNS) + 1) + label
-    lines = [f"{sides.get(index, ''):>8} |{''.join(line)}" for index, line in enumerate(grid)]
-    picture = [plot.y_title, *lines, f"{'':8} +{'-' * _COLUMNS}", f"{'':9}{foot}  {plot.x_title}"]
-    legend = "; ".join(f"{letter}: {name}" for name, letter in letters.items())
-    return "\n".join(map(str.rstrip, picture)), f"{legend}. A * is several."
+def linear_ticks(end: float, label: Callable[[float], str]) -> list[Tick]:
+    power = 10 ** math.floor(math.log10(end))
+    step = next(power * each for each in (0.2, 0.5, 1, 2) if end / (power * each) < _MOST_TICKS)
+    return [(n * step / end, label(n * step)) for n in range(int(end / step) + 1)]
+
+
+def why_missing(row: RunResult, figure: str) -> str:
+    """The remarks have a failure's whole reason."""
+    if row.status != "ok" and (row.stage or figure not in row.missing):
+        return f"the row is {row.status.replace('_', ' ')}"
+    return row.missing.get(figure, "it was not measured")
+
+
+def latency(rows: Sequence[RunResult]) -> Bars:
+    bars = [Bar(row.path, _latency(row), row.latency_ms, not row.is_correct) for row in rows]
+    return Bars("Median latency of a call, with its 95% interval. Shorter is better.", bars)
+
+
+def _latency(row: RunResult) -> str:
+    if (found := row.latency_ms) is None:
+        return f"missing: {why_missing(row, 'latency_ms')}"
+    said = [f"{significant(found.median)} ms ({significant(found.low)}–{significant(found.high)})"]
+    if row.speedup and figures.is_comparable(row):
+        said.append(figures.speed_of(row))
+    if row.status != "ok":
+        said.append(row.status)
+    elif row.findings:
+        said.append(f"{row.findings[0].status} on a trial")
+    return ", ".join(said)
+
+
+def compile_time(rows: Sequence[RunResult]) -> Bars:
+    bars = []
+    for row in rows:
+        text, extent = f"missing: {why_missing(row, 'compile_s')}", None
+        if seconds := row.compile_s:
+            text, extent = figures.compile_time(row), Interval(seconds, seconds, seconds)
+        if row.payback_calls and figures.is_comparable(row):
+            text += f", break-even after about {row.payback_calls:,} calls"
+        bars.append(Bar(row.path, text, extent, row.status != "ok"))
+    return Bars("Compile time. Break-even is an estimate: that over what each call saves.", bars)
+
+
+def roofline(rows: Sequence[RunResult]) -> Chart | None:
+    device = next((row.roofline for row in rows if row.roofline), None)
+    placed = [(row, [(k, *at) for k in row.kernels or () if (at := _rates(k))]) for row in rows]
+    everything = [found for _, kernels in placed for found in kernels]
+    if device is None or not everything:
+        return None
+    ridge = device.flops_per_s / device.bytes_per_s
+    across = LogScale([ridge / 2, ridge * 2, *(intensity for _, intensity, _ in everything)])
+    foot = across.low * device.bytes_per_s
+    up = LogScale([foot, device.flops_per_s, *(rate for *_, rate in everything)])
+    roof = ((across.low, foot), (ridge, device.flops_per_s), (across.high, device.flops_per_s))
+    left_out = sum(len(row.kernels or ()) for row in rows) - len(everything)
+    caption = "Each mark is a kernel, and the line is the device's limit. Both axes are estimates."
+    if left_out:
+        caption += f" Not shown, for want of FLOPs, bytes or a time: {plural(left_out, 'kernel')}."
+    marks = [
+        Series(row.path, [Point(across(x), up(y), _about(row, k)) for k, x, y in kernels])
+        for row, kernels in placed
+        if kernels
+    ]
+    line = [Point(across(x), up(y), "") for x, y in roof]
+    ticks = (across.ticks(), up.ticks(lambda rate: words.flops(rate).replace(".0", "")))
+    return Chart(caption, "FLOPs a byte", "FLOP/s", *ticks, marks, line)
+
+
+def _rates(kernel: Kernel) -> tuple[float, float] | None:
+    if not (kernel.flops and kernel.bytes_moved and kernel.time_ms):
+        return None
+    return kernel.flops / kernel.bytes_moved, 1000 * kernel.flops / kernel.time_ms
+
+
+def _about(row: RunResult, kernel: Kernel) -> str:
+    took = words.microseconds(kernel.time_ms)
+    return f"{row.path} #{kernel.number}: {words.ops(kernel.ops)}, {took} µs"
+
+
+def sweep(rows: Sequence[ShapesResult]) -> Chart | None:
+    timed = [step.latency_ms for row in rows for step in row.steps if step.latency_ms]
+    if not timed:
+        return None
+    up = LogScale([end for interval in timed for end in (interval.low, interval.high)])
+    labels = max(([step.label for step in row.steps] for row in rows), key=len)
+    # Side by side within each step, so that one interval does not hide another.
+    shifts = [0.3 * (index + 0.5) / len(rows) + 0.35 for index in range(len(rows))]
+    lines = [
+        Series(
+            row.path,
+            [
+                Point(
+                    (index + shift) / len(labels),
+                    up(found.median),
+                    f"{row.path}, {step.label}: {figures.latency(found)} ms, {step.status}",
+                    step.compiled,
+                    (up(found.low), up(found.high)),
+                )
+                for index, step in enumerate(row.steps)
+                if (found := step.latency_ms)
+            ],
+            row.path + ("" if row.compiles is None else f" ({plural(row.compiles, 'compile')})"),
+            is_joined=True,
+        )
+        for row, shift in zip(rows, shifts, strict=True)
+    ]
+    keys, values = _split(labels)
+    ticks = [((index + 0.5) / len(labels), value) for index, value in enumerate(values)]
+    caption = "Steady latency of each call, with its interval. A ring marks a call that compiled."
+    every = math.ceil(len(ticks) / _MOST_TICKS)
+    drawn = [line for line in lines if line.points]
+    return Chart(caption, keys, "ms", ticks[::every], up.ticks(), drawn)
+
+
+def _split(labels: Sequence[str]) -> tuple[str, list[str]]:
+    """From `batch=4 seq=16`, an axis title and a tick short enough for a narrow screen."""
+    parts = [[part.partition("=") for part in label.split()] for label in labels]
+    keys = {", ".join(key for key, _, _ in label) for label in parts}
+    if len(keys) > 1 or not all(value for label in parts for *_, value in label):
+        return "call", [str(number) for number in range(1, len(labels) + 1)]
+    return keys.pop(), [", ".join(value.rstrip(",") for *_, value in label) for label in parts]
+
+
+def scatter(
+    caption: str, x_title: str, y_title: str, marks: Mapping[str, Sequence[Point]]
+) -> Chart | None:
+    """`marks` are in the axes' own units, and above 0. There is no chart of a single one."""
+    every = [mark for own in marks.values() for mark in own]
+    if len(every) < 2:
+        return None
+    across, up = LogScale([m.x for m in every]), LogScale([m.y for m in every])
+    series = [
+        Series(name, [replace(mark, x=across(mark.x), y=up(mark.y)) for mark in own])
+        for name, own in marks.items()
+    ]
+    return Chart(caption, x_title, y_title, across.ticks(), up.ticks(), series)

@@ -1,30 +1,30 @@
 """The answers of `portability`, each with its evidence."""
 
-from crosspath.base.records import Answer, Run
+from collections.abc import Iterator, Sequence
+
+from crosspath.base.records import PortabilityResult, Run
+from crosspath.base.text import plural
 from crosspath.reports import figures, run_page
-from crosspath.reports.document import Block, Bullets, Heading, Paragraph
+from crosspath.reports.document import Block, Bullets, ByFormat, Heading, Paragraph, Verdict
 
 
 def page(run: Run) -> list[Block]:
-    blocks: list[Block] = []
-    for title, (row, *_) in figures.by_workload(run.results).items():
-        blocks.append(Heading(title))
-        blocks += (
-            []
-            if row.status == "ok"
-            else [Paragraph(f"{figures.capitalised(figures.problem(row))}.")]
-        )
-        ran = [own for own in row.rows if not own.generated_only]
-        blocks += [] if row.answers else run_page.tables(ran)
-        for answer in row.answers:
-            sentence, *evidence = said(answer)
-            blocks += [Paragraph(f"{answer.question} {sentence}"), Bullets(evidence)]
-        blocks += [Paragraph(figures.capitalised(text)) for text in row.warnings]
-    return blocks + figures.footer(run, ("torch", "triton", "onnxruntime", "jax"))
+    return [*figures.panels(run, "portability", _workload), figures.footer(run)]
 
 
-def said(answer: Answer) -> list[str]:
-    """The answer as a sentence, then its evidence."""
-    text = answer.answer or "not measured here"
-    measure = [f"to measure it: {answer.command}"] if answer.command else []
-    return [f"{figures.capitalised(text)}.", *answer.evidence, *measure]
+def _workload(rows: Sequence[PortabilityResult]) -> Iterator[Block]:
+    row, warnings = rows[0], figures.remarks(rows)
+    measured = sum(answer.answer is not None for answer in row.answers)
+    said = f"{measured} of {plural(len(row.answers), 'question')} on portability answered here"
+    if row.status != "ok":
+        said = figures.capitalised(figures.problem(row))
+    yield Verdict(f"{said}.", row.status == "ok", warnings=warnings.items)
+    if not row.answers:
+        yield from run_page.tables([own for own in row.rows if not own.generated_only])
+    for answer in row.answers:
+        sentence = f"{figures.capitalised(answer.answer or 'not measured here')}."
+        measure = [f"to measure it: `{answer.command}`"] if answer.command else []
+        plain = Paragraph(f"{answer.question} {sentence}")
+        yield ByFormat([Heading(answer.question), Paragraph(sentence)], [plain])
+        yield Bullets([*answer.evidence, *measure])
+    yield warnings

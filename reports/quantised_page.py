@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from crosspath.base import stats
-from crosspath.base.records import RAN, RunResult
+from crosspath.base.records import RAN, Interval, RunResult
 from crosspath.base.text import listing
 from crosspath.reports import figures
 from crosspath.reports.document import Block, Paragraph, Table
@@ -26,12 +26,16 @@ def beside_unquantised(rows: Sequence[RunResult]) -> list[Block]:
         slower = [
             row.path
             for row in quantised
-            if row.speedup_by_quantizing and stats.verdict(row.speedup_by_quantizing) == "slower"
+            if (ratio := _speedup(row)) and stats.verdict(ratio) == "slower"
             if row.low_precision_share is not None and (not row.low_precision_share) == upcast
         ]
         if slower:
             sentences.append(f"On {listing(slower)} the model is smaller and slower: {why}.")
     return [table, Paragraph(" ".join(sentences))]
+
+
+def _speedup(row: RunResult) -> Interval | None:
+    return row.speedup_by_quantizing if figures.is_comparable(row) else None
 
 
 def _cells(row: RunResult) -> list[str]:
@@ -42,6 +46,6 @@ def _cells(row: RunResult) -> list[str]:
         figures.size(row.weight_bytes),
         figures.error(row.quantization_error),
         figures.error(row.error),
-        figures.speed(row.speedup_by_quantizing),
+        figures.speed(_speedup(row)),
         MISSING if share is None else matmuls,
     ]

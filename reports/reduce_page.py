@@ -1,32 +1,37 @@
 """The report of `reduce`."""
 
 import shlex
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from crosspath.base.records import ReduceResult, Run
 from crosspath.base.text import plural
 from crosspath.reports import figures
-from crosspath.reports.document import Block, Code, Folded, Heading, Paragraph, Table
+from crosspath.reports.document import Block, Code, Folded, Table, Verdict
 from crosspath.reports.verdict import correctness
 
 _LONGEST_LINE = 160
 
 
 def page(run: Run) -> list[Block]:
-    blocks: list[Block] = []
-    for title, rows in figures.by_workload(run.results).items():
-        blocks += [Heading(title), Paragraph(correctness(rows))]
-        for row in (row for row in rows if row.reduced_input):
-            blocks += _fault(row, run.environment.get("folder"))
-        if not any(row.reduced_input for row in rows):
-            blocks.append(
-                Paragraph("No compiled path has a fault to reduce. --stress tries harder.")
-            )
-        others = {
-            r.path: [figures.problem(r)] * (r.status != "ok" and not r.reduced_input) for r in rows
-        }
-        blocks.append(figures.remarks(rows, {r.path: others[r.path] + r.warnings for r in rows}))
-    return blocks + figures.footer(run, ("torch", "onnxruntime", "jax"))
+    workload = partial(_workload, folder=run.environment.get("folder"))
+    return [*figures.panels(run, "reduce", workload), figures.footer(run)]
+
+
+def _workload(rows: Sequence[ReduceResult], folder: str | None) -> Iterator[Block]:
+    faulty = [row for row in rows if row.reduced_input]
+    nothing = "" if faulty else "No compiled path has a fault to reduce. --stress tries harder."
+    yield Verdict(correctness(rows), all(row.is_correct for row in rows), nothing)
+    for row in faulty:
+        yield from _fault(row, folder)
+    yield figures.remarks(rows, _remarks)
+
+
+def _remarks(row: ReduceResult) -> Iterator[str]:
+    if row.status != "ok" and not row.reduced_input:
+        yield figures.problem(row)
+    yield from row.warnings
 
 
 def _fault(row: ReduceResult, folder: str | None) -> list[Block]:
@@ -48,13 +53,8 @@ def _fault(row: ReduceResult, folder: str | None) -> list[Block]:
         *([["source", found.source or ""], ["fault", found.detail]] if found else []),
         or_why("script", file or (row.script and "below")),
     ]
-    shown = (
-        line[: _LONGEST_LINE - 1] + "…" if len(line) > _LONGEST_LINE else line
-        for line in (row.script or "").split("\n")
-    )
-    script = (
-        [Folded("The script:", [Code("\n".join(shown), "python")])]
-        if row.script and not file
-        else []
-    )
-    return [Table(["path", row.path], lines, "lw"), *script]
+    table = Table(["path", row.path], lines, "lw")
+    if file or not row.script:
+        return [table]
+    shown = (figures.truncated(line, _LONGEST_LINE) for line in row.script.split("\n"))
+    return [table, Folded("The script:", [Code("\n".join(shown), "python")])]

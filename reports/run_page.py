@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from crosspath.base.records import RAN, Run, RunResult
 from crosspath.base.text import assignments, plural
-from crosspath.reports import collectives_page, figures, quantised_page
-from crosspath.reports.document import Block, Bullets, Heading, Paragraph, Table
+from crosspath.reports import breaks_page, collectives_page, figures, plots, quantised_page
+from crosspath.reports.document import Block, ByFormat, Panel, Paragraph, Table
 from crosspath.reports.figures import MISSING
 from crosspath.reports.kernel_words import above_latency, bytes_moved
 
@@ -31,13 +31,40 @@ _MOST_NAMED = 3
 
 
 def page(run: Run) -> list[Block]:
-    blocks: list[Block] = []
-    advice = {each.workload: each.text for each in run.verdicts}
-    for title, rows in figures.by_workload(run.results).items():
-        blocks += [Heading(title), *tables(rows), Paragraph(advice.get(title, "")), remarks(rows)]
-    if figures.any_compile_overlapped(run.results):
-        blocks.append(Paragraph(figures.OVERLAPPED))
-    return blocks + figures.footer(run, ("torch", "onnxruntime", "jax"))
+    ran = [row for row in run.results if not row.generated_only]
+    panels, compile_times, breaks = list[Block](), list[Block](), list[Block]()
+    for title, rows in figures.by_workload(ran).items():
+        verdict, _ = figures.advice(run, rows)
+        own = [ByFormat([plots.latency(rows)]), *tables(rows), verdict]
+        panels.append(Panel("latency", title, [*own, figures.remarks(rows, _remarks)], rows[0]))
+        compile_times += _compile_times(title, rows)
+        breaks += _breaks(title, rows)
+    footnote = figures.overlap_footnote(ran)
+    return [*panels, footnote, ByFormat([*compile_times, footnote, *breaks]), figures.footer(run)]
+
+
+def _compile_times(title: str, rows: Sequence[RunResult]) -> Iterator[Panel]:
+    compiled = [row for row in rows if row.compiler != figures.BASELINE and row.compile_s != 0]
+    if compiled:
+        chart = ByFormat([plots.compile_time(compiled)])
+        yield Panel("compile", title, [chart, figures.remarks(compiled, _no_break_even)], rows[0])
+
+
+def _no_break_even(row: RunResult) -> Iterator[str]:
+    if figures.is_noisy(row):
+        yield figures.NOT_DERIVED
+    elif row.compile_s and not row.payback_calls:
+        why = (
+            "not faster than eager" if row.versus_eager else plots.why_missing(row, "versus_eager")
+        )
+        yield f"no break-even: {why}"
+
+
+def _breaks(title: str, rows: Sequence[RunResult]) -> Iterator[Panel]:
+    if row := next((row for row in rows if row.breaks is not None), None):
+        counts = f"{plural(len(row.breaks or ()), 'break')} and {plural(row.graphs or 0, 'graph')}"
+        blocks = [Paragraph(f"{counts}, on {row.path}."), breaks_page.sites(row.breaks or ())]
+        yield Panel("breaks", title, blocks, row, is_fallback=True)
 
 
 def tables(rows: Sequence[RunResult]) -> list[Block]:
@@ -49,22 +76,17 @@ def tables(rows: Sequence[RunResult]) -> list[Block]:
     ]
 
 
-def remarks(rows: Sequence[RunResult]) -> Bullets:
-    return figures.remarks(rows, {row.path: _remarks(row) for row in rows})
-
-
 def _cells(row: RunResult) -> list[str]:
     verdict = f"{row.status}, {plural(len(row.breaks), 'break')}" if row.breaks else row.status
     if row.status == "ok" and row.findings:
         verdict = f"ok, {plural(len(row.findings), 'finding')}"
-    overlapped = "*" if row.compile_overlapped else ""
     return [
         row.path,
         verdict,
         figures.error_of(row),
         figures.latency(row.latency_ms),
         figures.speed_of(row),
-        figures.seconds(row.compile_s) + overlapped if row.compile_s else MISSING,
+        figures.compile_time(row),
         _break_even(row),
         figures.size(row.peak_memory_bytes),
         _kernels(row),
@@ -82,15 +104,13 @@ def _throughput(rows: Sequence[RunResult]) -> list[Block]:
 
 def _bandwidth(row: RunResult) -> list[str]:
     moved = bytes_moved(row.kernels) if row.kernels else None
-    least_ms = moved and row.roofline and 1000 * moved / row.roofline.bytes_per_s
-    times = (row.latency_ms and row.latency_ms.median, row.kernel_ms)
-    whole, busy = (f"{least_ms / ms:.0%}" if least_ms and ms else MISSING for ms in times)
-    return [
-        figures.size(moved),
-        whole,
-        figures.significant(row.kernel_ms) if row.kernel_ms else MISSING,
-        busy,
-    ]
+    whole = in_kernels = None
+    if moved and row.roofline and row.latency_ms and figures.is_comparable(row):
+        least_ms = 1000 * moved / row.roofline.bytes_per_s
+        whole = least_ms / row.latency_ms.median
+        in_kernels = least_ms / row.kernel_ms if row.kernel_ms else None
+    kernel_ms = figures.significant(row.kernel_ms or None)
+    return [figures.size(moved), figures.percent(whole), kernel_ms, figures.percent(in_kernels)]
 
 
 def _kernels(row: RunResult) -> str:
@@ -116,8 +136,9 @@ def _break_even(row: RunResult) -> str:
 def _remarks(row: RunResult) -> Iterator[str]:
     if row.status != "ok":
         yield figures.problem(row)
-    for trial in row.findings[:_MOST_NAMED] if row.status == "ok" else ():
-        yield f"on {trial.name}, {trial.status}: {trial.reason}"
+    else:
+        for trial in row.findings[:_MOST_NAMED]:
+            yield f"on {trial.name}, {trial.status}: {trial.reason}"
     if found := row.location:
         line = f", at {found.file}:{found.line} ({found.source})" if found.file else ""
         whose = f"; the culprit is {row.culprit}" if row.culprit else ""
@@ -126,7 +147,7 @@ def _remarks(row: RunResult) -> Iterator[str]:
     elif "location" in row.missing:
         yield row.missing["location"]
     elif (
-        row.compiler != "eager"
+        row.compiler != figures.BASELINE
         and not row.notice("eager-overflows")
         and "wrong" in (row.status, *(t.status for t in row.trials))
     ):

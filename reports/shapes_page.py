@@ -4,51 +4,73 @@ from collections.abc import Iterator, Sequence
 
 from crosspath.base.records import Run, ShapesResult, Step
 from crosspath.base.stats import MARGIN
-from crosspath.reports import figures
-from crosspath.reports.document import Block, Heading, Paragraph, Table
+from crosspath.base.text import listing
+from crosspath.reports import figures, notices, plots
+from crosspath.reports.document import Block, ByFormat, Paragraph, Table, Verdict
 from crosspath.reports.figures import MISSING
 
-_SUMMARY = ("path", "strategy", "verdict", "right", "compiles", "total stall", "speed vs static")
+_SUMMARY = (
+    *("path", "strategy", "verdict", "right", "refused"),
+    *("compiles", "total stall", "speed vs static"),
+)
 _STEPS = ("path", "call", "verdict", "stall", "steady ms", "why it compiled, or what went wrong")
+_DITTO = "as above"
 
 
 def page(run: Run) -> list[Block]:
-    blocks: list[Block] = []
-    for title, rows in figures.by_workload(run.results).items():
-        blocks += [Heading(title), *workload(rows)]
-    if any(row.stall_s and row.compile_overlapped for row in run.results):
-        blocks.append(Paragraph(figures.OVERLAPPED))
-    return blocks + figures.footer(run, ("torch", "onnxruntime", "jax"))
+    panels = figures.panels(run, "shapes", _workload)
+    return [*panels, figures.overlap_footnote(run.results), figures.footer(run)]
 
 
-def workload(rows: Sequence[ShapesResult]) -> list[Block]:
-    axes = ", ".join(f"{name} {axes}" for name, axes in rows[0].dynamic_axes.items())
+def _workload(rows: Sequence[ShapesResult]) -> list[Block]:
     steps = [cells for row in rows if row.compiles is not None for cells in _steps(row)]
     return [
-        Paragraph(f"Axes that change: {axes or 'none'}."),
-        Table(_SUMMARY, [_summary(row) for row in rows], "wllrrrr"),
+        _verdict(rows),
+        Paragraph(f"Axes that change: {notices.axes_in_words(rows[0].dynamic_axes) or 'none'}."),
+        Table(_SUMMARY, [*map(_summary, rows)], "wllrrrrr"),
+        ByFormat([plots.sweep(rows) or Paragraph("Latency is missing: none was timed.")]),
         Table(_STEPS, steps, "lllrrw"),
-        figures.remarks(rows, {row.path: _remarks(row) for row in rows}),
+        figures.remarks(rows, _remarks),
     ]
 
 
+def _verdict(rows: Sequence[ShapesResult]) -> Verdict:
+    paths_by_outcome: dict[str, list[str]] = {}
+    for row in sorted(rows, key=lambda row: row.status != "ok"):
+        outcome = figures.on_calls(row.steps)
+        if row.status == "ok":
+            outcome = "is right on every call"
+        elif row.compiles is None:
+            outcome = f"has no result ({row.status.replace('_', ' ')})"
+        paths_by_outcome.setdefault(outcome, []).append(row.path)
+    said = [
+        f"each of {listing(paths)} {outcome}" if len(paths) > 1 else f"{paths[0]} {outcome}"
+        for outcome, paths in paths_by_outcome.items()
+    ]
+    all_right = all(row.status == "ok" for row in rows)
+    warnings = figures.remarks(rows).items
+    return Verdict(f"As shapes change, {'; '.join(said)}.", all_right, warnings=warnings)
+
+
 def _summary(row: ShapesResult) -> list[str]:
+    key = [row.path, row.strategy, row.status]
     if row.compiles is None:
-        return [row.path, row.strategy, row.status, *[MISSING] * 4]
-    right = f"{sum(step.status == 'ok' for step in row.steps)} of {len(row.steps)}"
-    stall = figures.seconds(row.stall_s) if row.stall_s else MISSING
-    stall += "*" if row.stall_s and row.compile_overlapped else ""
-    price = f"{1 / row.price:.2f}×" if row.price and not row.disturbed else MISSING
-    if row.price and not row.disturbed and 1 / MARGIN <= row.price <= MARGIN:
-        price = "tie"
-    return [row.path, row.strategy, row.status, right, str(row.compiles), stall, price]
+        return key + [MISSING] * (len(_SUMMARY) - len(key))
+    refused = sum(step.status == "unsupported" for step in row.steps)
+    right = f"{sum(step.status == 'ok' for step in row.steps)} of {len(row.steps) - refused}"
+    price = MISSING
+    if row.price and not row.disturbed:
+        price = "tie" if 1 / MARGIN <= row.price <= MARGIN else f"{1 / row.price:.2f}×"
+    return [*key, right, str(refused), str(row.compiles), figures.compile_time(row), price]
 
 
 def _steps(row: ShapesResult) -> Iterator[list[str]]:
-    for index, step in enumerate(row.steps):
+    path, above = row.path, ""
+    for step in row.steps:
         stall = figures.seconds(step.stall_s) if step.stall_s else MISSING
-        path = "" if index else row.path
-        yield [path, step.label, step.status, stall, figures.latency(step.latency_ms), _why(step)]
+        why = _DITTO if above and _why(step) == above else _why(step)
+        yield [path, step.label, step.status, stall, figures.latency(step.latency_ms), why]
+        path, above = "", _why(step)
 
 
 def _why(step: Step) -> str:

@@ -3,34 +3,69 @@
 import contextlib
 import shlex
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from crosspath.base.records import Run
 from crosspath.base.text import listing, plural
-from crosspath.base.watch_records import Captured, WatchResult
-from crosspath.reports import breaks_page, check_page, figures
-from crosspath.reports.document import Block, Bullets, Code, Heading, Paragraph, Table
+from crosspath.base.watch_records import Captured, Compile, WatchResult
+from crosspath.reports import breaks_page, check_page, figures, plots
+from crosspath.reports.document import (
+    Block,
+    Bullets,
+    ByFormat,
+    Code,
+    Heading,
+    Panel,
+    Paragraph,
+    Remarks,
+    Table,
+    Verdict,
+)
 
-_FILLER = "{}: the text in its calls is not saved; filler of the same length stands in for it"
+_FILLER = "the text in its calls is not saved; filler of the same length stands in for it"
+_FUNCTIONS = ("function", "graphs", "recompiles", "first at", "compiling")
+_MOST_FUNCTIONS = 10
+# Each kind of stall, with the number of its colour.
+_COLOURS = {"first compile": 1, "recompile": 2, "put off until it ran": 3, "unfinished": 0}
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """A lane for each function, and a bar for each stall. Places are shares of the whole run."""
+
+    # A function, its time, and each bar's start, width, colour and title.
+    lanes: Sequence[tuple[str, str, list[tuple[float, float, int, str]]]]
+    ticks: Sequence[plots.Tick]
+    legend: dict[str, int]
 
 
 def page(run: Run) -> list[Block]:
-    blocks: list[Block] = []
-    for rows in agreeing(run.results):
-        blocks += [Heading(title(rows, run)), *_process(rows[0])]
-    about = run.environment.get("watch", {})
-    if about.get("capture"):
-        blocks += _captures([c for row in run.results for c in row.captured], about["capture"])
-    blocks.append(Paragraph(_ending(run)))
+    about, groups = run.environment.get("watch", {}), _agreeing(run.results)
+    exited_well = bool(about.get("stopped")) or all(row.exit_code == 0 for row in run.results)
+    opening: list[Block] = []
     if "check" in run.environment:
         changes = [change.located() for row in run.results for change in row.changes]
-        blocks += [Bullets(changes), Paragraph(check_page.verdict(run))]
+        opening += [Verdict(check_page.verdict(run), run.passed), Bullets(changes)]
+    if len(groups) != 1:
+        opening.append(Verdict(_ending(run), exited_well))
+    blocks: list[Block] = [Panel("watch", "", opening)]
+    for rows in groups:
+        row = rows[0]
+        is_clean = row.status == "ok" and not (row.breaks or row.recompiles or row.skipped)
+        said = (_ending(run), _summary(row)) if len(groups) == 1 else (_summary(row), "")
+        is_good = exited_well and is_clean and bool(row.graphs)
+        verdict = Verdict(said[0], is_good, said[1], figures.remarks([row]).items)
+        own = [verdict, *_process(row, about.get("seconds", 0))]
+        blocks.append(Panel("watch", _title(rows, run), own))
+    if folder := about.get("capture"):
+        blocks += _captures([c for row in run.results for c in row.captured], folder)
     return blocks
 
 
-def agreeing(rows: Sequence[WatchResult]) -> list[list[WatchResult]]:
+def _agreeing(rows: Sequence[WatchResult]) -> list[list[WatchResult]]:
     groups: dict[str, list[WatchResult]] = {}
     for row in rows:
         # A guard can quote a value, such as a loss, that differs between ranks.
@@ -41,7 +76,7 @@ def agreeing(rows: Sequence[WatchResult]) -> list[list[WatchResult]]:
     return list(groups.values())
 
 
-def title(rows: Sequence[WatchResult], run: Run) -> str:
+def _title(rows: Sequence[WatchResult], run: Run) -> str:
     first = rows[0]
     if len(run.results) == 1:
         return first.model
@@ -53,7 +88,7 @@ def title(rows: Sequence[WatchResult], run: Run) -> str:
     return f"{first.model}: {many} {listing(names)} agree; the times are the first's"
 
 
-def summary(row: WatchResult) -> str:
+def _summary(row: WatchResult) -> str:
     if row.breaks is None:
         return f"Its breaks are unknown: {row.reason}."
     if not row.timeline:
@@ -69,26 +104,86 @@ def summary(row: WatchResult) -> str:
     return f"{said}. Inductor's cache {cache}."
 
 
-def _process(row: WatchResult) -> list[Block]:
-    blocks: list[Block] = [Paragraph(summary(row))]
+def _process(row: WatchResult, lasted: float) -> Iterator[Block]:
+    by_function: dict[str, list[Compile]] = {}
+    for stall in row.timeline:
+        by_function.setdefault(stall.function or stall.phase, []).append(stall)
+    if by_function:
+        yield ByFormat([_timeline(row, by_function, lasted)], _functions(by_function))
     if row.breaks:
-        blocks += [Heading("Breaks, the costliest first"), *map(breaks_page.site, row.breaks)]
-        blocks.append(Paragraph(_how_measured(row)))
+        yield Heading("Breaks, the costliest first")
+        yield breaks_page.sites(row.breaks)
+        yield Paragraph(_how_measured(row))
     if row.recompiles:
-        blocks += [Heading("Recompiles"), *breaks_page.recompiles(row.recompiles)]
+        yield Heading("Recompiles")
+        yield from breaks_page.recompiles(row.recompiles)
+    skipped: dict[str, list[str]] = {}
+    for each in row.skipped:
+        skipped.setdefault(each.reason, []).append(f"{each.function} ({each.file}:{each.line})")
     remarks = [
-        f"{s.function} ({s.file}:{s.line}) was not compiled: {s.reason}" for s in row.skipped
+        f"{listing(names)} {'were' if len(names) > 1 else 'was'} not compiled: {reason}"
+        for reason, names in skipped.items()
     ]
-    remarks += [f"{name} hit the recompile limit" for name in row.at_recompile_limit]
-    remarks += [f"CUDA graphs were skipped: {reason}" for reason in row.cudagraph_skips]
-    remarks += [
-        f"The program ended while {stall.function} was being compiled"
-        for stall in row.timeline
-        if stall.seconds is None
-    ]
+    if row.at_recompile_limit:
+        remarks.append(f"{listing(row.at_recompile_limit)} hit the recompile limit")
+    remarks += [f"CUDA graphs were skipped: {why}" for why in dict.fromkeys(row.cudagraph_skips)]
+    for stall in row.timeline:
+        if stall.seconds is None:
+            remarks.append(f"The program ended while {stall.function} was being compiled")
     if row.status != "ok" and row.breaks is not None:
         remarks.append(f"This is incomplete, because {row.reason}")
-    return [*blocks, Bullets([*remarks, *map(figures.capitalised, row.warnings + row.notes)])]
+    yield Remarks([*remarks, *map(figures.capitalised, row.warnings + row.notes)])
+
+
+def _total_s(stalls: Sequence[Compile]) -> float:
+    return sum(stall.seconds or 0 for stall in stalls)
+
+
+def _functions(by_function: Mapping[str, Sequence[Compile]]) -> list[Block]:
+    slowest = sorted(by_function.items(), key=lambda item: -_total_s(item[1]))
+    lines = [
+        [
+            name,
+            str(sum(stall.made_graph for stall in stalls)),
+            str(sum(stall.is_recompile for stall in stalls)),
+            *map(figures.seconds, (stalls[0].start_s, _total_s(stalls))),
+        ]
+        for name, stalls in slowest[:_MOST_FUNCTIONS]
+    ]
+    more = len(slowest) - len(lines)
+    rest = f"--format html has {plural(more, 'more function')}." if more else ""
+    return [Table(_FUNCTIONS, lines, "wrrrr"), Paragraph(rest)]
+
+
+def _timeline(
+    row: WatchResult, by_function: Mapping[str, Sequence[Compile]], lasted: float
+) -> Timeline:
+    end = max(lasted, *(stall.start_s + (stall.seconds or 0) for stall in row.timeline), 1e-9)
+    causes = {again.compile_id: again.cause for again in row.recompiles}
+
+    def bar(stall: Compile) -> tuple[float, float, int, str]:
+        seconds = end - stall.start_s if stall.seconds is None else stall.seconds
+        said = f"{stall.phase} {stall.compile_id}: {figures.seconds(seconds)}"
+        said += f", from {figures.seconds(stall.start_s)}"
+        if stall.is_recompile and stall.compile_id in causes:
+            said += f"; {causes[stall.compile_id]}"
+        return stall.start_s / end, max(seconds / end, 0.003), _COLOURS[_kind(stall)], said
+
+    lanes = [
+        (name, figures.seconds(_total_s(stalls)), [*map(bar, stalls)])
+        for name, stalls in by_function.items()
+    ]
+    used = set(map(_kind, row.timeline))
+    legend = {kind: colour for kind, colour in _COLOURS.items() if kind in used}
+    return Timeline(lanes, plots.linear_ticks(end, "{:g} s".format), legend)
+
+
+def _kind(stall: Compile) -> str:
+    if stall.seconds is None:
+        return "unfinished"
+    if stall.phase != "frame":
+        return "put off until it ran"
+    return "recompile" if stall.is_recompile else "first compile"
 
 
 def _how_measured(row: WatchResult) -> str:
@@ -108,26 +203,24 @@ def _captures(captured: Sequence[Captured], folder: str) -> list[Block]:
         ]
     places = [str(Path(folder, each.name)) for each in saved]
     rows = [
-        [place, _size_on_disk(each), str(each.calls)]
+        [place, figures.size(each.disk_bytes), str(each.calls)]
         for place, each in zip(places, saved, strict=True)
     ]
-    first = saved[0]
+    first, with_filler = saved[0], ", ".join(each.name for each in saved if each.has_filler)
     words = ["crosspath", "run", f"./{places[0]}" if places[0].startswith("-") else places[0]]
-    words += ["--train"] * first.train
-    words += ["--autocast", "--dtype", first.autocast] if first.autocast else []
+    if first.train:
+        words.append("--train")
+    if first.autocast:
+        words += ["--autocast", "--dtype", first.autocast]
     words += ["--device", first.device]
     return [
         Heading("Captured"),
         Table(("model", "size on disk", "calls"), rows, "wrr"),
-        Bullets([_FILLER.format(each.name) for each in saved if each.has_filler]),
+        Bullets([f"{with_filler}: {_FILLER}"] if with_filler else []),
         failed,
         Paragraph("Each is a MODEL for any command. To go on:"),
         Code(shlex.join(words), "sh"),
     ]
-
-
-def _size_on_disk(captured: Captured) -> str:
-    return figures.MISSING if captured.disk_bytes is None else figures.size(captured.disk_bytes)
 
 
 def _ending(run: Run) -> str:

@@ -137,7 +137,7 @@ def test_torch_compiles_artefacts_spare_a_fresh_process_the_compile(project):
 def test_a_path_that_is_wrong_is_not_exported(project):
     project.model("net.py", "def forward(self, x):\n    return x + torch.compiler.is_exporting()")
     done = project.cli("export", "net.py", "--paths", "onnx", "--to", "ship")
-    assert done.returncode == 1 and "onnx was not exported: the row is wrong" in done.stdout
+    assert done.returncode == 1 and "Not exported: the row is wrong" in done.stdout
     assert not (project.root / "ship").exists()
 
 

@@ -86,7 +86,12 @@ def test_only_the_path_that_is_right_and_faster_is_chosen(stopped_then_resumed):
     assert rows["memo"].status == "ok" and rows["memo"].findings and not rows["memo"].confirmed
     winner = rows["quick"]
     assert winner.confirmed and rows["inductor"].confirmed and winner.search_ms != winner.latency_ms
-    assert winner.speedup_over_default.low > 1 and "Use quick" in done.stdout
+    assert winner.speedup_over_default.low > 1 and names_the_winner(done.stdout)
+
+
+def names_the_winner(page):
+    """On a busy machine the page names what was taken, and calls it no winner."""
+    return "Use quick" in page or "disturbed. quick was taken" in page
 
 
 def test_ctrl_c_keeps_the_best_so_far_and_resume_tries_only_the_rest(stopped_then_resumed):
@@ -107,8 +112,8 @@ def test_resume_refuses_a_run_of_other_paths(module_project, stopped_then_resume
 
 @pytest.mark.parametrize("format", ["table", "markdown", "csv", "html"])
 def test_the_stored_run_opens_in_every_format(stopped_then_resumed, format):
-    wanted = "speedup_over_default_median" if format == "csv" else "Use quick"
-    assert wanted in crosspath.report(stopped_then_resumed[2], format=format)
+    page = crosspath.report(stopped_then_resumed[2], format=format)
+    assert "speedup_over_default_median" in page if format == "csv" else names_the_winner(page)
 
 
 def test_a_lower_precision_is_held_to_the_allowed_error_and_the_winner_is_exported(project):

@@ -27,8 +27,8 @@ def hostile_text():
 
 
 @pytest.fixture
-def hostile(every_kind, hostile_text):
-    """The same runs, with markup in the model's name, its source, its code and its errors."""
+def hostile(every_kind, hostile_text, stored):
+    """Those runs and the other commands', with markup in names, source, code and errors."""
     text = hostile_text
     kernels, shapes, breaks, portability = every_kind
     for run in every_kind:
@@ -46,4 +46,9 @@ def hostile(every_kind, hostile_text):
     found = breaks.results[0]
     found.breaks = [replace(site, source=text, message=text) for site in found.breaks]
     portability.results[0].answers[0].evidence = [text]
-    return every_kind
+    others = [stored(f"cpu-{name}") for name in ("tune", "generate", "watch", "export")]
+    for row in (row for run in others for row in run.results):
+        row.model, row.warnings = text, [text]
+    for run in (*every_kind, *others):
+        run.verdicts = []
+    return [*every_kind, *others]

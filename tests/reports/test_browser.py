@@ -99,7 +99,7 @@ def test_a_users_markup_stays_text(visit, hostile, hostile_text, stored):
     page.locator(".map button").last.click()
     assert page.locator("img").count() == 0
     assert page.locator(".kernels pre").first.inner_text() == hostile_text
-    for place in ("h1", ".map", "#latency", "#shapes", ".excerpt", "#portability", "#diff"):
+    for place in ("h1", ".map", "#latency", "#shapes", "#breaks .excerpt", "#portability", "#diff"):
         assert hostile_text in page.locator(place).first.inner_text()
 
 
@@ -184,3 +184,28 @@ def test_a_machine_keeps_its_letter_in_every_section(visit, stored):
         "A:",
         "B:",
     ]
+
+
+CUT_OFF = """() => [...document.querySelectorAll('a, p, li, dd, figcaption, .wraps, .w:last-child')]
+    .filter(e => e.getBoundingClientRect().right > innerWidth
+        || e.clientWidth && e.scrollWidth > e.clientWidth + 1)
+    .map(e => e.innerText)"""
+
+
+def test_at_390_px_no_prose_is_cut_off(visit, every_kind, stored):
+    others = [stored(f"cpu-{name}") for name in ("tune", "generate", "watch", "export")]
+    others[1].results[0].texts = ["word " * 60]
+    page = visit(*every_kind, *others, viewport={"width": 390, "height": 700})
+    assert page.evaluate(CUT_OFF) == []
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_all_code_has_a_button_that_copies_it(visit, stored):
+    tune = stored("cpu-tune")
+    runs = (tune, stored("cpu-export"), stored("h200-fusion"))
+    page = visit(*runs, permissions=["clipboard-read", "clipboard-write"])
+    assert page.locator(".copy").count() == page.locator("pre").count() > 2
+    page.locator("#tune .copy").click()
+    page.get_by_text("Copied").wait_for()
+    (snippet,) = (row.snippet for row in tune.results if row.chosen)
+    assert page.evaluate("navigator.clipboard.readText()").rstrip() == snippet.rstrip()

@@ -8,8 +8,6 @@ import pytest
 from crosspath import diff, report
 from crosspath.base.notices import notice
 from crosspath.base.records import CheckResult, Collective, Interval, Location, Run
-from crosspath.reports import render_blocks
-from crosspath.reports.plots import Mark, Plot
 
 
 @pytest.fixture
@@ -83,14 +81,3 @@ def test_check_and_one_kernel_have_pages(stored):
 def test_the_list_of_models_has_a_page(project):
     done = project.cli("models", "--format", "html", env={"PYTHONIOENCODING": "ascii"})
     assert done.stdout.startswith("<!DOCTYPE html>") and ">llama</td>" in done.stdout
-
-
-def test_a_plot_puts_each_mark_in_its_place_in_text_and_is_a_chart_in_html():
-    plot = Plot(
-        "Speed", "s", "ms", [Mark("slow <b>", 1, 100), Mark("fast", 100, 1), Mark("", 0, 1)]
-    )
-    grid = [line[10:] for line in render_blocks([plot], "table").splitlines() if "|" in line]
-    marked = [(line.strip(), len(line)) for line in grid if line.strip()]
-    assert [letter for letter, _ in marked] == ["a", "b"] and marked[0][1] < marked[1][1]
-    page = render_blocks([plot], "html")
-    assert page.count("</title></use>") == 2 and "slow &lt;b&gt;" in page

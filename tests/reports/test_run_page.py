@@ -141,7 +141,7 @@ def test_users_text_stays_text_in_every_format():
         row.status = "failed"
     table, markdown = report(run), report(run, format="markdown")
     assert "[red]" in table and "\x1b" not in table and "\n# end" not in table + markdown
-    assert r"\</script\> \| \[red\] \`x\`" in markdown and "</script>" not in markdown
+    assert r"\</script\> \| \[red\] `x`" in markdown and "</script>" not in markdown
     rows = list(csv.DictReader(io.StringIO(report(run, format="csv"))))
     assert len(rows) == len(run.results) and rows[0]["model"].startswith("'=1+1")
     assert float(rows[0]["latency_ms_median"]) == run.results[0].latency_ms.median

@@ -33,6 +33,25 @@ function coloured(code) {
   return [...parts, code.slice(end)];
 }
 
+// A page that is served over plain HTTP has no clipboard, and there the code is selected instead.
+function withCopyButton(code) {
+  const button = element("button", "copy", "Copy");
+  button.addEventListener("click", async () => {
+    try {
+      await navigator.clipboard.writeText(code.textContent);
+      button.textContent = "Copied";
+    } catch {
+      getSelection().selectAllChildren(code);
+      button.textContent = "Selected";
+    }
+    setTimeout(() => { button.textContent = "Copy"; }, 1500);
+  });
+  const frame = element("div", "code", button);
+  code.replaceWith(frame);
+  frame.append(code);
+  return frame;
+}
+
 // Without Inductor's preamble or XLA's metadata.
 function brief(code) {
   const start = Math.max(0, code.indexOf("@triton.jit"));
@@ -55,7 +74,7 @@ function kernelCard(kernel, files) {
     });
     card.append(choice);
   }
-  card.append(code);
+  card.append(withCopyButton(code));
   return card;
 }
 
@@ -143,4 +162,5 @@ function wire(map, number) {
   bringIntoMap();
 }
 
+document.querySelectorAll("pre").forEach(withCopyButton);
 document.querySelectorAll(".fusion").forEach(wire);
