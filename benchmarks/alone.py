@@ -39,11 +39,11 @@ def _serve(name: str, device: str, dtype: str | None, lines: str) -> None:
 
     import torch
 
-    from crosspath.engine.recipes import parse_recipe
+    from crosspath.engine.model_specs import parse_spec
     from crosspath.models.workload import snapshot
-    from crosspath.models.workload.making import Maker
+    from crosspath.models.workload.loader import ModelLoader
 
-    workload = Maker(parse_recipe(name), seed=0).make()
+    workload = ModelLoader(parse_spec(name), seed=0).make()
     snapshot.cast(workload, dtype and getattr(torch, dtype), device)
     torch.set_grad_enabled(False)
     given = {"model": workload.module, "args": workload.inputs.args, "torch": torch}

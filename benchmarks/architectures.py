@@ -20,8 +20,8 @@ from crosspath.models.workload import snapshot
 from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.contract import Target, Unsupported
 from crosspath.paths.xla.path import prepare
-from crosspath.worker.judge import Tolerance, judge, overall, worst_error
-from crosspath.worker.oracle import Oracle
+from crosspath.verify.judge import Tolerance, judge, overall, worst_error
+from crosspath.verify.oracle import Oracle
 
 BATCH, LENGTH, VOCABULARY = 2, 12, 128
 LAYERS = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}

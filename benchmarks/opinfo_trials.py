@@ -15,7 +15,7 @@ from crosspath.models.workload.workload import Outcome, to_outcome
 from crosspath.paths.contract import Unsupported
 from crosspath.paths.xla.arrays import to_jax, to_torch
 from crosspath.paths.xla.lowering import Lowering
-from crosspath.worker.judge import Expected, Tolerance, judge, overall, overflows
+from crosspath.verify.judge import Expected, Tolerance, judge, overall, overflows
 
 _CALLS_TO_A_GRAPH = 48
 # The position of `dim` among the arguments.

@@ -1,9 +1,13 @@
-"""What stands at a line of source: its function, and its statement."""
+"""Where in the model something happens: its line, function, statement and module."""
 
 import ast
 import linecache
+import sys
+import traceback
 from dataclasses import dataclass
 from functools import lru_cache
+
+from torch import nn
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -60,3 +64,14 @@ def _heading(statement: ast.stmt) -> str:
     """A simple statement whole, and a compound one without its body."""
     lines = ast.unparse(statement).splitlines()
     return next(line for line in lines if not line.startswith("@"))
+
+
+class RunningModule:
+    def __init__(self, root: nn.Module) -> None:
+        self._names = {id(module): name for name, module in root.named_modules()}
+
+    def __call__(self) -> str:
+        """The innermost one's name. The model itself is ""."""
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        running = (f.f_locals.get("self") for f in frames if f.f_code.co_name == "_call_impl")
+        return next((self._names[id(m)] for m in running if id(m) in self._names), "")

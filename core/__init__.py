@@ -1,26 +1,26 @@
 """Run one PyTorch model through four compilers: which is right, which is fastest, and why."""
 
-import importlib
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from crosspath.base.errors import CrosspathError
-    from crosspath.base.records import Run
-    from crosspath.commands.breaks import breaks
+    from crosspath.commands.breaks.command import breaks
     from crosspath.commands.check.command import check
     from crosspath.commands.diff.command import diff
-    from crosspath.commands.doctor import doctor
-    from crosspath.commands.export import export
-    from crosspath.commands.generate import generate
-    from crosspath.commands.kernels import fusion, kernels
+    from crosspath.commands.doctor.command import doctor
+    from crosspath.commands.export.command import export
+    from crosspath.commands.generate.command import generate
+    from crosspath.commands.kernels.command import fusion, kernels
     from crosspath.commands.portability.command import portability
-    from crosspath.commands.reduce import reduce
-    from crosspath.commands.run import compare, run
-    from crosspath.commands.shapes import shapes
+    from crosspath.commands.reduce.command import reduce
+    from crosspath.commands.run.command import compare, run
+    from crosspath.commands.shapes.command import shapes
     from crosspath.commands.survey import survey
     from crosspath.commands.tune.command import tune
     from crosspath.commands.watch.command import watch
     from crosspath.engine.catalog import list_models
+    from crosspath.records.run import Run
     from crosspath.reports import report
     from crosspath.storage.runs import load
 
@@ -51,9 +51,9 @@ __all__ = [
 # Imported on first use: every worker and every pytest run imports this package.
 _HOMES = {
     "CrosspathError": "base.errors",
-    "Run": "base.records",
-    "compare": "commands.run",
-    "doctor": "commands.doctor",
+    "Run": "records.run",
+    "compare": "commands.run.command",
+    "doctor": "commands.doctor.command",
     "list_models": "engine.catalog",
     "load": "storage.runs",
     "report": "reports",
@@ -63,7 +63,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'crosspath' has no attribute {name!r}")
-    commands = importlib.import_module("crosspath.commands.registry").all_commands()
-    if name in commands:
-        return commands[name].function
-    return getattr(importlib.import_module(f"crosspath.{_HOMES[name]}"), name)
+    if name in _HOMES:
+        return resolve_name(f"crosspath.{_HOMES[name]}:{name}")
+    return resolve_name("crosspath.commands:function_of")(name)

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from crosspath.base.break_records import GraphBreak
-from crosspath.base.cases import Tweaks
 from crosspath.base.errors import NotMeasured, Unsupported
-from crosspath.base.kernel_records import Kernel, KernelCount, KernelListing
 from crosspath.base.notices import Notice, notice
-from crosspath.base.records import StageListener
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
-from crosspath.paths.ports import Package, Ports
+from crosspath.paths.io_spec import IOSpec, Package
+from crosspath.records.breaks import GraphBreak
+from crosspath.records.case import ModelTransforms
+from crosspath.records.checks import StageListener
+from crosspath.records.kernels import Kernel, KernelCount, KernelListing
 
 __all__ = [
     "CallFacts",
@@ -54,10 +54,10 @@ class Target:
     # The settings of a variant from `[tool.crosspath.variants]`.
     variant_options: dict[str, Any] = field(default_factory=dict)
     # As in `Case`. The module has its precision and memory format already.
-    tweaks: Tweaks = field(default_factory=Tweaks)
+    transforms: ModelTransforms = field(default_factory=ModelTransforms)
     open_axes: bool = False
     lists_kernels: bool = True
-    shelf: Path | None = None
+    artifact_dir: Path | None = None
     for_export: bool = False
 
     @property
@@ -132,7 +132,7 @@ class Compiled(ABC):
         """Plain lines that make `fast` from `model`, `args` and `kwargs`, if there are any."""
         return None
 
-    def ship(self, folder: Path, ports: Ports) -> Package:
+    def ship(self, folder: Path, io_spec: IOSpec) -> Package:
         """Writes the files of a path that declares `ships`."""
         raise Unsupported("this path has no files to export")
 

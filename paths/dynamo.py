@@ -9,10 +9,10 @@ import torch
 
 from crosspath.base.errors import suggest
 from crosspath.base.notices import notice
+from crosspath.capture.breaks.recompiles import in_words
+from crosspath.capture.breaks.tracing import Tracing
 from crosspath.capture.internals.compile_options import CompileOptions
-from crosspath.capture.launches import OpCounter
-from crosspath.capture.recompile_causes import in_words
-from crosspath.capture.tracing import Tracing
+from crosspath.capture.kernels.launches import OpCounter
 from crosspath.paths import toolchain
 from crosspath.paths.contract import CallFacts, Compiled, Facts, Target, Unsupported, Workload
 from crosspath.paths.eager import TorchCallable

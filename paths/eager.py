@@ -6,15 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from crosspath.capture import launches
-from crosspath.capture.kernels.watching import Watcher, count_own_ops
-from crosspath.models.workload.slots import Checkpoint
+from crosspath.capture.kernels import launches
+from crosspath.capture.kernels.op_profiler import OpProfiler, count_own_ops
+from crosspath.models.workload.module_state import SCALARS, Checkpoint
 from crosspath.models.workload.tree import Structure
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
-from crosspath.paths import capturing, snippets
-from crosspath.paths.contract import Compiled, KernelCount, KernelListing, Target
-from crosspath.paths.ports import Package, Ports
+from crosspath.paths import snippets
+from crosspath.paths.contract import (
+    Compiled,
+    KernelCount,
+    KernelListing,
+    Target,
+    Unsupported,
+)
+from crosspath.paths.io_spec import IOSpec, Package
+from crosspath.paths.standalone.cuda_graph import graphed
 
 CAPABILITIES = {"compiler": "eager", "ranks": "processes", "weight_copies": 1, "ships": "settings"}
 VARIANTS = {
@@ -33,8 +41,8 @@ class TorchCallable(Compiled):
     def __init__(self, workload: Workload, target: Target, function: Callable[..., Any]) -> None:
         self.workload, self.target, self.function = workload, target, function
         self._on_gpu = self._waits = target.on_gpu
-        if target.tweaks.captured:
-            self.function = capturing.captured(function, workload)
+        if target.transforms.captured:
+            self.function = _graph_captured(function, workload)
         effects = workload.effects
         self._start = Checkpoint(workload.module, effects.state + effects.python_state)
         self._loaded_bytes = torch.accelerator.memory_allocated() if self._on_gpu else 0
@@ -84,8 +92,8 @@ class TorchCallable(Compiled):
         return KernelCount(counter.count, "ops")
 
     def kernels(self, bound: Inputs, stages: bool) -> KernelListing:
-        findings = Watcher(self.workload.module).findings(lambda: self.call(bound), self._on_gpu)
-        count_own_ops(findings, findings.drafts)
+        findings = OpProfiler(self.workload.module).findings(lambda: self.call(bound), self._on_gpu)
+        count_own_ops(findings, findings.builders)
         return findings.listing()
 
     def gpu_memory(self, bound: Inputs) -> tuple[int, str]:
@@ -112,10 +120,21 @@ class Eager(TorchCallable):
     def snippet(self) -> str:
         return snippets.calling("model", self.workload, self.target)
 
-    def ship(self, folder: Path, ports: Ports) -> Package:
+    def ship(self, folder: Path, io_spec: IOSpec) -> Package:
         return Package("torch")
 
 
 def prepare(workload: Workload, target: Target) -> Compiled:
     target.enter("run")
     return Eager(workload, target, workload.module)
+
+
+def _graph_captured(function: Callable[..., Any], workload: Workload) -> Callable[..., Any]:
+    if workload.effects.inputs:
+        raise Unsupported("a captured call works on copies, and the model changes its inputs")
+    if workload.effects.python_state:
+        raise Unsupported("a captured call runs no Python, and the model keeps Python state")
+    given = (*workload.inputs.args, *workload.inputs.kwargs.values())
+    if not all(isinstance(value, (Tensor, *SCALARS)) for value in given):
+        raise Unsupported("a captured call takes tensors and numbers, not containers of them")
+    return graphed(function)

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from crosspath.capture.internals.shape_guards import Guard
 from crosspath.models.workload.function import takes_a_training_step
-from crosspath.models.workload.slots import SCALARS
+from crosspath.models.workload.module_state import SCALARS
 from crosspath.models.workload.tree import form
 from crosspath.models.workload.workload import positional_names
 from crosspath.paths import standalone
 from crosspath.paths.contract import Target, Workload
-from crosspath.paths.exported import Signature
+from crosspath.paths.export.flatten import Signature
 from crosspath.runtime import machine
 
 # Read now, before a worker is held to fewer cores.
@@ -57,7 +57,7 @@ def calling(
         lines, scopes = f"{lines}import threading\nlock = threading.RLock()\n", ["lock", *scopes]
     scopes.append("torch.enable_grad()" if trains else "torch.no_grad()")
     lines += _FAST.format(first="", scopes=", ".join(scopes), function=function)
-    if target.tweaks.captured:
+    if target.transforms.captured:
         lines += f"{_helper('cuda_graph')}fast = graphed(fast)\n"
     return lines
 

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from crosspath.base.errors import CrosspathError, one_of
-from crosspath.base.kernel_records import STAGES
-from crosspath.base.records import Run, RunResult
-from crosspath.reports import across_runs, code_page, document, flat, fusion_page
-from crosspath.reports.pages import PAGES
+from crosspath.commands import COMMANDS
+from crosspath.records.kernels import STAGES
+from crosspath.records.measurements import RunResult
+from crosspath.records.run import Run
+from crosspath.reports import across_runs, csv_lines, document
+from crosspath.reports.pages import code as code_page
+from crosspath.reports.pages.fusion import SIDES
 from crosspath.reports.verdict import verdicts
 from crosspath.storage.runs import Source, load_all, to_json
 
@@ -29,8 +32,8 @@ class View:
 
     def __post_init__(self) -> None:
         one_of(STAGES, "source" if self.stage is None else self.stage, "stage")
-        if self.by not in fusion_page.SIDES:
-            raise CrosspathError(f"--by is {self.by!r}.", f"Give {' or '.join(fusion_page.SIDES)}.")
+        if self.by not in SIDES:
+            raise CrosspathError(f"--by is {self.by!r}.", f"Give {' or '.join(SIDES)}.")
 
 
 def render(runs: Sequence[Run], format: str, view: View | None = None) -> str:
@@ -42,7 +45,7 @@ def render(runs: Sequence[Run], format: str, view: View | None = None) -> str:
     joined = across_runs.join_shards(runs)
     sides = [] if wanted else across_runs.columns(joined)
     if check_format(format) == "csv":
-        return flat.to_csv(joined, across_runs.labels(sides))
+        return csv_lines.to_csv(joined, across_runs.labels(sides))
     if format == "json":
         return _to_json(runs, across_runs.warnings(sides))
     if format == "html" and not wanted:
@@ -67,15 +70,12 @@ def render_blocks(blocks: Sequence[document.Block], format: str, colour: bool = 
     return document.to_text(blocks, colour) if format == "table" else document.to_markdown(blocks)
 
 
-def _shown(run: Run, format: str) -> str:
+def render_run(run: Run, format: str) -> str:
     if format != "notebook":
         return render([run], format)
     from crosspath.reports import web
 
     return web.fragment(_page(_with_verdicts([run])[0], View(), None))
-
-
-Run.render = _shown
 
 
 def _to_json(runs: Sequence[Run], warnings: list[str]) -> str:
@@ -85,7 +85,7 @@ def _to_json(runs: Sequence[Run], warnings: list[str]) -> str:
 
 
 def _page(run: Run, view: View, wanted: str | None) -> list[document.Block]:
-    page = PAGES[run.command]
+    page = COMMANDS[run.command]
     if wanted and all(isinstance(row, RunResult) for row in run.results):
         return code_page.page(run, wanted, view.stage or "source")
     return page.blocks(run, view.by) if page.has_sides else page.blocks(run)

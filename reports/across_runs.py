@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from crosspath.base.records import Run, RunResult
+from crosspath.analysis import comparability
+from crosspath.analysis.comparability import RowInRun, is_comparable
 from crosspath.base.text import listing
-from crosspath.reports import figures, likeness
+from crosspath.records.measurements import RunResult
+from crosspath.records.run import Run
 from crosspath.reports.document import Block, Bullets, Heading, Paragraph, Table
-from crosspath.reports.figures import MISSING
-from crosspath.reports.likeness import Entry
+from crosspath.reports.formatting import MISSING, latency, speed_of
 
 
 @dataclass
@@ -24,7 +25,7 @@ class Column:
 
     @property
     def hardware(self) -> str:
-        return likeness.hardware_name(self.run.environment, self.device)
+        return comparability.hardware_name(self.run.environment, self.device)
 
 
 def join_shards(runs: Sequence[Run]) -> list[Run]:
@@ -59,7 +60,7 @@ def _are_shards(first: Run, second: Run) -> bool:
 def _machine_kind(run: Run) -> list[Any]:
     environment = run.environment
     return [
-        *(likeness.hardware_name(environment, device) for device in ("cpu", "cuda")),
+        *(comparability.hardware_name(environment, device) for device in ("cpu", "cuda")),
         environment.get("versions"),
         *(environment.get("settings", {}).get(name) for name in ("threads", "tolerance")),
     ]
@@ -84,7 +85,7 @@ def warnings(sides: Sequence[Column]) -> list[str]:
         if (absent := sorted({model for models in held.values() for model in models} - set(own)))
     ]
     for line in _lines(sides).values():
-        found += likeness.differences(line)
+        found += comparability.differences(line)
     return list(dict.fromkeys(found))
 
 
@@ -105,7 +106,7 @@ def page(sides: Sequence[Column]) -> list[Block]:
     ]
 
 
-def _lines(sides: Sequence[Column]) -> dict[tuple[str, str], dict[str, Entry]]:
+def _lines(sides: Sequence[Column]) -> dict[tuple[str, str], dict[str, RowInRun]]:
     """A model goes by its name alone unless one run holds several forms of it."""
     forms = Counter(
         (column.label, model)
@@ -113,17 +114,17 @@ def _lines(sides: Sequence[Column]) -> dict[tuple[str, str], dict[str, Entry]]:
         for model, _ in {(row.model, row.workload) for row in column.rows}
     )
     ambiguous = {model for (_, model), count in forms.items() if count > 1}
-    by_model: dict[str, dict[str, dict[str, Entry]]] = {}
+    by_model: dict[str, dict[str, dict[str, RowInRun]]] = {}
     for column in sides:
         for row in column.rows:
             sizes, dtype = row.workload.params, row.dtype
             name = f"{row.model} {sizes} {dtype}" if row.model in ambiguous else row.model
             line = by_model.setdefault(name, {}).setdefault(row.path, {})
-            line[column.label] = Entry(column.run, row)
+            line[column.label] = RowInRun(column.run, row)
     return {(name, path): line for name, paths in by_model.items() for path, line in paths.items()}
 
 
-def _cell(entry: Entry | None) -> str:
+def _cell(entry: RowInRun | None) -> str:
     if entry is None:
         return MISSING
     row = entry.row
@@ -131,8 +132,8 @@ def _cell(entry: Entry | None) -> str:
         return f"{row.findings[0].status} on a trial" if row.findings else "no trials"
     if row.status != "ok" or row.latency_ms is None:
         return "not timed" if row.status == "ok" else row.status
-    speed = f" ({figures.speed_of(row)})" if row.speedup and figures.is_comparable(row) else ""
-    return figures.latency(row.latency_ms) + speed
+    speed = f" ({speed_of(row)})" if row.speedup and is_comparable(row) else ""
+    return latency(row.latency_ms) + speed
 
 
 def _about(column: Column) -> Iterator[str]:

@@ -14,8 +14,8 @@ from rich.measure import Measurement
 from rich.rule import Rule
 from rich.text import Text
 
-from crosspath.base.records import Result
 from crosspath.base.text import printable
+from crosspath.records.row import Result
 
 WIDTH = 100
 _NARROWEST_COLUMN, _LONGEST_WORD = 9, 20

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from crosspath.base.records import Run
 from crosspath.base.text import printable
+from crosspath.records.run import Run
 
 _IN_MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _IN_PROPERTY = _IN_MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})

@@ -87,9 +87,9 @@ NOTES: dict[str, Wording] = {
     "submodule": "this is only the submodule {name}, on the inputs that the model first gives it",
     "exportable": _exportable,
     "dropout-off": "dropout is turned off, so that gradients can be checked",
-    "unquantised": "{left} of {of} linear layers are not quantised, because of their sizes",
+    "unquantised": "{left} of {of} linear layers are not quantized, because of their sizes",
     "quantised": "its error against the original model is {error:.1e}. The verdict holds the path "
-    "to the quantised model",
+    "to the quantized model",
     "keeps-state": _keeps_state,
     "changes-objects": lambda names: (
         f"a call changes the argument {', '.join(names)}, which is put back before each call"

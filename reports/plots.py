@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from crosspath.base.kernel_records import Kernel
-from crosspath.base.records import Interval, RunResult, ShapesResult
+from crosspath.base.stats import Interval
 from crosspath.base.text import plural
-from crosspath.reports import figures
-from crosspath.reports import kernel_words as words
-from crosspath.reports.figures import significant
+from crosspath.commands.shapes.records import ShapesResult
+from crosspath.records.kernels import Kernel
+from crosspath.records.measurements import RunResult
+from crosspath.reports import formatting as figures
+from crosspath.reports import kernel_format
+from crosspath.reports.formatting import significant
 
 _MOST_TICKS = 6
 _PADDING = 1.5
@@ -149,7 +151,7 @@ def roofline(rows: Sequence[RunResult]) -> Chart | None:
         if kernels
     ]
     line = [Point(across(x), up(y), "") for x, y in roof]
-    ticks = (across.ticks(), up.ticks(lambda rate: words.flops(rate).replace(".0", "")))
+    ticks = (across.ticks(), up.ticks(lambda rate: kernel_format.flops(rate).replace(".0", "")))
     return Chart(caption, "FLOPs a byte", "FLOP/s", *ticks, marks, line)
 
 
@@ -160,8 +162,8 @@ def _rates(kernel: Kernel) -> tuple[float, float] | None:
 
 
 def _about(row: RunResult, kernel: Kernel) -> str:
-    took = words.microseconds(kernel.time_ms)
-    return f"{row.path} #{kernel.number}: {words.ops(kernel.ops)}, {took} µs"
+    took = kernel_format.microseconds(kernel.time_ms)
+    return f"{row.path} #{kernel.number}: {kernel_format.ops(kernel.ops)}, {took} µs"
 
 
 def sweep(rows: Sequence[ShapesResult]) -> Chart | None:

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+from crosspath.analysis.comparability import is_comparable
 from crosspath.base import stats
-from crosspath.base.records import Advice, Run, RunResult, ShapesResult
 from crosspath.base.text import listing, plural
-from crosspath.reports import figures
-from crosspath.reports.kernel_words import bound
+from crosspath.commands.shapes.records import ShapesResult
+from crosspath.records.measurements import RunResult
+from crosspath.records.run import Advice, Run
+from crosspath.reports.formatting import by_workload
+from crosspath.reports.kernel_format import bound
 
 # For one path, and for several.
 _TROUBLE = {
@@ -33,8 +36,8 @@ def verdicts(run: Run, others: Sequence[Run] = ()) -> list[Advice]:
     if run.command not in _TIMED_BY:
         return []
     alike = (o for o in others if o.environment.get("hardware") == run.environment.get("hardware"))
-    swept = figures.by_workload(row for o in alike if o.command == "shapes" for row in o.results)
-    workloads = figures.by_workload(row for row in run.results if not row.generated_only)
+    swept = by_workload(row for o in alike if o.command == "shapes" for row in o.results)
+    workloads = by_workload(row for row in run.results if not row.generated_only)
     return [advise(rows, swept.get(title, ()), title) for title, rows in workloads.items()]
 
 
@@ -47,7 +50,7 @@ def advise(
         if not row.is_correct and any(row.path == r.path for r in rows if r.is_correct)
     ]
     said = [correctness(rows), *(_as_shapes_change(row, swept) for row in troubled)]
-    # A quantised row gives other answers, so choosing one is the reader's call.
+    # A quantized row gives other answers, so choosing one is the reader's call.
     candidates = [r for r in rows if not r.quantize and all(r.path != t.path for t in troubled)]
     best, choice = _choose(candidates, len(rows))
     if best and best.bound_by:
@@ -122,7 +125,7 @@ def _choose(rows: Sequence[RunResult], count: int) -> tuple[RunResult | None, st
         return None, "Nothing was set beside it."
     if len(eligible) == 1:
         return eligible[0], f"Use {eligible[0].path}, the only path that qualifies.{aside}"
-    if not all(map(figures.is_comparable, eligible)):
+    if not all(map(is_comparable, eligible)):
         return (
             None,
             "There is no winner: the timing was disturbed. Run it again on a quiet machine.",

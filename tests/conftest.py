@@ -17,16 +17,15 @@ import pytest
 
 from crosspath.base.frames import package_folder
 from crosspath.cli import main
-from crosspath.commands.registry import all_commands
-from crosspath.engine import passes, settings
-from crosspath.engine.paths import known_paths
+from crosspath.engine import options as settings
+from crosspath.engine import passes
+from crosspath.engine.path_registry import known_paths
 from crosspath.runtime import machine, user_cache
 from crosspath.runtime.fork_server import keeping_fork_servers
 
 # Many tests start a Python that imports torch, and the README's install compiles no bytecode.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
-all_commands()  # stored runs open once their commands are registered
 PRELUDE = "import torch\nfrom torch import nn\nfrom torch.nn import functional as F\n"
 
 
@@ -190,8 +189,8 @@ def in_process():
 
     from crosspath.models.workload.workload import Inputs, Workload, to_outcome
     from crosspath.paths.contract import Target
-    from crosspath.worker.effects import find_effects
-    from crosspath.worker.judge import Expected, Tolerance, judge, overall
+    from crosspath.verify.judge import Expected, Tolerance, judge, overall
+    from crosspath.verify.side_effects import find_effects
 
     @torch.no_grad()
     def check(

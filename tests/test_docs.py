@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from crosspath.cli import app
-from crosspath.commands.registry import all_commands
-from crosspath.engine.settings import OPTIONS, read_options
+from crosspath.commands import COMMANDS
+from crosspath.engine.options import OPTIONS, read_options
 
 DOCS = Path(__file__).parent.parent / "docs"
 RUNS = Path(__file__).parent / "data" / "runs"
@@ -119,7 +119,7 @@ def test_commands_that_need_more_than_this_machine_has_take_the_flags_shown(page
     answered = []
     monkeypatch.setattr(app, "answer", lambda command, given, _: answered.append((command, given)))
     for arguments in commands(page, "console"):
-        if arguments[0] in all_commands():
+        if arguments[0] in COMMANDS:
             app.make_app()(arguments, standalone_mode=False)
             read_options({key: value for key, value in answered.pop()[1].items() if key in OPTIONS})
 

@@ -56,16 +56,16 @@ def test_every_notice_has_a_sentence(package_copy):
 
 
 def patches():
-    from crosspath.base.chips import CHIPS
-    from crosspath.capture.internals import absent_gpu, aot, dynamo_hooks, inductor_hooks
+    from crosspath.capture.internals import aot, dynamo_hooks, fake_gpu, inductor_hooks
     from crosspath.capture.internals.inductor_annotations import Annotating
+    from crosspath.records.chips import CHIPS
 
     return {
         "dynamo": dynamo_hooks.DynamoHooks,
-        "inductor": inductor_hooks.Effects,
+        "inductor": inductor_hooks.InductorActivity,
         "annotations": Annotating,
         "aot": aot.Recording,
-        "absent gpu": lambda: absent_gpu.pretending(CHIPS["sm_90"], print),
+        "absent gpu": lambda: fake_gpu.fake_device(CHIPS["sm_90"], print),
     }
 
 

@@ -95,10 +95,10 @@ def test_exit_statuses(project, arguments, status):
 def test_a_stored_capture_opens_whole():
     import torch
 
-    from crosspath.engine.recipes import parse_recipes
-    from crosspath.models.workload.making import Maker
+    from crosspath.engine.model_specs import parse_specs
+    from crosspath.models.workload.loader import ModelLoader
 
-    net, step = (Maker(recipe, 0) for recipe in parse_recipes(DATA / "capture-a8b5fc8", {}))
+    net, step = (ModelLoader(spec, 0) for spec in parse_specs(DATA / "capture-a8b5fc8", {}))
     module, calls = net.make().module, net.listed_calls()
     assert [(call.args[0].shape, call.kwargs) for call in calls] == [
         ((rows, 4), {"shift": 1.0}) for rows in (2, 3)
@@ -112,7 +112,7 @@ def test_a_stored_capture_opens_whole():
 
 
 def test_a_stored_export_passes_its_check_and_is_known_as_ours(tmp_path):
-    from crosspath.storage.export_folder import refuse_other_files
+    from crosspath.commands.export.folder import refuse_other_files
 
     folder = shutil.copytree(DATA / "export-a8b5fc8", tmp_path / "export")
     quiet = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}

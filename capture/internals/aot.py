@@ -9,10 +9,10 @@ from torch._inductor import aoti_compile_and_package, aoti_load_package
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch.export import ExportedProgram
 
+from crosspath.capture.inductor_wrapper import GraphAnnotations
 from crosspath.capture.internals.inductor_annotations import Annotating, Original
 from crosspath.capture.internals.inductor_schedule import Scheduled
 from crosspath.capture.internals.patching import wrapped
-from crosspath.capture.wrappers import Notes
 
 
 def compile_package(program: ExportedProgram, file: Path, settings: dict[str, Any]) -> None:
@@ -39,7 +39,7 @@ class Recording(Annotating):
 
     def __init__(self) -> None:
         super().__init__()
-        self.notes: Notes | None = None
+        self.notes: GraphAnnotations | None = None
         self.wrapper = ""
         # By kernel name.
         self.definitions: dict[str, str] = {}

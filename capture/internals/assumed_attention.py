@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from crosspath.base.chips import Chip
+from crosspath.records.chips import Chip
 
 _aten = torch.ops.aten
 _MASK_ALIGNMENT = 8

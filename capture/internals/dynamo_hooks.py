@@ -21,9 +21,9 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.utils import counters
 
-from crosspath.base.break_records import BreakCost
 from crosspath.base.errors import first_line
 from crosspath.capture.internals.patching import wrapped
+from crosspath.records.breaks import BreakCost
 
 _LIMIT = "Dynamo recompile limit exceeded"
 

@@ -7,7 +7,7 @@ from unittest import mock
 
 from torch.nn.attention import flex_attention
 
-from crosspath.capture.internals.patching import Moved
+from crosspath.capture.internals.patching import TorchInternalsChanged
 
 
 @contextlib.contextmanager
@@ -22,6 +22,6 @@ def computed_by(attend: Callable[..., Any]) -> Iterator[None]:
 
     changes: Any = {"flex_attention_hop": operator, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG": True}
     if moved := changes.keys() - vars(flex_attention).keys():
-        raise Moved(f"flex_attention.{min(moved)}")
+        raise TorchInternalsChanged(f"flex_attention.{min(moved)}")
     with mock.patch.multiple(flex_attention, **changes):
         yield

@@ -8,8 +8,8 @@ import torch
 from torch import fx
 
 from crosspath.base.frames import is_model_code
-from crosspath.capture.drafts import Findings, Origin
-from crosspath.capture.internals import aten_work
+from crosspath.capture.internals import aten_cost
+from crosspath.capture.kernel_builder import KernelTrace, SourceOp
 
 # Under `meta["custom"]`, where export's own stack traces would leave out helper functions.
 SITE = "crosspath_site"
@@ -34,13 +34,13 @@ def module_of(node: fx.Node) -> str:
     return ".".join(part for part in parts[1:] if part != "_modules")
 
 
-def origin_of(node: fx.Node) -> Origin:
+def origin_of(node: fx.Node) -> SourceOp:
     """A node that a compiler's rewrite made has no line, and takes that of one that it feeds."""
     source = node
     for _ in range(_LONGEST_REWRITE):
         if not {"stack_trace", "custom"} & source.meta.keys():
             source = next(iter(source.users), source)
-    return Origin(aten_work.op_name(node.target), site_of(source), module_of(source))
+    return SourceOp(aten_cost.op_name(node.target), site_of(source), module_of(source))
 
 
 def does_work(node: fx.Node) -> bool:
@@ -52,23 +52,23 @@ def does_work(node: fx.Node) -> bool:
     has_tensors = isinstance(value, torch.Tensor | tuple | list) or (
         value is None and getattr(getattr(target, "_schema", None), "is_mutable", False)
     )
-    return node.op == "call_function" and is_op and has_tensors and aten_work.does_work(target)
+    return node.op == "call_function" and is_op and has_tensors and aten_cost.does_work(target)
 
 
 def computes(node: fx.Node) -> bool:
     """Copies, casts and fills are work that a compiler may rightly do away with."""
-    name = aten_work.op_name(node.target)
+    name = aten_cost.op_name(node.target)
     # Its arguments are the input, the rate, and whether it is training.
     drops_nothing = name.rstrip("_").endswith("dropout") and not all(node.args[1:3])
-    return does_work(node) and not (aten_work.only_copies(name) or drops_nothing)
+    return does_work(node) and not (aten_cost.only_copies(name) or drops_nothing)
 
 
 def is_matmul(node: fx.Node) -> bool:
-    return aten_work.is_matmul(aten_work.op_name(node.target))
+    return aten_cost.is_matmul(aten_cost.op_name(node.target))
 
 
 def flops_of(node: fx.Node) -> int | None:
-    return aten_work.flops(node.target, *operands_of(node), node.meta.get("val"))
+    return aten_cost.flops(node.target, *operands_of(node), node.meta.get("val"))
 
 
 def operands_of(node: fx.Node) -> tuple[Any, Any]:
@@ -90,7 +90,7 @@ def all_nodes(graph: fx.GraphModule) -> list[fx.Node]:
 
 
 def account_for(
-    findings: Findings,
+    findings: KernelTrace,
     nodes: Iterable[fx.Node],
     placed: Collection[fx.Node],
     inputs: Collection[fx.Node],

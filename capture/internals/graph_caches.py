@@ -20,7 +20,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from crosspath.base.files import stamp
 from crosspath.base.frames import own_files
-from crosspath.capture.internals.patching import Moved, wrapped
+from crosspath.capture.internals.patching import TorchInternalsChanged, wrapped
 
 _TORCHS_OWN = ("aten::", "prims::")
 _stamp = functools.cache(stamp)
@@ -42,7 +42,7 @@ class GraphCaches(contextlib.ExitStack):
         with contextlib.ExitStack() as hooks:
             for cache in (FxGraphCache, AOTAutogradCache):
                 if "_get_tmp_dir" not in vars(cache):
-                    raise Moved(f"{cache.__name__}._get_tmp_dir")
+                    raise TorchInternalsChanged(f"{cache.__name__}._get_tmp_dir")
                 folder = functools.partial(self._folder, cache._get_tmp_dir)
                 hooks.enter_context(mock.patch.object(cache, "_get_tmp_dir", staticmethod(folder)))
             hooks.enter_context(wrapped(OutputGraph, "_call_user_compiler", self._on_graph))

@@ -16,11 +16,11 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 
 from crosspath.base.errors import describe
-from crosspath.capture.drafts import Findings
+from crosspath.capture.inductor_wrapper import BEGIN, END, GraphAnnotations
 from crosspath.capture.internals import fx_ops, inductor_schedule
 from crosspath.capture.internals.inductor_schedule import Scheduled
 from crosspath.capture.internals.patching import all_wrapped
-from crosspath.capture.wrappers import BEGIN, END, Notes
+from crosspath.capture.kernel_builder import KernelTrace
 
 # Changes whenever the notes do, so that a kept cache never serves older ones.
 _VERSION = "crosspath-notes-4"
@@ -129,19 +129,21 @@ class Annotating(contextlib.ExitStack):
             self._failure = describe(error)
             return None
 
-    def _notes(self, graph: Any) -> Notes:
-        return self._guarded(lambda: self._read_graph(graph)) or Notes(failure=self._failure)
+    def _notes(self, graph: Any) -> GraphAnnotations:
+        return self._guarded(lambda: self._read_graph(graph)) or GraphAnnotations(
+            failure=self._failure
+        )
 
-    def _read_graph(self, graph: Any) -> Notes:
-        tally = Findings()
+    def _read_graph(self, graph: Any) -> GraphAnnotations:
+        tally = KernelTrace()
         placed = {node for found in self._scheduled for node in found.nodes}
         for module in self._graphs:
             inputs = module.graph.find_nodes(op="placeholder")
             fx_ops.account_for(tally, module.graph.nodes, placed, inputs)
         for found in self._scheduled:
-            found.draft.kernel.backward = bool(graph.is_backward)
-        return Notes(
-            drafts=[found.draft for found in self._scheduled],
+            found.builder.kernel.backward = bool(graph.is_backward)
+        return GraphAnnotations(
+            builders=[found.builder for found in self._scheduled],
             placed=tally.placed,
             unplaced=tally.unplaced,
             folded=tally.folded,

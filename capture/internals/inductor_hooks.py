@@ -19,11 +19,11 @@ from torch._inductor import (
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
-from crosspath.base.errors import Explained
-from crosspath.capture.internals.patching import Moved, all_wrapped, listening
+from crosspath.base.errors import PathError
+from crosspath.capture.internals.patching import TorchInternalsChanged, all_wrapped, listening
 
 
-class Effects(contextlib.ExitStack):
+class InductorActivity(contextlib.ExitStack):
     """Evidence that freezing, autotuning and CUDA graphs took place while it was open."""
 
     def __enter__(self) -> Self:
@@ -71,7 +71,7 @@ def decomposing(op: Any, function: Callable[..., Any]) -> Iterator[None]:
 def wrapper_modules() -> list[ModuleType]:
     wrappers = [module for module in codecache.PyCodeCache.modules if hasattr(module, "call")]
     if counters["inductor"] and not wrappers:
-        raise Moved("Inductor's list of generated modules")
+        raise TorchInternalsChanged("Inductor's list of generated modules")
     return list(dict.fromkeys(wrappers))
 
 
@@ -107,10 +107,10 @@ def block_sizes(config: Any) -> dict[str, int]:
 def raise_if_toolchain_is_missing(error: BaseException) -> None:
     inner = getattr(error, "inner_exception", error)
     if isinstance(inner, exc.InvalidCxxCompiler) or "InvalidCxxCompiler" in str(error):
-        raise Explained(
+        raise PathError(
             "no working C++ compiler was found: install g++ or clang++, or name one in CXX"
         ) from error
     if isinstance(inner, exc.TritonMissing):
-        raise Explained(
+        raise PathError(
             "no working Triton was found: torch's wheel for your GPU brings one"
         ) from error

@@ -11,15 +11,15 @@ from torch import fx
 from torch._inductor import dependencies, ir
 from torch._inductor.virtualized import V
 
-from crosspath.base.kernel_records import Kernel
-from crosspath.capture.arithmetic import UnknownSize, total
-from crosspath.capture.drafts import Draft
-from crosspath.capture.internals import aten_work, collective_ops, fx_ops
+from crosspath.capture.flop_counts import UnknownSize, total
+from crosspath.capture.internals import aten_cost, collective_ops, fx_ops
+from crosspath.capture.kernel_builder import KernelBuilder
+from crosspath.records.kernels import Kernel
 
 
 @dataclass
 class Scheduled:
-    draft: Draft
+    builder: KernelBuilder
     nodes: list[fx.Node]
     reads: set[str] = field(default_factory=set)
     writes: set[str] = field(default_factory=set)
@@ -31,15 +31,15 @@ def library_call(step: Any) -> Scheduled | None:
     if isinstance(step.node, ir.MultiOutput) or owner is None or not fx_ops.does_work(owner):
         return None
     try:
-        kernel = aten_work.kernel_for(
+        kernel = aten_cost.kernel_for(
             owner.target, *fx_ops.operands_of(owner), owner.meta.get("val")
         )
     except UnknownSize:
-        kernel = Kernel(name=aten_work.op_name(owner.target), kind="library")
+        kernel = Kernel(name=aten_cost.op_name(owner.target), kind="library")
     unpacked = [u.node for out in step.get_outputs() for u in out.users]
     results = [step, *(u for u in unpacked if isinstance(getattr(u, "node", 0), ir.MultiOutput))]
-    draft = Draft(kernel, [fx_ops.origin_of(owner)])
-    return Scheduled(draft, [owner], _reads([step]), _writes(results))
+    builder = KernelBuilder(kernel, [fx_ops.origin_of(owner)])
+    return Scheduled(builder, [owner], _reads([step]), _writes(results))
 
 
 def generated_kernel(name: str, steps: Sequence[Any], language: str) -> Scheduled:
@@ -48,7 +48,7 @@ def generated_kernel(name: str, steps: Sequence[Any], language: str) -> Schedule
     kernel = Kernel(name=name, kind="generated", language=language)
     for matmul in filter(fx_ops.is_matmul, nodes):  # a template
         operands = fx_ops.operands_of(matmul)
-        whole = aten_work.kernel_for(matmul.target, *operands, matmul.meta.get("val"))
+        whole = aten_cost.kernel_for(matmul.target, *operands, matmul.meta.get("val"))
         kernel.low_precision = whole.low_precision
     # A C++ kernel holds several loop nests, which pass their results through memory.
     nests: dict[int, list[Any]] = {}
@@ -65,8 +65,10 @@ def generated_kernel(name: str, steps: Sequence[Any], language: str) -> Schedule
         kernel.bytes_read = kernel.bytes_written = None
     served = [owner for step in steps if (owner := _owner(step.node))]
     named = [node for node in nodes if "convert_element_type" not in str(node.target)] or nodes
-    draft = Draft(kernel, list(map(fx_ops.origin_of, named)), list(map(fx_ops.origin_of, served)))
-    return Scheduled(draft, nodes, _reads(steps), _writes(steps))
+    builder = KernelBuilder(
+        kernel, list(map(fx_ops.origin_of, named)), list(map(fx_ops.origin_of, served))
+    )
+    return Scheduled(builder, nodes, _reads(steps), _writes(steps))
 
 
 def _computed_by(step: Any) -> set[fx.Node]:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from crosspath.capture.internals.patching import Moved
+from crosspath.capture.internals.patching import TorchInternalsChanged
 
 
 def outermost_calls(listener: Callable[[nn.Module, Any, Any], None]) -> RemovableHandle:
@@ -28,7 +28,7 @@ def outermost_calls(listener: Callable[[nn.Module, Any, Any], None]) -> Removabl
                 own = frame
             frame = frame.f_back
         if own is None or "kwargs" not in own.f_locals:
-            raise Moved("the call of a module")
+            raise TorchInternalsChanged("the call of a module")
         listener(module, args, own.f_locals["kwargs"])
 
     return nn.modules.module.register_module_forward_pre_hook(hear)

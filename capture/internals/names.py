@@ -31,3 +31,13 @@ def load_dynamo() -> None:
 def loaded_dynamo_config() -> Any:
     """None in a process that has not needed Dynamo."""
     return sys.modules.get("torch._dynamo.config")
+
+
+def latest_step() -> int:
+    """Autograd has numbered an op's step by the time that the op runs."""
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def running_step() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from crosspath.base.errors import Explained
+from crosspath.base.errors import PathError
 
 
-class Moved(Explained):
+class TorchInternalsChanged(PathError):
     """A private part of torch is not where it was, so what it would show is unknown."""
 
     def __init__(self, what: str) -> None:
@@ -25,7 +25,7 @@ class Moved(Explained):
 def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """Routes calls of `owner.name` through `wrapper(original, *args, **kwargs)`."""
     if name not in vars(owner):
-        raise Moved(f"{owner.__name__}.{name}")
+        raise TorchInternalsChanged(f"{owner.__name__}.{name}")
     original = vars(owner)[name]
 
     @functools.wraps(original)

@@ -12,7 +12,7 @@ from torch._dynamo import aot_compile, callback, eval_frame
 
 from crosspath.base.errors import first_line
 from crosspath.capture.internals.dynamo_hooks import Attempt
-from crosspath.capture.internals.patching import Moved, wrapped
+from crosspath.capture.internals.patching import TorchInternalsChanged, wrapped
 
 _PHASES = {
     "LAZY_BACKWARD": "backward",
@@ -74,7 +74,7 @@ def compiled_calls(listener: CallListener) -> contextlib.AbstractContextManager[
         if caller.f_code.co_name == "compile_wrapper":
             held = caller.f_locals
             if not held.keys() >= {"fn", "args", "kwargs", "cleanups"}:
-                raise Moved("the wrapper of compiled functions")
+                raise TorchInternalsChanged("the wrapper of compiled functions")
             if context := listener(_as_given(held["fn"]), held["args"], held["kwargs"]):
                 context.__enter__()
                 held["cleanups"].append(lambda: _leave(context))

@@ -7,17 +7,18 @@ from dataclasses import replace
 
 from torch import fx
 
-from crosspath.base.kernel_records import Kernel
-from crosspath.capture.drafts import Draft, Findings, Origin
-from crosspath.capture.internals import aten_work, fx_ops
-from crosspath.capture.kernels import hlo_text, hlo_work, matching
-from crosspath.capture.kernels.hlo_collectives import exchanges_in
+from crosspath.capture.internals import aten_cost, fx_ops
+from crosspath.capture.kernel_builder import KernelBuilder, KernelTrace, SourceOp
+from crosspath.capture.kernels import hlo_cost, hlo_text, matching
 from crosspath.capture.kernels.hlo_text import NO_WORK, Instruction
-from crosspath.capture.launches import Launch
+from crosspath.capture.kernels.launches import Launch
+from crosspath.records.kernels import Kernel
 
 _LIBRARIES = {"cublas": "cuBLAS", "cudnn": "cuDNN", "onednn": "oneDNN", "ynn": "YNNPACK"}
-_LIBRARIES |= {"xnn": "XNNPACK", "cub": "CUB", "lapack": "LAPACK"}
 _EPILOGUE = re.compile(r'"epilogue":"(?!DEFAULT)|"beta":[1-9]|convBiasActivation')
+
+_KINDS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
+_LIBRARIES |= {"xnn": "XNNPACK", "cub": "CUB", "lapack": "LAPACK"}
 
 
 class HloKernels:
@@ -26,74 +27,78 @@ class HloKernels:
     def __init__(self, text: str, graph: fx.GraphModule) -> None:
         self._text, self._nodes = text, fx_ops.all_nodes(graph)
         self._by_name = {node.name: node for node in reversed(self._nodes)}
-        self._home: dict[fx.Node, Draft] = {}
+        self._home: dict[fx.Node, KernelBuilder] = {}
         entry = hlo_text.parse(text)
-        self._drafts = {i: self._draft(i) for i in entry.instructions if i.opcode not in NO_WORK}
+        self._builders = {
+            i: self._builder(i) for i in entry.instructions if i.opcode not in NO_WORK
+        }
         self._place_unnamed_products()
         self._place_merged_products()
         self._place_epilogues()
-        for instruction, draft in reversed(self._drafts.items()):
-            draft.serves = draft.serves or next(self._users_ops(instruction), [])
+        for instruction, builder in reversed(self._builders.items()):
+            builder.serves = builder.serves or next(self._users_ops(instruction), [])
 
-    def on_gpu(self, launches: Sequence[Launch]) -> Findings:
-        symbols = list(map(_symbol, self._drafts))
-        return self._completed(matching.by_names(list(self._drafts.values()), symbols, launches))
+    def on_gpu(self, launches: Sequence[Launch]) -> KernelTrace:
+        symbols = list(map(_symbol, self._builders))
+        return self._completed(matching.by_names(list(self._builders.values()), symbols, launches))
 
-    def on_cpu(self, milliseconds: dict[str, float]) -> Findings:
-        for instruction, draft in self._drafts.items():
-            draft.kernel.time_ms = milliseconds.get(instruction.name)
+    def on_cpu(self, milliseconds: dict[str, float]) -> KernelTrace:
+        for instruction, builder in self._builders.items():
+            builder.kernel.time_ms = milliseconds.get(instruction.name)
         return self.untimed()
 
-    def untimed(self) -> Findings:
-        return self._completed(Findings(list(self._drafts.values())))
+    def untimed(self) -> KernelTrace:
+        return self._completed(KernelTrace(list(self._builders.values())))
 
-    def _completed(self, findings: Findings) -> Findings:
-        listed = set(findings.drafts)
-        placed = {node for node, draft in self._home.items() if draft in listed}
+    def _completed(self, findings: KernelTrace) -> KernelTrace:
+        listed = set(findings.builders)
+        placed = {node for node, builder in self._home.items() if builder in listed}
         inputs = {node for node in self._nodes if node.op == "placeholder"}
         fx_ops.account_for(findings, self._nodes, placed, inputs)
         findings.files["module.hlo"] = hlo_text.stable(self._text)
         return findings
 
-    def _draft(self, instruction: Instruction) -> Draft:
-        read, written = hlo_work.traffic(instruction)
+    def _builder(self, instruction: Instruction) -> KernelBuilder:
+        read, written = hlo_cost.traffic(instruction)
         kernel = Kernel(name=instruction.name, kind="generated", language="hlo")
         kernel.bytes_read, kernel.bytes_written = read, written
-        kernel.flops, kernel.library = hlo_work.flops(instruction), _library(instruction)
+        kernel.flops, kernel.library = hlo_cost.flops(instruction), _library(instruction)
         if exchanges := exchanges_in(instruction):
             kernel.library, kernel.flops = "XLA collectives", None
         if kernel.library:
             kernel.kind = "library"
         elif instruction.opcode in ("copy", "copy-start", "copy-done"):
             kernel.kind = "copy"
-        draft = Draft(kernel, code={"source": _source(instruction)}, exchanges=exchanges)
+        builder = KernelBuilder(kernel, code={"source": _source(instruction)}, exchanges=exchanges)
         members = list(_members(instruction))
         if any(map(_multiplies, members)):
-            kernel.low_precision = hlo_work.reads_low_precision(instruction)
+            kernel.low_precision = hlo_cost.reads_low_precision(instruction)
         kernel.backward = any("transpose(jvp(" in _scope(member) for member in members)
         held: dict[tuple[fx.Node, str], None] = {}
         for member in members:
             node = self._node_of(member)
-            if node is None and hlo_work.is_matmul(member):
+            if node is None and hlo_cost.is_matmul(member):
                 node = self._matmul_finished_after(instruction)
             if node and member.opcode not in NO_WORK:
-                draft.serves.append(fx_ops.origin_of(node))
-                if op := self._op_computed(member, node, draft):
+                builder.serves.append(fx_ops.origin_of(node))
+                if op := self._op_computed(member, node, builder):
                     held[node, op] = None
-        draft.computes = [replace(fx_ops.origin_of(node), op=op) for node, op in held]
-        return draft
+        builder.computes = [replace(fx_ops.origin_of(node), op=op) for node, op in held]
+        return builder
 
-    def _op_computed(self, member: Instruction, node: fx.Node, draft: Draft) -> str | None:
+    def _op_computed(
+        self, member: Instruction, node: fx.Node, builder: KernelBuilder
+    ) -> str | None:
         """The node's op, or XLA's own name for a step around a matmul, such as adding a bias."""
-        name = aten_work.op_name(node.target)
+        name = aten_cost.op_name(node.target)
         if not fx_ops.does_work(node):
             return None
-        if aten_work.is_matmul(name):
+        if aten_cost.is_matmul(name):
             if not _multiplies(member):
-                return None if member.opcode in hlo_work.MOVES else member.opcode
+                return None if member.opcode in hlo_cost.MOVES else member.opcode
         elif member.opcode in ("broadcast", "convert") and fx_ops.computes(node):
             return None
-        self._home.setdefault(node, draft)
+        self._home.setdefault(node, builder)
         return name
 
     def _node_of(self, member: Instruction) -> fx.Node | None:
@@ -109,15 +114,15 @@ class HloKernels:
 
     def _place_unnamed_products(self) -> None:
         """With no scope even after it, a matmul is known by FLOPs that no other stray has."""
-        drafts, nodes = defaultdict(list), defaultdict(list)
-        for draft in self._drafts.values():
-            multiplies = draft.kernel.low_precision is not None
-            if multiplies and not any(aten_work.is_matmul(o.op) for o in draft.computes):
-                drafts[draft.kernel.flops].append(draft)
+        builders, nodes = defaultdict(list), defaultdict(list)
+        for builder in self._builders.values():
+            multiplies = builder.kernel.low_precision is not None
+            if multiplies and not any(aten_cost.is_matmul(o.op) for o in builder.computes):
+                builders[builder.kernel.flops].append(builder)
         for node in filter(fx_ops.is_matmul, self._nodes):
             if node not in self._home:
                 nodes[fx_ops.flops_of(node)].append(node)
-        for flops, alike in drafts.items():
+        for flops, alike in builders.items():
             if flops and len(alike) == len(nodes[flops]) == 1:
                 self._place(nodes[flops][0], alike[0])
 
@@ -126,31 +131,31 @@ class HloKernels:
         matmuls = list(filter(fx_ops.is_matmul, self._nodes))
         for node in (node for node in matmuls if node not in self._home):
             for sibling in matmuls:
-                draft = self._home.get(sibling)
-                if draft and _shares_an_operand(node, sibling):
-                    held = [node, *(n for n in matmuls if self._home.get(n) is draft)]
-                    if sum(fx_ops.flops_of(n) or 0 for n in held) <= (draft.kernel.flops or 0):
-                        self._place(node, draft)
+                builder = self._home.get(sibling)
+                if builder and _shares_an_operand(node, sibling):
+                    held = [node, *(n for n in matmuls if self._home.get(n) is builder)]
+                    if sum(fx_ops.flops_of(n) or 0 for n in held) <= (builder.kernel.flops or 0):
+                        self._place(node, builder)
                         break
 
     def _place_epilogues(self) -> None:
         """A library call says that it adds or activates, but not which op that was."""
-        finishing = {d for i, d in self._drafts.items() if _EPILOGUE.search(i.attributes)}
+        finishing = {d for i, d in self._builders.items() if _EPILOGUE.search(i.attributes)}
         for node in self._nodes:
             if fx_ops.computes(node) and node not in self._home:
                 homes = (self._home.get(fx_ops.behind_moves(n)) for n in node.all_input_nodes)
-                draft = next((home for home in homes if home in finishing), None)
-                if draft and aten_work.op_name(node.target) in ("add", "relu", "gelu", "silu"):
-                    self._place(node, draft)
+                builder = next((home for home in homes if home in finishing), None)
+                if builder and aten_cost.op_name(node.target) in ("add", "relu", "gelu", "silu"):
+                    self._place(node, builder)
 
-    def _place(self, node: fx.Node, draft: Draft) -> None:
-        self._home[node] = draft
-        draft.computes.append(fx_ops.origin_of(node))
+    def _place(self, node: fx.Node, builder: KernelBuilder) -> None:
+        self._home[node] = builder
+        builder.computes.append(fx_ops.origin_of(node))
 
-    def _users_ops(self, instruction: Instruction) -> Iterator[list[Origin]]:
+    def _users_ops(self, instruction: Instruction) -> Iterator[list[SourceOp]]:
         for user in instruction.users:
-            if draft := self._drafts.get(user):
-                yield draft.computes or draft.serves
+            if builder := self._builders.get(user):
+                yield builder.computes or builder.serves
             else:
                 yield from self._users_ops(user)
 
@@ -164,13 +169,13 @@ def _symbol(instruction: Instruction) -> str:
 def _multiplies(member: Instruction) -> bool:
     """XLA writes a matmul with a vector as a multiply and a sum."""
     by_hand = member.opcode == "multiply" and _scope(member).endswith("dot_general")
-    return by_hand or hlo_work.is_matmul(member)
+    return by_hand or hlo_cost.is_matmul(member)
 
 
 def _first_steps(value: Instruction) -> Iterator[Instruction]:
     """The first arithmetic that is done with a value, past any moves and inside any fusion."""
     for user in value.users:
-        if user.opcode in hlo_work.MOVES:
+        if user.opcode in hlo_cost.MOVES:
             yield from _first_steps(user)
         elif user.opcode != "fusion":
             yield user
@@ -191,7 +196,7 @@ def _scope(instruction: Instruction) -> str:
 def _members(instruction: Instruction) -> Iterator[Instruction]:
     """A loop or a branch counts as one kernel, with all that it holds."""
     for member in instruction.within():
-        if member.opcode in hlo_work.CONTROL:
+        if member.opcode in hlo_cost.CONTROL:
             inner = (i for body in member.bodies for i in body.instructions)
             yield from (nested for each in inner for nested in _members(each))
         else:
@@ -201,7 +206,7 @@ def _members(instruction: Instruction) -> Iterator[Instruction]:
 def _library(instruction: Instruction) -> str | None:
     if instruction.opcode in ("dot", "convolution"):
         return "Eigen"  # on a GPU, neither is left outside a fusion or a call
-    target = hlo_work.target_of(instruction)
+    target = hlo_cost.target_of(instruction)
     marks = (target or instruction.attribute(r'"kind":"(__[^"]*)"')).lower()
     return next((name for mark, name in _LIBRARIES.items() if mark in marks), target or None)
 
@@ -213,3 +218,22 @@ def _source(instruction: Instruction) -> str:
             yield body.text()
 
     return "\n".join([*dict.fromkeys(bodies(instruction)), instruction.text.strip() + "\n"])
+
+
+def exchanges_in(instruction: Instruction) -> list[tuple[str, int]]:
+    """The kind and the whole message's bytes, for each collective that it starts."""
+    if instruction.opcode == "async-start":
+        wrapped = (member for body in instruction.bodies for member in body.instructions)
+        return [exchange for member in wrapped for exchange in exchanges_in(member)]
+    return [
+        (kind, _message_bytes(member))
+        for member in instruction.within()
+        if (kind := member.opcode.removesuffix("-start")) in _KINDS
+    ]
+
+
+def _message_bytes(member: Instruction) -> int:
+    sent = sum(operand.size for operand in member.operands)
+    if member.opcode == "all-gather-start":  # its result lists its operands too
+        return member.size - sent
+    return member.size if member.opcode == "all-gather" else sent

@@ -9,7 +9,7 @@ from statistics import median
 
 import jax
 
-from crosspath.capture.kernels.watching import repeated
+from crosspath.capture.kernels.op_profiler import repeated
 
 
 def thunk_times(call: Callable[[], object]) -> dict[str, float]:

@@ -1,6 +1,8 @@
-"""The kernels of a model that Inductor has compiled, as one call runs them."""
+"""Inductor's kernels: as one call runs them, or from an AOTInductor package's schedule."""
 
 import contextlib
+import re
+import textwrap
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -9,13 +11,18 @@ from typing import Any
 
 from torch import nn
 
-from crosspath.base.kernel_records import Kernel
-from crosspath.capture import launches
-from crosspath.capture.drafts import Draft, Findings
+from crosspath.base.errors import NotMeasured
+from crosspath.capture.inductor_wrapper import Wrapper
 from crosspath.capture.internals import inductor_hooks
-from crosspath.capture.kernels import matching, triton_binaries
-from crosspath.capture.kernels.watching import Watcher, count_own_ops
-from crosspath.capture.wrappers import Wrapper
+from crosspath.capture.internals.aot import Recording
+from crosspath.capture.kernel_builder import KernelBuilder, KernelTrace
+from crosspath.capture.kernels import launches, matching, triton_binaries
+from crosspath.capture.kernels.op_profiler import OpProfiler, count_own_ops
+from crosspath.records.kernels import Kernel
+
+# A Triton kernel is defined by a call that holds its source as a string.
+_QUOTED = re.compile(r"'''(.*)'''", re.DOTALL)
+_UNSTABLE = re.compile(r"^\s*(#|//) kernel path:.*\n?|/\S+/inductor/", re.MULTILINE)
 
 
 class InductorKernels:
@@ -23,20 +30,22 @@ class InductorKernels:
         self._modules = {str(m.__file__): m for m in inductor_hooks.wrapper_modules()}
         # Those that ran, in the order in which they first did.
         self._wrappers: dict[str, Wrapper] = {}
-        self._watcher = Watcher(root, self._explain)
+        self._watcher = OpProfiler(root, self._explain)
 
-    def watched(self, call: Callable[[], object], on_gpu: bool, stages: bool) -> Findings:
+    def watched(self, call: Callable[[], object], on_gpu: bool, stages: bool) -> KernelTrace:
         with inductor_hooks.routing_kernel_calls(self._run_generated):
             findings = self._watcher.findings(call, on_gpu)
-        count_own_ops(findings, [d for d in findings.drafts if d.kernel.outside_graphs])
+        count_own_ops(findings, [d for d in findings.builders if d.kernel.outside_graphs])
         return self._completed(findings, stages)
 
-    def replayed(self, call: Callable[[], object], stages: bool) -> Findings:
+    def replayed(self, call: Callable[[], object], stages: bool) -> KernelTrace:
         """A CUDA graph runs no Python, so its launches are matched by name and order."""
-        drafts = [draft for file in self._modules for draft in self._wrapper(file).all_drafts()]
-        symbols = [draft.kernel.name for draft in drafts]
+        builders = [
+            builder for file in self._modules for builder in self._wrapper(file).all_builders()
+        ]
+        symbols = [builder.kernel.name for builder in builders]
         return self._completed(
-            matching.by_names(drafts, symbols, launches.typical_call(call)), stages
+            matching.by_names(builders, symbols, launches.typical_call(call)), stages
         )
 
     def _wrapper(self, file: str) -> Wrapper:
@@ -44,16 +53,20 @@ class InductorKernels:
             self._wrappers[file] = Wrapper(Path(file).read_text(encoding="utf-8"))
         return self._wrappers[file]
 
-    def _explain(self, frame: FrameType, module: str) -> Draft | None:
+    def _explain(self, frame: FrameType, module: str) -> KernelBuilder | None:
         file = frame.f_code.co_filename
         return (
-            self._wrapper(file).draft_at(frame.f_lineno, module) if file in self._modules else None
+            self._wrapper(file).builder_at(frame.f_lineno, module)
+            if file in self._modules
+            else None
         )
 
     def _run_generated(self, name: str, run: Callable[[], Any]) -> Any:
-        return self._watcher.run_kernel(run, lambda *_: Draft(Kernel(name=name, kind="generated")))
+        return self._watcher.run_kernel(
+            run, lambda *_: KernelBuilder(Kernel(name=name, kind="generated"))
+        )
 
-    def _completed(self, findings: Findings, stages: bool) -> Findings:
+    def _completed(self, findings: KernelTrace, stages: bool) -> KernelTrace:
         for number, wrapper in enumerate(self._wrappers.values(), 1):
             wrapper.add_to(findings, number)
         loaded = {
@@ -61,8 +74,39 @@ class InductorKernels:
             for file, wrapper in self._wrappers.items()
             for name, source in wrapper.sources.items()
         }
-        triton = [d for d in findings.drafts if d.kernel.language == "triton" and d.code]
+        triton = [d for d in findings.builders if d.kernel.language == "triton" and d.code]
         with contextlib.closing(triton_binaries.Assemblies(findings, stages)) as assemblies:
-            for draft in triton:
-                assemblies.add(draft, partial(triton_binaries.as_run, loaded[draft.code["source"]]))
+            for builder in triton:
+                assemblies.add(
+                    builder, partial(triton_binaries.as_run, loaded[builder.code["source"]])
+                )
         return findings
+
+
+def planned_kernels(recording: Recording) -> list[KernelBuilder]:
+    notes = recording.notes
+    if notes is None or notes.failure:
+        why = notes.failure if notes else "it was compiled in another process"
+        raise NotMeasured(f"Inductor's schedule could not be read: {why}")
+    builders = [builder.copy() for builder in notes.builders]
+    for builder in builders:
+        if body := recording.definitions.get(builder.kernel.name):
+            quoted = _QUOTED.search(body)
+            builder.code = {"source": textwrap.dedent(quoted[1] if quoted else body).strip() + "\n"}
+    return builders
+
+
+def aot_trace(recording: Recording, call: Callable[[], object], on_gpu: bool) -> KernelTrace:
+    builders, notes = planned_kernels(recording), recording.notes
+    assert notes
+    if on_gpu:
+        symbols = [builder.kernel.name for builder in builders]
+        found = matching.by_names(builders, symbols, launches.typical_call(call))
+    else:
+        found = KernelTrace(
+            builders, notes=["kernels are not timed: the package calls them from C++"]
+        )
+    found.placed, found.unplaced, found.folded = notes.placed, notes.unplaced, notes.folded
+    found.not_fused = [(builders[one], builders[other], why) for one, other, why in notes.not_fused]
+    found.files = {"wrapper-1.cpp": _UNSTABLE.sub("", recording.wrapper), "graph-1.fx": notes.graph}
+    return found

@@ -7,9 +7,9 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from crosspath.base.kernel_records import Kernel
-from crosspath.capture.drafts import Draft, Findings
-from crosspath.capture.launches import Launch
+from crosspath.capture.kernel_builder import KernelBuilder, KernelTrace
+from crosspath.capture.kernels.launches import Launch
+from crosspath.records.kernels import Kernel
 
 _LIBRARIES = {
     "NCCL": r"nccl",
@@ -27,7 +27,7 @@ _FINISHES = re.compile(r"splitKreduce|nhwcToNchw|reduce_1Block|convert_dq|fmha_r
 class _Gap:
     """Drafts and calls, by position, that lie between two stretches that match."""
 
-    drafts: list[int]
+    builders: list[int]
     calls: list[int]
 
 
@@ -36,32 +36,36 @@ def library_of(launch: str) -> str | None:
 
 
 def by_ranges(
-    drafts: Sequence[Draft], marked: Sequence[tuple[str, int | None]], plain: Sequence[Launch]
-) -> Findings:
-    """`marked` is a watched call, each launch with its draft's index. `plain` was not watched."""
-    owners: list[Draft | None] = [None] * len(plain)
+    builders: Sequence[KernelBuilder],
+    marked: Sequence[tuple[str, int | None]],
+    plain: Sequence[Launch],
+) -> KernelTrace:
+    """`marked` is a watched call, each launch with its kernel's index. `plain` was not watched."""
+    owners: list[KernelBuilder | None] = [None] * len(plain)
     names = [name for name, _ in marked], [launch.name for launch in plain]
     for block in difflib.SequenceMatcher(None, *names, autojunk=False).get_matching_blocks():
         for step in range(block.size):
             index = marked[block.a + step][1]
-            owners[block.b + step] = None if index is None else drafts[index]
+            owners[block.b + step] = None if index is None else builders[index]
     return _one_for_each(plain, owners)
 
 
-def by_names(drafts: Sequence[Draft], symbols: Sequence[str], plain: Sequence[Launch]) -> Findings:
+def by_names(
+    builders: Sequence[KernelBuilder], symbols: Sequence[str], plain: Sequence[Launch]
+) -> KernelTrace:
     """Generated kernels are known by their symbols, and the rest by their order between those."""
     known = set(symbols)
     calls = _calls(plain, known)
     ran = [_known_as([plain[index].name for index in call], known) for call in calls]
     planned = [
-        symbol if draft.kernel.kind == "generated" else draft.kernel.kind
-        for draft, symbol in zip(drafts, symbols, strict=True)
+        symbol if builder.kernel.kind == "generated" else builder.kernel.kind
+        for builder, symbol in zip(builders, symbols, strict=True)
     ]
-    draft_of, gaps = _in_order(planned, ran)
-    draft_of |= _out_of_order(gaps, symbols, ran)
-    draft_of |= _under_other_names(gaps, planned, ran)
+    builder_of, gaps = _in_order(planned, ran)
+    builder_of |= _out_of_order(gaps, symbols, ran)
+    builder_of |= _under_other_names(gaps, planned, ran)
     owners = [
-        drafts[draft_of[number]] if number in draft_of else None
+        builders[builder_of[number]] if number in builder_of else None
         for number, call in enumerate(calls)
         for _ in call
     ]
@@ -80,34 +84,34 @@ def _in_order(planned: Sequence[str], ran: Sequence[str]) -> tuple[dict[int, int
     ours, theirs = _runs(planned), _runs(ran)
     left, right = ([(token, len(run)) for token, run in side] for side in (ours, theirs))
     matcher = difflib.SequenceMatcher(None, left, right, autojunk=False)
-    draft_of: dict[int, int] = {}
+    builder_of: dict[int, int] = {}
     gaps = []
     for change, start, stop, first, last in matcher.get_opcodes():
         wanted = [index for _, run in ours[start:stop] for index in run]
         seen = [index for _, run in theirs[first:last] for index in run]
         if change == "equal":
-            draft_of |= zip(seen, wanted, strict=True)
+            builder_of |= zip(seen, wanted, strict=True)
         else:
             gaps.append(_Gap(wanted, seen))
-    return draft_of, gaps
+    return builder_of, gaps
 
 
 def _out_of_order(gaps: list[_Gap], symbols: Sequence[str], ran: Sequence[str]) -> dict[int, int]:
     """Kernels that run side by side may start in any order. Those found leave their gaps."""
     waiting: dict[str, deque[int]] = defaultdict(deque)
-    for index in (index for gap in gaps for index in gap.drafts):
+    for index in (index for gap in gaps for index in gap.builders):
         waiting[symbols[index]].append(index)
-    draft_of = {
+    builder_of = {
         call: waiting[ran[call]].popleft()
         for gap in gaps
         for call in gap.calls
         if waiting[ran[call]]
     }
-    found = set(draft_of.values())
+    found = set(builder_of.values())
     for gap in gaps:
-        gap.drafts = [index for index in gap.drafts if index not in found]
-        gap.calls = [call for call in gap.calls if call not in draft_of]
-    return draft_of
+        gap.builders = [index for index in gap.builders if index not in found]
+        gap.calls = [call for call in gap.calls if call not in builder_of]
+    return builder_of
 
 
 def _under_other_names(
@@ -117,8 +121,8 @@ def _under_other_names(
     return {
         call: index
         for gap in gaps
-        if len(gap.drafts) == len(gap.calls)
-        for index, call in zip(gap.drafts, gap.calls, strict=True)
+        if len(gap.builders) == len(gap.calls)
+        for index, call in zip(gap.builders, gap.calls, strict=True)
         if (ran[call] == "library") == (planned[index] == "library")
     }
 
@@ -144,18 +148,18 @@ def _calls(plain: Sequence[Launch], symbols: set[str]) -> list[list[int]]:
     return calls
 
 
-def _one_for_each(plain: Sequence[Launch], owners: Sequence[Draft | None]) -> Findings:
-    main: dict[Draft, int] = {}
+def _one_for_each(plain: Sequence[Launch], owners: Sequence[KernelBuilder | None]) -> KernelTrace:
+    main: dict[KernelBuilder, int] = {}
     for index in sorted(range(len(plain)), key=lambda i: _prominence(plain[i])):
         if owner := owners[index]:
             main[owner] = index
-    findings = Findings()
+    findings = KernelTrace()
     for index, (launch, owner) in enumerate(zip(plain, owners, strict=True)):
-        draft = owner if owner and main[owner] == index else _further_launch(launch, owner)
-        draft.kernel.launch, draft.kernel.time_ms = launch.name, launch.milliseconds
-        if draft.kernel.kind == "library" and draft.kernel.library in (None, "ATen", "cuBLAS"):
-            draft.kernel.library = library_of(launch.name) or draft.kernel.library
-        findings.drafts.append(draft)
+        builder = owner if owner and main[owner] == index else _further_launch(launch, owner)
+        builder.kernel.launch, builder.kernel.time_ms = launch.name, launch.milliseconds
+        if builder.kernel.kind == "library" and builder.kernel.library in (None, "ATen", "cuBLAS"):
+            builder.kernel.library = library_of(launch.name) or builder.kernel.library
+        findings.builders.append(builder)
     if unknown := owners.count(None):
         findings.notes.append(f"no op is known for {unknown} of {len(plain)} launches")
     return findings
@@ -166,12 +170,12 @@ def _prominence(launch: Launch) -> tuple[bool, float]:
     return not is_helper, launch.milliseconds
 
 
-def _further_launch(launch: Launch, owner: Draft | None) -> Draft:
+def _further_launch(launch: Launch, owner: KernelBuilder | None) -> KernelBuilder:
     kernel = Kernel(
         name=_short(launch.name), kind="copy" if _COPY.match(launch.name) else "library"
     )
     if owner is None:
-        return Draft(kernel)
+        return KernelBuilder(kernel)
     is_generated = owner.kernel.kind == "generated" and kernel.kind == "library"
     kernel = replace(
         kernel,
@@ -180,7 +184,7 @@ def _further_launch(launch: Launch, owner: Draft | None) -> Draft:
         outside_graphs=owner.kernel.outside_graphs,
         backward=owner.kernel.backward,
     )
-    return Draft(kernel, serves=owner.computes or owner.serves, part_of=owner)
+    return KernelBuilder(kernel, serves=owner.computes or owner.serves, part_of=owner)
 
 
 def _short(launch: str) -> str:

@@ -8,11 +8,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from crosspath.base.chips import CHIPS
 from crosspath.base.errors import describe
-from crosspath.base.kernel_records import STAGES, Resources
-from crosspath.capture.drafts import Binary, Draft, Findings
 from crosspath.capture.internals import inductor_hooks
+from crosspath.capture.kernel_builder import Binary, KernelBuilder, KernelTrace
+from crosspath.records.chips import CHIPS
+from crosspath.records.kernels import STAGES, Resources
 from crosspath.runtime import machine
 
 # Temporary paths would spoil a diff. Debug sections hold them too, spelled as bytes.
@@ -33,25 +33,25 @@ def as_run(launcher: Any) -> Binary:
 class Assemblies:
     """Reads kernels' binaries side by side, since most of the time goes to NVIDIA's programs."""
 
-    def __init__(self, findings: Findings, stages: bool) -> None:
+    def __init__(self, findings: KernelTrace, stages: bool) -> None:
         self._findings, self._stages = findings, stages
         self._pool = ThreadPoolExecutor(machine.usable_cores())
         self._by_source: dict[str, Future[tuple[Resources, dict[str, str]]]] = {}
-        self._drafts: list[Draft] = []
+        self._builders: list[KernelBuilder] = []
 
-    def add(self, draft: Draft, binary: Callable[[], Binary]) -> None:
-        self._drafts.append(draft)
-        if (source := draft.code["source"]) not in self._by_source:
+    def add(self, builder: KernelBuilder, binary: Callable[[], Binary]) -> None:
+        self._builders.append(builder)
+        if (source := builder.code["source"]) not in self._by_source:
             self._by_source[source] = self._pool.submit(lambda: _read(binary(), self._stages))
 
     def close(self) -> None:
-        for draft in self._drafts:
+        for builder in self._builders:
             try:
-                draft.kernel.resources, texts = self._by_source[draft.code["source"]].result()
-                draft.code = draft.code | texts
+                builder.kernel.resources, texts = self._by_source[builder.code["source"]].result()
+                builder.code = builder.code | texts
             except Exception as error:
                 self._findings.notes.append(
-                    f"no assembly for {draft.kernel.name}: {describe(error)}"
+                    f"no assembly for {builder.kernel.name}: {describe(error)}"
                 )
         self._pool.shutdown()
 

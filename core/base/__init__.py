@@ -1,1 +1,1 @@
-"""What both processes share: records, cases, notices, errors and statistics."""
+"""Errors, files, text, statistics and notices. Nothing here knows of models or compilers."""

@@ -88,12 +88,12 @@ class UnsupportedDtype(Unsupported):
     """The precision is what it cannot take."""
 
 
-class Explained(Exception):
+class PathError(Exception):
     """A failure whose text is already the reason to show."""
 
 
 def reason_for(error: BaseException) -> str:
-    return str(error) if isinstance(error, Unsupported | Explained) else describe(error)
+    return str(error) if isinstance(error, Unsupported | PathError) else describe(error)
 
 
 class NotMeasured(Exception):

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import secrets
+import tempfile
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
@@ -148,3 +149,15 @@ def _too_deep(file: Path) -> CrosspathError:
         f"{file} is nested more than {MOST_LEVELS} levels deep, which is the limit.",
         "Check that it is the right file.",
     )
+
+
+def build_once(file: Path, make: Callable[[Path], object]) -> Path:
+    """The file has its folder to itself, which appears whole or not at all."""
+    if not file.exists():
+        file.parent.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=file.parent.parent) as aside:
+            (folder := Path(aside, "made")).mkdir()
+            make(folder / file.name)
+            with contextlib.suppress(OSError):  # another worker was first
+                folder.rename(file.parent)
+    return file

@@ -2,9 +2,9 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import median
-
-from crosspath.base.records import Interval, Versus
+from typing import Literal
 
 # Resampling rounds cannot see how two processes differ, so a winner has to clear this as well.
 MARGIN = 1.05
@@ -13,6 +13,16 @@ _WIDEST = 1.5
 _RESAMPLES = 1000
 
 Rounds = Sequence[Sequence[float]]
+Versus = Literal["faster", "slower", "tie"]
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A median with its 95% bootstrap interval."""
+
+    median: float
+    low: float
+    high: float
 
 
 def latency(rounds: Rounds) -> Interval:

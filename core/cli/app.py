@@ -1,20 +1,24 @@
-"""Builds the command line from the registered commands and the options' own definitions."""
+"""Builds the command line from the table of commands and the options' own definitions."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from importlib.metadata import version
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from crosspath.base.kernel_records import STAGES
-from crosspath.cli import listings
-from crosspath.cli.answering import answer
-from crosspath.commands.doctor import doctor
-from crosspath.commands.registry import Command, all_commands
+from crosspath.cli import output
+from crosspath.cli.output import answer
+from crosspath.commands import COMMANDS, SET_UP, STORED, function_of
+from crosspath.commands.doctor.command import doctor
 from crosspath.engine.catalog import list_models
+from crosspath.engine.command import Interface
 from crosspath.engine.flags import Flag
-from crosspath.engine.settings import OPTIONS
+from crosspath.engine.options import OPTIONS, SAVING
+from crosspath.records.kernels import STAGES
 from crosspath.reports import FORMATS, check_format, report
 from crosspath.storage.runs import latest_run
 
@@ -28,10 +32,36 @@ _PRINTING = {
     "traceback": Flag("Show the stack behind each failure."),
 }
 _DEFAULTS = {"by": "line", "format": "table"}
+_OWN_HEADING, _PRINTING_HEADING = "Options", "Printing"
+# By heading, and then by name.
+Flags = dict[str, dict[str, Flag]]
+
+
+def _write_sections(formatter: Any, lines: Iterable[tuple[Any, tuple[str, str]]]) -> None:
+    """Typer shows its help panels only in rich's boxes, which are slow to load and to read."""
+    sections = defaultdict(list)
+    for owner, line in lines:
+        sections[getattr(owner, "rich_help_panel", None) or _OWN_HEADING].append(line)
+    for heading, listed in sections.items():
+        with formatter.section(heading):
+            formatter.write_dl(listed)
+
+
+class _OptionsByGroup(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        records = ((each, each.get_help_record(ctx)) for each in self.get_params(ctx))
+        _write_sections(formatter, ((each, line) for each, line in records if line))
+
+
+class _CommandsByTask(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        listed = self.commands.items()
+        _write_sections(formatter, ((each, (name, each.help or "")) for name, each in listed))
 
 
 def make_app() -> typer.Typer:
     app = typer.Typer(
+        cls=_CommandsByTask,
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
@@ -39,17 +69,14 @@ def make_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     app.callback()(_crosspath)
-    for name, command in sorted(all_commands().items(), key=lambda item: item[0] != "run"):
-        _add_command(app, name, command)
+    for name in COMMANDS:
+        _add_command(app, name)
     runs = Flag("A run's folder or file. Default: the latest.", "RUN", list[Path], "")
-    _add(app, "report", _report, {"runs": runs, **_printing("by", "format", "traceback")})
-    _add(app, "models", _models, _printing("format"))
-    _add(
-        app,
-        "doctor",
-        _doctor,
-        {"progress": OPTIONS["progress"], **_printing("format", "traceback")},
-    )
+    flags = {_OWN_HEADING: {"runs": runs}} | _printing("by", "format", "traceback")
+    _add(app, "report", STORED, _report, flags)
+    _add(app, "models", SET_UP, _models, _printing("format"))
+    quiet = {SAVING.title: {"progress": OPTIONS["progress"]}}
+    _add(app, "doctor", SET_UP, _doctor, quiet | _printing("format", "traceback"))
     return app
 
 
@@ -75,60 +102,72 @@ def _report(runs: list[Path] | None, by: str, format: str, traceback: bool) -> N
 
 def _models(format: str) -> None:
     """What can I run?"""
-    print(listings.render_models(list_models(), format), end="")
+    print(output.render_models(list_models(), format), end="")
 
 
 def _doctor(progress: bool, format: str, traceback: bool) -> None:
     """What works on this machine, and how do I get the rest?"""
     check_format(format)
-    print(listings.render_findings(doctor(progress), format), end="")
+    print(output.render_findings(doctor(progress), format), end="")
 
 
-def _printing(*names: str) -> dict[str, Flag]:
-    return {name: _PRINTING[name] for name in names}
+def _printing(*names: str) -> Flags:
+    return {_PRINTING_HEADING: {name: _PRINTING[name] for name in names}}
 
 
-def _add_command(app: typer.Typer, name: str, command: Command) -> None:
-    parameters = signature(command.function).parameters.values()
-    own = [p for p in parameters if p.kind != p.VAR_KEYWORD]
-    flags = {p.name: p.annotation.__metadata__[0] for p in own}
-    flags |= {option: flag for option, flag in OPTIONS.items() if option not in command.without}
-    strict = [] if command.is_gate or command.program_status else ["strict"]
-    printing = _printing(*command.views, "format", *strict, "traceback")
+def _add_command(app: typer.Typer, name: str) -> None:
+    function = function_of(name)
+    interface: Interface = function.interface
+    own = [p for p in signature(function).parameters.values() if p.kind != p.VAR_KEYWORD]
+    flags = {_OWN_HEADING: {p.name: p.annotation.__metadata__[0] for p in own}}
+    for group in interface.takes:
+        flags[group.title] = {option: OPTIONS[option] for option in group.names}
+    strict = [] if interface.is_gate or interface.program_status else ["strict"]
+    flags |= _printing(*interface.views, "format", *strict, "traceback")
 
     def call(**given: Any) -> None:
-        answer(command, {key: given[key] for key in flags}, {key: given[key] for key in printing})
+        printing = {key: given.pop(key) for key in flags[_PRINTING_HEADING]}
+        answer(function, given, printing)
 
-    call.__doc__ = (command.function.__doc__ or "").partition("\n")[0]
+    call.__doc__ = function.__doc__.partition("\n")[0]
     required = [p.name for p in own if p.default is p.empty]
     # What follows a program's name is the program's, even with no `--`.
-    _add(app, name, call, flags | printing, required, interspersed=not command.program_status)
+    interspersed = not interface.program_status
+    _add(app, name, COMMANDS[name].task, call, flags, required, interspersed)
 
 
 def _add(
     app: typer.Typer,
     name: str,
+    task: str,
     function: Any,
-    flags: dict[str, Flag],
+    grouped: Flags,
     required: Any = (),
     interspersed: bool = True,
 ) -> None:
+    flags = {key: flag for group in grouped.values() for key, flag in group.items()}
+
     def call(**given: Any) -> None:
         function(**{k: flags[k].parse(value, flags[k].spelled(k)) for k, value in given.items()})
 
-    def parameter(key: str, flag: Flag) -> Parameter:
+    def parameter(heading: str, key: str) -> Parameter:
+        flag = flags[key]
         about: dict[str, Any] = {"metavar": flag.metavar or None, "help": flag.help}
-        spelled = flag.spelled(key).split()
-        marker = typer.Option(*spelled, **about) if spelled else typer.Argument(**about)
+        if spelled := flag.spelled(key).split():
+            marker = typer.Option(*spelled, rich_help_panel=heading, **about)
+        else:
+            marker = typer.Argument(rich_help_panel="Arguments", **about)
         kind, default = (flag.kind | None, _DEFAULTS.get(key)) if flag.metavar else (bool, False)
-        if key in required:
-            return Parameter(key, Parameter.KEYWORD_ONLY, annotation=Annotated[kind, marker])
-        return Parameter(
-            key, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, marker]
-        )
+        made = Parameter(key, Parameter.KEYWORD_ONLY, annotation=Annotated[kind, marker])
+        return made if key in required else made.replace(default=default)
 
-    parameters = [parameter(*item) for item in flags.items()]
+    parameters = [parameter(heading, key) for heading, group in grouped.items() for key in group]
     call.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     call.__annotations__ = {p.name: p.annotation for p in parameters}
-    settings = {"allow_interspersed_args": interspersed}
-    app.command(name, help=function.__doc__, context_settings=settings)(call)
+    app.command(
+        name,
+        cls=_OptionsByGroup,
+        help=function.__doc__,
+        rich_help_panel=task,
+        context_settings={"allow_interspersed_args": interspersed},
+    )(call)

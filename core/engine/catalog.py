@@ -1,15 +1,16 @@
-"""The reference blocks, found by reading their source so that torch stays unloaded."""
+"""What source files declare, read without importing them so that torch stays unloaded."""
 
 import ast
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
+from typing import Any
 
 from crosspath.base.frames import package_folder
-from crosspath.engine.declarations import Declarations
 
 
 @dataclass(frozen=True)
-class Block:
+class ReferenceBlock:
     """A reference block, or a preset of one. A size of None is derived from the others."""
 
     name: str
@@ -20,8 +21,8 @@ class Block:
 
 
 @cache
-def blocks() -> dict[str, Block]:
-    found: dict[str, Block] = {}
+def blocks() -> dict[str, ReferenceBlock]:
+    found: dict[str, ReferenceBlock] = {}
     for file in sorted(package_folder("crosspath.models").glob("*.py"), key=lambda file: file.stem):
         declared = Declarations(file)
         build = declared.function("build")
@@ -32,12 +33,31 @@ def blocks() -> dict[str, Block]:
             argument.arg: ast.literal_eval(default)
             for argument, default in zip(build.args.args, build.args.defaults, strict=True)
         }
-        found[name] = Block(name, module, declared.summary, sizes)
+        found[name] = ReferenceBlock(name, module, declared.summary, sizes)
         for preset, values in declared.literal("PRESETS", {}).items():
-            found[preset] = Block(preset, module, declared.summary, sizes | values, name)
+            found[preset] = ReferenceBlock(preset, module, declared.summary, sizes | values, name)
     return found
 
 
-def list_models() -> list[Block]:
+def list_models() -> list[ReferenceBlock]:
     """The reference blocks, each followed by its presets."""
     return list(blocks().values())
+
+
+class Declarations:
+    def __init__(self, file: Path) -> None:
+        self._tree = ast.parse(file.read_bytes())
+
+    @property
+    def summary(self) -> str:
+        return (ast.get_docstring(self._tree) or "").partition("\n")[0]
+
+    def function(self, name: str) -> ast.FunctionDef | None:
+        functions = (node for node in self._tree.body if isinstance(node, ast.FunctionDef))
+        return next((node for node in functions if node.name == name), None)
+
+    def literal(self, name: str, default: Any) -> Any:
+        for node in self._tree.body:
+            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name:
+                return ast.literal_eval(node.value)
+        return default

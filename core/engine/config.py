@@ -13,7 +13,7 @@ BASELINE_NAME = "crosspath-baseline.json"
 MOST_MEGABYTES = 1
 
 
-class Table(msgspec.Struct, rename="kebab"):
+class ProjectSettings(msgspec.Struct, rename="kebab"):
     models: list[str] = []
     baseline: str = BASELINE_NAME
     gates: list[str] = []
@@ -32,7 +32,7 @@ class Table(msgspec.Struct, rename="kebab"):
 class Config:
     # Where the table's paths start from: the pyproject.toml's folder, or else the working one.
     root: Path
-    table: Table
+    table: ProjectSettings
 
     @property
     def baseline(self) -> Path:
@@ -55,23 +55,23 @@ def find_config(start: Path) -> Config:
             return Config(folder, _read_table(file))
         if (folder / ".git").exists():
             break
-    return Config(start, Table())
+    return Config(start, ProjectSettings())
 
 
-def _read_table(file: Path) -> Table:
+def _read_table(file: Path) -> ProjectSettings:
     try:
         tools = read_toml(file, MOST_MEGABYTES).get("tool", {})
     except ValueError as error:
         raise CrosspathError(f"{file} is not valid TOML: {error}.") from error
     table = tools.get("crosspath", {}) if isinstance(tools, dict) else {}
     try:
-        keys = Table.__struct_encode_fields__
+        keys = ProjectSettings.__struct_encode_fields__
         for key in table if isinstance(table, dict) else ():
             if key not in keys:
                 raise CrosspathError(
                     f"{file}: [tool.crosspath] has no key {key!r}.{suggest(key, keys)}",
                     f"The keys are: {', '.join(keys)}.",
                 )
-        return msgspec.convert(table, Table)
+        return msgspec.convert(table, ProjectSettings)
     except msgspec.ValidationError as error:
         raise CrosspathError(f"{file}: in [tool.crosspath], {error}.") from error

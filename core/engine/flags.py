@@ -1,12 +1,15 @@
 """How an option is written on the command line, and read from Python or from there."""
 
 import ast
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from crosspath.base.errors import CrosspathError
+
+_WORDS = {"true": True, "false": False, "none": None}
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,6 @@ def count(value: Any, flag: str) -> int:
     return value
 
 
-_WORDS = {"true": True, "false": False, "none": None}
-
-
 def literal(text: str) -> Any:
     """A Python literal if it is one, and otherwise the text itself."""
     try:
@@ -84,3 +84,13 @@ def _assignments(given: list[str] | None, flag: str) -> dict[str, str]:
             )
         values[key.strip()] = value
     return values
+
+
+def sweep_steps(sweep: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
+    """Keys with equally many values move together; otherwise every combination is a step."""
+    for key, values in sweep.items():
+        if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
+            raise CrosspathError(f"--sweep {key} has no values.", f"Write it as {key}=16,32,64.")
+    in_step = len({len(values) for values in sweep.values()}) <= 1
+    rows = zip(*sweep.values(), strict=True) if in_step else itertools.product(*sweep.values())
+    return [dict(zip(sweep, row, strict=True)) for row in rows]

@@ -8,19 +8,19 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
-from crosspath.base.cases import Case, PathInfo, Recipe, Tweaks
 from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import Notice, notice
-from crosspath.base.records import Judged, Key, Record, Result
-from crosspath.engine.paths import known_paths
+from crosspath.engine.options import Settings
+from crosspath.engine.path_registry import known_paths
 from crosspath.engine.session import Session
-from crosspath.engine.settings import Settings
+from crosspath.records.artifacts import Artifacts, ModelInfo
+from crosspath.records.case import Case, ModelSpec, ModelTransforms
+from crosspath.records.path_info import PathInfo
+from crosspath.records.row import Key, Record, Result, StatusInfo
 from crosspath.reports import notices
 from crosspath.runtime.process import Worker
 from crosspath.runtime.protocol import Failure, Open, Reply, Request
-from crosspath.runtime.requests.building import Model, Plan
-from crosspath.runtime.requests.measuring import OpenCase
-from crosspath.runtime.requests.rank_group import OpenRankGroup
+from crosspath.runtime.requests import OpenCase, OpenRankGroup
 
 Row = TypeVar("Row", bound=Result)
 _ACTIVITIES = {
@@ -33,12 +33,12 @@ _ACTIVITIES = {
 
 
 def make_cases(
-    recipes: Sequence[Recipe], settings: Settings, paths_on: Callable[[str], list[PathInfo]]
+    specs: Sequence[ModelSpec], settings: Settings, paths_on: Callable[[str], list[PathInfo]]
 ) -> list[Case]:
-    """One a path, and with --quantize, each followed by itself on the quantised model."""
+    """One a path, and with --quantize, each followed by itself on the quantized model."""
     cases, seen = [], Counter[Case]()
-    for recipe, device in ((r, device) for r in recipes for device in settings.device):
-        for case in (settings.case(recipe, path, device) for path in paths_on(device)):
+    for spec, device in ((r, device) for r in specs for device in settings.device):
+        for case in (settings.case(spec, path, device) for path in paths_on(device)):
             seen[case] += 1
             schemes = dict.fromkeys([None, settings.quantize])
             cases += [replace(case, quantize=scheme, repeat=seen[case]) for scheme in schemes]
@@ -78,7 +78,7 @@ class Job(Generic[Row]):
     case: Case
     row: Row
     # What the worker is to load, in a comparison.
-    plan: Plan = field(init=False, repr=False)
+    artifacts: Artifacts = field(init=False, repr=False)
     worker: Worker | None = None
     # The worker's caches.
     folder: Path | None = None
@@ -93,20 +93,24 @@ class Job(Generic[Row]):
         Those of our own making are there to open a graph's axes. Other paths recompile.
         """
         return (
-            self.plan.calls if self.case.path.exports or not self.plan.survey.is_inferred else None
+            self.artifacts.calls
+            if self.case.path.exports or not self.artifacts.traits.is_inferred
+            else None
         )
 
     def spare(self, **changes: Any) -> "Job[Row]":
         """The same with these changes to its case, and a row of its own that no run holds."""
         key = {field.name: getattr(self.row, field.name) for field in fields(Key)}
-        case = replace(self.case, shelf=None, **changes)
+        case = replace(self.case, artifact_dir=None, **changes)
         spare = Job(self.session, case, type(self.row)(**key))
-        spare.plan = self.plan
+        spare.artifacts = self.artifacts
         return spare
 
     def in_eager(self) -> "Job[Row]":
         """A spare that runs the model as it was written, in one process."""
-        return self.spare(path=known_paths()["eager"], tweaks=Tweaks(), ranks=1, open_axes=False)
+        return self.spare(
+            path=known_paths()["eager"], transforms=ModelTransforms(), ranks=1, open_axes=False
+        )
 
     def __enter__(self) -> Self:
         if self.worker is None:
@@ -147,29 +151,29 @@ class Job(Generic[Row]):
         title += f" {self.case.origin.label}" if self.case.origin else ""
         self.session.progress.show(title, activity, done)
 
-    def describe(self, model: Model) -> None:
+    def describe(self, model: ModelInfo) -> None:
         """Fills in the part of the row's key that the model decides."""
         row = self.row
         row.params, row.dtype, row.mode = model.params, model.dtype, model.mode
         row.fingerprint, row.input_shapes = model.fingerprint, model.input_shapes
         note(row, *model.notices)
 
-    def take(self, plan: Plan) -> None:
-        self.plan = plan
-        self.describe(plan.model)
-        note(self.row, *plan.notices)
+    def take(self, artifacts: Artifacts) -> None:
+        self.artifacts = artifacts
+        self.describe(artifacts.model)
+        note(self.row, *artifacts.notices)
         if self.calls:
-            axes = self.row.dynamic_axes = plan.survey.dynamic_axes  # type: ignore[attr-defined]
+            axes = self.row.dynamic_axes = artifacts.traits.dynamic_axes  # type: ignore[attr-defined]
             self.case = replace(self.case, open_axes=bool(axes) and self.case.path.exports)
-            if plan.survey.is_inferred:
+            if artifacts.traits.is_inferred:
                 note(self.row, notice("inferred-axes", axes=axes))
-        if plan.gpu_name:  # only a worker knows which of the machine's GPUs a device is
+        if artifacts.gpu_name:  # only a worker knows which of the machine's GPUs a device is
             used = self.session.run.environment["hardware"].setdefault("used", {})
-            used[self.case.device] = plan.gpu_name
+            used[self.case.device] = artifacts.gpu_name
 
     def not_built(self, error: CrosspathError) -> None:
         self.error, trace = error, "\n".join(getattr(error, "__notes__", ())) or None
-        failed = Judged(status="failed", stage="build", reason=error.cause.rstrip("."))
+        failed = StatusInfo(status="failed", stage="build", reason=error.cause.rstrip("."))
         fill(self.row, replace(failed, traceback=trace, notices=[notice("not-built")]))
 
 
@@ -178,11 +182,11 @@ def make_jobs(session: Session, cases: Iterable[Case], kind: type[Row]) -> list[
     for case in cases:
         path = case.path
         row = kind(
-            model=case.recipe.name, path=case.label, device=case.device, dtype=case.dtype or ""
+            model=case.spec.name, path=case.label, device=case.device, dtype=case.dtype or ""
         )
-        row.compiler, row.autocast, row.train = path.compiler, case.autocast, case.recipe.train
-        row.quantize, row.ranks, row.submodule = case.quantize, case.ranks, case.recipe.submodule
-        if (decoding := case.recipe.decoding) and decoding.generates:
+        row.compiler, row.autocast, row.train = path.compiler, case.autocast, case.spec.train
+        row.quantize, row.ranks, row.submodule = case.quantize, case.ranks, case.spec.submodule
+        if (decoding := case.spec.decoding) and decoding.generates:
             prompts = repr((decoding.prompts, decoding.chat)).encode()
             row.new_tokens = decoding.new_tokens
             row.prompt_digest = hashlib.sha256(prompts).hexdigest()[:8]
@@ -191,7 +195,9 @@ def make_jobs(session: Session, cases: Iterable[Case], kind: type[Row]) -> list[
     return jobs
 
 
-def side_by_side(jobs: Sequence[Job[Any]], first: Callable[[Job[Any]], None], at_once: int) -> None:
+def compile_parallel(
+    jobs: Sequence[Job[Any]], first: Callable[[Job[Any]], None], at_once: int
+) -> None:
     """Takes each job through its first pass. A worker's failure costs that job's row alone."""
     busy, lock = set[Job[Any]](), threading.Lock()
 
@@ -227,7 +233,7 @@ def compile_with(job: Job[Any], request: Request[Any]) -> None:
                 request, job.session.settings.timeout, lambda stage: job.show(_ACTIVITIES[stage])
             ),
         )
-    except CrosspathError as error:  # the recipe worked once, and not this time
+    except CrosspathError as error:  # the spec worked once, and not this time
         raise Failure("failed", job.worker.stage, error.cause) from error
     finally:
         job.session.pool.raise_if_stopped()

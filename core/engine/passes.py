@@ -1,50 +1,37 @@
 """The passes of `run`, which other commands pick from."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from crosspath.analysis.roofline import classify_bound
+from crosspath.analysis.speedups import compare_with_eager, compare_with_unquantized
 from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import notice
-from crosspath.base.records import RunResult, worst_status
-from crosspath.engine import limits
-from crosspath.engine.comparison import Comparison, Passes
-from crosspath.engine.exportable import find_exportable
 from crosspath.engine.jobs import Job, compile_with, fill, note
-from crosspath.engine.ratios import set_against_each_other
-from crosspath.engine.reducing import locate
-from crosspath.engine.rounding import explain_rounding
+from crosspath.engine.schedule import Comparison
 from crosspath.engine.timing import time_in_rounds
-from crosspath.engine.trials import try_inputs
+from crosspath.records.checks import RAN, worst_status
+from crosspath.records.measurements import RunResult
 from crosspath.runtime.protocol import Failure, Request
-from crosspath.runtime.requests.calls import SendCalls
-from crosspath.runtime.requests.measuring import (
+from crosspath.runtime.requests import (
     Compile,
     Inspect,
     ListKernels,
     MeasureRoofline,
+    SendCalls,
     Verify,
 )
 
-
-def usual_passes(
-    seconds_a_path: float = 1.5, stages: bool = False, trials: bool = True
-) -> Passes[RunResult]:
-    """With `stages`, each Triton kernel's IR and assembly are kept."""
-    timing, listing = partial(time, seconds=seconds_a_path), partial(list_kernels, stages=stages)
-    measure: list[Callable[[Comparison[RunResult]], None]] = [timing, inspect, listing]
-    measure += [set_against_roofline, find_exportable]
-    if trials:
-        measure.append(try_inputs)
-    measure += [partial(explain_rounding, first=verify), compile_warm, locate]
-    return Passes(verify, measure, [set_against_each_other])
+_FIGURES = ("error", "latency_ms", "compile_s", "peak_memory_bytes", "kernel_count", "kernels")
 
 
 def verify(job: Job[RunResult], request: Request[Any] | None = None) -> None:
     case, row = job.case, job.row
     try:
-        compile_with(job, request or Verify(job.plan))
+        compile_with(job, request or Verify(job.artifacts))
     finally:
         row.compile_overlapped, row.complexity = job.overlapped, case.path.complexity
     row.missing["latency_ms"] = "the run was stopped before this row was timed"
@@ -68,7 +55,7 @@ def send_calls(job: Job[Any]) -> None:
     if job.calls is None or row.status not in ("ok", "unverified"):
         return
     job.show("sending the other calls")
-    called = job.ask(SendCalls(job.calls, job.plan.survey.labels))
+    called = job.ask(SendCalls(job.calls, job.artifacts.traits.labels))
     fill(row, replace(called, took_effect=called.took_effect and row.took_effect))
     if (status := worst_status(step.status for step in row.steps)) != "ok":
         step = next(step for step in row.steps if step.status == status)
@@ -83,7 +70,7 @@ def time(comparison: Comparison[RunResult], seconds: float) -> None:
         timed.interleaved = comparison.interleaved
         if timed.latency_ms is None:
             timed.missing["latency_ms"] = "it kept compiling while the clock ran"
-        elif tokens := job.plan.model.tokens:
+        elif tokens := job.artifacts.model.tokens:
             timed.tokens_per_s = 1000 * tokens / timed.latency_ms.median
         fill(job.row, timed)
 
@@ -105,7 +92,7 @@ def list_kernels(comparison: Comparison[RunResult], stages: bool) -> None:
             job.row.missing["collectives"] = job.row.missing.get("kernels", unseen)
 
 
-def set_against_roofline(comparison: Comparison[RunResult]) -> None:
+def measure_roofline(comparison: Comparison[RunResult]) -> None:
     if not (listed := [job for job in comparison.alive if job.row.kernels]):
         return
     # Ranks measure it side by side, so theirs is not the device's own.
@@ -115,7 +102,7 @@ def set_against_roofline(comparison: Comparison[RunResult]) -> None:
     try:
         roofline = listed[0].ask(MeasureRoofline(cache, keep))
         for job in listed:
-            limits.set_against(job.row, roofline)
+            classify_bound(job.row, roofline)
     except Failure as failure:
         for job in listed:
             job.row.missing["bound_by"] = f"the device was not measured: {failure.reason}"
@@ -127,7 +114,7 @@ def compile_warm(comparison: Comparison[RunResult]) -> None:
             job.show("compiling again, on a warm cache")
             job.start(keep_caches=True)
             try:
-                job.row.warm_compile_s = job.ask(Compile(job.plan))
+                job.row.warm_compile_s = job.ask(Compile(job.artifacts))
             except (Failure, CrosspathError) as error:
                 job.row.missing["warm_compile_s"] = str(error)
             job.close()
@@ -139,3 +126,32 @@ def or_missing(job: Job[RunResult], request: Request[Any], figures: Sequence[str
         fill(job.row, job.ask(request))
     except Failure as failure:
         job.row.missing |= dict.fromkeys(figures, f"measuring it failed: {failure.reason}")
+
+
+def compute_speedups(comparison: Comparison[RunResult]) -> None:
+    rows = {job.case: job.row for job in comparison.jobs}
+    compare_with_eager(list(rows.values()))
+    for case, row in rows.items():
+        if case.quantize:
+            compare_with_unquantized(row, rows[replace(case, quantize=None)])
+        if case.path.forbids_libraries and row.status in RAN:
+            _confirm_no_library(row)
+        for figure in _FIGURES:
+            if getattr(row, figure) is None:
+                row.missing.setdefault(figure, f"the row is {row.status}")
+
+
+def _confirm_no_library(row: RunResult) -> None:
+    left = Counter(
+        f"{kernel.name} ({', '.join(filter(None, [kernel.library, *kernel.lines[:1]]))})"
+        for kernel in row.kernels or ()
+        if kernel.kind == "library" and not kernel.part_of
+    )
+    row.took_effect &= bool(row.kernels) and not left
+    if not row.kernels:
+        note(row, notice("libraries-unknown"))
+    elif left:
+        named = ", ".join(f"{count} × {kernel}" for kernel, count in left.items())
+        note(row, notice("libraries-left", kernels=named))
+    else:
+        note(row, notice("no-libraries", launches=len(row.kernels)))

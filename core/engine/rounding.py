@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from crosspath.base.errors import CrosspathError
-from crosspath.base.records import RAN, CallResult
-from crosspath.engine.building import building_limit
-from crosspath.engine.comparison import Comparison
 from crosspath.engine.jobs import Job
+from crosspath.engine.prepare import building_limit
+from crosspath.engine.schedule import Comparison
 from crosspath.engine.trials import try_each
+from crosspath.records.artifacts import TrialInput
+from crosspath.records.checks import RAN, CallResult
 from crosspath.runtime.protocol import Failure
-from crosspath.runtime.requests.building import TrialInput
-from crosspath.runtime.requests.trials import Upcast
+from crosspath.runtime.requests import Upcast
 
 # The pass that compiled the job, and gave its row a status.
 FirstPass = Callable[[Job[Any]], None]
@@ -36,9 +36,9 @@ def tell_rounding_from_faults(job: Job[Any], first: FirstPass) -> None:
     """Makes `imprecise` of what is `wrong` only because the arithmetic has too few bits."""
     row, suspects = job.row, _suspects(job.row)
     wider = _WIDER.get(row.dtype)
-    if not (suspects and wider) or row.quantize or job.case.tweaks.precision:
+    if not (suspects and wider) or row.quantize or job.case.transforms.precision:
         return
-    trials = [each for each in getattr(job.plan.trials, "inputs", ()) if each.name in suspects]
+    trials = [each for each in getattr(job.artifacts.trials, "inputs", ()) if each.name in suspects]
     job.show(f"trying it in {wider}")
     try:
         results = _at_precision(job, wider, first, trials)
@@ -100,11 +100,11 @@ def _suspects(row: Any) -> dict[str, list[Any]]:
 
 
 def _at_precision(job: Job[Any], dtype: str, first: FirstPass, trials: list[TrialInput]) -> Results:
-    folder = Path(tempfile.mkdtemp(dir=job.plan.snapshot.parent))
+    folder = Path(tempfile.mkdtemp(dir=job.artifacts.snapshot.parent))
     spare = job.spare(dtype=dtype, autocast=False)
     with job.in_eager() as eager:
-        request = Upcast(job.plan, trials, dtype, folder)
-        spare.plan, upcast_trials = eager.ask(request, building_limit(eager))
+        request = Upcast(job.artifacts, trials, dtype, folder)
+        spare.artifacts, upcast_trials = eager.ask(request, building_limit(eager))
     return rerun(spare, first, upcast_trials)
 
 

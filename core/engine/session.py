@@ -10,14 +10,14 @@ from pathlib import Path
 
 import msgspec
 
-from crosspath.base.records import Run
 from crosspath.base.secrets import redact_settings
-from crosspath.engine.settings import Settings
+from crosspath.engine.options import Settings
+from crosspath.records.run import Run
 from crosspath.reports.verdict import verdicts
 from crosspath.runtime import machine, user_cache
 from crosspath.runtime.pool import ALLOCATOR_SETTINGS, Caches, WorkerPool, compiler_variables
 from crosspath.runtime.progress import Progress
-from crosspath.storage.runs import RunFolder
+from crosspath.storage.run_folder import RunFolder
 
 
 class Interrupted(KeyboardInterrupt):

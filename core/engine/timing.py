@@ -9,12 +9,12 @@ import psutil
 
 from crosspath.base import stats
 from crosspath.base.notices import notice
-from crosspath.base.records import Timed
 from crosspath.engine.calibration import Calibration
 from crosspath.engine.jobs import Job
+from crosspath.records.measurements import Timed
 from crosspath.runtime import machine
 from crosspath.runtime.protocol import Failure, Request
-from crosspath.runtime.requests.measuring import TimeBackToBack, TimeRound, WarmUp
+from crosspath.runtime.requests import TimeBackToBack, TimeRound, WarmUp
 
 _ROUND_S, _LONGEST_WARM_UP_S = 0.02, 0.5
 # OpenMP's threads spin for about 11 ms after their last work.
@@ -136,7 +136,7 @@ def _precise(records: Iterable[Timed], done: int) -> bool:
 
 
 class _ForeignLoad:
-    """CPU time that went to anything but us, a hypervisor's other guests included."""
+    """CPU time that went to anything but us, a hypervisor's other agents included."""
 
     def __init__(self, jobs: Collection[Job[Any]]) -> None:
         self._workers = [job.worker for job in jobs if job.worker]

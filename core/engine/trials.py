@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from crosspath.base.cases import Tweaks
 from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import notice
-from crosspath.base.records import Trial, Tried
-from crosspath.engine.building import building_limit
-from crosspath.engine.comparison import Comparison
 from crosspath.engine.jobs import Job, fill
+from crosspath.engine.prepare import building_limit
+from crosspath.engine.schedule import Comparison
+from crosspath.records.artifacts import TrialInput, TrialInputs
+from crosspath.records.case import ModelTransforms
+from crosspath.records.checks import Trial
+from crosspath.records.measurements import Tried
+from crosspath.runtime import requests
 from crosspath.runtime.protocol import Failure
-from crosspath.runtime.requests import trials as requests
-from crosspath.runtime.requests.building import Prepared, TrialInput
-from crosspath.runtime.requests.measuring import Compile
+from crosspath.runtime.requests import Compile
 
 
 def try_inputs(comparison: Comparison[Any]) -> None:
@@ -30,7 +31,9 @@ def try_inputs(comparison: Comparison[Any]) -> None:
         if not jobs:
             comparison.show("trying other inputs")
         # Eager's worker has the model loaded, and is no longer needed.
-        eagers = (j for j in comparison.alive if j.plan is job.plan and _is_plain_eager(j))
+        eagers = (
+            j for j in comparison.alive if j.artifacts is job.artifacts and _is_plain_eager(j)
+        )
         prepare_trials(next(eagers, job.in_eager()))
         jobs.append(job)
     session.pool.each(_try_all, jobs, session.settings.jobs)
@@ -38,25 +41,25 @@ def try_inputs(comparison: Comparison[Any]) -> None:
 
 def prepare_trials(eager: Job[Any]) -> None:
     """Once for a plan. It ends the job's worker."""
-    plan, settings = eager.plan, eager.session.settings
-    if plan.trials is not None:
+    artifacts, settings = eager.artifacts, eager.session.settings
+    if artifacts.trials is not None:
         return
     # Beside the snapshot, so that they go when it does.
-    folder = Path(tempfile.mkdtemp(dir=plan.snapshot.parent))
+    folder = Path(tempfile.mkdtemp(dir=artifacts.snapshot.parent))
     leave_none_out = settings.stress or settings.all_trials
-    request = requests.PrepareTrials(plan, folder, settings.stress, leave_none_out, {})
+    request = requests.PrepareTrials(artifacts, folder, settings.stress, leave_none_out, {})
     running = folder / requests.RUNNING
-    while plan.trials is None:
+    while artifacts.trials is None:
         try:
             with eager:
-                plan.trials = eager.ask(request, building_limit(eager))
+                artifacts.trials = eager.ask(request, building_limit(eager))
         except (Failure, CrosspathError) as error:
             is_new = running.exists() and running.read_text() not in request.fatal
             if isinstance(error, Failure) and is_new:
                 request.fatal[running.read_text()] = error.reason
             else:
                 why = f"they could not be made: {error}"
-                plan.trials = Prepared(notices=[notice("trials-failed", why=why)])
+                artifacts.trials = TrialInputs(notices=[notice("trials-failed", why=why)])
 
 
 def try_each(job: Job[Any], inputs: Sequence[TrialInput]) -> Tried:
@@ -65,7 +68,7 @@ def try_each(job: Job[Any], inputs: Sequence[TrialInput]) -> Tried:
         try:
             if job.worker is None:
                 job.start(keep_caches=True)
-                job.ask(Compile(job.plan))
+                job.ask(Compile(job.artifacts))
         except (Failure, CrosspathError) as error:
             why = f"it did not compile again after a trial ended it: {error}"
             found.notices.append(notice("trials-failed", why=why))
@@ -76,7 +79,7 @@ def try_each(job: Job[Any], inputs: Sequence[TrialInput]) -> Tried:
 
 
 def _is_plain_eager(job: Job[Any]) -> bool:
-    return job.case.path.compiler == "eager" and job.case.tweaks == Tweaks()
+    return job.case.path.compiler == "eager" and job.case.transforms == ModelTransforms()
 
 
 def _why_not(job: Job[Any]) -> str | None:
@@ -86,9 +89,9 @@ def _why_not(job: Job[Any]) -> str | None:
 
 
 def _try_all(job: Job[Any]) -> None:
-    assert job.plan.trials
-    found = try_each(job, job.plan.trials.inputs)
-    found.notices[:0] = job.plan.trials.notices
+    assert job.artifacts.trials
+    found = try_each(job, job.artifacts.trials.inputs)
+    found.notices[:0] = job.artifacts.trials.notices
     fill(job.row, found)
 
 

@@ -14,8 +14,8 @@ from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
-from crosspath.base.cases import Recipe
 from crosspath.base.errors import CrosspathError
+from crosspath.records.case import ModelSpec
 from crosspath.runtime import janitor, machine, user_cache
 from crosspath.runtime.fork_server import Forked, ForkServers, kept_fork_servers
 from crosspath.runtime.process import Worker, worker_command
@@ -72,9 +72,9 @@ class Caches:
     home: Path | None = None
     warm: bool = False
 
-    def for_model(self, recipe: Recipe) -> Path | None:
+    def for_model(self, spec: ModelSpec) -> Path | None:
         if self.home and self.warm:
-            return user_cache.entry(self.home / user_cache.MODELS, recipe.source)
+            return user_cache.entry(self.home / user_cache.MODELS, spec.source)
         return self.given and user_cache.entry(self.given / user_cache.MODELS)
 
 
@@ -178,7 +178,7 @@ class WorkerPool:
             self._janitor.stdin.write(f"{line}\n".encode())
 
     def _environment(self, folder: Path, request: Open) -> dict[str, str]:
-        kept = self._caches.for_model(request.case.recipe)
+        kept = self._caches.for_model(request.case.spec)
         # XLA's code depends on the thread count, and its key does not. Nor does older Inductor's.
         caches = (kept or folder) / f"threads-{request.case.threads}"
         machines = self._caches.given or self._caches.home or folder

@@ -14,11 +14,19 @@ from typing import Any
 
 import psutil
 
-from crosspath.base.cases import Origin
 from crosspath.base.errors import first_line
-from crosspath.base.records import Stage, StageListener
+from crosspath.records.case import Revision
+from crosspath.records.checks import Stage, StageListener
 from crosspath.runtime.fork_server import Forked
-from crosspath.runtime.protocol import Answer, Entered, Failure, Open, Refusal, Reply, Request
+from crosspath.runtime.protocol import (
+    BadInput,
+    Failure,
+    Open,
+    Reply,
+    Request,
+    Response,
+    StageChanged,
+)
 
 # Importing is not the path's doing, so it has a limit of its own, generous for a cold disk.
 START_LIMIT_S = 600.0
@@ -26,7 +34,7 @@ _LOG_TAIL_BYTES = 16_000
 _MAIN = "crosspath.worker.serve"
 
 
-def worker_command(origin: Origin | None) -> tuple[str, ...]:
+def worker_command(origin: Revision | None) -> tuple[str, ...]:
     return (origin.python if origin else sys.executable, "-P", "-m", _MAIN)
 
 
@@ -42,7 +50,7 @@ class Worker:
         on_close: Callable[[int], None] = lambda pid: None,
         leads_group: bool = True,
         fork: Callable[[int], Forked | None] | None = None,
-        origin: Origin | None = None,
+        origin: Revision | None = None,
     ) -> None:
         self._leads_group = leads_group
         self.stage: Stage = "build"
@@ -127,13 +135,13 @@ class Worker:
                 message = self._connection.recv()
             except (EOFError, OSError):
                 raise self._death() from None
-            if isinstance(message, Answer):
+            if isinstance(message, Response):
                 return message.value
-            if isinstance(message, Entered):
+            if isinstance(message, StageChanged):
                 self.stage = message.stage
                 if self._on_stage:
                     self._on_stage(message.stage)
-            elif isinstance(message, Refusal):
+            elif isinstance(message, BadInput):
                 message.error.add_note(f"In the worker:\n{message.traceback}")
                 raise message.error
             else:

@@ -1,7 +1,4 @@
-"""What passes between the parent and a worker.
-
-A request in `requests/NAME.py` is answered by its handler in `worker/NAME.py`.
-"""
+"""What passes between the parent and a worker."""
 
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
@@ -10,10 +7,11 @@ from typing import ClassVar, Generic, TypeVar
 
 import msgspec
 
-from crosspath.base.cases import Case
 from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import Notice
-from crosspath.base.records import Judged, Stage, Status
+from crosspath.records.case import Case
+from crosspath.records.checks import Stage, Status
+from crosspath.records.row import StatusInfo
 
 Reply = TypeVar("Reply")
 
@@ -29,6 +27,9 @@ ForkingPickler.register(PosixPath, lambda path: (_path, (str(path),)))
 class Request(msgspec.Struct, Generic[Reply], frozen=True):
     """Its type argument is the type of its reply."""
 
+    # The function that answers it in the worker, as MODULE:NAME from `crosspath`.
+    handler: ClassVar[str]
+
 
 class Open(Request[None], frozen=True):
     """A worker's first request. What its handler makes is given to every later handler."""
@@ -41,19 +42,19 @@ class Open(Request[None], frozen=True):
 
 
 @dataclass(frozen=True)
-class Entered:
+class StageChanged:
     """Sent ahead, so that a crash or a hang can still be given its stage."""
 
     stage: Stage
 
 
 @dataclass(frozen=True)
-class Answer:
+class Response:
     value: object
 
 
 @dataclass(frozen=True)
-class Refusal:
+class BadInput:
     """A CrosspathError in the worker: the input is bad."""
 
     error: CrosspathError
@@ -76,7 +77,7 @@ class Failure(Exception):
     def __str__(self) -> str:
         return self.reason
 
-    def record(self) -> Judged:
-        found = Judged(status=self.status, stage=self.stage, reason=self.reason)
+    def record(self) -> StatusInfo:
+        found = StatusInfo(status=self.status, stage=self.stage, reason=self.reason)
         found.traceback, found.notices = self.traceback, [self.notice] if self.notice else []
         return found

@@ -10,11 +10,10 @@ from pathlib import Path
 
 import msgspec
 
-from crosspath.base.break_records import BreakCost, GraphBreak
 from crosspath.base.errors import CrosspathError
 from crosspath.base.files import read_json, refuse_newer_format, write_atomically
-from crosspath.base.records import CheckResult
 from crosspath.base.secrets import redact, redact_command_line, redact_settings
+from crosspath.records.breaks import BreakCost
 
 BASELINE_FORMAT = 1
 MOST_MEGABYTES = 16
@@ -36,7 +35,7 @@ class KnownBreak(msgspec.Struct, order=True, frozen=True):
         return self.file, self.function, redact(self.statement)
 
 
-class Entry(msgspec.Struct, omit_defaults=True):
+class BaselineEntry(msgspec.Struct, omit_defaults=True):
     mode: str
     breaks: list[KnownBreak] = []
     # For each FILE:FUNCTION, how many of its statements run ops outside any graph.
@@ -50,36 +49,11 @@ class Entry(msgspec.Struct, omit_defaults=True):
 
 class Baseline(msgspec.Struct, omit_defaults=True):
     format: int
-    models: dict[str, Entry]
+    models: dict[str, BaselineEntry]
     # Written by the pytest plug-in, by test ID.
-    tests: dict[str, Entry] = {}
+    tests: dict[str, BaselineEntry] = {}
     # Written by `watch`, by command.
-    programs: dict[str, Entry] = {}
-
-
-def breaks_by_statement(row: CheckResult) -> list[tuple[KnownBreak, GraphBreak]]:
-    """One a statement: how many of its lines break depends on how it is formatted."""
-    first: dict[tuple[str, int], GraphBreak] = {}
-    for found in sorted(row.breaks or (), key=lambda found: (found.file, found.line)):
-        first.setdefault((found.file, found.statement_line), found)
-    return [
-        (KnownBreak(b.file, b.function, b.statement, b.kind, b.cost), b) for b in first.values()
-    ]
-
-
-def entry_for(row: CheckResult, earlier: Entry | None = None) -> Entry:
-    """What an earlier entry holds for a gate that was not asked for this time is kept."""
-    earlier = earlier or Entry("")
-    return Entry(
-        mode=row.mode or "eval",
-        breaks=sorted(known for known, _ in breaks_by_statement(row)),
-        uncompiled={f"{part.file}:{part.function}": len(part.lines) for part in row.uncompiled},
-        nothing_compiled=not row.graphs,
-        at_recompile_limit=row.at_recompile_limit,
-        compiles=row.compiles,
-        exports=earlier.exports if row.exports is None else row.exports,
-        kernels=earlier.kernels if row.kernel_count is None else row.kernel_count,
-    )
+    programs: dict[str, BaselineEntry] = {}
 
 
 def read_baseline(file: Path) -> Baseline | None:

@@ -1,33 +1,28 @@
-"""Run folders: saving a run as it goes, and opening one."""
+"""Stored runs: their JSON, and opening one, whichever release wrote it."""
 
-import contextlib
-import fcntl
 import os
 import re
 import secrets
-import threading
 from datetime import UTC, datetime
-from functools import partial
-from pathlib import Path, PurePosixPath
-from typing import Any, Self, TypedDict
+from pathlib import Path
+from typing import Any, TypedDict
 
 import msgspec
 
 from crosspath.base.errors import CrosspathError
-from crosspath.base.files import read_json, refuse_newer_format, write_atomically, write_new
+from crosspath.base.files import read_json, refuse_newer_format
 from crosspath.base.notices import Notice
-from crosspath.base.records import FORMAT, Result, Run
 from crosspath.base.secrets import redact, redact_command, redact_command_line, redact_settings
 from crosspath.base.text import CONTROL
-from crosspath.storage.kernel_files import kernel_files
+from crosspath.commands import COMMANDS
+from crosspath.records.row import Result
+from crosspath.records.run import FORMAT, Run
 
 RUN_FILE = "run.json"
 DEFAULT_ROOT = Path(".crosspath/runs")
 MOST_MEGABYTES = 512
 _LIST_OF_NUMBERS = re.compile(r"\[\n[\d\s,.e+-]+\]")
 _HINT = "Name a folder that --out wrote, or a file of --format json."
-# By command. Registering a command adds its own.
-ROW_TYPES: dict[str, type[Result]] = {}
 # A run as a record, or the path where it is stored.
 Source = Run | str | os.PathLike[str]
 
@@ -124,10 +119,11 @@ def _convert(file: Path, stored: Any) -> Run:
     if isinstance(stored, dict) and "results" in stored:  # others' files have a `format` too
         refuse_newer_format(file, stored, FORMAT)
     run = msgspec.convert(stored, Run)
-    if run.command not in ROW_TYPES:
+    command = COMMANDS.get(run.command)
+    if not (command and command.row):
         raise ValueError(f"it is from the unknown command {run.command!r}")
     msgspec.convert(run.environment, _Environment)
-    run.results = [_upgraded(msgspec.convert(row, ROW_TYPES[run.command])) for row in run.results]
+    run.results = [_upgraded(msgspec.convert(row, command.row_type)) for row in run.results]
     for row in run.results:
         if row.input_shapes is None:  # it was stored before rows had all of their workload's key
             row.submodule = row.submodule or run.environment.get("settings", {}).get("submodule")
@@ -160,84 +156,3 @@ def _upgraded(row: Result) -> Result:
         for nested in getattr(row, "rows", ()):
             _upgraded(nested)
     return row
-
-
-class RunFolder:
-    """Holds a folder for one run, so that two never write there at once. None saves nothing."""
-
-    def __init__(self, folder: Path | None) -> None:
-        self.folder = folder
-        self._saving = threading.Lock()
-        self._created: list[Path] = []
-        self._earlier_files: list[PurePosixPath] = []
-        self._saved = False
-        self._descriptor: int | None = None
-
-    def __enter__(self) -> Self:
-        if self.folder is not None:
-            try:
-                self._claim(self.folder)
-            except BaseException:
-                self.__exit__()
-                raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for folder in () if self._saved else self._created:
-            with contextlib.suppress(OSError):  # left if anything else came to be in it
-                folder.rmdir()
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-
-    def save(self, run: Run, with_files: bool = False) -> None:
-        if self.folder is None:
-            return
-        with self._saving:
-            make_way = None if self._saved else partial(self._set_aside_earlier, self.folder)
-            write_atomically(self.folder / RUN_FILE, to_json(run), make_way)
-            self._saved = True
-            for name, text in kernel_files(run).items() if run.complete or with_files else ():
-                write_new(self.folder / name, redact(text))
-
-    def _claim(self, folder: Path) -> None:
-        try:
-            self._created = [path for path in (folder, *folder.parents) if not path.exists()]
-            folder.mkdir(parents=True, exist_ok=True)
-            self._descriptor = os.open(folder, os.O_RDONLY)
-            probe = folder / f".{secrets.token_hex(4)}.partial"
-            probe.touch(exist_ok=False)
-            probe.unlink()
-        except OSError as error:
-            why = "it is a file" if folder.is_file() else error.strerror
-            raise CrosspathError(
-                f"the run cannot be saved in {folder}: {why}.", "Give --out a writable folder."
-            ) from error
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            self._created = []  # the other run has the folder now, though it may still be empty
-            raise CrosspathError(
-                f"another run is writing to {folder}.", "Wait for it, or give --out another folder."
-            ) from error
-        except OSError:
-            pass  # some network file systems cannot lock; each save is atomic all the same
-        if (folder / RUN_FILE).exists():
-            try:
-                self._earlier_files = list(kernel_files(load(folder / RUN_FILE)))
-            except CrosspathError as error:
-                raise CrosspathError(
-                    f"{folder / RUN_FILE} exists, and is not a run that this crosspath can read.",
-                    "It was left alone. Give --out another folder.",
-                ) from error
-
-    def _set_aside_earlier(self, folder: Path) -> None:
-        file = folder / RUN_FILE
-        if not file.exists():
-            return
-        written = datetime.fromtimestamp(file.stat().st_mtime, UTC)
-        earlier = folder / "earlier" / f"{written:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-        earlier.parent.mkdir(exist_ok=True)
-        for name in self._earlier_files:
-            if (folder / name).is_file():
-                os.renames(folder / name, earlier / name)
-        file.rename(earlier.with_suffix(".json"))

@@ -1,1 +1,1 @@
-"""What runs in a worker process: request handlers, the judge and the clock."""
+"""What every worker process has: its server, the builder and the runner."""

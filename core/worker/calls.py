@@ -6,32 +6,31 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from crosspath.base.records import Step
-from crosspath.base.tuning import Called
 from crosspath.models.workload import snapshot
 from crosspath.models.workload.tree import map_tensors
 from crosspath.models.workload.workload import Inputs, Workload
-from crosspath.paths.regions import repeated_blocks
-from crosspath.paths.varying import form_of
-from crosspath.runtime.requests import calls as requests
-from crosspath.runtime.requests.building import MakePlan, Plan, Survey
-from crosspath.worker.building import Builder, make_plan
-from crosspath.worker.checking import check_calls, check_replays
-from crosspath.worker.handlers import handles
-from crosspath.worker.loaded import LoadedCase
-from crosspath.worker.sweep_calls import describe_calls
+from crosspath.paths.export.dynamic_shapes import input_signature
+from crosspath.paths.transforms.submodules import repeated_blocks
+from crosspath.records.artifacts import Artifacts, ModelTraits
+from crosspath.records.checks import Step
+from crosspath.records.measurements import Called
+from crosspath.runtime import requests
+from crosspath.runtime.requests import MakeReference
+from crosspath.verify.check_call import check_calls, check_replays
+from crosspath.worker.builder import Builder, make_reference
+from crosspath.worker.runner import LoadedCase
+from crosspath.worker.sweeps import describe_calls
 
 
-@handles
-def survey_model(builder: Builder, request: requests.SurveyModel) -> Survey:
-    workload, model, found = builder.workload, replace(builder.model), Survey()
+def find_traits(builder: Builder, request: requests.FindTraits) -> ModelTraits:
+    workload, model, found = builder.workload, replace(builder.model), ModelTraits()
     calls = workload.calls
     if request.infer and not calls and (resized := _resized_tokens(workload)):
         calls = [call for call in resized if _runs(workload, call)]
         snapshot.load_snapshot(workload, builder.snapshot, "cpu")  # the calls may have changed it
         found.is_inferred = bool(calls)
-    example = form_of(workload, workload.inputs)
-    if calls and all(form_of(workload, call) != example for call in calls):
+    example = input_signature(workload, workload.inputs)
+    if calls and all(input_signature(workload, call) != example for call in calls):
         workload.calls = [workload.inputs.fresh(), *calls]  # one graph has to take them all
         snapshot.save_snapshot(workload, builder.snapshot)
     if workload.calls:
@@ -48,13 +47,11 @@ def survey_model(builder: Builder, request: requests.SurveyModel) -> Survey:
     return found
 
 
-@handles
-def plan_example(builder: Builder, request: requests.PlanExample) -> Plan:
+def make_example_reference(builder: Builder, request: requests.MakeExampleReference) -> Artifacts:
     builder.workload.calls = []  # loading the snapshot brings them back
-    return make_plan(builder, MakePlan(request.device, request.reference))
+    return make_reference(builder, MakeReference(request.device, request.reference))
 
 
-@handles
 def send_calls(loaded: LoadedCase, request: requests.SendCalls) -> Called:
     found, reference = Called(), loaded.reference(request.reference)
     found.steps = [Step(label=label) for label in request.labels]

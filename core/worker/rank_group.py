@@ -12,15 +12,13 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
-from crosspath.base.cases import Case
-from crosspath.base.records import WORST_FIRST, Inspected, StageListener, Verified
-from crosspath.base.sharding import threads_a_rank
+from crosspath.records.case import Case, threads_a_rank
+from crosspath.records.checks import WORST_FIRST, StageListener
+from crosspath.records.measurements import Inspected, Verified
 from crosspath.runtime.pool import FOLDER_VARIABLE
 from crosspath.runtime.process import Worker
 from crosspath.runtime.protocol import Failure, Request
-from crosspath.runtime.requests.measuring import Compile, Inspect, OpenCase, TimeRound, Verify
-from crosspath.runtime.requests.rank_group import OpenRankGroup
-from crosspath.worker.handlers import handles
+from crosspath.runtime.requests import Compile, Inspect, OpenCase, OpenRankGroup, TimeRound, Verify
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # A rank's death can show first as a lost connection in another rank.
@@ -88,7 +86,6 @@ class RankGroup:
         raise self._failure
 
 
-@handles
 def open_group(enter: StageListener, request: OpenRankGroup) -> RankGroup:
     return RankGroup(enter, request.case)
 

@@ -7,16 +7,15 @@ from typing import Any
 
 import torch
 
-from crosspath.base.cases import Case
-from crosspath.base.records import StageListener
-from crosspath.base.sharding import SEQUENCE_AXIS
-from crosspath.capture import lockstep
+from crosspath.capture import rank_sync
 from crosspath.models.workload.splitting import split_inputs, split_module
 from crosspath.models.workload.workload import Outcome
+from crosspath.records.artifacts import Artifacts
+from crosspath.records.case import SEQUENCE_AXIS, Case
+from crosspath.records.checks import StageListener
 from crosspath.runtime import machine
-from crosspath.runtime.requests.building import Plan
-from crosspath.worker.judge import Expected
-from crosspath.worker.loaded import LoadedCase
+from crosspath.verify.judge import Expected
+from crosspath.worker.runner import LoadedCase
 
 
 class Rank(LoadedCase):
@@ -24,16 +23,16 @@ class Rank(LoadedCase):
         kind, _, first = case.device.partition(":")
         device = f"{kind}:{int(first or 0) + rank}" if case.on_gpu else kind
         self._rank = rank
-        self._group = lockstep.join(rendezvous, rank, case.ranks, torch.device(device))
+        self._group = rank_sync.join_group(rendezvous, rank, case.ranks, torch.device(device))
         super().__init__(enter, replace(case, device=device))
 
-    def load(self, plan: Plan) -> None:
-        super().load(plan)
+    def load(self, artifacts: Artifacts) -> None:
+        super().load(artifacts)
         workload = self.workload
         assert workload.sharding
         split_module(workload.module, workload.sharding, self._rank, self._group)
         workload.inputs = split_inputs(workload.inputs, workload.sharding, self._rank)
-        lockstep.agreed(True)  # or a rank's compile time would include another's loading
+        rank_sync.all_ranks(True)  # or a rank's compile time would include another's loading
 
     def read(self, raw: Any, expected: Expected) -> Outcome:
         assert self.workload.sharding
@@ -41,7 +40,7 @@ class Rank(LoadedCase):
         if self.workload.sharding.sequence:
             for name, value in outcome.items():
                 if isinstance(value, torch.Tensor):
-                    return outcome | {name: lockstep.joined_up(value, SEQUENCE_AXIS)}
+                    return outcome | {name: rank_sync.gathered(value, SEQUENCE_AXIS)}
         return outcome
 
     def settle_on_cores(self) -> None:

@@ -13,9 +13,9 @@ import torch
 
 from crosspath.base.errors import CrosspathError
 from crosspath.base.files import write_atomically
-from crosspath.base.kernel_records import Roofline
-from crosspath.capture import launches
+from crosspath.capture.kernels import launches
 from crosspath.paths.contract import Target
+from crosspath.records.kernels import Roofline
 from crosspath.runtime import machine, user_cache
 
 # Well beyond any cache.

@@ -1,20 +1,22 @@
 """A worker's main loop: open one case, then answer requests about it."""
 
 import faulthandler
+import gc
 import os
 import resource
 import sys
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pkgutil import resolve_name
 from typing import Any
 
 from crosspath.base.errors import CrosspathError, Unsupported, UnsupportedDtype, reason_for
 from crosspath.base.notices import Notice
-from crosspath.base.records import Stage
 from crosspath.base.secrets import learn_environment, redact
+from crosspath.records.checks import Stage
 from crosspath.runtime.fork_server import serve_forks
-from crosspath.runtime.protocol import Answer, Entered, Failure, Open, Refusal, Request
-from crosspath.worker.handlers import handler_of, importing
+from crosspath.runtime.protocol import BadInput, Failure, Open, Request, Response, StageChanged
 from crosspath.worker.rank_group import RankGroup
 
 
@@ -35,7 +37,7 @@ class Server:
     def _enter(self, stage: Stage) -> None:
         if stage != self._stage:
             self._stage = stage
-            self._connection.send(Entered(stage))
+            self._connection.send(StageChanged(stage))
 
     def _handle(self, request: Request[Any]) -> object:
         if isinstance(request, Open):
@@ -48,9 +50,9 @@ class Server:
 
     def _reply(self, request: Request[Any]) -> object:
         try:
-            return Answer(self._handle(request))
+            return Response(self._handle(request))
         except CrosspathError as error:
-            return Refusal(error, _traceback())
+            return BadInput(error, _traceback())
         except Failure as failure:  # from a worker of this worker's own
             return failure
         except Unsupported as error:
@@ -58,6 +60,22 @@ class Server:
             return Failure("unsupported", self._stage, str(error), notice=lacks)
         except (Exception, SystemExit) as error:
             return Failure("failed", self._stage, reason_for(error), _traceback())
+
+
+def handler_of(request: Request[Any]) -> Callable[[Any, Any], Any]:
+    name = f"crosspath.{request.handler}"
+    is_loaded = name.partition(":")[0] in sys.modules
+    return resolve_name(name) if is_loaded else importing(lambda: resolve_name(name))
+
+
+def importing(load: Callable[[], Any]) -> Any:
+    """Importing a compiler makes a million lasting objects; scanning them finds nothing."""
+    gc.disable()
+    try:
+        return load()
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _traceback() -> str:

@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 
 from crosspath.base.errors import CrosspathError, suggest
-from crosspath.base.sharding import SEQUENCE_AXIS, Sharding
-from crosspath.models.workload.making import Maker
-from crosspath.models.workload.slots import read_slot, read_slots
+from crosspath.models.workload.loader import ModelLoader
+from crosspath.models.workload.module_state import read_slot, read_slots
 from crosspath.models.workload.workload import Effects, Workload
+from crosspath.records.case import SEQUENCE_AXIS, Sharding
 
 _HOLDS = {
     "counts": "whole-number attribute",
@@ -25,8 +25,8 @@ _FORM = (
 )
 
 
-def read_sharding(maker: Maker, workload: Workload, ranks: int) -> Sharding:
-    model, declared = maker.recipe.name, maker.declared_sharding(workload.module)
+def read_sharding(loader: ModelLoader, workload: Workload, ranks: int) -> Sharding:
+    model, declared = loader.spec.name, loader.declared_sharding(workload.module)
     if declared is None:
         raise CrosspathError(
             f"{model} has no plan for --ranks.",

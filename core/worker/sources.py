@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from crosspath.base.cases import Recipe
 from crosspath.base.files import stamp
 from crosspath.base.frames import is_model_code, loaded_files, own_files
-from crosspath.runtime.requests.building import Model
+from crosspath.records.artifacts import ModelInfo
+from crosspath.records.case import ModelSpec
 
 _WEIGHTS = (".pt", ".pth", ".pt2", ".bin", ".ckpt", ".safetensors", ".npy", ".npz")
 _LIBRARY = re.compile(r"\.(so(\.\d+)*|dylib)$")
@@ -37,24 +37,24 @@ def _listen() -> None:
     sys.addaudithook(hear)
 
 
-def record_sources(model: Model, recipe: Recipe) -> None:
+def record_sources(model: ModelInfo, spec: ModelSpec) -> None:
     """Installed packages go by their versions instead."""
     mapped = [file for file in _mapped_files() if "-packages/" not in file]
     model.libraries = [file for file in mapped if _LIBRARY.search(file)]
-    files = [*own_files(), *_named_files(recipe)]
-    if recipe.kind in ("file", "module"):
-        folders = (Path.cwd(), Path(recipe.import_path[0]))
+    files = [*own_files(), *_named_files(spec)]
+    if spec.kind in ("file", "module"):
+        folders = (Path.cwd(), Path(spec.import_path[0]))
         files += (f for f in sorted({*_opened, *mapped}) if _is_users_data(Path(f), folders))
     model.sources = {os.path.relpath(file): stamp(file) for file in files}
     installed = (re.match(r".*/(site|dist)-packages/[^/]+", file) for file in loaded_files())
     model.packages = sorted({found[0] for found in installed if found})
 
 
-def _named_files(recipe: Recipe) -> Iterator[str]:
-    if recipe.inputs_file:
-        yield recipe.inputs_file
-    if recipe.kind in ("pt2", "captured", "hf") and (source := Path(recipe.source)).is_absolute():
-        yield recipe.source
+def _named_files(spec: ModelSpec) -> Iterator[str]:
+    if spec.inputs_file:
+        yield spec.inputs_file
+    if spec.kind in ("pt2", "captured", "hf") and (source := Path(spec.source)).is_absolute():
+        yield spec.source
         yield from (str(file) for file in sorted(source.glob("*")) if file.is_file())
 
 

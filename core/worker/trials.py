@@ -9,23 +9,22 @@ import torch
 from torch import Tensor
 
 from crosspath.base.notices import Notice, notice
-from crosspath.base.records import Trial
 from crosspath.models.workload import snapshot
-from crosspath.models.workload.slots import Checkpoint
+from crosspath.models.workload.module_state import Checkpoint
 from crosspath.models.workload.workload import Inputs
-from crosspath.paths.varying import form_of
-from crosspath.runtime.requests import trials as requests
-from crosspath.runtime.requests.building import Plan, Prepared, TrialInput
-from crosspath.worker import precision
-from crosspath.worker.building import reference_of
-from crosspath.worker.checking import check_call
-from crosspath.worker.decisions import WatchingWrites
-from crosspath.worker.devices import still_works
-from crosspath.worker.handlers import handles
-from crosspath.worker.judge import FLOORS, Expected, overflows
-from crosspath.worker.loaded import LoadedCase
-from crosspath.worker.oracle import Oracle
-from crosspath.worker.variants import variants
+from crosspath.paths.export.dynamic_shapes import input_signature
+from crosspath.records.artifacts import Artifacts, TrialInput, TrialInputs
+from crosspath.records.checks import Trial
+from crosspath.runtime import requests
+from crosspath.verify import precision
+from crosspath.verify.check_call import check_call
+from crosspath.verify.devices import still_works
+from crosspath.verify.input_fuzzing import fuzzed_inputs
+from crosspath.verify.judge import FLOORS, Expected, overflows
+from crosspath.verify.near_ties import WatchingWrites
+from crosspath.verify.oracle import Oracle
+from crosspath.worker.builder import reference_of
+from crosspath.worker.runner import LoadedCase
 
 _MOST_CALLS = 16
 # Made-up inputs are fitted into about this time. There is always one, and a second has more room.
@@ -34,23 +33,22 @@ _SECONDS, _SECONDS_FOR_A_SECOND = 1.0, 1.5
 _SECONDS_AN_ELEMENT, _CALLS_AN_INPUT, _CALLS_FOR_NEAR_TIES = 1e-7, 8, 18
 
 
-@handles
-def prepare(loaded: LoadedCase, request: requests.PrepareTrials) -> Prepared:
+def prepare(loaded: LoadedCase, request: requests.PrepareTrials) -> TrialInputs:
     if not hasattr(loaded, "workload"):
-        loaded.load(request.plan)
-    workload, example, found = loaded.workload, loaded.reference(), Prepared()
-    snapshot.load_snapshot(workload, request.plan.snapshot, str(loaded.target.device))
+        loaded.load(request.artifacts)
+    workload, example, found = loaded.workload, loaded.reference(), TrialInputs()
+    snapshot.load_snapshot(workload, request.artifacts.snapshot, str(loaded.target.device))
 
     def running(name: str) -> None:
         (request.folder / requests.RUNNING).write_text(name)
 
     own = dict(_matching_calls(loaded, request, found.notices))
     made_up = dict(_plausible(loaded, request, example.calls[0], found.notices))
-    extreme = dict(variants(workload, True, loaded.case.seed)) if request.stress else {}
+    extreme = dict(fuzzed_inputs(workload, True, loaded.case.seed)) if request.stress else {}
     inputs = own | made_up | extreme
     expected = {name: Expected({}, {}, raises=how) for name, how in request.fatal.items()}
     if names := [name for name in inputs if name not in expected]:
-        oracle = Oracle(workload, request.plan.snapshot, loaded.target)
+        oracle = Oracle(workload, request.artifacts.snapshot, loaded.target)
         given = [inputs[name] for name in names]
         expected |= zip(
             names, oracle.on_other_inputs(given, example, lambda i: running(names[i])), strict=True
@@ -72,7 +70,6 @@ def prepare(loaded: LoadedCase, request: requests.PrepareTrials) -> Prepared:
     return found
 
 
-@handles
 def run_trial(loaded: LoadedCase, request: requests.RunTrial) -> Trial:
     inputs, expected = load_trial(request.input)
     loaded.compiled.reset()
@@ -80,12 +77,11 @@ def run_trial(loaded: LoadedCase, request: requests.RunTrial) -> Trial:
     return Trial(request.input.name, **vars(call.result))
 
 
-@handles
-def upcast(loaded: LoadedCase, request: requests.Upcast) -> tuple[Plan, list[TrialInput]]:
-    plan, folder, dtype = request.plan, request.folder, getattr(torch, request.dtype)
-    loaded.load(plan)
-    workload, has_calls = loaded.workload, plan.calls is not None
-    wider = replace(plan, model=replace(plan.model, dtype=request.dtype), is_upcast=True)
+def upcast(loaded: LoadedCase, request: requests.Upcast) -> tuple[Artifacts, list[TrialInput]]:
+    artifacts, folder, dtype = request.artifacts, request.folder, getattr(torch, request.dtype)
+    loaded.load(artifacts)
+    workload, has_calls = loaded.workload, artifacts.calls is not None
+    wider = replace(artifacts, model=replace(artifacts.model, dtype=request.dtype), is_upcast=True)
     wider.snapshot, wider.reference = folder / "snapshot", folder / "reference.pt"
     # Parts that the model itself computes in float32 stay so.
     wider.floor, wider.trials = FLOORS["float32"], None
@@ -96,9 +92,9 @@ def upcast(loaded: LoadedCase, request: requests.Upcast) -> tuple[Plan, list[Tri
     snapshot.save_snapshot(workload, wider.snapshot)
     if has_calls:
         wider.calls = folder / "calls.pt"
-        reference_of(loaded.maker, workload, wider.snapshot, target).save(wider.calls)
+        reference_of(loaded.loader, workload, wider.snapshot, target).save(wider.calls)
         workload.calls = []
-    example = reference_of(loaded.maker, workload, wider.snapshot, target)
+    example = reference_of(loaded.loader, workload, wider.snapshot, target)
     example.save(wider.reference)
     if not request.trials:
         return wider, []
@@ -120,12 +116,14 @@ def _matching_calls(
     loaded: LoadedCase, request: requests.PrepareTrials, notices: list[Notice]
 ) -> Iterator[tuple[str, Inputs]]:
     workload, case = loaded.workload, loaded.case
-    calls = loaded.maker.listed_calls()
+    calls = loaded.loader.listed_calls()
     dtype = precision.storage_dtype(case.dtype, case.autocast)
     calls = snapshot.cast_values(calls, dtype, str(loaded.target.device))
-    form = form_of(workload, workload.inputs)
-    matching = {n: call for n, call in enumerate(calls, 1) if form_of(workload, call) == form}
-    are_sent = request.plan.calls is not None  # every one, in order, apart from the trials
+    form = input_signature(workload, workload.inputs)
+    matching = {
+        n: call for n, call in enumerate(calls, 1) if input_signature(workload, call) == form
+    }
+    are_sent = request.artifacts.calls is not None  # every one, in order, apart from the trials
     most = len(matching) if request.leave_none_out and not are_sent else _MOST_CALLS
     if len(matching) < len(calls) and not are_sent:
         notices.append(notice("other-calls", count=len(calls) - len(matching), of=len(calls)))
@@ -146,7 +144,9 @@ def _plausible(
     elements = sum(value.numel() for value in example.eager.values() if isinstance(value, Tensor))
     calls = _CALLS_AN_INPUT + _CALLS_FOR_NEAR_TIES * example.decides
     waiting = [
-        pair for pair in variants(workload, False, loaded.case.seed) if pair[0] not in request.fatal
+        pair
+        for pair in fuzzed_inputs(workload, False, loaded.case.seed)
+        if pair[0] not in request.fatal
     ]
     seconds: list[float] = []
     for done, (name, inputs) in enumerate(waiting):

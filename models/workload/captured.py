@@ -1,9 +1,13 @@
 """The folder in which `watch --capture` keeps a model: its pickle, and a file for each call."""
 
 import json
+import os
 import pickle
+import random
+import re
+import string
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -11,16 +15,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from crosspath.base.cases import CAPTURE_FILE, Recipe
 from crosspath.base.errors import CrosspathError, describe
-from crosspath.models.workload.filler import is_prose
 from crosspath.models.workload.live import Pickler, by_value_if_not_importable, dynamo_settings
 from crosspath.models.workload.pickling import Contents, KeptPickler
-from crosspath.models.workload.tree import map_tensors
+from crosspath.models.workload.tree import leaves, map_tensors
 from crosspath.models.workload.workload import Inputs
+from crosspath.records.case import CAPTURE_FILE, ModelSpec
 
 # A batch is often a view of the whole data set, which a pickle would take along.
 _MOST_STORAGE_PER_VIEW = 4
+
+_SHORTEST_TEXT = 8
+# By the bytes that it takes.
+_WIDE = {2: "àéîõüçñßøå", 3: "あいうえおかきくけこ", 4: "🌑🌒🌓🌔🌕🌖🌗🌘"}
+_SALT = os.urandom(16).hex()
 
 
 def _same(value: Any) -> Any:
@@ -50,15 +58,15 @@ def save_call(inputs: Inputs, folder: Path, number: int, stand_ins: Mapping[str,
     return file.stat().st_size
 
 
-def load_model(recipe: Recipe) -> tuple[nn.Module, dict[str, Any], Inputs]:
+def load_model(spec: ModelSpec) -> tuple[nn.Module, dict[str, Any], Inputs]:
     """With Dynamo's settings as the program had them, and the first call."""
-    module, settings = _load(recipe, "model.pt")
-    return module, settings, _load(recipe, "call-0.pt")
+    module, settings = _load(spec, "model.pt")
+    return module, settings, _load(spec, "call-0.pt")
 
 
-def load_calls(recipe: Recipe) -> list[Inputs]:
-    files = sorted(Path(recipe.source).glob("call-*.pt"))
-    return [_load(recipe, file.name) for file in files]
+def load_calls(spec: ModelSpec) -> list[Inputs]:
+    files = sorted(Path(spec.source).glob("call-*.pt"))
+    return [_load(spec, file.name) for file in files]
 
 
 def _on_its_own(tensor: Tensor) -> Tensor:
@@ -88,11 +96,37 @@ def _save(value: Any, file: Path, stand_ins: Mapping[str, str]) -> Contents:
     return contents
 
 
-def _load(recipe: Recipe, name: str) -> Any:
+def _load(spec: ModelSpec, name: str) -> Any:
     try:
-        return torch.load(Path(recipe.source, name), map_location="cpu", weights_only=False)
+        return torch.load(Path(spec.source, name), map_location="cpu", weights_only=False)
     except Exception as error:
         raise CrosspathError(
-            f"{recipe.name} could not be loaded: {describe(error)}",
+            f"{spec.name} could not be loaded: {describe(error)}",
             "A capture needs the packages and files that its program imported. Capture it again.",
         ) from error
+
+
+def fillers(inputs: Inputs, models_own: Collection[str]) -> dict[str, str]:
+    """A word or a pattern chooses what the model does, as does a string that the model holds."""
+    strings = {leaf for _, leaf in leaves(inputs) if type(leaf) is str}
+    return {text: _filler(text) for text in strings if is_prose(text) and text not in models_own}
+
+
+def is_prose(text: str) -> bool:
+    has_words = bool(re.search(r"\s", text)) or not text.isascii()
+    is_einsum = re.fullmatch(r"[\w ,.()]*->[\w ,.()]*", text)
+    return len(text.encode(errors="replace")) >= _SHORTEST_TEXT and has_words and not is_einsum
+
+
+def _filler(text: str) -> str:
+    """As many characters and bytes. Texts that were equal, or that differed, still do."""
+    draw = random.Random(_SALT + ascii(text)).choice
+
+    def like(character: str) -> str:
+        if not character.isascii():
+            return draw(_WIDE[len(character.encode(errors="surrogatepass"))])
+        if character.isalnum():
+            return draw(string.digits if character.isdigit() else string.ascii_lowercase)
+        return character
+
+    return "".join(map(like, text))

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from crosspath.base.cases import HF_SIZES
 from crosspath.base.errors import CrosspathError
+from crosspath.records.case import HF_SIZES
 
 # For a network such as ResNet, whose config names no size.
 _IMAGE_SIZE = 224

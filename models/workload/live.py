@@ -12,7 +12,6 @@ from typing import Any
 
 import cloudpickle
 
-from crosspath.base.cases import Recipe, refuse_unknown_params
 from crosspath.base.errors import CrosspathError, describe
 from crosspath.base.frames import is_model_code
 from crosspath.capture.internals.names import loaded_dynamo_config
@@ -20,6 +19,7 @@ from crosspath.models.workload.function import Function, as_module, free_inputs
 from crosspath.models.workload.tree import map_tensors
 from crosspath.models.workload.user_code import as_inputs, is_callable_model, unpack_calls
 from crosspath.models.workload.workload import Workload
+from crosspath.records.case import ModelSpec, refuse_unknown_params
 
 
 def live_workload(
@@ -51,7 +51,7 @@ def device_of(workload: Workload) -> str:
 
 
 @contextlib.contextmanager
-def shipped(workload: Workload, params: Mapping[str, Any]) -> Iterator[Recipe]:
+def pickled_spec(workload: Workload, params: Mapping[str, Any]) -> Iterator[ModelSpec]:
     module = workload.module
     name = module.label if isinstance(module, Function) else type(module).__name__
     refuse_unknown_params(params, [], [name])
@@ -74,7 +74,7 @@ def shipped(workload: Workload, params: Mapping[str, Any]) -> Iterator[Recipe]:
                 "file to crosspath.run.",
             ) from error
         source = f"/proc/{os.getpid()}/fd/{file.fileno()}" if nameless else file.name
-        yield Recipe(name, "live", source, import_path=tuple(sys.path))
+        yield ModelSpec(name, "live", source, import_path=tuple(sys.path))
 
 
 class Pickler(cloudpickle.Pickler):

@@ -9,11 +9,11 @@ import numpy
 import torch
 from torch import Tensor
 
-from crosspath.base.cases import Recipe
 from crosspath.base.errors import CrosspathError, first_line, suggest
 from crosspath.base.notices import Notice, notice
 from crosspath.models.workload.tree import map_tensors
 from crosspath.models.workload.workload import Inputs, Workload, positional_names
+from crosspath.records.case import ModelSpec
 
 _HOW_TO_WRITE = (
     "Write numeric arrays by name, with safetensors.torch.save_file({'x': x}, FILE) or "
@@ -33,24 +33,24 @@ def read(file: str) -> dict[str, Tensor]:
     return given
 
 
-def refuse_unknown_names(given: Iterable[str], known: Collection[str], recipe: Recipe) -> None:
+def refuse_unknown_names(given: Iterable[str], known: Collection[str], spec: ModelSpec) -> None:
     for name in given:
         if name not in known:
             raise CrosspathError(
-                f"--inputs holds {name!r}, which the forward() of {recipe.name} does not take."
+                f"--inputs holds {name!r}, which the forward() of {spec.name} does not take."
                 f"{suggest(name, known)}",
                 f"Name each tensor after a parameter: {', '.join(known) or 'it has none'}.",
             )
 
 
-def install(workload: Workload, given: Mapping[str, Tensor], recipe: Recipe) -> Notice:
+def install(workload: Workload, given: Mapping[str, Tensor], spec: ModelSpec) -> Notice:
     """Inputs that `given` does not name stay as built."""
     names = workload.input_names(workload.inputs)
     built = dict(zip(names, workload.inputs.tensors(), strict=True))
     parameters = inspect.signature(workload.module.forward).parameters.values()
     if not any(p.kind == p.VAR_KEYWORD for p in parameters):
         named = [p.name for p in parameters if p.kind != p.VAR_POSITIONAL]
-        refuse_unknown_names(given, dict.fromkeys([*named, *built]), recipe)
+        refuse_unknown_names(given, dict.fromkeys([*named, *built]), spec)
     fitted = {name: _fitted(tensor, built.get(name), workload) for name, tensor in given.items()}
     order = iter(names)
     inputs = map_tensors(workload.inputs, lambda tensor: fitted.get(next(order), tensor))
@@ -62,7 +62,7 @@ def install(workload: Workload, given: Mapping[str, Tensor], recipe: Recipe) -> 
         else:
             kwargs[name] = fitted[name]
     workload.inputs = Inputs(tuple(args), kwargs)
-    file = Path(recipe.inputs_file or "").name
+    file = Path(spec.inputs_file or "").name
     kept = [name for name in workload.input_names(workload.inputs) if name not in given]
     return notice("own-inputs", file=file, given=", ".join(given), kept=", ".join(kept))
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from crosspath.base.cases import Recipe
 from crosspath.base.errors import CrosspathError, first_line
 from crosspath.base.notices import Notice, notice
 from crosspath.models.generation import PAD, PICKED, DecodeStep, LlamaStep
 from crosspath.models.workload.workload import Inputs, Workload
+from crosspath.records.case import ModelSpec
 
 # Fused attention kernels want the cache's length to be a multiple of this.
 _ALIGNMENT = 16
@@ -32,13 +32,13 @@ _CHANGING_THE_TEXT = {
 class Prompts:
     """`config` is a transformers model's, and None for llama-model."""
 
-    def __init__(self, recipe: Recipe, sizes: Mapping[str, Any], config: Any, seed: int) -> None:
-        assert recipe.decoding
-        self._recipe, self._how, self._seed, self._config = recipe, recipe.decoding, seed, config
+    def __init__(self, spec: ModelSpec, sizes: Mapping[str, Any], config: Any, seed: int) -> None:
+        assert spec.decoding
+        self._spec, self._how, self._seed, self._config = spec, spec.decoding, seed, config
         text = config and config.get_text_config()
         self._vocabulary = text.vocab_size if config else sizes["vocab"]
-        self.tokenizer = _tokenizer(recipe) if self._how.prompts else None
-        self._settings = _generation_settings(recipe, config)
+        self.tokenizer = _tokenizer(spec) if self._how.prompts else None
+        self._settings = _generation_settings(spec, config)
         given = [self._encoded(prompt) for prompt in self._how.prompts]
         self.batch = max(sizes["batch"], len(given))
         self.rows = list(islice(cycle(given), self.batch)) or self.random(sizes["seq"])
@@ -47,7 +47,7 @@ class Prompts:
         if most and self.longest + self._how.new_tokens > most:
             raise CrosspathError(
                 f"a prompt of {self.longest} tokens and {self._how.new_tokens} new ones are more "
-                f"than the {most} positions of {recipe.name}.",
+                f"than the {most} positions of {spec.name}.",
                 "Give a shorter prompt, or fewer --new-tokens.",
             )
 
@@ -98,7 +98,7 @@ class Prompts:
         error = float((logits - own)[unpadded].norm() / own.norm())
         if error > _ANOTHER_MODEL:
             raise CrosspathError(
-                f"crosspath cannot decode with {self._recipe.name}: over a static cache, its "
+                f"crosspath cannot decode with {self._spec.name}: over a static cache, its "
                 f"logits after {prompt.shape[1]} tokens are {error:.0%} off its own forward pass.",
                 "`crosspath run` takes one forward pass of it.",
             )
@@ -110,19 +110,19 @@ class Prompts:
         from crosspath.models.hf_generation import TransformersStep
 
         most = getattr(self._config.get_text_config(), "max_position_embeddings", None) or context
-        return TransformersStep(self._recipe.name, model, self.batch, min(context, most + 1))
+        return TransformersStep(self._spec.name, model, self.batch, min(context, most + 1))
 
     def _encoded(self, prompt: str) -> list[int]:
         tokenizer: Any = self.tokenizer
         if self._how.chat and not tokenizer.chat_template:
-            raise CrosspathError(f"{self._recipe.name} has no chat template.", "Leave --chat out.")
+            raise CrosspathError(f"{self._spec.name} has no chat template.", "Leave --chat out.")
         if self._how.chat:
             turn = [{"role": "user", "content": prompt}]
             prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
         tokens = tokenizer(prompt, add_special_tokens=not self._how.chat)["input_ids"]
         if not tokens or max(tokens) >= self._vocabulary:
             raise CrosspathError(
-                f"the tokenizer of {self._recipe.name} gives no tokens that the model has.",
+                f"the tokenizer of {self._spec.name} gives no tokens that the model has.",
                 "Check its tokenizer's files, or use random tokens with --set seq=N.",
             )
         return tokens
@@ -138,33 +138,33 @@ def continuing(prompt: Tensor) -> Inputs:
     return Inputs((prompt.new_full((len(prompt), 1), PICKED),))
 
 
-def _generation_settings(recipe: Recipe, config: Any) -> dict[str, Any]:
+def _generation_settings(spec: ModelSpec, config: Any) -> dict[str, Any]:
     """Those that the checkpoint's own `generate` would follow."""
     if config is None:
         return {}
     from transformers import GenerationConfig
 
     try:
-        found = GenerationConfig.from_pretrained(recipe.source)
+        found = GenerationConfig.from_pretrained(spec.source)
     except OSError:  # it has no file of them
         found = GenerationConfig.from_model_config(config)
     return {name: value for name, value in found.to_dict().items() if value is not None}
 
 
-def _tokenizer(recipe: Recipe) -> Any:
+def _tokenizer(spec: ModelSpec) -> Any:
     fix = "Use random tokens instead: leave --prompt out, and give --set seq=N."
-    if recipe.kind != "hf":
-        raise CrosspathError(f"{recipe.name} has no tokenizer.", fix)
+    if spec.kind != "hf":
+        raise CrosspathError(f"{spec.name} has no tokenizer.", fix)
     import transformers
 
     try:
         found = transformers.AutoTokenizer.from_pretrained(
-            recipe.source, trust_remote_code=recipe.remote_code
+            spec.source, trust_remote_code=spec.remote_code
         )
     except Exception as error:
         why = first_line(error).rstrip(".")
-        raise CrosspathError(f"{recipe.name} has no tokenizer that loads: {why}.", fix) from error
+        raise CrosspathError(f"{spec.name} has no tokenizer that loads: {why}.", fix) from error
     # With no files for one, transformers makes a tokenizer that knows only its special tokens.
     if len(found) <= len(found.all_special_tokens) + 1:
-        raise CrosspathError(f"{recipe.name} has no tokenizer.", fix)
+        raise CrosspathError(f"{spec.name} has no tokenizer.", fix)
     return found

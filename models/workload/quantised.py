@@ -25,7 +25,7 @@ def _scale(x: Tensor, largest: float, dim: int | tuple[int, ...]) -> Tensor:
     return _upcast(x.abs().amax(dim, keepdim=True)).clamp(min=1e-12) / largest
 
 
-class QuantisedLinear(nn.Module):
+class QuantizedLinear(nn.Module):
     # Set by `prepare`, which alone knows the device and the dtype.
     has_kernel = True
 
@@ -52,7 +52,7 @@ class QuantisedLinear(nn.Module):
         return product if self.bias is None else product + self.bias
 
 
-class Int8Linear(QuantisedLinear):
+class Int8Linear(QuantizedLinear):
     def encode(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         scales = _scale(weight, 127, -1).to(weight.dtype)
         return (_upcast(weight) / scales).round().clamp(-127, 127).to(torch.int8), scales[:, 0]
@@ -72,7 +72,7 @@ def has_fp8(capability: tuple[int, int]) -> bool:
     return capability >= (8, 9)
 
 
-class Fp8Linear(QuantisedLinear):
+class Fp8Linear(QuantizedLinear):
     DTYPE, LARGEST = torch.float8_e4m3fn, 448.0
 
     def encode(self, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -114,7 +114,7 @@ def _upcast_int4_linear(rows: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
     return F.linear(rows, (groups * scales[..., None]).flatten(1))
 
 
-class Int4Linear(QuantisedLinear):
+class Int4Linear(QuantizedLinear):
     def encode(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         self.group = _SMALL_GROUP if self.in_features % GROUP else GROUP
         groups = _upcast(weight).unflatten(1, (-1, self.group))
@@ -171,12 +171,12 @@ def quantise(module: nn.Module, scheme: str) -> tuple[int, int]:
 
 def prepare_all(module: nn.Module) -> None:
     for child in module.modules():
-        if isinstance(child, QuantisedLinear):
+        if isinstance(child, QuantizedLinear):
             child.prepare()
 
 
 def stored_bytes(module: nn.Module) -> int:
     """Parameters, and the codes and scales that stand in for some."""
-    layers = (child for child in module.modules() if isinstance(child, QuantisedLinear))
+    layers = (child for child in module.modules() if isinstance(child, QuantizedLinear))
     held = [*module.parameters(), *(t for layer in layers for t in (layer.codes, layer.scales))]
     return sum(tensor.numel() * tensor.element_size() for tensor in held)

@@ -9,8 +9,8 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
+from crosspath.models.workload.module_state import SCALARS, UnfilledSlots, read_slots, write_slot
 from crosspath.models.workload.quantised import prepare_all
-from crosspath.models.workload.slots import SCALARS, UnfilledSlots, read_slots, write_slot
 from crosspath.models.workload.tree import leaves, map_tensors, tensors
 from crosspath.models.workload.workload import Workload
 

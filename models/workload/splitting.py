@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from crosspath.base.sharding import SEQUENCE_AXIS, Sharding
 from crosspath.capture.internals import collective_ops
-from crosspath.models.workload.slots import read_slot, write_slot
+from crosspath.models.workload.module_state import read_slot, write_slot
 from crosspath.models.workload.tree import map_tensors
 from crosspath.models.workload.workload import Inputs
+from crosspath.records.case import SEQUENCE_AXIS, Sharding
 
 # By the id of a rank's part of a weight: the whole weight, and the axis along which it was cut.
 Wholes = dict[int, tuple[Tensor, int]]

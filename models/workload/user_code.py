@@ -11,78 +11,78 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from crosspath.base.cases import Recipe, refuse_unknown_params
 from crosspath.base.errors import CrosspathError, suggest
 from crosspath.models.workload.function import as_module
 from crosspath.models.workload.workload import Inputs
+from crosspath.records.case import ModelSpec, refuse_unknown_params
 
 _CONTRACT = "it must return (module, args) or (module, args, kwargs)"
 
 
-def import_source(recipe: Recipe) -> ModuleType:
-    sys.argv = [recipe.source]  # a script that parses its arguments must not see the worker's
-    if recipe.kind == "file":
-        return _import_file(Path(recipe.source))
+def import_source(spec: ModelSpec) -> ModuleType:
+    sys.argv = [spec.source]  # a script that parses its arguments must not see the worker's
+    if spec.kind == "file":
+        return _import_file(Path(spec.source))
     try:
-        return importlib.import_module(recipe.source)
+        return importlib.import_module(spec.source)
     except ModuleNotFoundError as error:
-        if not f"{recipe.source}.".startswith(f"{error.name}."):
+        if not f"{spec.source}.".startswith(f"{error.name}."):
             raise
         raise CrosspathError(
-            f"there is no module {error.name!r} to import for {recipe.name}.",
+            f"there is no module {error.name!r} to import for {spec.name}.",
             "Run from the folder that holds the package, or install it.",
         ) from error
 
 
-def find_function(source: ModuleType, recipe: Recipe) -> Callable[..., Any]:
-    function = getattr(source, recipe.function, None)
+def find_function(source: ModuleType, spec: ModelSpec) -> Callable[..., Any]:
+    function = getattr(source, spec.function, None)
     if callable(function):
         return function
-    label = recipe.name.removesuffix(f":{recipe.function}")
+    label = spec.name.removesuffix(f":{spec.function}")
     defined = [
         name
         for name, value in vars(source).items()
         if inspect.isfunction(value) and value.__module__ == source.__name__
     ]
-    cause = f"{label} has no function {recipe.function!r}.{suggest(recipe.function, defined)}"
+    cause = f"{label} has no function {spec.function!r}.{suggest(spec.function, defined)}"
     if not defined:
-        raise CrosspathError(cause, f"Define {recipe.function}() there; {_CONTRACT}.")
+        raise CrosspathError(cause, f"Define {spec.function}() there; {_CONTRACT}.")
     raise CrosspathError(
         f"{cause} It defines: {', '.join(defined)}.",
         f"Name one as {label}:{defined[0]}; {_CONTRACT}.",
     )
 
 
-def accepted_params(function: Callable[..., Any], recipe: Recipe) -> dict[str, Any]:
-    """The recipe's params, less those that are optional and that the function does not take."""
-    keys = _keys(function, recipe)
-    return {k: v for k, v in recipe.params.items() if k in keys or k not in recipe.optional}
+def accepted_params(function: Callable[..., Any], spec: ModelSpec) -> dict[str, Any]:
+    """The spec's params, less those that are optional and that the function does not take."""
+    keys = _keys(function, spec)
+    return {k: v for k, v in spec.params.items() if k in keys or k not in spec.optional}
 
 
-def require_params(function: Callable[..., Any], recipe: Recipe) -> None:
-    refuse_unknown_params(recipe.params, _keys(function, recipe), [recipe.name])
+def require_params(function: Callable[..., Any], spec: ModelSpec) -> None:
+    refuse_unknown_params(spec.params, _keys(function, spec), [spec.name])
     for name, parameter in inspect.signature(function).parameters.items():
         is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        if is_named and parameter.default is parameter.empty and name not in recipe.params:
+        if is_named and parameter.default is parameter.empty and name not in spec.params:
             raise CrosspathError(
-                f"{recipe.name}: {recipe.function}() needs a value for {name!r}.",
+                f"{spec.name}: {spec.function}() needs a value for {name!r}.",
                 f"Pass --set {name}=VALUE.",
             )
 
 
-def _keys(function: Callable[..., Any], recipe: Recipe) -> list[str]:
+def _keys(function: Callable[..., Any], spec: ModelSpec) -> list[str]:
     parameters = inspect.signature(function).parameters.values()
     keys = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    return [*keys, *recipe.params] if any(p.kind == p.VAR_KEYWORD for p in parameters) else keys
+    return [*keys, *spec.params] if any(p.kind == p.VAR_KEYWORD for p in parameters) else keys
 
 
-def unpack_built(built: Any, recipe: Recipe) -> tuple[nn.Module, Inputs]:
+def unpack_built(built: Any, spec: ModelSpec) -> tuple[nn.Module, Inputs]:
     if isinstance(built, tuple | list) and len(built) in (2, 3):
         module, args, kwargs = built[0], built[1], built[2] if len(built) == 3 else {}
         if is_callable_model(module) and (inputs := as_inputs(args, kwargs)):
             return as_module(module, inputs)
     raise CrosspathError(
-        f"{recipe.name}: {recipe.function}() returned {_shape_of(built)}, but {_CONTRACT}.",
+        f"{spec.name}: {spec.function}() returned {_shape_of(built)}, but {_CONTRACT}.",
         "The module is an nn.Module or a function, args a tuple such as (x,), and kwargs a dict.",
     )
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from crosspath.base.cases import Recipe
 from crosspath.base.errors import CrosspathError, first_line, suggest
 from crosspath.base.notices import Notice, notice
 from crosspath.models.workload.workload import Inputs
+from crosspath.records.case import ModelSpec
 
 # For a torchvision model whose weights name no size.
 _SIZE, _FRAMES = 256, 16
@@ -19,9 +19,9 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 class VisionModel:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._name = recipe, recipe.source
-        self._is_timm = recipe.kind == "timm"
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec, self._name = spec, spec.source
+        self._is_timm = spec.kind == "timm"
         self._library: Any = importlib.import_module(
             "timm" if self._is_timm else "torchvision.models"
         )
@@ -29,7 +29,7 @@ class VisionModel:
         known += self._library.list_pretrained() if self._is_timm else []
         if self._name not in known:
             raise CrosspathError(
-                f"{recipe.kind} has no model {self._name!r}.{suggest(self._name, known)}",
+                f"{spec.kind} has no model {self._name!r}.{suggest(self._name, known)}",
                 f"{self._library.__name__}.list_models() has the names.",
             )
 
@@ -48,20 +48,20 @@ class VisionModel:
         return Inputs(tuple(torch.randn(shape) for _ in range(1 + (task == "optical_flow"))), {})
 
     def load(self, sizes: Mapping[str, Any], with_weights: bool) -> tuple[nn.Module, list[Notice]]:
-        recipe = self._recipe
+        spec = self._spec
         try:
             module = self._build(sizes["size"], with_weights).eval()
         except OSError as error:
             raise CrosspathError(
-                f"the weights of {recipe.name} could not be loaded: {first_line(error)}",
+                f"the weights of {spec.name} could not be loaded: {first_line(error)}",
                 "Pass --random-weights to build it without them.",
             ) from error
-        if with_weights and recipe.random_weights:
+        if with_weights and spec.random_weights:
             _keep_the_signal(module, self.inputs({**sizes, "batch": 2}))
-        return module, [notice("random-vision-weights")] if recipe.random_weights else []
+        return module, [notice("random-vision-weights")] if spec.random_weights else []
 
     def _build(self, size: int | None, with_weights: bool) -> nn.Module:
-        pretrained = not self._recipe.random_weights
+        pretrained = not self._spec.random_weights
         if self._is_timm:
             config = self._library.get_pretrained_cfg(self._name)
             resized = {"img_size": size} if size and config and config.fixed_input_size else {}

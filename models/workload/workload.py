@@ -11,10 +11,10 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from crosspath.base.sharding import Sharding
-from crosspath.models.workload.slots import UnfilledSlots, read_slot, read_slots
+from crosspath.models.workload.module_state import UnfilledSlots, read_slot, read_slots
 from crosspath.models.workload.training import GRADIENT, Trained, with_gradients
 from crosspath.models.workload.tree import holders, leaves, tensors
+from crosspath.records.case import Sharding
 
 # Everything that a call returned or changed, by name: "output['logits']", "self.total", "input x".
 Outcome = dict[str, Tensor | str | None]

@@ -7,10 +7,10 @@ from typing import Any
 import onnxruntime as ort
 from onnxscript import ir
 
+from crosspath.base.files import build_once
 from crosspath.paths import snippets, standalone
 from crosspath.paths.contract import Unsupported
 from crosspath.paths.onnx.providers import Provider
-from crosspath.paths.shelf import made_once
 
 # Otherwise its pool spins for 44 ms after each call, into the next path's round.
 _SESSION_ENTRIES = {"session.force_spinning_stop": "1"}
@@ -48,7 +48,7 @@ class OnnxOptions:
     optimization_level: str = "all"
     # Attention, GELU and skip connections with their norms, as ONNX Runtime's own ops.
     transformer_fusions: bool = False
-    # Quantises matmul weights to this many bits, and their activations to 8, in blocks.
+    # Quantizes matmul weights to this many bits, and their activations to 8, in blocks.
     weight_bits: int | None = None
 
     @property
@@ -59,10 +59,12 @@ class OnnxOptions:
     def rewritten(self, file: Path) -> Path:
         if self.transformer_fusions:
             plain = file
-            file = made_once(file.parent / "fused/model.onnx", lambda to: _fuse(plain, to))
+            file = build_once(file.parent / "fused/model.onnx", lambda to: _fuse(plain, to))
         if bits := self.weight_bits:
             full = file
-            file = made_once(file.parent / f"{bits}/model.onnx", lambda to: _shrink(full, to, bits))
+            file = build_once(
+                file.parent / f"{bits}/model.onnx", lambda to: _shrink(full, to, bits)
+            )
         return file
 
     def apply(self, options: ort.SessionOptions, threads: int) -> None:
@@ -117,5 +119,5 @@ def _shrink(source: Path, file: Path, bits: int) -> None:
     )
     quantizer.process()
     if not any(node.op_type == "MatMulNBits" for node in quantizer.model.nodes()):
-        raise Unsupported("ONNX Runtime's quantiser found no MatMul with constant weights")
+        raise Unsupported("ONNX Runtime's quantizer found no MatMul with constant weights")
     quantizer.model.save_model_to_file(str(file), True)

@@ -16,10 +16,10 @@ import torch
 
 from crosspath.base.errors import UnsupportedDtype, first_line
 from crosspath.base.notices import notice
+from crosspath.capture.kernels.onnx_cost import read_profile
 from crosspath.capture.kernels.onnx_kernels import OnnxKernels, mark_nodes
-from crosspath.capture.kernels.onnx_work import read_profile
-from crosspath.capture.kernels.watching import repeated
-from crosspath.paths import exported, snippets, varying
+from crosspath.capture.kernels.op_profiler import repeated
+from crosspath.paths import snippets
 from crosspath.paths.contract import (
     CallFacts,
     Compiled,
@@ -33,12 +33,18 @@ from crosspath.paths.contract import (
     Unsupported,
     Workload,
 )
-from crosspath.paths.onnx import shipping
-from crosspath.paths.onnx.in_place import scatters_in_place
+from crosspath.paths.export import dynamic_shapes, flatten
+from crosspath.paths.io_spec import IOSpec, Package
+from crosspath.paths.onnx.export import write_named_model
 from crosspath.paths.onnx.options import NO_TELEMETRY, OnnxOptions
 from crosspath.paths.onnx.providers import CPU_PROVIDER, choose_provider
-from crosspath.paths.onnx.translation import input_name, needs_our_translations, on_cpu, write_onnx
-from crosspath.paths.ports import Package, Ports
+from crosspath.paths.onnx.translation import (
+    input_name,
+    needs_our_translations,
+    on_cpu,
+    scatters_in_place,
+    write_onnx,
+)
 
 CAPABILITIES = {
     "compiler": "onnx",
@@ -85,11 +91,11 @@ class Onnx(Compiled):
         self._notes: list[str] = []
         self._options, self._waits = OnnxOptions(**target.variant_options), True
         is_dynamic = target.variant == "dynamic" or target.open_axes
-        axes = self._axes = varying.require_dynamic_axes(workload) if is_dynamic else None
-        self._example = varying.best_example(workload, axes) if axes else workload.inputs
+        axes = self._axes = dynamic_shapes.require_dynamic_axes(workload) if is_dynamic else None
+        self._example = dynamic_shapes.best_example(workload, axes) if axes else workload.inputs
         self._latest = self._example
-        program, self._signature = exported.export(workload, self._example, target, axes)
-        self._shapes = varying.AcceptedShapes(
+        program, self._signature = flatten.export(workload, self._example, target, axes)
+        self._shapes = dynamic_shapes.AcceptedShapes(
             workload, target, self._example, program, self._signature, axes
         )
         if target.device.type != "cpu":
@@ -115,7 +121,7 @@ class Onnx(Compiled):
             self._bind_input(bound, position, value)
         for name, memory in self._outputs.items():
             bound.binding.bind_output(name, *self._provider.place(memory))
-        flat = given + exported.state_of(self._workload)
+        flat = given + flatten.state_of(self._workload)
         bound.spares = [
             None if name in self._in_place else self._upload(i, flat[i])
             for i, name in self._fed_back(list(self._outputs))
@@ -145,15 +151,15 @@ class Onnx(Compiled):
     def snippet(self) -> str | None:
         guards = self._shapes.guards
         lines = snippets.exporting(self._workload, self._signature, self._axes, guards)
-        is_plain = not (self._target.on_gpu or self._target.tweaks.autocast)
+        is_plain = not (self._target.on_gpu or self._target.transforms.autocast)
         if lines is None or not is_plain or needs_our_translations(self._program):
             return None
         return NO_TELEMETRY + lines + self._options.snippet(self._opset, self._provider)
 
-    def ship(self, folder: Path, ports: Ports) -> Package:
+    def ship(self, folder: Path, io_spec: IOSpec) -> Package:
         in_place = [name in self._in_place for _, name in self._fed_back(list(self._outputs))]
         checks = self._signature.value_checks
-        settings = shipping.write(self._file, folder, ports, in_place, has_flags=bool(checks))
+        settings = write_named_model(self._file, folder, io_spec, in_place, has_flags=bool(checks))
         settings |= self._options.for_loader(self._provider)
         return Package("onnx", settings, guards=self._shapes.guards, value_checks=checks)
 
@@ -162,7 +168,7 @@ class Onnx(Compiled):
 
     def reset(self) -> None:
         first = len(self._example.tensors())
-        state = exported.state_of(self._workload)
+        state = flatten.state_of(self._workload)
         self._state = [self._upload(*pair) for pair in enumerate(state, first)]
 
     def facts(self) -> Facts:
@@ -184,7 +190,7 @@ class Onnx(Compiled):
             facts.notices.append(
                 notice("upcasts", dtype="float16", ops="ops that have no float16 kernel")
             )
-        flat = [*self._example.tensors(), *exported.state_of(self._workload)]
+        flat = [*self._example.tensors(), *flatten.state_of(self._workload)]
         replaced = (
             flat[at]
             for at, name in self._fed_back(list(self._outputs))
@@ -195,14 +201,14 @@ class Onnx(Compiled):
             tensor.is_floating_point() or tensor.numel() > _FEW for tensor in replaced
         ):
             facts.notes.append(f"copies {copied} of its changed tensors whole on each call")
-        if baked := exported.baked_inputs(self._workload, self._example):
+        if baked := flatten.baked_inputs(self._workload, self._example):
             values = ", ".join(f"{name}={value!r}" for name, value in baked.items())
             facts.notes.append(f"the graph has no input for {values}: export baked that in")
         return facts
 
     def latest_call(self) -> CallFacts:
         baked, given = (
-            exported.baked_inputs(self._workload, i) for i in (self._example, self._latest)
+            flatten.baked_inputs(self._workload, i) for i in (self._example, self._latest)
         )
         stale = [f"{name}={value!r}" for name, value in baked.items() if given.get(name) != value]
         return CallFacts(baked=", ".join(stale) or None)
@@ -237,8 +243,8 @@ class Onnx(Compiled):
         """Loading is not proof that a graph works, so it is run once, and that run is profiled."""
         self._opset = opset
         self._target.enter("export")
-        shelf = self._target.shelf or Path(self._folder.name)
-        file = shelf / f"{opset}/model.onnx"
+        artifact_dir = self._target.artifact_dir or Path(self._folder.name)
+        file = artifact_dir / f"{opset}/model.onnx"
         written = self._shapes.made_once(file, lambda new: write_onnx(program, opset, new))
         self._file = self._options.rewritten(written)
         self._in_place = self._find_in_place()

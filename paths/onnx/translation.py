@@ -4,17 +4,21 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+import onnx
 import torch
+from torch._ops import OpOverload as OpOverload
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
-from crosspath.base.errors import Explained, first_line
+from crosspath.base.errors import PathError, first_line
 from crosspath.capture.internals.fx_ops import all_nodes
-from crosspath.capture.internals.names import OpOverload
 from crosspath.paths.contract import Unsupported
-from crosspath.paths.exported import list_ops, source_of
-from crosspath.paths.onnx import experts
-from crosspath.paths.onnx.low_precision import TRANSLATIONS
+from crosspath.paths.export.flatten import list_ops, source_of
+from crosspath.paths.onnx import custom_ops
+from crosspath.paths.onnx.custom_ops import TRANSLATIONS
+
+# Their kernels copy the data to the output first, unless both are the same buffer.
+_SCATTERS = ("ScatterND", "ScatterElements", "TensorScatter")
 
 
 def input_name(position: int) -> str:
@@ -29,7 +33,7 @@ def on_cpu(program: ExportedProgram, autocast: bool) -> ExportedProgram:
 
 
 def needs_our_translations(program: ExportedProgram) -> bool:
-    ours = TRANSLATIONS | experts.translations_for(program)
+    ours = TRANSLATIONS | custom_ops.translations_for(program)
     return any(node.target in ours for node in all_nodes(program.graph_module))
 
 
@@ -39,7 +43,7 @@ def write_onnx(program: ExportedProgram, opset: int, file: Path) -> None:
         translated = torch.onnx.export(
             program,
             dynamo=True,
-            custom_translation_table=TRANSLATIONS | experts.translations_for(program),
+            custom_translation_table=TRANSLATIONS | custom_ops.translations_for(program),
             opset_version=opset,
             input_names=names,
             verbose=False,
@@ -55,7 +59,7 @@ def _explain(error: BaseException, program: ExportedProgram) -> Exception:
         error = error.__cause__
     untranslated = re.search(r"No ONNX function found for <\w+\(op='([\w.]+)'", str(error))
     if not untranslated:
-        return Explained(f"the ONNX exporter raised {type(error).__name__}: {first_line(error)}")
+        return PathError(f"the ONNX exporter raised {type(error).__name__}: {first_line(error)}")
     # The exporter stops at the first; no op from outside PyTorch has a translation either.
     sites: dict[str, list[str | None]] = defaultdict(list, {untranslated[1].replace(".", "::"): []})
     for node in program.graph.nodes:
@@ -64,3 +68,22 @@ def _explain(error: BaseException, program: ExportedProgram) -> Exception:
             if name in sites or not name.startswith(("aten", "prims", "torchvision", "quantized")):
                 sites[name].append(source_of(node))
     return Unsupported(f"ONNX has no translation for {list_ops(sites)}")
+
+
+def scatters_in_place(graph: onnx.GraphProto, replaces: dict[str, str]) -> dict[str, str]:
+    """Of the outputs that replace an input, those made by a scatter that alone reads that input.
+
+    Returns each one's scatter node.
+    """
+    readers = defaultdict(list)
+    for node in graph.node:
+        for value in node.input:
+            readers[value].append(node)
+    has_subgraphs = any(node.op_type in ("If", "Loop", "Scan") for node in graph.node)
+    return {
+        output: node.name
+        for output, replaced in replaces.items()
+        for node in readers[replaced]
+        if len(readers[replaced]) == 1 and not has_subgraphs
+        if node.op_type in _SCATTERS and (node.input[0], node.output[0]) == (replaced, output)
+    }

@@ -36,8 +36,8 @@ class Model(ExportedModel):
 
     def load_state(self) -> None:
         with np.load(self.folder / "state.npz") as arrays, torch.inference_mode(False):
-            ports = self.manifest["state"]
-            self.state = {p["name"]: from_numpy(arrays[p["name"]], p["dtype"]) for p in ports}
+            io_spec = self.manifest["state"]
+            self.state = {p["name"]: from_numpy(arrays[p["name"]], p["dtype"]) for p in io_spec}
 
     def as_input(self, name: str, value: Any) -> torch.Tensor:
         if not isinstance(value, torch.Tensor) or value.device != self.device:

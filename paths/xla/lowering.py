@@ -8,17 +8,17 @@ from typing import Any
 import jax
 import torch
 from torch import fx
+from torch._ops import OperatorBase as OperatorBase
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from crosspath.base.errors import Explained, first_line
+from crosspath.base.errors import PathError, first_line
 from crosspath.capture.internals.fx_ops import all_nodes
-from crosspath.capture.internals.names import OperatorBase
 from crosspath.paths.contract import Unsupported
-from crosspath.paths.exported import list_ops, source_of
+from crosspath.paths.export.flatten import Signature, list_ops, source_of
 from crosspath.paths.xla import numbers, rules
 from crosspath.paths.xla.arrays import jax_dtype
-from crosspath.paths.xla.table import Array, CannotLower, Op, Rule, compute_dtype, find_rule
+from crosspath.paths.xla.table import Array, CannotLower, OpContext, Rule, compute_dtype, find_rule
 from crosspath.paths.xla.user_rules import ops_with_user_rules
 
 _COND = torch.ops.higher_order.cond
@@ -91,18 +91,18 @@ class Lowering:
             if numbers.is_from_data(node):
                 return numbers.computed(node, args)
             return self._by_rule(node, args, kwargs)
-        except (CannotLower, Explained) as error:
+        except (CannotLower, PathError) as error:
             if any(map(numbers.is_from_data, node.all_input_nodes)):
                 needs = f"XLA needs the numbers for {_named(node)} not to depend on data"
                 raise Unsupported(needs) from error
-            if isinstance(error, Explained):
+            if isinstance(error, PathError):
                 raise
             raise Unsupported(f"our JAX rule for {_named(node)} does not cover {error}") from error
 
     def _by_rule(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         rule, example = find_rule(node.target), node.meta.get("val")
         assert rule
-        op = Op(node, self._on_gpu, self._next_key, self.remarks.setdefault, self.shape_of)
+        op = OpContext(node, self._on_gpu, self._next_key, self.remarks.setdefault, self.shape_of)
         whose = "your" if rule.from_user else "our"
         if rule.from_user:
             op.remark(f"uses your JAX rule for {node.target}")
@@ -113,7 +113,7 @@ class Lowering:
         except CannotLower:
             raise
         except Exception as error:
-            raise Explained(
+            raise PathError(
                 f"{whose} JAX rule for {_named(node)} raised: {first_line(error)}"
             ) from error
 
@@ -181,7 +181,7 @@ def _only_follows_data(node: fx.Node) -> bool:
     return numbers.is_a_check(node) or numbers.is_from_data(node) or "aten.sym_" in str(node.target)
 
 
-def _cast_operands(rule: Rule, op: Op, args: Any) -> Any:
+def _cast_operands(rule: Rule, op: OpContext, args: Any) -> Any:
     if rule.casting == "as_is":
         return args
     if rule.casting == "common":
@@ -222,3 +222,30 @@ def _conform(result: Any, example: Any, shape_of: Callable[[Any], tuple[Any, ...
     if array.shape != shape_of(example):
         raise ValueError(f"shape {array.shape} where torch has {tuple(example.shape)}")
     return array
+
+
+def training_step(
+    lowering: Lowering,
+    signature: Signature,
+    trained: Sequence[Sequence[int]],
+    arrays: Sequence[Array],
+    cotangents: Sequence[Array],
+    key: Any,
+) -> list[Array]:
+    """The gradients, then the outputs.
+
+    `arrays` are the weights and then the inputs. `trained` has, for each thing that needs a
+    gradient, its positions among them: several, for a tied weight.
+    """
+    count = len(lowering.weights)
+
+    def forward(sources: list[Array]) -> tuple[list[Array], list[Array]]:
+        given = list(arrays)
+        for source, positions in zip(sources, trained, strict=True):
+            for position in positions:
+                given[position] = source
+        outputs = lowering(given[:count], given[count:], key)
+        return [outputs[signature.output_names.index(name)] for name in signature.seeded], outputs
+
+    _, backward, outputs = jax.vjp(forward, [arrays[at[0]] for at in trained], has_aux=True)
+    return [*backward(list(cotangents))[0], *outputs]

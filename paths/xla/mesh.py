@@ -8,7 +8,6 @@ import numpy
 import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from crosspath.base.sharding import SEQUENCE_AXIS
 from crosspath.capture.internals.collective_ops import NAMESPACE
 from crosspath.capture.kernels.hlo_kernels import HloKernels
 from crosspath.models.workload.splitting import split_inputs, split_module
@@ -22,8 +21,9 @@ from crosspath.paths.contract import (
     Workload,
 )
 from crosspath.paths.xla.arrays import to_jax
-from crosspath.paths.xla.path import Bound, Program, Xla, find_device
+from crosspath.paths.xla.path import Bound, Executable, Xla, find_device
 from crosspath.paths.xla.table import Array, rule
+from crosspath.records.case import SEQUENCE_AXIS
 
 _AXIS = "ranks"
 _MIXED_LAUNCHES = "the profiler mixes the launches of all the mesh's GPUs"
@@ -82,7 +82,7 @@ class XlaMesh(Xla):
     def _placed_weight(self, tensor: torch.Tensor) -> jax.Array:
         return self._spread(*self._wholes.pop(id(tensor), (tensor, None)))
 
-    def _compile(self, inputs: Inputs, arrays: list[jax.Array]) -> Program:
+    def _compile(self, inputs: Inputs, arrays: list[jax.Array]) -> Executable:
         return super()._compile(split_inputs(inputs, self._sharding, 0), arrays)
 
     def _over_devices(

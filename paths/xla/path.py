@@ -12,13 +12,10 @@ import torch
 
 from crosspath.base.errors import first_line
 from crosspath.base.notices import notice
-from crosspath.capture import launches
-from crosspath.capture.kernels import hlo_text
+from crosspath.capture.kernels import hlo_text, launches
 from crosspath.capture.kernels.hlo_kernels import HloKernels
 from crosspath.capture.kernels.hlo_thunks import thunk_times
 from crosspath.models.workload.training import cotangent
-from crosspath.paths import exported, varying
-from crosspath.paths.buckets import Padded
 from crosspath.paths.contract import (
     CallFacts,
     Compiled,
@@ -32,11 +29,12 @@ from crosspath.paths.contract import (
     Unsupported,
     Workload,
 )
-from crosspath.paths.ports import Package, Ports
-from crosspath.paths.xla import shipping
+from crosspath.paths.export import dynamic_shapes, flatten
+from crosspath.paths.export.padding import Padded
+from crosspath.paths.io_spec import IOSpec, Package
 from crosspath.paths.xla.arrays import platform_of, to_jax, to_torch
-from crosspath.paths.xla.gradients import training_step
-from crosspath.paths.xla.lowering import Lowering
+from crosspath.paths.xla.export import serialize
+from crosspath.paths.xla.lowering import Lowering, training_step
 from crosspath.runtime.memory import release_free_memory
 
 CAPABILITIES = {
@@ -63,12 +61,12 @@ VARIANTS = {
 
 
 @dataclass
-class Program:
+class Executable:
     """The model compiled for one set of shapes."""
 
     executable: Any
     weights: list[jax.Array]
-    signature: exported.Signature
+    signature: flatten.Signature
     draws_random: bool
     graph: torch.fx.GraphModule
     cotangents: list[jax.Array]
@@ -76,7 +74,7 @@ class Program:
 
 @dataclass
 class Bound:
-    program: Program
+    program: Executable
     inputs: list[jax.Array]
 
 
@@ -90,7 +88,7 @@ class Xla(Compiled):
         # On a GPU, JAX multiplies float32 matrices in TF32 unless it is told not to.
         precision = "tensorfloat32" if target.dtype == "tf32" else "highest"
         jax.config.update("jax_default_matmul_precision", precision)
-        self._programs: dict[str, Program] = {}
+        self._programs: dict[str, Executable] = {}
         self._weights: dict[int, tuple[torch.Tensor, jax.Array]] = {}
         self._remarks: dict[str, None] = {}
         self._key: jax.Array | None = None
@@ -101,15 +99,15 @@ class Xla(Compiled):
 
     def bind(self, inputs: Inputs) -> Bound:
         arrays = self._arrays(inputs)
-        form = varying.form_of(self._workload, inputs)
+        form = dynamic_shapes.input_signature(self._workload, inputs)
         key = repr(form)
         if key not in self._programs:
-            self._guard = varying.first_difference(self._form, form)
+            self._guard = dynamic_shapes.first_difference(self._form, form)
             self._programs[key] = self._compile(inputs, arrays)
         self._form = form
         return Bound(self._programs[key], jax.block_until_ready(arrays))
 
-    def call(self, bound: Bound) -> tuple[Program, list[jax.Array]]:
+    def call(self, bound: Bound) -> tuple[Executable, list[jax.Array]]:
         program = bound.program
         key = self._key if program.draws_random else None
         outputs, key = program.executable(
@@ -134,12 +132,12 @@ class Xla(Compiled):
             self._waits = True
         jax.block_until_ready(self._running)
 
-    def read(self, raw: tuple[Program, list[jax.Array]]) -> Outcome:
+    def read(self, raw: tuple[Executable, list[jax.Array]]) -> Outcome:
         program, outputs = raw
         return program.signature.outcome([to_torch(output) for output in outputs])
 
     def reset(self) -> None:
-        state = [to_jax(tensor, self._device) for tensor in exported.state_of(self._workload)]
+        state = [to_jax(tensor, self._device) for tensor in flatten.state_of(self._workload)]
         self._state = jax.block_until_ready(state)
 
     def compiles(self) -> int:
@@ -179,8 +177,8 @@ class Xla(Compiled):
         needed = plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
         return needed, "estimate from XLA's buffer plan"
 
-    def _compile(self, inputs: Inputs, arrays: list[jax.Array]) -> Program:
-        program, signature = exported.export(self._workload, inputs, self._target)
+    def _compile(self, inputs: Inputs, arrays: list[jax.Array]) -> Executable:
+        program, signature = flatten.export(self._workload, inputs, self._target)
         self._target.enter("lowering")
         lowering = Lowering(program, on_gpu=self._device.platform != "cpu")
         # Weights are arguments: as constants, XLA would fold them and compile for minutes.
@@ -213,7 +211,7 @@ class Xla(Compiled):
         executable = lowered.compile(self._target.variant_options or None)
         self._target.enter("run")
         graph = lowering.program.graph_module
-        return Program(executable, weights, signature, lowering.draws_random, graph, cotangents)
+        return Executable(executable, weights, signature, lowering.draws_random, graph, cotangents)
 
     def _trained(self, lowering: Lowering, inputs: Inputs) -> dict[str, list[int]]:
         """For each gradient, its tensor's positions among the weights and inputs."""
@@ -243,12 +241,12 @@ class Xla(Compiled):
         return model
 
 
-class Shipped(Xla):
+class ExportedXla(Xla):
     """Runs the very module that is to ship, whose open axes have rules of their own."""
 
     def __init__(self, workload: Workload, target: Target) -> None:
         super().__init__(workload, target)
-        self._files = files = shipping.serialise(workload, target)
+        self._files = files = serialize(workload, target)
         self._module = jax.export.deserialize(files.module)
         self._remarks |= files.lowering.remarks | dict.fromkeys(files.signature.notes)
 
@@ -261,14 +259,14 @@ class Shipped(Xla):
         facts.notices += self._files.notices
         return facts
 
-    def ship(self, folder: Path, ports: Ports) -> Package:
+    def ship(self, folder: Path, io_spec: IOSpec) -> Package:
         files, options = self._files, self._target.variant_options
         files.write(folder)
         settings = {"compiler_options": options, "platform": platform_of(self._target.device)}
         checks = files.signature.value_checks
         return Package("jax", settings, guards=files.shapes.guards, value_checks=checks)
 
-    def _compile(self, inputs: Inputs, arrays: list[jax.Array]) -> Program:
+    def _compile(self, inputs: Inputs, arrays: list[jax.Array]) -> Executable:
         def model(weights: Any, inputs: Any, state: Any, cotangents: Any, key: Any) -> Any:
             return self._module.call(weights, inputs, state), None
 
@@ -281,7 +279,7 @@ class Shipped(Xla):
         executable = lowered.compile(self._target.variant_options or None)
         self._target.enter("run")
         graph = files.lowering.program.graph_module
-        return Program(executable, weights, files.signature, False, graph, [])
+        return Executable(executable, weights, files.signature, False, graph, [])
 
 
 def find_device(device: torch.device) -> Any:
@@ -298,5 +296,5 @@ def find_device(device: torch.device) -> Any:
 
 
 def prepare(workload: Workload, target: Target) -> Compiled:
-    compiled = (Shipped if target.for_export else Xla)(workload, target)
+    compiled = (ExportedXla if target.for_export else Xla)(workload, target)
     return Padded(compiled, workload, target) if target.variant == "buckets" else compiled

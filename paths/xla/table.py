@@ -7,8 +7,8 @@ from typing import Any, Literal, TypeVar
 import jax
 import jax.numpy as jnp
 import torch
+from torch._ops import OpOverload as OpOverload
 
-from crosspath.capture.internals.names import OpOverload
 from crosspath.paths.xla.arrays import jax_dtype
 from crosspath.paths.xla.user_rules import USER_RULES
 
@@ -26,13 +26,13 @@ Casting = Literal["as_is", "result", "compute", "common"]
 class Rule:
     function: Callable[..., Any]
     casting: Casting
-    # Whether the rule's first parameter is the `Op`.
+    # Whether the rule's first parameter is the `OpContext`.
     takes_op: bool
     from_user: bool = False
 
 
 @dataclass(frozen=True)
-class Op:
+class OpContext:
     """What a rule may need besides its operands."""
 
     node: torch.fx.Node

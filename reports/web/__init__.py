@@ -10,9 +10,9 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from crosspath.base.records import Run
 from crosspath.base.text import listing, plural, printable
-from crosspath.reports import figures
+from crosspath.records.run import Run
+from crosspath.reports import formatting
 from crosspath.reports.across_runs import Column
 from crosspath.reports.document import CODE_SPAN, Block, plain
 from crosspath.reports.web.sections import sections
@@ -45,7 +45,7 @@ def _page(**contents: Any) -> str:
 
 def _render(name: str, **contents: Any) -> str:
     # A path keeps its colour and mark in every chart of a page.
-    numbers: dict[str, int] = {figures.BASELINE: 0}
+    numbers: dict[str, int] = {formatting.BASELINE: 0}
 
     def series(path: str) -> int:
         return numbers.setdefault(path, len(numbers))

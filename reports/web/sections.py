@@ -4,12 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from crosspath.base.kernel_records import SourceLine
-from crosspath.base.records import Result, Run
+from crosspath.analysis import comparability
 from crosspath.base.text import assignments, listing
-from crosspath.reports import across_runs, figures, fusion_page, kernels_page, likeness, run_page
+from crosspath.commands import COMMANDS
+from crosspath.records.kernels import SourceLine
+from crosspath.records.row import Result
+from crosspath.records.run import Run
+from crosspath.reports import across_runs, formatting
 from crosspath.reports.across_runs import Column
-from crosspath.reports.breaks_page import BreakSites
 from crosspath.reports.document import (
     Block,
     Bullets,
@@ -20,7 +22,10 @@ from crosspath.reports.document import (
     Table,
     Verdict,
 )
-from crosspath.reports.pages import PAGES
+from crosspath.reports.pages import fusion as fusion_page
+from crosspath.reports.pages import kernels as kernels_page
+from crosspath.reports.pages import run as run_page
+from crosspath.reports.pages.breaks import BreakSites
 
 # These store the same rows, so the report of any of them has all three pages.
 _ALIKE = ("run", "kernels", "fusion")
@@ -69,7 +74,7 @@ def sections(
 def _blocks(run: Run, by: str) -> list[Block]:
     if run.command in _ALIKE:
         return [*run_page.page(run), *fusion_page.page(run, by), *kernels_page.page(run)]
-    return PAGES[run.command].blocks(run)
+    return COMMANDS[run.command].blocks(run)
 
 
 class _Report:
@@ -79,7 +84,7 @@ class _Report:
         # By a card's title and subtitle.
         self._said: dict[tuple[str, str], set[str]] = {}
         self._sources: dict[str, dict[str, SourceLine]] = {}
-        for title, rows in figures.by_workload(row for r in runs for row in r.results).items():
+        for title, rows in formatting.by_workload(row for r in runs for row in r.results).items():
             for row in rows:
                 self._sources.setdefault(title, {}).update(getattr(row, "source_lines", {}))
 
@@ -132,7 +137,7 @@ def _machine(run: Run, row: Result) -> str:
     torch = f"torch {run.environment.get('versions', {}).get('torch', '?')}"
     if getattr(row, "generated_only", False):
         return torch
-    return f"{likeness.hardware_name(run.environment, row.device)}, {torch}"
+    return f"{comparability.hardware_name(run.environment, row.device)}, {torch}"
 
 
 def _subtitle(run: Run, row: Result, sides: Sequence[Column]) -> str:
@@ -177,9 +182,9 @@ def _environment_table(environment: Mapping[str, Any]) -> Table:
         "system": hardware.get("system"),
         "CPU": hardware.get("cpu"),
         "cores": hardware.get("cores"),
-        "memory": memory and figures.size(memory),
+        "memory": memory and formatting.size(memory),
         "GPUs": "; ".join(gpus),
-        "software": figures.software(environment.get("versions", {})),
+        "software": formatting.software(environment.get("versions", {})),
         "settings": assignments(chosen),
         "variables": assignments(environment.get("variables", {})),
         "allocator": assignments(environment.get("allocator", {})),

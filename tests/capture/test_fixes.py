@@ -8,12 +8,13 @@ import pytest
 import torch
 from torch import nn
 
-from crosspath.base.watch_records import costliest_first, with_cost
-from crosspath.capture import break_kinds, recompile_causes
-from crosspath.capture.break_costs import makes_host_wait
+from crosspath.capture.breaks.costs import makes_host_wait
+from crosspath.capture.breaks.kinds import KINDS, classify
+from crosspath.capture.breaks.recompiles import _RULES
+from crosspath.capture.breaks.tracing import Tracing
 from crosspath.capture.internals.compile_options import dynamo_set_by
 from crosspath.capture.internals.dynamo_hooks import Stop, registry
-from crosspath.capture.tracing import Tracing
+from crosspath.records.breaks import costliest_first, with_cost
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 LOGGER = logging.getLogger("model")
@@ -136,7 +137,7 @@ def test_a_construct_from_torchs_registry_goes_when_its_result_is_passed_in():
 
 def test_no_break_in_torchs_registry_is_other():
     frame = next(iter(traced(checks).attempts)).stops[0].stack
-    kinds = [break_kinds.classify(Stop(frame, name, "resumed", [])) for name in registry()]
+    kinds = [classify(Stop(frame, name, "resumed", [])) for name in registry()]
     assert len(kinds) > 300 and "other" not in {kind.name for kind in kinds}
 
 
@@ -374,6 +375,6 @@ def test_dynamic_shapes_are_not_advised_for_a_batch_of_one():
 
 
 def test_every_kind_has_its_fix_tried():
-    assert {rule[1] for rule in recompile_causes._RULES} <= {case[0] for case in RECOMPILES}
+    assert {rule[1] for rule in _RULES} <= {case[0] for case in RECOMPILES}
     tried = {case[0] for case in REWRITES} | {"exception"}
-    assert {kind.name for kind in break_kinds.KINDS} == tried
+    assert {kind.name for kind in KINDS} == tried

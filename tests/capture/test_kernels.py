@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from crosspath.capture.internals import aten_work
-from crosspath.engine.paths import known_paths
+from crosspath.capture.internals import aten_cost
+from crosspath.engine.path_registry import known_paths
 from crosspath.models import attention, attention_naive, bert, llama, rmsnorm, vit
 from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.contract import Target
@@ -55,7 +55,7 @@ def test_a_matmul_and_a_chain_match_arithmetic(path):
     found = listing(
         path, MatmulThenChain(), (torch.randn(M, K), torch.randn(K, N), torch.randn(M, N))
     )
-    (matmul,) = [k for k in found.kernels if any(map(aten_work.is_matmul, k.ops))]
+    (matmul,) = [k for k in found.kernels if any(map(aten_cost.is_matmul, k.ops))]
     assert holding(found, line_of(MatmulThenChain, "a @ b")) == [matmul]
     assert (matmul.kind, matmul.flops) == ("library", 2 * M * K * N)
     assert (matmul.bytes_read, matmul.bytes_written) == (4 * (M * K + K * N), 4 * M * N)
@@ -73,7 +73,7 @@ def test_a_matmul_and_a_chain_match_arithmetic(path):
 def test_attention_matches_arithmetic(path):
     heads, seq, size = 2, 32, 16
     found = listing(path, *attention.build(dim=heads * size, seq=seq, heads=heads))
-    matmuls = [k for k in found.kernels if any(map(aten_work.is_matmul, k.ops))]
+    matmuls = [k for k in found.kernels if any(map(aten_cost.is_matmul, k.ops))]
     # Torch's fused kernel skips the masked half; the others work all of it out.
     pairs = seq * (seq + 1) // 2 if path in ("eager", "inductor") else seq * seq
     assert sum(k.flops for k in matmuls) == 4 * heads * pairs * size
@@ -100,7 +100,7 @@ def test_the_score_matrix_makes_traffic_grow_with_the_square():
 def test_every_op_is_placed_and_only_matmuls_are_credited_with_them(path, block, sizes, matmuls):
     found = listing(path, *block.build(dim=64, **sizes))
     assert found.placed_ops and not found.loose_ops
-    credited = [k for k in found.kernels if any(map(aten_work.is_matmul, k.ops))]
+    credited = [k for k in found.kernels if any(map(aten_cost.is_matmul, k.ops))]
     attends = [k for k in credited if "attention" in " ".join(k.ops)]
     assert len(credited) - len(attends) == matmuls
     assert len(attends) in ((1, 2) if matmuls else (0,))  # fused, or as its two matmuls
@@ -188,7 +188,7 @@ class Residual(nn.Module):
 @pytest.mark.parametrize("path", ["onnx", "xla"])
 def test_a_matmul_is_not_taken_for_another_that_is_added_to_it(path):
     found = listing(path, Residual(), (torch.randn(1, 16, 8, 8),))
-    matmuls = [k for k in found.kernels if any(map(aten_work.is_matmul, k.ops))]
+    matmuls = [k for k in found.kernels if any(map(aten_cost.is_matmul, k.ops))]
     assert [(k.modules[0], k.flops) for k in matmuls] == [
         ("mix", 2 * 64 * 16 * 64),
         ("proj", 2 * 64 * 64 * 64),

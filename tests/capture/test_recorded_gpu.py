@@ -5,17 +5,17 @@ from pathlib import Path
 import pytest
 import torch
 
-from crosspath.base.chips import CHIPS
-from crosspath.base.kernel_records import Kernel
-from crosspath.capture.drafts import Draft, Origin
+from crosspath.capture.kernel_builder import KernelBuilder, SourceOp
 from crosspath.capture.kernels import matching
 from crosspath.capture.kernels.hlo_kernels import HloKernels
-from crosspath.capture.launches import Launch, span_finder
-from crosspath.engine.recipes import parse_recipe
-from crosspath.models.workload.making import Maker
-from crosspath.paths import exported
+from crosspath.capture.kernels.launches import Launch, span_finder
+from crosspath.engine.model_specs import parse_spec
+from crosspath.models.workload.loader import ModelLoader
 from crosspath.paths.contract import Target
+from crosspath.paths.export import flatten
 from crosspath.paths.xla.lowering import Lowering
+from crosspath.records.chips import CHIPS
+from crosspath.records.kernels import Kernel
 
 RECORDED = Path(__file__).parent.parent / "data" / "gpu"
 
@@ -23,10 +23,10 @@ RECORDED = Path(__file__).parent.parent / "data" / "gpu"
 @torch.no_grad()
 def replay(name, monkeypatch, whole=True):
     monkeypatch.setattr("sys.argv", [])
-    workload = Maker(parse_recipe(name), 0).make(from_snapshot_of=1 << 40)
+    workload = ModelLoader(parse_spec(name), 0).make(from_snapshot_of=1 << 40)
     workload.module.to(torch.bfloat16)
     workload.inputs = type(workload.inputs)(tuple(x.bfloat16() for x in workload.inputs.args))
-    program, _ = exported.export(workload, workload.inputs, Target(torch.device("cpu"), "bfloat16"))
+    program, _ = flatten.export(workload, workload.inputs, Target(torch.device("cpu"), "bfloat16"))
     rows = [line.split(" ", 1) for line in (RECORDED / f"{name}.launches").read_text().splitlines()]
     launches = [Launch(launch, float(time)) for time, launch in rows]
     graph = Lowering(program, on_gpu=True).program.graph_module
@@ -72,10 +72,12 @@ def test_every_pass_of_a_sort_belongs_to_its_op(monkeypatch):
 
 
 def test_a_launch_that_watching_did_not_see_is_listed_with_no_op():
-    drafts = [Draft(Kernel(name=op, kind="library"), [Origin(op)]) for op in ("mm", "add")]
+    builders = [
+        KernelBuilder(Kernel(name=op, kind="library"), [SourceOp(op)]) for op in ("mm", "add")
+    ]
     watched = [("nvjet", 0), ("only_when_watched", 1), ("at::native::add", 1)]
     plain = [Launch(name, 1.0) for name in ("nvjet", "only_unwatched", "at::native::add")]
-    found = matching.by_ranges(drafts, watched, plain).listing()
+    found = matching.by_ranges(builders, watched, plain).listing()
     assert [(k.ops, k.library) for k in found.kernels] == [
         (["mm"], "cuBLAS"),
         ([], None),

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from crosspath.base.errors import CrosspathError
+from crosspath.capture.breaks.tracing import Tracing
 from crosspath.capture.internals import patching
 from crosspath.capture.internals.compile_options import CompileOptions
 from crosspath.capture.sites import site_at
-from crosspath.capture.tracing import Tracing
 
 LOGGER = logging.getLogger("model")
 
@@ -160,7 +160,7 @@ def test_a_hook_is_undone_and_one_that_moved_says_so():
     trace(branch)
     assert convert_frame._compile is before
     with (
-        pytest.raises(patching.Moved, match="upgrade"),
+        pytest.raises(patching.TorchInternalsChanged, match="upgrade"),
         patching.wrapped(convert_frame, "gone", print),
     ):
         pass

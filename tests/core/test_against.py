@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 import crosspath
-from crosspath.base.cases import Origin
-from crosspath.base.records import Interval
-from crosspath.commands import against
-from crosspath.engine.checkout import check_out
-from crosspath.engine.shared_code import refuse_shared_code
-from crosspath.runtime.requests.building import Model
+from crosspath.base.stats import Interval
+from crosspath.commands.run import against
+from crosspath.commands.run.checkout import check_out
+from crosspath.commands.run.shared_code import refuse_shared_code
+from crosspath.records.artifacts import ModelInfo
+from crosspath.records.case import Revision
 
 MODEL = """
     import settings
@@ -117,9 +117,9 @@ def test_shared_code_is_refused_only_where_it_hides_a_change(
 ):
     def refusal(**loaded):
         checkout = checked_out()
-        origin = Origin("at HEAD", sys.executable, checkout.copy, (), None)
+        origin = Revision("at HEAD", sys.executable, checkout.copy, (), None)
         try:
-            refuse_shared_code(origin, checkout, Model(None, {}, "float32", "eval", **loaded))
+            refuse_shared_code(origin, checkout, ModelInfo(None, {}, "float32", "eval", **loaded))
         except crosspath.CrosspathError as error:
             return error.cause
         return None

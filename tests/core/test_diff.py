@@ -8,8 +8,8 @@ import pytest
 from crosspath import CrosspathError, diff, load, report
 from crosspath.base import stats
 from crosspath.base.notices import notice
-from crosspath.base.records import Interval
-from crosspath.commands.diff.source import code_diff, meaning
+from crosspath.base.stats import Interval
+from crosspath.commands.diff.kernels import code_diff, meaning
 
 DATA = Path(__file__).parent.parent / "data"
 

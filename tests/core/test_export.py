@@ -11,8 +11,8 @@ import pytest
 
 import crosspath
 from crosspath.base.errors import CrosspathError
-from crosspath.commands.export import export
-from crosspath.storage import export_folder
+from crosspath.commands.export import folder as export_folder
+from crosspath.commands.export.command import export
 
 CACHED = """
     class Cached(nn.Module):

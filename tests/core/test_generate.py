@@ -6,11 +6,10 @@ import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import crosspath
+from crosspath.commands.generate.worker.reference import LOGITS, _keep_the_scale
 from crosspath.models.hf_generation import TransformersStep
 from crosspath.models.workload.prompts import continuing, left_padded
-from crosspath.worker import text_reference
-from crosspath.worker.judge import Expected, Tolerance, judge
-from crosspath.worker.text_reference import LOGITS
+from crosspath.verify.judge import Expected, Tolerance, judge
 
 WORDS = [f"w{number}" for number in range(96)]
 SIZES = {
@@ -129,7 +128,7 @@ def test_an_off_by_one_is_wrong_at_its_step_and_a_near_tie_is_not(project):
 def test_logits_that_cancel_are_judged_against_the_rest_of_the_text():
     logits = [torch.full([1, 8], size) for size in (60.0, 70.0, 3.0)]
     steps = [Expected({LOGITS: each}, {LOGITS: each}) for each in logits]
-    text_reference._keep_the_scale(steps, logits)
+    _keep_the_scale(steps, logits)
     verdicts = [
         judge({LOGITS: logits[2] + off}, steps[2], Tolerance("float32"), 3)[0].status
         for off in (6e-5, 6e-3)

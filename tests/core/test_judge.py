@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from crosspath.worker.judge import Expected, Tolerance, judge, overall
+from crosspath.verify.judge import Expected, Tolerance, judge, overall
 
 TRUTH = torch.randn(50_000, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 

@@ -7,9 +7,10 @@ import sys
 import pytest
 
 import crosspath
-from crosspath.base.kernel_records import Kernel, Roofline
-from crosspath.base.records import Interval, RunResult
-from crosspath.engine import limits
+from crosspath.analysis.roofline import classify_bound
+from crosspath.base.stats import Interval
+from crosspath.records.kernels import Kernel, Roofline
+from crosspath.records.measurements import RunResult
 
 FORWARD = """
 def forward(self, x):
@@ -157,5 +158,5 @@ def test_the_largest_part_of_a_call_names_its_bound(flops, moved, latency, limit
             name="k", kind="library", bytes_read=moved, bytes_written=0, flops=flops, time_ms=1.0
         )
     ]
-    limits.set_against(row, Roofline(1e10, 1e12, 0.001, ""))
+    classify_bound(row, Roofline(1e10, 1e12, 0.001, ""))
     assert (row.bound_by, row.kernels[0].share_of_limit) == (limit, pytest.approx(share))

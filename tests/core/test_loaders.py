@@ -11,18 +11,26 @@ import pytest
 import torch
 import transformers as hf
 
-from crosspath.base.cases import Case
-from crosspath.base.errors import Explained, Unsupported
-from crosspath.engine.paths import known_paths
-from crosspath.engine.recipes import parse_recipes
-from crosspath.engine.shipping import to_ship
+from crosspath.base.errors import PathError, Unsupported
+from crosspath.commands.export import worker as shipping
+from crosspath.commands.export.folder import for_export
+from crosspath.commands.export.records import Export
+from crosspath.engine.model_specs import parse_specs
+from crosspath.engine.path_registry import known_paths
+from crosspath.records.case import Case
 from crosspath.reports.notices import sentence
-from crosspath.runtime.requests.building import Build, MakePlan
-from crosspath.runtime.requests.calls import PlanExample, SendCalls, SurveyModel
-from crosspath.runtime.requests.measuring import Verify
-from crosspath.runtime.requests.shipping import Ship
-from crosspath.worker import building, calls, measuring, shipping
-from crosspath.worker.loaded import LoadedCase
+from crosspath.runtime.requests import (
+    Build,
+    FindTraits,
+    MakeExampleReference,
+    MakeReference,
+    SendCalls,
+    Verify,
+)
+from crosspath.worker import calls
+from crosspath.worker.builder import Builder, build, make_reference
+from crosspath.worker.measure import verify
+from crosspath.worker.runner import LoadedCase
 
 VOCABULARY = 20
 NET = """
@@ -74,22 +82,24 @@ def export(project):
     (folder := project.root / "ship").mkdir()
 
     def run(name, path, sweep=None, **params):
-        recipe = to_ship(*parse_recipes(name, params))
-        case = Case(recipe, known_paths()["eager"], threads=torch.get_num_threads())
-        builder = building.Builder(lambda _: None, case)
-        building.build(builder, Build(("cpu",), scratch / "snapshot", with_calls=True, sweep=sweep))
-        survey = calls.survey_model(builder, SurveyModel(True))
-        plan = calls.plan_example(builder, PlanExample("cpu", scratch / "example.pt"))
-        building.make_plan(builder, MakePlan("cpu", reference := scratch / "calls.pt"))
+        spec = for_export(*parse_specs(name, params))
+        case = Case(spec, known_paths()["eager"], threads=torch.get_num_threads())
+        builder = Builder(lambda _: None, case)
+        build(builder, Build(("cpu",), scratch / "snapshot", with_calls=True, sweep=sweep))
+        survey = calls.find_traits(builder, FindTraits(True))
+        artifacts = calls.make_example_reference(
+            builder, MakeExampleReference("cpu", scratch / "example.pt")
+        )
+        make_reference(builder, MakeReference("cpu", reference := scratch / "calls.pt"))
         how = {"threads": case.threads, "open_axes": bool(survey.dynamic_axes), "for_export": True}
-        loaded = LoadedCase(lambda _: None, Case(recipe, known_paths()[path], **how))
-        results = [measuring.verify(loaded, Verify(plan))]
+        loaded = LoadedCase(lambda _: None, Case(spec, known_paths()[path], **how))
+        results = [verify(loaded, Verify(artifacts))]
         if survey.labels:
             results += calls.send_calls(loaded, SendCalls(reference, survey.labels)).steps
         for result in (result for result in results if result.status not in ("ok", "unverified")):
             raise Unsupported(result.reason)
-        request = Ship(plan, folder, reference if survey.labels else None, {"device": "cpu"})
-        said = " ".join(map(sentence, shipping.ship(loaded, request)))
+        request = Export(artifacts, folder, reference if survey.labels else None, {"device": "cpu"})
+        said = " ".join(map(sentence, shipping.export(loaded, request)))
         load = runpy.run_path(str(folder / "loader.py"))["load"]
         return load() if loaded.case.path.exports else load, said
 
@@ -170,7 +180,7 @@ def test_a_call_that_takes_another_branch_is_refused_though_a_sweep_leaves_it_ou
 
 def test_a_graph_that_is_wrong_at_a_size_that_nobody_named_does_not_ship(project, export):
     write_net(project, ["if not torch.compiler.is_exporting() and h.shape[1] > 99: h = -h"])
-    with pytest.raises(Explained, match=r"wrong at a size that nobody named, ids=\[3, 129]"):
+    with pytest.raises(PathError, match=r"wrong at a size that nobody named, ids=\[3, 129]"):
         export("net.py", "onnx")
 
 

@@ -10,16 +10,17 @@ import pytest
 import torch
 
 import crosspath
-from crosspath.capture import launches
+from crosspath.analysis.comparability import hardware_name
+from crosspath.capture.kernels import launches
+from crosspath.commands.doctor.worker import openmp_includes
 from crosspath.engine import timing
 from crosspath.models.workload.quantised import has_fp8
 from crosspath.paths.contract import Target
 from crosspath.paths.onnx.providers import choose_provider
 from crosspath.paths.xla.rules.attention import has_cudnn_attention
-from crosspath.reports.likeness import hardware_name
-from crosspath.runtime import cgroups, machine
-from crosspath.worker.devices import name_of
-from crosspath.worker.probing import openmp_includes
+from crosspath.runtime import machine
+from crosspath.runtime import machine as cgroups
+from crosspath.verify.devices import name_of
 
 GB = 10**9
 LIMITS = {
@@ -178,10 +179,11 @@ def test_work_on_the_timed_cores_disturbs_however_many_others_are_idle(monkeypat
 
 def test_generating_for_a_chip_says_so_if_triton_is_missing(monkeypatch):
     from crosspath.base.errors import Unsupported
-    from crosspath.runtime.requests.offline import Generate
-    from crosspath.worker import building, offline
+    from crosspath.commands.kernels.records import CrossCompile
+    from crosspath.commands.kernels.worker import cross_compile
+    from crosspath.worker.builder import Builder
 
     monkeypatch.setattr("torch.version.cuda", "13.0")
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(Unsupported, match="Triton is not installed"):
-        offline.generate(building.Builder(lambda _: None, None), Generate(stages=False))
+        cross_compile(Builder(lambda _: None, None), CrossCompile(stages=False))

@@ -11,7 +11,7 @@ import torch
 import crosspath
 from crosspath.commands.check.assertions import Assertions
 from crosspath.engine.jobs import Job
-from crosspath.engine.settings import OPTIONS, Settings
+from crosspath.engine.options import OPTIONS, Settings
 from crosspath.runtime import machine
 from crosspath.runtime.pool import WorkerPool
 
@@ -84,7 +84,7 @@ def test_an_option_for_workers_reaches_one_or_is_refused(project, monkeypatch, n
         sent = set()
 
         def spawn(pool, request, folder=None):
-            sent.add(repr(request.case).replace(request.case.recipe.source, ""))
+            sent.add(repr(request.case).replace(request.case.spec.source, ""))
             if not type(request).__name__.endswith(("Case", "Group", "Builder")):
                 raise Spawned
 

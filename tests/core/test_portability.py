@@ -1,12 +1,14 @@
 from dataclasses import replace
 
 import crosspath
-from crosspath.base.kernel_records import Kernel
-from crosspath.base.records import Answer, Interval, PortabilityResult, RunResult
+from crosspath.base.stats import Interval
 from crosspath.commands.portability.answers import Evidence
 from crosspath.commands.portability.command import _sum_up, command_for_gpu
-from crosspath.engine.ratios import confirm_no_library
-from crosspath.engine.settings import read_options
+from crosspath.commands.portability.records import Answer, PortabilityResult
+from crosspath.engine import passes
+from crosspath.engine.options import read_options
+from crosspath.records.kernels import Kernel
+from crosspath.records.measurements import RunResult
 
 CUSTOM_OP = """
 @torch.library.custom_op("mine::squash", mutates_args=())
@@ -62,7 +64,7 @@ def test_time_is_shared_out_by_who_made_each_kernel():
     memset = {"name": "Memset", "kind": "copy", "part_of": 1, "time_ms": 1.0}
     default = gpu_row("inductor", 8.0, matmul, memset, fused)
     only = gpu_row("inductor:triton-only", 10.0, fused, matmul)
-    confirm_no_library(only)
+    passes._confirm_no_library(only)
     routes = dict.fromkeys(("onnx", "stablehlo", "tpu"), (True, "whole"))
     shares, cost, *_ = Evidence([default, only], [], routes, "").answers()
     assert shares.figures["inductor"] == {"vendor libraries": 0.75, "generated Triton": 0.25}

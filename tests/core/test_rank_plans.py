@@ -7,14 +7,14 @@ import torch
 
 import crosspath
 from crosspath.base.errors import CrosspathError
-from crosspath.capture.kernels.hlo_collectives import exchanges_in
+from crosspath.capture.kernels.hlo_kernels import exchanges_in
 from crosspath.capture.kernels.hlo_text import parse
-from crosspath.engine.paths import known_paths
-from crosspath.engine.settings import read_options
+from crosspath.engine.options import read_options
+from crosspath.engine.path_registry import known_paths
 from crosspath.models import llama, llama_tp
-from crosspath.runtime.requests.building import Build, MakePlan
-from crosspath.worker import building
-from crosspath.worker.devices import check_gpu
+from crosspath.runtime.requests import Build, MakeReference
+from crosspath.verify.devices import check_gpu
+from crosspath.worker import builder as building
 
 TWO_LAYERS = """
 class Net(nn.Sequential):
@@ -39,10 +39,10 @@ def plan_for(project, monkeypatch):
     def build(plan, given="x", ranks=2):
         project.write("split_net.py", TWO_LAYERS.format(plan=plan, given=given))
         settings = read_options({"ranks": ranks, "device": "cpu"})
-        case = settings.case(*settings.recipes("split_net.py"), known_paths()["eager"], "cpu")
+        case = settings.case(*settings.specs("split_net.py"), known_paths()["eager"], "cpu")
         builder = building.Builder(lambda stage: None, case)
         building.build(builder, Build(snapshot=project.root / "snapshot"))
-        return building.make_plan(builder, MakePlan("cpu", project.root / "reference"))
+        return building.make_reference(builder, MakeReference("cpu", project.root / "reference"))
 
     with torch.no_grad():
         yield build

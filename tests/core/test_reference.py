@@ -8,8 +8,8 @@ from crosspath.base.notices import notice
 from crosspath.models.workload.snapshot import save_snapshot
 from crosspath.models.workload.workload import Effects, Inputs, Workload
 from crosspath.paths.contract import Target
-from crosspath.worker.judge import Tolerance, judge, overall
-from crosspath.worker.oracle import Oracle
+from crosspath.verify.judge import Tolerance, judge, overall
+from crosspath.verify.oracle import Oracle
 
 
 class Net(nn.Module):

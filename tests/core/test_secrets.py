@@ -11,8 +11,8 @@ import pytest
 
 import crosspath
 from crosspath.base import secrets
-from crosspath.capture.recompile_causes import plain_guard
-from crosspath.engine.settings import read_options
+from crosspath.capture.breaks.recompiles import plain_guard
+from crosspath.engine.options import read_options
 from crosspath.storage.baseline import read_baseline
 
 FORMATS = ("table", "markdown", "csv", "json", "html")
@@ -127,8 +127,8 @@ for number in (1, 22):
 
 
 def test_a_watched_program_leaves_what_its_calls_need_and_no_secret(project):
-    from crosspath.engine.recipes import parse_recipes
-    from crosspath.models.workload.making import Maker
+    from crosspath.engine.model_specs import parse_specs
+    from crosspath.models.workload.loader import ModelLoader
 
     project.write("serve.py", SERVES)
     flags = ("--update", "--capture", "cap", "--out", "run")
@@ -142,9 +142,9 @@ def test_a_watched_program_leaves_what_its_calls_need_and_no_secret(project):
     on_disk = sum(file.stat().st_size for file in (project.root / "cap/Net").iterdir())
     assert 80_000 < saved.disk_bytes == on_disk < 200_000
     assert f"{on_disk / 1000:.0f} kB" in done.stderr and "filler" in done.stderr
-    maker = Maker(parse_recipes("cap", {})[0], 0)
-    module = maker.make().module
-    results = [module(*call.args).item() for call in maker.listed_calls()]
+    loader = ModelLoader(parse_specs("cap", {})[0], 0)
+    module = loader.make().module
+    results = [module(*call.args).item() for call in loader.listed_calls()]
     assert results == [float(line) for line in done.stdout.split()]
 
 

@@ -1,10 +1,10 @@
 import pytest
 
 import crosspath
-from crosspath.capture.recompile_causes import in_words
-from crosspath.commands.shapes import sweep_steps
-from crosspath.engine.recipes import parse_recipes
-from crosspath.worker.sweep_sizes import default_steps, room_for_largest
+from crosspath.capture.breaks.recompiles import in_words
+from crosspath.engine.flags import sweep_steps
+from crosspath.engine.model_specs import parse_specs
+from crosspath.worker.sweeps import default_steps, room_for_largest
 
 ROWWISE = """
 class Net(nn.Module):
@@ -103,10 +103,10 @@ def test_a_serving_block_gets_a_trace_on_one_cache_that_fits_every_call():
 
 
 def test_the_serving_trace_and_its_room_leave_alone_what_was_set():
-    (recipe,) = parse_recipes("decode", {"context": 4096, "max_batch": 32})
-    steps = default_steps(recipe, serving=True)
+    (spec,) = parse_specs("decode", {"context": 4096, "max_batch": 32})
+    steps = default_steps(spec, serving=True)
     assert steps == [{"batch": batch} for batch in (2, 4, 4, 1, 8, 4)]
-    assert room_for_largest(recipe, [{"batch": 1, "context": n} for n in (3, 9, 5)]) == {
+    assert room_for_largest(spec, [{"batch": 1, "context": n} for n in (3, 9, 5)]) == {
         "max_context": 9
     }
 
@@ -138,7 +138,7 @@ def test_a_failed_guard_is_put_in_words():
     assert in_words("___unheard_of()") == "___unheard_of()"
 
 
-def test_a_quantised_model_gets_rows_of_its_own(project):
+def test_a_quantized_model_gets_rows_of_its_own(project):
     flags = ("--quantize", "int8", "--sweep", "seq=2,5", "--set", "dim=32", "--device", "cpu")
     rows = project.rows("shapes", "mlp", *flags, "--paths", "eager")
     assert list(rows) == ["eager", "eager+int8"]

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from crosspath import CrosspathError, load, report
-from crosspath.storage.runs import RunFolder, load_all, to_json
+from crosspath.storage.run_folder import RunFolder
+from crosspath.storage.runs import load_all, to_json
 
 DATA = Path(__file__).parent.parent / "data"
 STORED = DATA / "run-format-1.json"

@@ -1,14 +1,12 @@
 import pytest
 
 import crosspath
-from crosspath.engine.settings import read_options
+from crosspath.engine.options import read_options
 
 
 def test_shards_cover_each_model_once():
-    shards = [
-        read_options({"shard": f"{index}/2"}).recipes(["mlp", "vit", "t5"]) for index in (1, 2)
-    ]
-    assert [[recipe.name for recipe in shard] for shard in shards] == [["mlp", "t5"], ["vit"]]
+    shards = [read_options({"shard": f"{index}/2"}).specs(["mlp", "vit", "t5"]) for index in (1, 2)]
+    assert [[spec.name for spec in shard] for shard in shards] == [["mlp", "t5"], ["vit"]]
 
 
 @pytest.mark.parametrize("options", [{"shard": "0/2"}, {"shard": "1/3"}, {"resume": True}])

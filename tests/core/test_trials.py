@@ -6,8 +6,8 @@ from torch import nn
 
 import crosspath
 from crosspath.models.workload.workload import Effects, Inputs, Workload
-from crosspath.worker.decisions import WatchingWrites
-from crosspath.worker.variants import variants
+from crosspath.verify.input_fuzzing import fuzzed_inputs
+from crosspath.verify.near_ties import WatchingWrites
 
 PLANTED = """
 import os
@@ -104,7 +104,7 @@ def test_variants_keep_the_examples_form_and_plausible_ones_its_range(stress):
     example = Inputs(
         (torch.randn(8, 4).T, torch.randperm(9) + 3, torch.ones(2, 6, dtype=torch.int64))
     )
-    made = dict(variants(Workload(Three(), example), stress, seed=0))
+    made = dict(fuzzed_inputs(Workload(Three(), example), stress, seed=0))
     assert len(made) == 7
     for inputs in made.values():
         x, ids, mask = inputs.args

@@ -5,14 +5,14 @@ import torch
 
 import crosspath
 from crosspath.base.errors import CrosspathError
-from crosspath.commands.tune.candidates import Candidate
-from crosspath.commands.tune.changes import Change
 from crosspath.commands.tune.command import tune
-from crosspath.commands.tune.field import Field
-from crosspath.engine.paths import known_paths
-from crosspath.engine.prepare import plan_with_calls
+from crosspath.commands.tune.knobs import Knob
+from crosspath.commands.tune.planner import Candidate
+from crosspath.commands.tune.pool import CandidatePool
+from crosspath.engine.options import read_options
+from crosspath.engine.path_registry import known_paths
+from crosspath.engine.prepare import prepare_with_calls
 from crosspath.engine.session import open_session
-from crosspath.engine.settings import read_options
 
 # A call takes a set time on each path, so that no test depends on the machine's speed.
 SLEEPY = """
@@ -168,10 +168,12 @@ def test_a_lower_precision_is_imprecise_only_if_eager_is_as_far_off_in_it(projec
     project.write("net.py", WRONG_AT_ANY_PRECISION)
     settings = read_options({"device": "cpu", "progress": False})
     with open_session("tune", settings) as session:
-        (recipe,) = settings.recipes("net.py")
-        default = settings.case(recipe, known_paths()["inductor"], "cpu")
-        field = Field(session, plan_with_calls(session, recipe, (), False), default, 1e-5, False)
-        half = Change("bfloat16", {}, group="precision", tweaks={"precision": "bfloat16"})
+        (spec,) = settings.specs("net.py")
+        default = settings.case(spec, known_paths()["inductor"], "cpu")
+        field = CandidatePool(
+            session, prepare_with_calls(session, spec, (), False), default, 1e-5, False
+        )
+        half = Knob("bfloat16", {}, group="precision", transforms={"precision": "bfloat16"})
         jobs = [field.add(Candidate(known_paths()[p], (half,))) for p in ("eager", "inductor")]
         for job in jobs:
             field.verify(job)

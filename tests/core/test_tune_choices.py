@@ -7,16 +7,17 @@ import time
 import pytest
 
 from crosspath.base import stats
-from crosspath.base.break_records import GraphBreak
-from crosspath.base.cases import Case, Recipe
-from crosspath.base.records import Interval, Trial
-from crosspath.base.tuning import TuneResult
+from crosspath.base.stats import Interval
 from crosspath.commands.tune.budget import Budget, stopped_when
-from crosspath.commands.tune.candidates import Candidate, Planner
-from crosspath.commands.tune.changes import Situation
-from crosspath.commands.tune.choosing import Judge
-from crosspath.engine.paths import known_paths
-from crosspath.runtime.requests.calls import Survey
+from crosspath.commands.tune.knobs import SearchContext
+from crosspath.commands.tune.planner import Candidate, Planner
+from crosspath.commands.tune.ranking import Ranking
+from crosspath.commands.tune.records import TuneResult
+from crosspath.engine.path_registry import known_paths
+from crosspath.records.artifacts import ModelTraits
+from crosspath.records.breaks import GraphBreak
+from crosspath.records.case import Case, ModelSpec
+from crosspath.records.checks import Trial
 
 INDUCTOR = known_paths()["inductor"]
 
@@ -47,7 +48,7 @@ def exactly(ms):
     ],
 )
 def test_a_rival_has_to_be_right_and_clearly_faster_twice(rival, winner):
-    assert Judge().pick([rival, row("default", 1.0, 1, search_ms=exactly(1.0))]).path == winner
+    assert Ranking().pick([rival, row("default", 1.0, 1, search_ms=exactly(1.0))]).path == winner
 
 
 def test_the_goal_picks_the_figure():
@@ -55,15 +56,18 @@ def test_the_goal_picks_the_figure():
         row("default", 1.0, 1, back_to_back_ms=exactly(0.9)),
         row("xla", 1.3, back_to_back_ms=exactly(0.5)),
     ]
-    assert [Judge(goal).pick(rows).path for goal in ("latency", "throughput")] == ["default", "xla"]
+    assert [Ranking(goal).pick(rows).path for goal in ("latency", "throughput")] == [
+        "default",
+        "xla",
+    ]
 
 
 def proposed(default, device="cuda", allows_error=False, train=False):
-    case = Case(Recipe("m", "file", "m.py", train=train), INDUCTOR, device)
-    at = Situation(
-        case, "float32", Survey(has_linear_layers=True), allows_error, False, lambda: default
+    case = Case(ModelSpec("m", "file", "m.py", train=train), INDUCTOR, device)
+    at = SearchContext(
+        case, "float32", ModelTraits(has_linear_layers=True), allows_error, False, lambda: default
     )
-    proposals = Planner([INDUCTOR], at, Judge()).proposals({Candidate(INDUCTOR): default})
+    proposals = Planner([INDUCTOR], at, Ranking()).proposals({Candidate(INDUCTOR): default})
     return [name for proposal in proposals for name in proposal.candidate.names]
 
 

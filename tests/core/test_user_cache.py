@@ -5,15 +5,15 @@ import os
 import pytest
 
 import crosspath
-from crosspath.base.cases import Case
 from crosspath.capture.internals.graph_caches import GraphCaches
-from crosspath.capture.internals.machine_files import MachineFiles
-from crosspath.capture.internals.patching import Moved
-from crosspath.engine.paths import known_paths
-from crosspath.engine.recipes import parse_recipe
+from crosspath.capture.internals.patching import TorchInternalsChanged
+from crosspath.capture.internals.precompiled_headers import PrecompiledHeaders
+from crosspath.engine.model_specs import parse_spec
+from crosspath.engine.path_registry import known_paths
+from crosspath.records.case import Case
 from crosspath.runtime import machine, user_cache
 from crosspath.runtime.pool import Caches, WorkerPool
-from crosspath.runtime.requests.building import OpenBuilder
+from crosspath.runtime.requests import OpenBuilder
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_what_a_killed_worker_was_writing_is_built_again(tmp_path):
     for moment, file in enumerate([whole, tmp_path / "busy", cut_short]):
         file.write_text("half")
         os.utime(file, (moment, moment))
-    with MachineFiles(tmp_path) as files:
+    with PrecompiledHeaders(tmp_path) as files:
         files._get(lambda: cut_short.exists() or cut_short.write_text("all"))
     assert (whole.read_text(), cut_short.read_text()) == ("half", "all") and files.building_s
 
@@ -93,7 +93,7 @@ def test_graphs_are_kept_by_the_users_files(project, monkeypatch):
         assert folder() != before
     assert FxGraphCache._get_tmp_dir() == usual
     monkeypatch.delattr(FxGraphCache, "_get_tmp_dir")
-    with pytest.raises(Moved), GraphCaches(project.root):
+    with pytest.raises(TorchInternalsChanged), GraphCaches(project.root):
         pass
 
 
@@ -108,7 +108,7 @@ def test_other_cpus_and_users_do_not_share_a_folder(tmp_path, monkeypatch):
 
 def test_each_thread_count_has_its_own_caches_and_each_gpu_its_jax_platform(tmp_path):
     def variables(**case):
-        request = OpenBuilder(Case(parse_recipe("mlp"), known_paths()["xla"], **case))
+        request = OpenBuilder(Case(parse_spec("mlp"), known_paths()["xla"], **case))
         return pool._environment(tmp_path, request)
 
     for caches in (Caches(), Caches(tmp_path)):

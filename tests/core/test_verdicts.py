@@ -9,7 +9,7 @@ from torch import nn
 
 import crosspath
 from crosspath.base.notices import notice
-from crosspath.base.records import Trial
+from crosspath.records.checks import Trial
 
 PLANTED = """
 from crosspath.paths.eager import Eager
@@ -53,7 +53,7 @@ def test_rounding_has_one_status_in_run_shapes_tune_and_export(project):
     assert not (project.root / "ship/loader.py").exists()
 
 
-def test_rounding_is_imprecise_in_generate_too_and_quantising_shows_its_cost(project):
+def test_rounding_is_imprecise_in_generate_too_and_quantizing_shows_its_cost(project):
     env = project.plant_paths(coarse=PLANTED.format("return output + 32 - 32"))
     sizes = [word for size in ("layers=1", "dim=64", "vocab=64") for word in ("--set", size)]
     flags = ("generate", "llama-model", *sizes, "--new-tokens", 3, "--device", "cpu")
@@ -290,7 +290,7 @@ def test_an_object_that_a_call_changes_is_put_back_and_its_tensors_are_judged(pr
 
 
 def test_a_gpu_is_busy_only_if_its_load_lasts(monkeypatch):
-    from crosspath.worker import devices
+    from crosspath.verify import devices
 
     monkeypatch.setattr(devices, "_LOAD_FADES_S", 0.2)
     fading = iter([90, 40, 0])

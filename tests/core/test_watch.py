@@ -18,7 +18,7 @@ from torch import nn
 
 import crosspath
 from crosspath.capture.internals import patching, program_hooks
-from crosspath.runtime import program
+from crosspath.commands.watch import launcher as program
 
 PYTHON = sys.executable
 TRAINING = """
@@ -319,9 +319,9 @@ def test_a_gate_that_did_not_see_everything_neither_passes_nor_records(project, 
     monkeypatch.setattr(program, "_GRACE_S", 0.1)
     assert crosspath.watch([PYTHON, "-c", "pass"], update=True, name="job").passed
     recorded = (project.root / "crosspath-baseline.json").read_text()
-    # As the guest writes, without the seconds that importing torch takes.
-    guest = "import sys; write = sys.meta_path[0].find_spec.__globals__['write']"
-    source = f"import os, resource, shutil, time; {guest}; {COMPILES_BLIND[how]}"
+    # As the agent writes, without the seconds that importing torch takes.
+    agent = "import sys; write = sys.meta_path[0].find_spec.__globals__['write']"
+    source = f"import os, resource, shutil, time; {agent}; {COMPILES_BLIND[how]}"
     for flag in ("check", "update"):
         run = crosspath.watch([PYTHON, "-c", source], name="job", **{flag: True})
         assert not run.passed and "so it is not judged" in " ".join(str(run).split())
@@ -381,8 +381,8 @@ def test_a_plain_script_is_captured_and_the_printed_command_runs_it(project):
 
 
 def test_compiled_modules_and_steps_are_captured_in_place_of_eager_ones(project):
-    from crosspath.engine.recipes import parse_recipes
-    from crosspath.models.workload.making import Maker
+    from crosspath.engine.model_specs import parse_specs
+    from crosspath.models.workload.loader import ModelLoader
 
     def step(net, optimiser, x):
         net(x).sum().backward()
@@ -397,7 +397,7 @@ def test_compiled_modules_and_steps_are_captured_in_place_of_eager_ones(project)
         torch.compile(step, backend="eager")(net, optimiser, x)
     assert [each.name for each in seen.results[0].captured] == ["Sequential", "step"]
     assert not nn.modules.module._global_forward_pre_hooks
-    module, function = (Maker(recipe, 0).make() for recipe in parse_recipes("cap", {}))
+    module, function = (ModelLoader(spec, 0).make() for spec in parse_specs("cap", {}))
     assert module.module(*module.inputs.args).equal(expected)
     assert function.input_names(function.inputs) == ["x"]
 
@@ -415,7 +415,7 @@ def test_each_hook_is_undone_and_says_when_its_target_has_moved(monkeypatch):
         with hook(print):
             assert vars(owner)[name] is not before
         assert vars(owner)[name] is before
-        with monkeypatch.context() as moving, pytest.raises(patching.Moved):
+        with monkeypatch.context() as moving, pytest.raises(patching.TorchInternalsChanged):
             moving.delattr(owner, name)
             with hook(print):
                 pass

@@ -9,7 +9,7 @@ from torch import nn
 import crosspath
 from crosspath.models.workload import snapshot
 from crosspath.models.workload.function import as_module
-from crosspath.models.workload.slots import Checkpoint, read_slots
+from crosspath.models.workload.module_state import Checkpoint, read_slots
 from crosspath.models.workload.workload import Inputs, Workload
 
 STEP = """

@@ -11,13 +11,13 @@ from safetensors.torch import save_file
 
 import crosspath
 from crosspath import CrosspathError
-from crosspath.base.cases import Case, Decoding
-from crosspath.engine.paths import known_paths
-from crosspath.engine.recipes import parse_recipes, with_loading_options
-from crosspath.models.workload.making import Maker
+from crosspath.engine.model_specs import parse_specs, with_loading_options
+from crosspath.engine.path_registry import known_paths
+from crosspath.models.workload.loader import ModelLoader
+from crosspath.records.case import Case, Decoding
 from crosspath.reports.notices import sentence
-from crosspath.runtime.requests.building import Build
-from crosspath.worker.building import Builder, build
+from crosspath.runtime.requests import Build
+from crosspath.worker.builder import Builder, build
 
 ENCODER = {
     "hidden_size": 16,
@@ -82,8 +82,10 @@ def save(architecture, weights=False, **changes):
     return saved
 
 
-def maker(params=None, **options):
-    return Maker(*with_loading_options(parse_recipes("hf:./tiny", params or {}), **options), seed=0)
+def loader(params=None, **options):
+    return ModelLoader(
+        *with_loading_options(parse_specs("hf:./tiny", params or {}), **options), seed=0
+    )
 
 
 def call(workload):
@@ -109,7 +111,7 @@ def test_each_kind_of_model_runs_on_its_inputs_with_every_stack_resized(
 ):
     save(architecture)
     params = {"batch": 3, "layers": 7} | ({"seq": seq} if seq else {})
-    workload = maker(params, random_weights=True).make()
+    workload = loader(params, random_weights=True).make()
     assert type(workload.module).__name__ == architecture and workload.tokens == tokens
     assert {name: workload.inputs.kwargs[name].shape for name in shapes} == shapes
     assert len(call(workload)[0]) == 3
@@ -124,7 +126,7 @@ def test_a_model_gets_the_inputs_that_its_processor_gives():
         (
             extractor := hf.Wav2Vec2FeatureExtractor(return_attention_mask=gives_mask)
         ).save_pretrained("tiny")
-        made = maker({"seq": 5}, random_weights=True).make().inputs.kwargs
+        made = loader({"seq": 5}, random_weights=True).make().inputs.kwargs
         given = extractor([[0.5] * 60], sampling_rate=16000, padding=True, return_tensors="pt")
         assert [(k, x.dtype, x.shape) for k, x in made.items()] == [
             (k, x.dtype, x.shape) for k, x in given.items()
@@ -134,8 +136,8 @@ def test_a_model_gets_the_inputs_that_its_processor_gives():
 def test_a_text_ends_at_any_of_the_checkpoints_end_tokens_and_dropped_settings_are_named():
     save("Qwen2ForCausalLM", weights=True)
     hf.GenerationConfig(eos_token_id=[7, 9], repetition_penalty=1.2).save_pretrained("tiny")
-    decoder = Maker(*parse_recipes("decode:hf:./tiny", {"seq": 2}), seed=0)
-    decoder.recipe = replace(decoder.recipe, decoding=Decoding(new_tokens=4))
+    decoder = ModelLoader(*parse_specs("decode:hf:./tiny", {"seq": 2}), seed=0)
+    decoder.spec = replace(decoder.spec, decoding=Decoding(new_tokens=4))
     decoder.make()
     decoder.prompts.tokenizer = hf.BertTokenizer(
         vocab={word: n for n, word in enumerate("abcdefghij")}
@@ -146,19 +148,19 @@ def test_a_text_ends_at_any_of_the_checkpoints_end_tokens_and_dropped_settings_a
 
 def test_fewer_layers_keep_the_checkpoints_first_ones_and_more_are_refused():
     saved = save("T5ForConditionalGeneration", weights=True).state_dict()
-    cut = maker({"layers": 1})
+    cut = loader({"layers": 1})
     kept = cut.make().module.state_dict()
     assert len(kept) < len(saved) and cut.notices == []
     torch.testing.assert_close(kept, {name: saved[name] for name in kept})
     with pytest.raises(CrosspathError, match=r"(?s)stack of 2.*--random-weights"):
-        maker({"layers": 3}).make()
+        loader({"layers": 3}).make()
 
 
 def test_weights_that_the_checkpoint_lacks_are_named():
     config = save("BertForMaskedLM")
     hf.BertModel(config).save_pretrained("tiny")
     save("BertForMaskedLM")
-    headless = maker()
+    headless = loader()
     headless.make()
     assert "the checkpoint lacks are random: cls.predictions" in sentence(headless.notices[0])
 
@@ -166,18 +168,18 @@ def test_weights_that_the_checkpoint_lacks_are_named():
 def test_a_model_too_large_for_memory_is_refused_but_builds_on_the_meta_device():
     save("Qwen2ForCausalLM", vocab_size=10**12)
     with pytest.raises(CrosspathError, match=r"(?s)takes 128000 GB.*--set layers"):
-        maker(random_weights=True).make()
-    workload = maker().make(from_snapshot_of=10**12)
+        loader(random_weights=True).make()
+    workload = loader().make(from_snapshot_of=10**12)
     assert all(t.is_meta for t in [*workload.module.parameters(), *workload.inputs.tensors()])
     with torch.device("meta"):
-        assert maker().make().module.lm_head.weight.is_meta
+        assert loader().make().module.lm_head.weight.is_meta
 
 
 def test_a_key_that_a_model_cannot_take_is_refused_unless_another_model_may():
     save("ViTForImageClassification", weights=True)
     with pytest.raises(CrosspathError, match=r"(?s)no seq to set.*The keys are: batch, layers"):
-        maker({"seq": 8}).make()
-    among_others = Maker(parse_recipes(["hf:tiny", "mlp"], {"seq": 8, "batch": 2})[0], 0)
+        loader({"seq": 8}).make()
+    among_others = ModelLoader(parse_specs(["hf:tiny", "mlp"], {"seq": 8, "batch": 2})[0], 0)
     among_others.make()
     assert among_others.params == {"batch": 2}
 
@@ -194,20 +196,20 @@ def test_a_key_that_a_model_cannot_take_is_refused_unless_another_model_may():
 def test_what_cannot_be_loaded_is_refused(name, params, message):
     save("BertForMaskedLM")
     with pytest.raises(CrosspathError, match=message):
-        Maker(*parse_recipes(name, params), 0).make()
+        ModelLoader(*parse_specs(name, params), 0).make()
 
 
 @pytest.mark.parametrize("option", ["random_weights", "remote_code"])
 def test_a_hugging_face_flag_needs_a_hugging_face_model(option):
     with pytest.raises(CrosspathError, match="is for hf:"):
-        with_loading_options(parse_recipes("mlp", {}), **{option: True})
+        with_loading_options(parse_specs("mlp", {}), **{option: True})
 
 
 @pytest.mark.parametrize("model_type", ["own", "bert"])
 def test_remote_code_is_refused_by_naming_its_flag(project, model_type):
     write_remote_model(project, model_type)
     with pytest.raises(CrosspathError, match="--trust-remote-code"):
-        maker(random_weights=True).make()
+        loader(random_weights=True).make()
     assert not Path("it-ran").exists()
 
 
@@ -234,7 +236,7 @@ def test_given_inputs_replace_all_the_random_ones():
     saved = save("T5ForConditionalGeneration", weights=True)
     given = {"input_ids": torch.tensor([[4, 5, 6]]), "decoder_input_ids": torch.tensor([[0, 7]])}
     save_file(given, "x.safetensors")
-    workload = maker(inputs_file="x.safetensors").make()
+    workload = loader(inputs_file="x.safetensors").make()
     assert workload.tokens == 5 and workload.inputs.kwargs.keys() == {*given, "use_cache"}
     torch.testing.assert_close(call(workload).logits, saved(**given).logits)
 
@@ -251,13 +253,13 @@ def test_given_inputs_that_do_not_suit_the_model_are_refused(name, params, messa
     save("T5ForConditionalGeneration")
     save_file({name: torch.tensor([[4, 5]])}, "x.safetensors")
     with pytest.raises(CrosspathError, match=message):
-        maker(params, inputs_file="x.safetensors").make()
+        loader(params, inputs_file="x.safetensors").make()
 
 
 def test_a_vision_model_is_swept_over_its_batch_and_never_over_its_layers():
     save("ViTForImageClassification", weights=True)
-    (recipe,) = parse_recipes("hf:tiny", {})
-    builder = Builder(print, Case(recipe, known_paths()["eager"]))
+    (spec,) = parse_specs("hf:tiny", {})
+    builder = Builder(print, Case(spec, known_paths()["eager"]))
     model = build(builder, Build(sweep=[]))
     assert model.dynamic_axes == {"pixel_values": [0]} and model.step_labels[0] == "batch=2"
     with pytest.raises(CrosspathError, match="has other weights at layers=2"):

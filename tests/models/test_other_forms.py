@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from crosspath.base.errors import CrosspathError
-from crosspath.engine.settings import read_options
-from crosspath.models.workload.drawing import DrawingInParallel
-from crosspath.models.workload.making import Maker
+from crosspath.engine.options import read_options
+from crosspath.models.workload.loader import ModelLoader
+from crosspath.models.workload.parallel_init import ParallelInit
 
 
 def made(name, **options):
-    (recipe,) = read_options(options).recipes(name)
-    return Maker(recipe, 0).make()
+    (spec,) = read_options(options).specs(name)
+    return ModelLoader(spec, 0).make()
 
 
 @pytest.mark.parametrize("name", ["timm:test_resnet", "torchvision:shufflenet_v2_x0_5"])
@@ -33,7 +33,7 @@ def test_a_misspelt_vision_model_gets_a_suggestion(library):
 def test_weights_drawn_in_parallel_depend_on_the_seed_alone():
     def drawn():
         torch.manual_seed(0)
-        with DrawingInParallel():
+        with ParallelInit():
             return torch.empty(3, 1 << 20).normal_(0, 2)
 
     weights = drawn()

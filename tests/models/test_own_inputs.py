@@ -9,18 +9,18 @@ from safetensors.torch import save_file
 
 import crosspath
 from crosspath import CrosspathError
-from crosspath.engine.recipes import parse_recipes, with_loading_options
-from crosspath.models.workload.making import Maker
+from crosspath.engine.model_specs import parse_specs, with_loading_options
+from crosspath.models.workload.loader import ModelLoader
 
 pytestmark = pytest.mark.usefixtures("project")
 
 
-def recipes(model, file, **params):
-    return with_loading_options(parse_recipes(model, params), inputs_file=file)
+def specs(model, file, **params):
+    return with_loading_options(parse_specs(model, params), inputs_file=file)
 
 
 def make(model, file, **params):
-    return Maker(*recipes(model, file, **params), seed=0).make()
+    return ModelLoader(*specs(model, file, **params), seed=0).make()
 
 
 def test_named_inputs_are_replaced_at_the_models_precision_and_the_rest_stay():

@@ -11,9 +11,9 @@ from torch.nn import functional as F
 from torch.profiler import profile
 
 import crosspath
-from crosspath.engine.recipes import parse_recipes
+from crosspath.engine.model_specs import parse_specs
 from crosspath.models import decode, llama, llama_model, moe, paged_attention, sampler, speculative
-from crosspath.models.workload.making import Maker
+from crosspath.models.workload.loader import ModelLoader
 
 SMALL = {"dim": 64, "heads": 4, "kv_heads": 2, "hidden": 96}
 # transformers is renaming this parameter.
@@ -37,7 +37,7 @@ def seeded_inference():
 
 
 def make(name, **params):
-    return Maker(*parse_recipes(name, params), seed=0).make()
+    return ModelLoader(*parse_specs(name, params), seed=0).make()
 
 
 def their_llama(layers, vocab=8, **others):
@@ -198,7 +198,7 @@ def test_a_serving_block_counts_its_tokens_and_is_one_graph_of_fixed_shapes(name
 
 
 def test_the_8b_model_builds_empty_with_llama_3s_number_of_weights():
-    workload = Maker(*parse_recipes("llama-model-8b", {}), 0).make(from_snapshot_of=10**10)
+    workload = ModelLoader(*parse_specs("llama-model-8b", {}), 0).make(from_snapshot_of=10**10)
     assert sum(p.numel() for p in workload.module.parameters() if p.is_meta) == 8_030_261_248
     assert workload.tokens == 512 and make("mlp").tokens is None
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import flex_attention as flex
 
-from crosspath.base.errors import Explained
+from crosspath.base.errors import PathError
 from crosspath.paths.contract import Unsupported
 from crosspath.paths.xla import numbers
 
@@ -97,7 +97,7 @@ def test_an_op_without_a_translation_is_named_with_its_line(in_process, path):
 
 @on_both
 def test_a_data_dependent_branch_fails_in_export_with_its_line(in_process, path):
-    with pytest.raises(Explained, match=r"data-dependent condition at .*test_exported_paths.py"):
+    with pytest.raises(PathError, match=r"data-dependent condition at .*test_exported_paths.py"):
         in_process(path, Net(lambda _, x: x if x.sum() > 0 else -x), torch.ones(4))
 
 

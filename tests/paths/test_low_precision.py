@@ -33,7 +33,7 @@ def test_every_route_gives_torchs_answer(in_process, scheme, path):
     assert in_process(path, model, x)[0] == ("ok", None)
 
 
-def test_a_quantised_row_stands_beside_its_own_and_says_what_ran(project):
+def test_a_quantized_row_stands_beside_its_own_and_says_what_ran(project):
     run = crosspath.run(
         "mlp", paths="eager,xla", quantize="int4", params={"dim": 256, "seq": 4}, device="cpu"
     )

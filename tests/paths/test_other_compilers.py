@@ -10,8 +10,7 @@ from torch.nn import functional as F
 
 from crosspath.paths import dynamo
 from crosspath.paths.contract import Inputs, Target, Unsupported, Workload
-from crosspath.paths.triton_attention import triton_attention
-from crosspath.paths.triton_convolution import plain_convolutions
+from crosspath.paths.inductor.triton_only import plain_convolutions, triton_attention
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "crosspath-openvino"
 
@@ -74,7 +73,7 @@ def test_attention_is_rewritten_to_flex_attention_with_the_same_answer(queries, 
 def test_the_causal_blocks_are_those_that_torch_finds():
     from torch.nn.attention.flex_attention import create_block_mask
 
-    from crosspath.paths.triton_attention import _causal_blocks
+    from crosspath.paths.inductor.triton_only import _causal_blocks
 
     for queries, keys in ((512, 512), (256, 640), (640, 256)):
         found = create_block_mask(lambda b, h, q, k: q >= k, None, None, queries, keys, "cpu")

@@ -10,16 +10,18 @@ import torch
 from torch import nn
 from torch._inductor import config as inductor_config
 
-from crosspath.base.cases import Tweaks
 from crosspath.capture.internals import aot
 from crosspath.capture.internals.compile_options import KEEPING_GRAPHED_OUTPUTS
-from crosspath.capture.kernels import aot_kernels
-from crosspath.engine.paths import known_paths
+from crosspath.capture.kernels import inductor_kernels
+from crosspath.engine.path_registry import known_paths
 from crosspath.models.workload.workload import Inputs, Workload, to_outcome
-from crosspath.paths import exported, regions, snippets, tweaking
+from crosspath.paths import snippets
 from crosspath.paths.contract import Target
-from crosspath.paths.onnx import shipping
-from crosspath.paths.ports import name_ports
+from crosspath.paths.export import flatten
+from crosspath.paths.io_spec import make_io_spec
+from crosspath.paths.onnx import export as shipping
+from crosspath.paths.transforms import precision, submodules
+from crosspath.records.case import ModelTransforms
 
 # A header that is used once is not worth precompiling.
 ONE_COMPILE = {"aot_inductor.precompile_headers": False}
@@ -62,19 +64,23 @@ def prepared(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     opened = []
 
-    def prepare(path, module, tweaks=None, **options):
-        info, tweaks, device = known_paths()[path], tweaks or Tweaks(), torch.device("cpu")
+    def prepare(path, module, transforms=None, **options):
+        info, transforms, device = (
+            known_paths()[path],
+            transforms or ModelTransforms(),
+            torch.device("cpu"),
+        )
         target = Target(
             device,
             "float32",
             threads=torch.get_num_threads(),
             variant=info.variant,
             variant_options=options,
-            tweaks=tweaks,
+            transforms=transforms,
             open_axes=info.exports,
         )
         workload = Workload(copy.deepcopy(module), inputs(3), [inputs(3), inputs(5)])
-        tweaking.apply(workload.module, tweaks, device, "float32")
+        precision.apply_transforms(workload.module, transforms, device, "float32")
         opened.append(importlib.import_module(info.module).prepare(workload, target))
         return opened[-1], workload, target
 
@@ -93,23 +99,27 @@ def run_lines(lines, module, example):
 @pytest.mark.parametrize(
     "path, tweaks, options",
     [
-        ("eager", Tweaks("bfloat16", channels_last=True), {}),
-        ("eager", Tweaks("bfloat16", autocast=True), {}),
-        ("eager", Tweaks("int8"), {}),
-        ("inductor", Tweaks(regions="blocks"), {"freezing": True, "capture_scalar_outputs": True}),
+        ("eager", ModelTransforms("bfloat16", channels_last=True), {}),
+        ("eager", ModelTransforms("bfloat16", autocast=True), {}),
+        ("eager", ModelTransforms("int8"), {}),
+        (
+            "inductor",
+            ModelTransforms(regions="blocks"),
+            {"freezing": True, "capture_scalar_outputs": True},
+        ),
         (
             "onnx",
-            Tweaks(),
+            ModelTransforms(),
             {"transformer_fusions": True, "weight_bits": 8, "optimization_level": "basic"},
         ),
     ],
 )
-def test_the_lines_give_the_paths_own_result(prepared, path, tweaks, options):
+def test_the_lines_give_the_paths_own_result(prepared, path, transforms, options):
     module, other = Net().eval(), inputs(3 if path == "inductor" else 7)
     exact = module(*other.args, **other.kwargs)
-    compiled, workload, target = prepared(path, module, tweaks, **options)
+    compiled, workload, target = prepared(path, module, transforms, **options)
     own = compiled.read(compiled.call(compiled.bind(other)))["output"]
-    lines = tweaking.lines(tweaks, target.device, "float32") + compiled.snippet()
+    lines = precision.transform_lines(transforms, target.device, "float32") + compiled.snippet()
     compiled.close()
     with torch.enable_grad():
         fast = run_lines(lines, module, workload.inputs)
@@ -119,21 +129,21 @@ def test_the_lines_give_the_paths_own_result(prepared, path, tweaks, options):
         assert not torch._dynamo.config.capture_scalar_outputs
     assert path == "onnx" or not got.requires_grad
     assert torch.equal(torch.from_numpy(got[0]) if path == "onnx" else got, own)
-    is_lossy = bool(tweaks.precision or options.get("weight_bits"))
+    is_lossy = bool(transforms.precision or options.get("weight_bits"))
     assert own.dtype == torch.float32 and (1e-4 < (own - exact).abs().max() < 0.1) == is_lossy
 
 
 def test_aotinductors_lines_leave_the_axis_open_and_its_kernels_are_listed(prepared):
     module, other = Net().eval(), inputs(7)
     _, workload, target = prepared("eager", module)
-    lines = snippets.exporting(workload, exported.Signature(), [[1], []], [])
+    lines = snippets.exporting(workload, flatten.Signature(), [[1], []], [])
     lines += snippets.calling_a_package(aot.snippet(ONE_COMPILE, None), target)
     with aot.Recording() as recording:
         fast = run_lines(lines, module, workload.inputs)
     torch.testing.assert_close(*(f(*other.args, **other.kwargs) for f in (fast, module)))
     with pytest.raises(ValueError, match="not exported for these arguments"):
         fast(scale=torch.ones(8), x=other.args[0])
-    kernels = aot_kernels.findings(recording, lambda: None, on_gpu=False).listing()
+    kernels = inductor_kernels.aot_trace(recording, lambda: None, on_gpu=False).listing()
     assert [kernel.kind for kernel in kernels.kernels] == ["library", "generated"] * 2
     generated = kernels.kernels[1]
     assert "erf" in generated.ops and generated.lines[0].split(":")[0].endswith("test_snippets.py")
@@ -173,13 +183,14 @@ def test_the_lines_for_cuda_graphs_copy_a_buffer_that_is_used_again():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "path, tweaks", [("eager", Tweaks(captured=True)), ("inductor:cudagraphs", Tweaks())]
+    "path, tweaks",
+    [("eager", ModelTransforms(captured=True)), ("inductor:cudagraphs", ModelTransforms())],
 )
-def test_a_cuda_graphs_results_stay_as_they_were_returned_in_any_thread(path, tweaks):
+def test_a_cuda_graphs_results_stay_as_they_were_returned_in_any_thread(path, transforms):
     info, module = known_paths()[path], Net().eval().cuda()
     given = [(torch.randn(2, 3, 32).cuda(), torch.rand(32).cuda()) for _ in range(8)]
     workload = Workload(module, Inputs(given[0]))
-    target = Target(torch.device("cuda", 0), "float32", variant=info.variant, tweaks=tweaks)
+    target = Target(torch.device("cuda", 0), "float32", variant=info.variant, transforms=transforms)
     compiled = importlib.import_module(info.module).prepare(workload, target)
     lines = compiled.snippet()
     compiled.close()
@@ -191,9 +202,14 @@ def test_a_cuda_graphs_results_stay_as_they_were_returned_in_any_thread(path, tw
 
 def test_the_submodules_without_a_break_are_found(prepared):
     module = nn.Sequential(Block(), Chatty(), nn.ReLU())
-    target = Target(torch.device("cpu"), "float32", tweaks=Tweaks(regions="submodules"))
-    assert regions.find(Workload(module, Inputs(inputs(3).args)), target) == ["0", "1.inner"]
-    assert regions.repeated_blocks(Net()) == ["blocks.0", "blocks.1"]
+    target = Target(
+        torch.device("cpu"), "float32", transforms=ModelTransforms(regions="submodules")
+    )
+    assert submodules.find_regions(Workload(module, Inputs(inputs(3).args)), target) == [
+        "0",
+        "1.inner",
+    ]
+    assert submodules.repeated_blocks(Net()) == ["blocks.0", "blocks.1"]
 
 
 def test_weights_past_the_limit_of_a_protobuf_go_into_a_file_beside_it(
@@ -202,7 +218,7 @@ def test_weights_past_the_limit_of_a_protobuf_go_into_a_file_beside_it(
     compiled, workload, _ = prepared("onnx", Net().eval())
     outcome = to_outcome([("output", torch.zeros(2, 3, 32))])
     monkeypatch.setattr(shipping, "MOST_INLINE_BYTES", 1000)
-    compiled.ship(tmp_path, name_ports(workload, [outcome]))
+    compiled.ship(tmp_path, make_io_spec(workload, [outcome]))
     assert (tmp_path / "model.onnx.data").stat().st_size >= 2 * 32 * 32 * 4
     onnx.checker.check_model(tmp_path / "model.onnx")
 

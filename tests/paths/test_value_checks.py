@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from crosspath.paths.value_checks import CheckingValues
+from crosspath.paths.export.value_checks import CheckingValues
 
 TABLE = torch.arange(24.0).view(3, 4, 2)
 ROWS, aten = TABLE[0], torch.ops.aten

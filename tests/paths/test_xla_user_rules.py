@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from crosspath.base.errors import Explained
+from crosspath.base.errors import PathError
 from crosspath.paths.contract import Unsupported
 from crosspath.paths.xla import jax_rule
 from crosspath.paths.xla.user_rules import USER_RULES
@@ -80,7 +80,7 @@ def test_a_rule_for_an_op_that_export_would_decompose_is_used_and_judged(in_proc
 )
 def test_a_faulty_rule_is_charged_to_its_author(in_process, function, message):
     jax_rule(both)(function)
-    with pytest.raises(Explained, match=f"your JAX rule for crosspath_rules.both.*{message}"):
+    with pytest.raises(PathError, match=f"your JAX rule for crosspath_rules.both.*{message}"):
         in_process("xla", Both(), torch.ones(2, 3))
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from crosspath import load
-from crosspath.base.kernel_records import SourceLine
+from crosspath.records.kernels import SourceLine
 
 DATA = Path(__file__).parent.parent / "data"
 

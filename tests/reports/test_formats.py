@@ -7,7 +7,11 @@ import pytest
 
 from crosspath import diff, report
 from crosspath.base.notices import notice
-from crosspath.base.records import CheckResult, Collective, Interval, Location, Run
+from crosspath.base.stats import Interval
+from crosspath.commands.check.records import CheckResult
+from crosspath.records.kernels import Collective
+from crosspath.records.measurements import Location
+from crosspath.records.run import Run
 
 
 @pytest.fixture

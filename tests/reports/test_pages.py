@@ -12,8 +12,8 @@ import pytest
 
 from crosspath import diff, load, report
 from crosspath.base.notices import notice
-from crosspath.base.records import Step, Trial
 from crosspath.engine.jobs import note
+from crosspath.records.checks import Step, Trial
 
 DATA = Path(__file__).parent.parent / "data"
 

@@ -6,10 +6,14 @@ from pathlib import Path
 import pytest
 
 from crosspath import load, report
-from crosspath.base.kernel_records import Kernel
+from crosspath.analysis.speedups import compare_with_eager
 from crosspath.base.notices import notice
-from crosspath.base.records import Interval, Run, RunResult, ShapesResult, Step, Trial
-from crosspath.engine.ratios import compare_with_eager
+from crosspath.base.stats import Interval
+from crosspath.commands.shapes.records import ShapesResult
+from crosspath.records.checks import Step, Trial
+from crosspath.records.kernels import Kernel
+from crosspath.records.measurements import RunResult
+from crosspath.records.run import Run
 from crosspath.reports import FORMATS
 from crosspath.reports.verdict import advise
 

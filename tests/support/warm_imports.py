@@ -10,8 +10,8 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 del __file__  # or it would count as one of each model's source files
 for module in (
     "quick_export",
-    *("crosspath.paths.inductor", "crosspath.paths.onnx.path"),
-    *("crosspath.worker.building", "crosspath.worker.tracing", "crosspath.worker.trials"),
+    *("crosspath.paths.inductor.path", "crosspath.paths.onnx.path"),
+    *("crosspath.worker.builder", "crosspath.commands.breaks.worker", "crosspath.worker.trials"),
     *("sympy.tensor.tensor", "torch.distributed.tensor", "torch.export._trace"),
     *("torch._inductor.codegen.cpp", "torch.utils.cpp_extension"),
     *("transformers.generation.utils", "transformers.modeling_utils"),

@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from crosspath.base.errors import CrosspathError
-from crosspath.base.records import CheckResult, Run
 from crosspath.base.secrets import redact
 from crosspath.base.text import plural
-from crosspath.commands.breaks import trace
+from crosspath.commands.breaks.command import TRACING_OPTIONS, trace
 from crosspath.commands.check.command import choose_gates, pass_gate, record, settle
-from crosspath.commands.live import sent_to_workers
-from crosspath.commands.registry import FOR_COMPARING
-from crosspath.commands.run import compare
+from crosspath.commands.check.records import CheckResult
+from crosspath.commands.run.command import compare
 from crosspath.engine.config import find_config
+from crosspath.engine.live import sent_to_workers
+from crosspath.engine.options import MODEL, refuse_all_but
 from crosspath.engine.session import open_session
-from crosspath.engine.settings import refuse
-from crosspath.reports.figures import problem
+from crosspath.records.run import Run
+from crosspath.reports.formatting import problem
 from crosspath.storage.baseline import editing, read_baseline
 
 Kwargs = Mapping[str, Any] | None
@@ -109,20 +109,21 @@ class Assertions:
         options: Mapping[str, Any],
     ) -> CheckResult:
         __tracebackhide__ = True
-        refuse(options, FOR_COMPARING, "an assertion on graphs")
+        takes = (MODEL.plus("inputs", "submodule", "train"), *TRACING_OPTIONS)
+        refuse_all_but(options, takes, "an assertion on graphs")
         config = find_config(self._root)
         compile_options = {**config.table.compile_options, **(options.get("compile_options") or {})}
         options = {"progress": False, **options, "compile_options": compile_options}
         gate = partial(pass_gate, root=config.root, gates=tuple(gates))
         with (
-            sent_to_workers(module, args, kwargs, calls, options) as (recipes, settings),
+            sent_to_workers(module, args, kwargs, calls, options) as (specs, settings),
             open_session("check", settings) as session,
         ):
             if len(settings.device) > 1:
                 raise CrosspathError(
                     "an assertion on graphs takes one device.", "Make one for each."
                 )
-            trace(session, recipes, CheckResult, gate, with_calls=True)
+            trace(session, specs, CheckResult, gate, with_calls=True)
         row: CheckResult = session.run.results[0]
         if row.status != "ok":
             raise AssertionError(f"{row.model} cannot be traced: {problem(row)}")

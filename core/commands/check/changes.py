@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 
-from crosspath.base.break_records import CHEAPEST_FIRST
-from crosspath.base.records import Change, CheckResult
 from crosspath.base.text import plural
-from crosspath.reports.figures import COSTS, problem
-from crosspath.storage.baseline import Entry, breaks_by_statement, entry_for
+from crosspath.commands.check.records import CheckResult
+from crosspath.records.breaks import CHEAPEST_FIRST, Change, GraphBreak
+from crosspath.reports.formatting import COSTS, problem
+from crosspath.storage.baseline import (
+    BaselineEntry,
+    KnownBreak,
+)
 
 
-def find_changes(row: CheckResult, known: Entry | None, update_with: str) -> list[Change]:
+def find_changes(row: CheckResult, known: BaselineEntry | None, update_with: str) -> list[Change]:
     """`update_with` is the command that would accept them."""
     if row.status != "ok":
         return [Change("untraceable", True, f"it cannot be traced: {problem(row)}")]
@@ -25,7 +28,7 @@ def find_changes(row: CheckResult, known: Entry | None, update_with: str) -> lis
     return changes + list(_count_changes(row, known, now, update_with))
 
 
-def _break_changes(row: CheckResult, known: Entry) -> Iterator[Change]:
+def _break_changes(row: CheckResult, known: BaselineEntry) -> Iterator[Change]:
     unmatched = list(known.breaks)
     for current, found in breaks_by_statement(row):
         same = [b for b in unmatched if b.identity == current.identity]
@@ -46,7 +49,7 @@ def _break_changes(row: CheckResult, known: Entry) -> Iterator[Change]:
 
 
 def _uncompiled_changes(
-    row: CheckResult, known: Entry, now: Entry, reported: list[Change]
+    row: CheckResult, known: BaselineEntry, now: BaselineEntry, reported: list[Change]
 ) -> Iterator[Change]:
     for function in set(now.at_recompile_limit) - set(known.at_recompile_limit):
         hit = next((r for r in row.recompiles if r.hit_limit and r.function == function), None)
@@ -72,7 +75,7 @@ def _uncompiled_changes(
 
 
 def _count_changes(
-    row: CheckResult, known: Entry, now: Entry, update_with: str
+    row: CheckResult, known: BaselineEntry, now: BaselineEntry, update_with: str
 ) -> Iterator[Change]:
     compiles = "compiles" if now.mode == "program" else "compiles over its calls"
     figures = {"compiles": compiles, "kernels": "kernels", "exports": "export"}
@@ -99,5 +102,30 @@ def _count_changes(
             yield Change(name, after > before and not excused, message)
 
 
-def _skipping_breaks(entry: Entry) -> int:
+def _skipping_breaks(entry: BaselineEntry) -> int:
     return sum(known.cost != "resumed" for known in entry.breaks)
+
+
+def breaks_by_statement(row: CheckResult) -> list[tuple[KnownBreak, GraphBreak]]:
+    """One a statement: how many of its lines break depends on how it is formatted."""
+    first: dict[tuple[str, int], GraphBreak] = {}
+    for found in sorted(row.breaks or (), key=lambda found: (found.file, found.line)):
+        first.setdefault((found.file, found.statement_line), found)
+    return [
+        (KnownBreak(b.file, b.function, b.statement, b.kind, b.cost), b) for b in first.values()
+    ]
+
+
+def entry_for(row: CheckResult, earlier: BaselineEntry | None = None) -> BaselineEntry:
+    """What an earlier entry holds for a gate that was not asked for this time is kept."""
+    earlier = earlier or BaselineEntry("")
+    return BaselineEntry(
+        mode=row.mode or "eval",
+        breaks=sorted(known for known, _ in breaks_by_statement(row)),
+        uncompiled={f"{part.file}:{part.function}": len(part.lines) for part in row.uncompiled},
+        nothing_compiled=not row.graphs,
+        at_recompile_limit=row.at_recompile_limit,
+        compiles=row.compiles,
+        exports=earlier.exports if row.exports is None else row.exports,
+        kernels=earlier.kernels if row.kernel_count is None else row.kernel_count,
+    )

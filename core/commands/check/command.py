@@ -7,27 +7,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from crosspath.base.cases import Recipe
 from crosspath.base.errors import CrosspathError, one_of
-from crosspath.base.records import Change, CheckResult, Run
 from crosspath.base.text import assignments
-from crosspath.commands.breaks import trace
-from crosspath.commands.check.changes import find_changes
-from crosspath.commands.registry import FOR_COMPARING, ModelNames, command
+from crosspath.commands.breaks.command import TRACING_OPTIONS, trace
+from crosspath.commands.check.changes import entry_for, find_changes
+from crosspath.commands.check.records import CheckResult, Gate
+from crosspath.engine.command import ModelNames, command
 from crosspath.engine.config import find_config
 from crosspath.engine.flags import Flag, split_names
 from crosspath.engine.jobs import Job, fill
+from crosspath.engine.options import MODEL, read_options
 from crosspath.engine.session import open_session
-from crosspath.engine.settings import read_options
-from crosspath.reports import check_page, github
-from crosspath.reports.pages import Page
-from crosspath.runtime.requests.tracing import Gate
+from crosspath.records.breaks import Change
+from crosspath.records.case import ModelSpec
+from crosspath.records.run import Run
+from crosspath.reports import github
 from crosspath.storage.baseline import (
     BASELINE_FORMAT,
     Baseline,
-    Entry,
+    BaselineEntry,
     editing,
-    entry_for,
     read_baseline,
 )
 
@@ -35,9 +34,8 @@ GATES = ("export", "kernels")
 
 
 @command(
-    CheckResult,
-    Page(check_page.page),
-    without=(*FOR_COMPARING, "submodule"),
+    MODEL.plus("inputs", "train"),
+    *TRACING_OPTIONS,
     stores=lambda _: False,
     is_gate=True,
     annotations=github.annotations,
@@ -69,16 +67,16 @@ def check(
     # A key in the table is meant for the table's models, and may not suit one named here.
     lenient = set(config.table.params) - set(options.get("params") or ())
     if models:
-        recipes = settings.recipes(models, optional=lenient)
+        specs = settings.specs(models, optional=lenient)
     else:
-        recipes = settings.recipes(config.table.models, config.root)
+        specs = settings.specs(config.table.models, config.root)
     settings = replace(
         settings, params={k: v for k, v in settings.params.items() if not (models and k in lenient)}
     )
     file = Path(baseline).absolute() if baseline else config.baseline
     chosen = choose_gates(gates or config.table.gates or None)
     known = read_baseline(file) or Baseline(BASELINE_FORMAT, {})
-    named = [recipe.name for recipe in recipes] if models else []
+    named = [spec.name for spec in specs] if models else []
     elsewhere = ["--baseline", os.fspath(baseline)] if baseline else []
     flags = [*settings.workload_flags(), *(["--gate", ",".join(chosen)] if gates else [])]
     # By the command line, beyond what pyproject.toml says.
@@ -102,14 +100,14 @@ def check(
             "update_with": update_with,
             "stale": [],
         }
-        jobs = trace(session, recipes, CheckResult, gate, with_calls=True)
+        jobs = trace(session, specs, CheckResult, gate, with_calls=True)
         rows = [(_key(job, config.root), job.row) for job in jobs]
         for row in (row for _, row in rows if row.status != "ok"):
             settle(row, None, update, update_with)
         is_whole = not (models or settings.shard or any(job.error for job in jobs))
         stale = sorted(known.models.keys() - dict(rows).keys()) if is_whole else []
         # Entries under other settings are some other job's. So is the pruning of plain ones.
-        listed = {_name(recipe, config.root) for recipe in recipes}
+        listed = {_name(spec, config.root) for spec in specs}
         unlisted = [key for key in stale if key not in listed and not _has_settings(key)]
         dropped = unlisted if update and not is_varied else []
         if update:
@@ -132,7 +130,7 @@ def choose_gates(given: Any) -> tuple[str, ...]:
     return tuple(one_of(GATES, gate, "gate") for gate in split_names(given, "--gate"))
 
 
-def settle(row: CheckResult, known: Entry | None, update: bool, update_with: str) -> None:
+def settle(row: CheckResult, known: BaselineEntry | None, update: bool, update_with: str) -> None:
     """Gives a row its changes and its verdict. Updating accepts all that can be written down."""
     row.changes = find_changes(row, known, update_with)
     if update and row.status == "ok":
@@ -143,7 +141,7 @@ def settle(row: CheckResult, known: Entry | None, update: bool, update_with: str
     row.passed = not any(change.regression for change in row.changes)
 
 
-def record(entries: dict[str, Entry], rows: Sequence[tuple[str, CheckResult]]) -> None:
+def record(entries: dict[str, BaselineEntry], rows: Sequence[tuple[str, CheckResult]]) -> None:
     for key, row in rows:
         if row.status == "ok":
             entries[key] = entry_for(row, entries.get(key))
@@ -151,7 +149,7 @@ def record(entries: dict[str, Entry], rows: Sequence[tuple[str, CheckResult]]) -
 
 def _key(job: Job[CheckResult], root: Path) -> str:
     """The same for a model however it was spelled, and from whichever folder."""
-    name, settings = _name(job.case.recipe, root), job.session.settings
+    name, settings = _name(job.case.spec, root), job.session.settings
     # The dtype counts only if it was asked for: a commit may change the one that is built.
     workload = replace(job.row.workload, dtype=settings.dtype or "")
     device = job.row.device.partition(":")[0]
@@ -166,11 +164,11 @@ def _key(job: Job[CheckResult], root: Path) -> str:
     return f"{name} ({', '.join(filter(None, variation))})" if any(variation) else name
 
 
-def _name(recipe: Recipe, root: Path) -> str:
-    if recipe.kind not in ("file", "pt2", "captured"):
-        return recipe.name
-    name = os.path.relpath(Path(recipe.source).resolve(), root.resolve())
-    return name if recipe.function == "build" else f"{name}:{recipe.function}"
+def _name(spec: ModelSpec, root: Path) -> str:
+    if spec.kind not in ("file", "pt2", "captured"):
+        return spec.name
+    name = os.path.relpath(Path(spec.source).resolve(), root.resolve())
+    return name if spec.function == "build" else f"{name}:{spec.function}"
 
 
 def _has_settings(key: str) -> bool:

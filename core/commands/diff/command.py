@@ -1,22 +1,23 @@
 """Pairs the rows of two runs, and compares each pair."""
 
+from collections import defaultdict, deque
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Annotated
 
+from crosspath.analysis import comparability
+from crosspath.analysis.comparability import RowInRun
 from crosspath.base.errors import CrosspathError
-from crosspath.base.records import DiffResult, Run
-from crosspath.commands.diff.pairing import Entry, entries, pair_up
 from crosspath.commands.diff.rows import compare_rows
-from crosspath.commands.registry import command
+from crosspath.engine.command import command
 from crosspath.engine.flags import Flag
-from crosspath.engine.settings import OPTIONS
-from crosspath.reports import diff_page, likeness
-from crosspath.reports.pages import Page
+from crosspath.records.run import Run
 from crosspath.storage.runs import Source, load_all
 
+_SAME_QUESTION = {"kernels": "run", "fusion": "run", "check": "breaks"}
 
-@command(
-    DiffResult, Page(diff_page.page, ("changes", "change_")), without=tuple(OPTIONS), is_gate=True
-)
+
+@command(is_gate=True)
 def diff(
     before: Annotated[Source, Flag("A run's folder or file.", "BEFORE", name="")],
     after: Annotated[Source, Flag("The run to judge against it.", "AFTER", name="")],
@@ -25,8 +26,8 @@ def diff(
 
     Each is a run, or where one or several are stored. `Run.passed` means no regression.
     """
-    earlier, later = entries(load_all(before)), entries(load_all(after))
-    pairs = pair_up(earlier, later)
+    earlier, later = _rows_of(load_all(before)), _rows_of(load_all(after))
+    pairs = _pair_up(earlier, later)
     matched = [(old, new) for old, new in pairs if old and new]
     if not matched:
         raise CrosspathError(
@@ -35,7 +36,9 @@ def diff(
             "Give two runs of the same command, models and paths.",
         )
     warnings = [
-        text for old, new in matched for text in likeness.differences({"before": old, "after": new})
+        text
+        for old, new in matched
+        for text in comparability.differences({"before": old, "after": new})
     ]
     warnings += [
         f"The {name} run was stopped before it finished."
@@ -52,6 +55,44 @@ def diff(
     return Run(command="diff", complete=True, environment=environment, results=results)
 
 
-def _holds(side: list[Entry]) -> str:
+def _holds(side: list[RowInRun]) -> str:
     named = list(dict.fromkeys(f"`{e.run.command}` of {e.row.model} on {e.row.path}" for e in side))
     return ", ".join(named[:3]) + (" and more" if named[3:] else "") or "none"
+
+
+def _rows_of(runs: Sequence[Run]) -> list[RowInRun]:
+    if any(run.command == "diff" for run in runs):
+        raise CrosspathError("one of these is itself a diff.", "Give the runs that it came from.")
+    return [RowInRun(run, row) for run in runs for row in run.results]
+
+
+def _pair_up(
+    before: Sequence[RowInRun], after: Sequence[RowInRun]
+) -> list[tuple[RowInRun | None, RowInRun | None]]:
+    """The closest matches are made first, so a row changes device or size only if it has to."""
+    one_model_each = all(len({entry.row.model for entry in side}) == 1 for side in (before, after))
+    partners: dict[RowInRun, RowInRun] = {}
+    for closeness in range(5, 0 if one_model_each else 1, -1):
+        taken = set(partners.values())
+        free: dict[Hashable, deque[RowInRun]] = defaultdict(deque)
+        for old in (old for old in before if old not in taken):
+            free[_key(old)[:closeness]].append(old)
+        for new in (new for new in after if new not in partners):
+            if candidates := free[_key(new)[:closeness]]:
+                partners[new] = candidates.popleft()
+    taken = set(partners.values())
+    return [
+        *((partners.get(new), new) for new in after),
+        *((old, None) for old in before if old not in taken),
+    ]
+
+
+def _key(entry: RowInRun) -> tuple[Hashable, ...]:
+    """From what must agree down to what need not."""
+    row, command = entry.row, entry.run.command
+    question = _SAME_QUESTION.get(command, command)
+    path = "" if question == "breaks" else row.path
+    was_run = not getattr(row, "generated_only", False)
+    # A stored run may lack the shapes, and a commit may change them.
+    workload = replace(row.workload, model="", input_shapes=None, prompt_digest=None)
+    return (question, path, was_run), row.model, workload, row.device, command

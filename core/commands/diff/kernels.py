@@ -3,17 +3,32 @@
 A kernel is known by what it computes and by the text of its lines, never by a name or a number.
 """
 
+import difflib
+import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from crosspath.base.kernel_records import Kernel, SourceLine
-from crosspath.base.records import Difference, RunResult
 from crosspath.base.text import plural
-from crosspath.commands.diff.source import code_diff, meaning
-from crosspath.reports import kernel_words as words
+from crosspath.commands.diff.records import Difference
+from crosspath.records.kernels import Kernel, SourceLine
+from crosspath.records.measurements import RunResult
+from crosspath.reports import kernel_format
 
 _MOST_NAMED = 4
+
+_NOISE = re.compile(
+    r"^\s*(?:#(?!\s*(?:pragma|include|if|else|endif))|//).*"
+    r"|, metadata=\{(?:[^\"}\n]|\"(?:[^\"\\\n]|\\.)*\")*\}",
+    re.MULTILINE,
+)
+_GENERATED = re.compile(
+    r"%[\w.-]+"  # an HLO value
+    r"|\b[A-Za-z_][\w.-]*(?=: \(?\w+\[)"  # an HLO parameter, in a signature
+    r"|\b(?:triton|cpp)_\w+_\d+\b"
+    r"|\b_?(?:tmp|tmp_acc|buf)\d+\w*"
+)
+_CONTEXT = 2
 
 
 @dataclass(eq=False)
@@ -44,7 +59,7 @@ def _seen(row: RunResult, is_later: bool) -> Iterator[_Seen]:
     for kernel in (kernel for kernel in row.kernels or () if not kernel.part_of):
         is_library = kernel.kind == "library"
         code = "" if is_library else row.files.get(kernel.files.get("source", ""), "")
-        code = words.without_preamble(code)
+        code = kernel_format.without_preamble(code)
         work = (kernel.kind, tuple(sorted(kernel.ops)), kernel.outside_graphs, kernel.backward)
         lines = frozenset(row.source_lines[at] for at in kernel.lines if at in row.source_lines)
         yield _Seen(kernel, is_later, work, lines, code, meaning(code))
@@ -106,7 +121,7 @@ def _describe(group: Sequence[_Seen]) -> Iterator[Difference]:
         yield _difference("fused-differently", f"fused differently: {shapes}", new, lines)
     else:
         gained = [
-            f"{verb} {words.ops(list(ops.elements()))}"
+            f"{verb} {kernel_format.ops(list(ops.elements()))}"
             for verb, ops in (("gains", after - before), ("loses", before - after))
             if ops
         ]
@@ -119,7 +134,7 @@ def _bodies(side: Sequence[_Seen]) -> list[str]:
 
 def _work(seen: _Seen) -> str:
     outside = ", outside any graph" if seen.kernel.outside_graphs else ""
-    return f"[{words.ops(seen.kernel.ops) or seen.kernel.kind}{outside}]"
+    return f"[{kernel_format.ops(seen.kernel.ops) or seen.kernel.kind}{outside}]"
 
 
 def _summary(side: Sequence[_Seen]) -> str:
@@ -135,3 +150,63 @@ def _difference(
     file, _, number = place.rpartition(":")
     line = int(number) if number.isdecimal() else None
     return Difference(kind, False, message, file or None, line, lines)
+
+
+_ASSIGNED = re.compile(rf"({_GENERATED.pattern}) = ")
+
+
+def meaning(code: str) -> frozenset[tuple[int, int]]:
+    """Equal for two texts that differ only in generated names, and in the order of free lines.
+
+    A name stands for what was assigned to it, so `a - b` still differs from `b - a`.
+    """
+    return frozenset(Counter(_resolved(_lines(code))).items())
+
+
+def code_diff(before: str, after: str) -> str:
+    old, new = _lines(before), _lines(after)
+    # An added op alters every value after it, so names are followed only if nothing else differs.
+    keys = [[hash(_GENERATED.sub("_", line.strip())) for line in side] for side in (old, new)]
+    if Counter(keys[0]) == Counter(keys[1]):
+        keys = [_resolved(old), _resolved(new)]
+    removed, added = Counter(keys[0]) - Counter(keys[1]), Counter(keys[1]) - Counter(keys[0])
+    marked: list[str] = []
+    for tag, i, i_end, j, j_end in difflib.SequenceMatcher(None, keys[0], keys[1]).get_opcodes():
+        for index in range(i, i_end) if tag != "equal" else ():
+            if _take(removed, keys[0][index]):
+                marked.append(f"-{old[index]}")
+        for index in range(j, j_end):
+            is_new = tag != "equal" and _take(added, keys[1][index])
+            marked.append(f"{'+' if is_new else ' '}{new[index]}")
+    return _near_changes(marked)
+
+
+def _lines(code: str) -> list[str]:
+    return [line.rstrip() for line in _NOISE.sub("", code).splitlines() if line.strip()]
+
+
+def _resolved(lines: list[str]) -> list[int]:
+    values: dict[str, int] = {}
+    keys = []
+    for line in lines:
+        assigned = _ASSIGNED.search(line)
+        read = line.replace(assigned[0], "= ", 1) if assigned else line
+        keys.append(hash(_GENERATED.sub(lambda name: f"<{values.get(name[0])}>", read.strip())))
+        if assigned:
+            values[assigned[1]] = keys[-1]
+    return keys
+
+
+def _take(left: Counter[int], key: int) -> bool:
+    left[key] -= 1
+    return left[key] >= 0
+
+
+def _near_changes(marked: list[str]) -> str:
+    changed = (index for index, line in enumerate(marked) if line[0] != " ")
+    shown = {index + step for index in changed for step in range(-_CONTEXT, _CONTEXT + 1)}
+    lines: list[str] = []
+    for index, line in enumerate(marked):
+        if index in shown:
+            lines += ["@@", line] if lines and index - 1 not in shown else [line]
+    return "\n".join(lines)

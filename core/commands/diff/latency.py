@@ -8,12 +8,14 @@ from functools import partial
 from math import ceil
 from statistics import geometric_mean, mean, median
 
+from crosspath.analysis import comparability
+from crosspath.analysis.comparability import RowInRun, is_comparable
 from crosspath.base import stats
-from crosspath.base.records import Difference, DiffResult, Interval, RunResult
+from crosspath.base.stats import Interval
 from crosspath.base.text import listing
-from crosspath.reports import likeness
-from crosspath.reports.figures import is_comparable, significant
-from crosspath.reports.likeness import Entry
+from crosspath.commands.diff.records import Difference, DiffResult
+from crosspath.records.measurements import RunResult
+from crosspath.reports.formatting import significant
 
 # Wider than within a run, whose paths take turns on the machine as it is at that moment.
 MARGIN, MARGIN_UNCALIBRATED = 1.08, 1.15
@@ -29,7 +31,7 @@ _MUST_SHOW, _MUST_SHOW_IN_TURNS = 1.2, 1.1
 _KINDS = {"python": "launches", "matmul": "compute", "memory": "memory"}
 
 
-def judge_latency(old: Entry, new: Entry, result: DiffResult) -> None:
+def judge_latency(old: RowInRun, new: RowInRun, result: DiffResult) -> None:
     before, after = old.row, new.row
     result.latencies_ms = (before.latency_ms, after.latency_ms)
     if before.latency_ms and not after.latency_ms and after.status == "ok":
@@ -37,7 +39,7 @@ def judge_latency(old: Entry, new: Entry, result: DiffResult) -> None:
         result.changes.append(Difference("untimed", True, f"it has no latency any more: {why}"))
     if not (before.latency_ms and after.latency_ms):
         return
-    if unlike := likeness.unlike_for_timing(old, new):
+    if unlike := comparability.unlike_for_timing(old, new):
         result.missing["slowdown"] = f"the runs differ in {listing(unlike)}"
         return
     rounds = [entry.run.environment.get("rounds") for entry in (old, new)]
@@ -118,7 +120,7 @@ def _at_best(times: Sequence[float], call_ms: float) -> float:
     return mean(sorted(times)[: ceil(call_ms / _MS_A_SAMPLE)])
 
 
-def _drift(old: Entry, new: Entry, summary: Callable[[Sequence[float]], float]) -> Interval:
+def _drift(old: RowInRun, new: RowInRun, summary: Callable[[Sequence[float]], float]) -> Interval:
     """The change in the kind of fixed work that bounds the row, with room for doubt."""
     before, after = old.row, new.row
     by_limit = {

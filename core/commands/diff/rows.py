@@ -5,28 +5,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from typing import Any
 
-from crosspath.base.break_records import CHEAPEST_FIRST, GraphBreak
-from crosspath.base.records import (
-    RAN,
-    Difference,
-    DiffResult,
-    PortabilityResult,
-    Result,
-    RunResult,
-    ShapesResult,
-)
+from crosspath.analysis.comparability import RowInRun
 from crosspath.base.text import plural
 from crosspath.commands.diff.kernels import kernel_changes
 from crosspath.commands.diff.latency import judge_latency
-from crosspath.reports.figures import COSTS, problem, trial_problem
-from crosspath.reports.likeness import Entry
+from crosspath.commands.diff.records import Difference, DiffResult
+from crosspath.commands.portability.records import PortabilityResult
+from crosspath.commands.shapes.records import ShapesResult
+from crosspath.records.breaks import CHEAPEST_FIRST, GraphBreak
+from crosspath.records.checks import RAN
+from crosspath.records.measurements import RunResult
+from crosspath.records.row import Result
+from crosspath.reports.formatting import COSTS, problem, trial_problem
 
 # The other statuses are all as bad as each other.
 _RANK = {"ok": 2, "unverified": 1, "imprecise": 1}
 _NOT_KEY = ("notices", "notes", "warnings", "missing", "traceback")
 
 
-def compare_rows(old: Entry | None, new: Entry | None) -> DiffResult:
+def compare_rows(old: RowInRun | None, new: RowInRun | None) -> DiffResult:
     entry = new or old
     assert entry
     before, after = (side.row if side else None for side in (old, new))

@@ -4,12 +4,16 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from crosspath.analysis.comparability import is_comparable
 from crosspath.base import stats
-from crosspath.base.kernel_records import Kernel
-from crosspath.base.records import RAN, Answer, Interval, RunResult
+from crosspath.base.stats import Interval
 from crosspath.base.text import listing, plural
-from crosspath.reports import figures
-from crosspath.reports.kernel_words import places
+from crosspath.commands.portability.records import Answer
+from crosspath.records.checks import RAN
+from crosspath.records.kernels import Kernel
+from crosspath.records.measurements import RunResult
+from crosspath.reports import formatting as figures
+from crosspath.reports.kernel_format import places
 from crosspath.reports.notices import sentence
 
 TRITON_ONLY = "inductor:triton-only"
@@ -234,7 +238,7 @@ def _price(only: RunResult, default: RunResult, ratio: Interval) -> str:
     in_kernels = only.kernel_ms and default.kernel_ms and only.kernel_ms / default.kernel_ms
     if in_kernels and in_kernels > max(1, ratio.median) * stats.MARGIN:
         return f"{in_kernels - 1:.0%} more time in kernels, hidden here by launch overhead"
-    if not (figures.is_comparable(only) and figures.is_comparable(default)):
+    if not (is_comparable(only) and is_comparable(default)):
         return "not known, because the timing was disturbed"
     if stats.verdict(ratio) == "tie" or (
         ratio.median < 1 and (in_kernels or 1) * stats.MARGIN >= 1
@@ -244,7 +248,7 @@ def _price(only: RunResult, default: RunResult, ratio: Interval) -> str:
     return f"{abs(ratio.median - 1):.0%} {side} latency than Inductor"
 
 
-def _maker(kernel: Kernel) -> str:
+def _loader(kernel: Kernel) -> str:
     if kernel.kind == "generated":
         return "generated Triton" if kernel.language == "triton" else "generated code"
     if kernel.library in _VENDORS:
@@ -259,14 +263,14 @@ def _maker(kernel: Kernel) -> str:
 def _shares(kernels: Sequence[Kernel], figure: str) -> dict[str, float]:
     sums: dict[str, float] = {}
     for kernel in kernels:
-        maker = _maker(kernels[kernel.part_of - 1] if kernel.part_of else kernel)
-        sums[maker] = sums.get(maker, 0) + (getattr(kernel, figure) or 0)
+        loader = _loader(kernels[kernel.part_of - 1] if kernel.part_of else kernel)
+        sums[loader] = sums.get(loader, 0) + (getattr(kernel, figure) or 0)
     ranked = sorted(sums.items(), key=lambda item: -item[1])
-    return {maker: part / sum(sums.values()) for maker, part in ranked if part}
+    return {loader: part / sum(sums.values()) for loader, part in ranked if part}
 
 
 def _percentages(shares: Mapping[str, float]) -> str:
-    return ", ".join(f"{share:.1%} in {maker}" for maker, share in shares.items())
+    return ", ".join(f"{share:.1%} in {loader}" for loader, share in shares.items())
 
 
 def _is_fused_attention(kernel: Kernel) -> bool:

@@ -5,37 +5,39 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from crosspath.base.cases import PathInfo, Recipe
 from crosspath.base.errors import CrosspathError
-from crosspath.base.records import RAN, Judged, Key, PortabilityResult, Result, Run, RunResult
-from crosspath.commands.kernels import generate, jobs_for_chips
+from crosspath.commands.kernels.command import cross_compile, jobs_for_chips
 from crosspath.commands.portability.answers import ROUTES, TRITON_ONLY, Evidence
-from crosspath.commands.registry import Models, command
-from crosspath.engine.comparison import Comparison, compare
+from crosspath.commands.portability.records import Lowerings, PortabilityResult, TryLowerings
+from crosspath.commands.run.passes import MEASURING_OPTIONS, default_passes
+from crosspath.engine.command import Models, command
 from crosspath.engine.jobs import Job, fill, make_cases, make_jobs, note
-from crosspath.engine.passes import usual_passes
-from crosspath.engine.paths import choose_paths
+from crosspath.engine.options import SAVING, TRIALS, Settings, read_options
+from crosspath.engine.path_registry import choose_paths
+from crosspath.engine.schedule import Comparison, compare
 from crosspath.engine.session import Session, open_session
-from crosspath.engine.settings import Settings, read_options
-from crosspath.reports import portability_page
-from crosspath.reports.pages import Page
+from crosspath.records.case import ModelSpec
+from crosspath.records.checks import RAN
+from crosspath.records.measurements import RunResult
+from crosspath.records.path_info import PathInfo
+from crosspath.records.row import Key, Result, StatusInfo
+from crosspath.records.run import Run
 from crosspath.runtime.protocol import Failure
-from crosspath.runtime.requests.routes import Routes, TryRoutes
 
 _CHIPS = ("sm_90", "gfx942")
 
 
-@command(PortabilityResult, Page(portability_page.page, ("answers", "")), without=("resume",))
+@command(*MEASURING_OPTIONS, TRIALS, SAVING.plus("shard"))
 def portability(models: Models, **options: Any) -> Run:
     """How tied is this model to one vendor?"""
     settings = read_options(options)
-    recipes = settings.recipes(models)
+    specs = settings.specs(models)
     with open_session("portability", settings) as session:
-        assess(session, recipes, session)
+        assess(session, specs, session)
     return session.run
 
 
-def assess(session: Session, recipes: Sequence[Recipe], measuring: Session) -> None:
+def assess(session: Session, specs: Sequence[ModelSpec], measuring: Session) -> None:
     """If `measuring` is another session, its run gets the paths' rows too."""
     settings = session.settings
 
@@ -49,11 +51,11 @@ def assess(session: Session, recipes: Sequence[Recipe], measuring: Session) -> N
         if not all(job.error for job in comparison.jobs):
             _answer(result, first, session)
 
-    jobs = make_jobs(measuring, make_cases(recipes, settings, paths_on), RunResult)
+    jobs = make_jobs(measuring, make_cases(specs, settings, paths_on), RunResult)
     results: dict[tuple[str, str], PortabilityResult] = {}
     for row in (job.row for job in jobs):
         results.setdefault((row.model, row.device), _blank(row)).rows.append(row)
-    session.run.results, usual = list(results.values()), usual_passes()
+    session.run.results, usual = list(results.values()), default_passes()
     try:
         compare(
             measuring,
@@ -77,10 +79,10 @@ def _answer(result: PortabilityResult, first: Job[RunResult], session: Session) 
     first.show("exporting to ONNX and StableHLO")
     try:
         with first.in_eager() as eager:
-            routes = eager.ask(TryRoutes(first.plan))
+            routes = eager.ask(TryLowerings(first.artifacts))
     except (Failure, CrosspathError) as error:
-        routes = Routes.fromkeys(ROUTES, (None, str(error)))
-    generate(for_chips := jobs_for_chips(session, [first.case.recipe], _CHIPS), stages=False)
+        routes = Lowerings.fromkeys(ROUTES, (None, str(error)))
+    cross_compile(for_chips := jobs_for_chips(session, [first.case.spec], _CHIPS), stages=False)
     generated, again = [job.row for job in for_chips], command_for_gpu(first.row, session.settings)
     result.answers = Evidence(result.rows, generated, routes, again).answers()
     result.rows += generated
@@ -94,7 +96,7 @@ def _sum_up(result: PortabilityResult) -> None:
         setattr(result, name, getattr(first, name))
     if not any(row.status in RAN for row in rows):
         worst = next((row for row in rows if row.status not in ("unsupported", "not_run")), first)
-        fill(result, Judged(status=worst.status, reason=worst.reason, stage=worst.stage))
+        fill(result, StatusInfo(status=worst.status, reason=worst.reason, stage=worst.stage))
     elif result.answers:
         result.status, result.reason = "ok", None
     note(

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from crosspath.base.tuning import TuneResult
+from crosspath.commands.tune.records import TuneResult
 
 # Until the default has compiled, nothing is known of this model's costs.
 _UNKNOWN_RESERVE = 0.3

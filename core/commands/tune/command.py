@@ -5,28 +5,36 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from crosspath.base.cases import PathInfo
 from crosspath.base.errors import CrosspathError, one_of
-from crosspath.base.records import Run
-from crosspath.base.tuning import TuneResult
-from crosspath.commands.registry import ModelName, Models, Sweep, command
-from crosspath.commands.shapes import sweep_steps
-from crosspath.commands.tune import final, resuming
+from crosspath.commands.export.folder import for_export, refuse_other_files
+from crosspath.commands.tune import confirm
 from crosspath.commands.tune.budget import Budget
-from crosspath.commands.tune.candidates import Candidate, Planner
-from crosspath.commands.tune.changes import Situation
-from crosspath.commands.tune.choosing import GOALS, Judge
-from crosspath.commands.tune.field import Field
+from crosspath.commands.tune.knobs import SearchContext
+from crosspath.commands.tune.planner import Candidate, Planner
+from crosspath.commands.tune.pool import CandidatePool
+from crosspath.commands.tune.ranking import GOALS, Ranking
+from crosspath.commands.tune.records import TuneResult
 from crosspath.commands.tune.search import Search
-from crosspath.engine.flags import Flag, positive
-from crosspath.engine.paths import choose_paths, known_paths
-from crosspath.engine.prepare import one_model, plan_with_calls
-from crosspath.engine.session import open_session
-from crosspath.engine.settings import read_options, refuse
-from crosspath.engine.shipping import to_ship
-from crosspath.reports import tune_page
-from crosspath.reports.pages import Page
-from crosspath.storage.export_folder import refuse_other_files
+from crosspath.engine.command import ModelName, Models, Sweep, command
+from crosspath.engine.flags import Flag, positive, sweep_steps
+from crosspath.engine.options import (
+    COMPILING,
+    DEVICE,
+    MODEL,
+    PATHS,
+    SAVING,
+    TIMING,
+    TRIALS,
+    read_options,
+    refuse,
+)
+from crosspath.engine.path_registry import choose_paths, known_paths
+from crosspath.engine.prepare import one_model, prepare_with_calls
+from crosspath.engine.resume import WORTH_A_RETRY, run_to_resume
+from crosspath.engine.session import Session, open_session
+from crosspath.records.path_info import PathInfo
+from crosspath.records.run import Run
+from crosspath.reports.pages.tune import standing
 
 USUAL_BUDGET_S = 300.0
 # In the order in which they are first tried.
@@ -35,19 +43,17 @@ _BUDGET = Flag(f"How long it may take. Default: {USUAL_BUDGET_S:g}.", "SECONDS",
 _ALLOW_ERROR = Flag("Admit lower precisions whose relative error is within this.", "E", float)
 _TO = Flag("Export the winner to this folder.", "DIR", Path)
 _FOR = Flag("latency, or throughput: the time of calls back to back.", "GOAL", name="--for")
-# It finds the first three for itself.
-_NOT_FOR_TUNE = (
-    "compile_options",
-    "autocast",
-    "quantize",
-    "ranks",
-    "locate",
-    "warm_cache",
-    "shard",
+
+
+@command(
+    MODEL.plus("inputs", "submodule", "train"),
+    DEVICE,
+    PATHS,
+    COMPILING.plus("memory"),
+    TRIALS,
+    TIMING,
+    SAVING.plus("resume"),
 )
-
-
-@command(TuneResult, Page(tune_page.page), without=_NOT_FOR_TUNE)
 def tune(
     models: Models,
     budget: Annotated[float | None, _BUDGET] = None,
@@ -64,41 +70,41 @@ def tune(
     settings, steps = replace(read_options(options), all_trials=True), sweep_steps(sweep or {})
     seconds = positive(USUAL_BUDGET_S if budget is None else budget, "--budget")
     allowed = None if allow_error is None else positive(allow_error, "--allow-error")
-    judge, folder = Judge(one_of(GOALS, for_ or GOALS[0], "goal")), Path(to) if to else None
-    recipe, device = one_model(models, settings, steps, "tune"), settings.device[0]
-    recipe = to_ship(recipe) if folder else recipe
-    paths = list(dict.fromkeys(choose_paths(settings.paths or _usual_paths(recipe.train), device)))
+    judge, folder = Ranking(one_of(GOALS, for_ or GOALS[0], "goal")), Path(to) if to else None
+    spec, device = one_model(models, settings, steps, "tune"), settings.device[0]
+    spec = for_export(spec) if folder else spec
+    paths = list(dict.fromkeys(choose_paths(settings.paths or _usual_paths(spec.train), device)))
     if folder:
         refuse(options, ("train",), "--to")
         refuse_other_files(folder, settings.out)
     baselines = [Candidate(known_paths()[name]) for name in ("inductor", "eager")]
-    default = settings.case(recipe, baselines[0].path, device)
+    default = settings.case(spec, baselines[0].path, device)
     time = Budget(settings.started, seconds, settings.jobs, bool(folder))
     with open_session("tune", settings) as session:
-        plan = plan_with_calls(session, recipe, steps, infer=bool(folder))
-        model, survey = plan.model, plan.survey
+        artifacts = prepare_with_calls(session, spec, steps, infer=bool(folder))
+        model, traits = artifacts.model, artifacts.traits
         about = session.run.environment["tuning"] = {
-            "model": [recipe.name, model.fingerprint],
+            "model": [spec.name, model.fingerprint],
             "sources": model.sources,
-            "calls": survey.labels,
+            "calls": traits.labels,
             "allow_error": allowed,
             "for": judge.goal,
             "exports": bool(folder),
             "budget_s": seconds,
         }
-        field = Field(session, plan, default, allowed, bool(folder))
+        field = CandidatePool(session, artifacts, default, allowed, bool(folder))
 
         def default_row() -> TuneResult:
             return field.rows.get(baselines[0]) or TuneResult(
                 model="", path="", device="", dtype=""
             )
 
-        at = Situation(default, model.dtype, survey, bool(allowed), bool(folder), default_row)
+        at = SearchContext(default, model.dtype, traits, bool(allowed), bool(folder), default_row)
         planner = Planner(paths, at, judge)
-        _take_up(field, planner, [*paths, *(each.path for each in baselines)])
+        _resume(field, planner, [*paths, *(each.path for each in baselines)])
         try:
             about["untried"] = Search(field, planner, judge, time, baselines).run()
-            final.decide(field, judge, time, folder)
+            confirm.decide(field, judge, time, folder)
         except KeyboardInterrupt:
             _say_how_to_go_on(field)
             raise
@@ -112,17 +118,17 @@ def _usual_paths(trains: bool) -> tuple[str, ...]:
     return tuple(name for name in _USUAL_PATHS if not (trains and name in ("onnx", "inductor:aot")))
 
 
-def _take_up(field: Field, planner: Planner, paths: list[PathInfo]) -> None:
+def _resume(field: CandidatePool, planner: Planner, paths: list[PathInfo]) -> None:
     by_name = {path.name: path for path in paths}
-    for row in resuming.earlier_rows(field.session):
+    for row in _earlier_rows(field.session):
         if candidate := planner.candidate(by_name[row.base_path], row.changes):
             field.add(candidate, row)
 
 
-def _say_how_to_go_on(field: Field) -> None:
+def _say_how_to_go_on(field: CandidatePool) -> None:
     session = field.session
     if (out := session.settings.out) and any(row.chosen for row in session.run.results):
-        session.progress.say(tune_page.standing(session.run.results))
+        session.progress.say(standing(session.run.results))
         session.progress.say(f"to go on, add: --resume --out {shlex.quote(str(out))}")
 
 
@@ -136,3 +142,17 @@ def _nothing_exported(run: Run) -> CrosspathError:
         f"no candidate could be verified and exported ({'; '.join(reasons)}).",
         "`crosspath report` shows each one, if the run was saved.",
     )
+
+
+def _earlier_rows(session: Session) -> list[TuneResult]:
+    earlier = run_to_resume(session)
+    rows = [row for row in earlier.results if _is_finished(row)] if earlier else []
+    for row in rows:
+        row.chosen = row.confirmed = False
+        row.search_ms, row.exported, row.folder = None, [], None
+    return rows
+
+
+def _is_finished(row: TuneResult) -> bool:
+    is_untimed = row.status == "ok" and row.took_effect and row.latency_ms is None
+    return row.status not in ("not_run", *WORTH_A_RETRY) and not is_untimed

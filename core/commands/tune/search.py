@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from functools import partial
 
-from crosspath.base.records import Judged
-from crosspath.base.tuning import TuneResult
 from crosspath.commands.tune.budget import Budget, stopped_when
-from crosspath.commands.tune.candidates import Candidate, Planner
-from crosspath.commands.tune.choosing import Judge, is_eligible
-from crosspath.commands.tune.field import Field, TuneJob
-from crosspath.engine import fitting
-from crosspath.engine.jobs import fill, side_by_side
-from crosspath.reports.tune_page import standing
+from crosspath.commands.tune.planner import Candidate, Planner
+from crosspath.commands.tune.pool import CandidatePool, TuneJob
+from crosspath.commands.tune.ranking import Ranking, is_eligible
+from crosspath.commands.tune.records import TuneResult
+from crosspath.engine import memory_budget
+from crosspath.engine.jobs import compile_parallel, fill
+from crosspath.records.row import StatusInfo
+from crosspath.reports.pages.tune import standing
 from crosspath.runtime.protocol import Failure
 
 # A wave is at least this large, so that a core seldom waits for another's compile.
@@ -25,9 +25,9 @@ _OUT_OF_BUDGET = "the budget ended while it compiled"
 class Search:
     def __init__(
         self,
-        field: Field,
+        field: CandidatePool,
         planner: Planner,
-        judge: Judge,
+        judge: Ranking,
         budget: Budget,
         baselines: Sequence[Candidate],
     ) -> None:
@@ -35,7 +35,7 @@ class Search:
         self._field, self._planner, self._judge, self._budget = field, planner, judge, budget
         self._baselines, self._session = baselines, field.session
         self._size = min(max(self._session.settings.jobs, _SMALLEST_WAVE), _LARGEST_WAVE)
-        self._memory = fitting.host_budget(self._session.settings)
+        self._memory = memory_budget.host_budget(self._session.settings)
         self._waiting = 0
 
     def run(self) -> int:
@@ -79,7 +79,7 @@ class Search:
         for job in (job for job in field.jobs.values() if job not in leaders):
             job.close()
         new = {field.add(candidate): candidate for candidate in wave}
-        while len(new) > 1 and fitting.shortage([*leaders, *new], self._memory):
+        while len(new) > 1 and memory_budget.exceeds_memory([*leaders, *new], self._memory):
             if new[last := list(new)[-1]] in self._baselines:
                 break
             field.remove(new.pop(last))
@@ -88,7 +88,7 @@ class Search:
         sleeping = [job for job in leaders[:1] if job.worker is None]
         is_alone = any(candidate.autotunes for candidate in new.values())
         at_once = 1 if is_alone else self._budget.at_once
-        side_by_side([*new, *sleeping], partial(self._start, new=new), at_once)
+        compile_parallel([*new, *sleeping], partial(self._start, new=new), at_once)
         for job, candidate in new.items():
             if job.row.status == "not_run":
                 field.remove(candidate)
@@ -120,10 +120,10 @@ class Search:
                     raise
         if stopped.is_set():
             job.close()
-            fill(job.row, Judged(status="timeout", stage="compile", reason=_OUT_OF_BUDGET))
+            fill(job.row, StatusInfo(status="timeout", stage="compile", reason=_OUT_OF_BUDGET))
 
 
-def mark_chosen(field: Field, judge: Judge, chosen: TuneResult | None) -> None:
+def mark_chosen(field: CandidatePool, judge: Ranking, chosen: TuneResult | None) -> None:
     """Also sets each row against the default, as far as they were timed at the same stage."""
     rows = field.rows.values()
     default = next(row for row in rows if row.is_default)

@@ -1,4 +1,4 @@
-"""`watch`: run the program, gather what its guests saw, and with a flag, gate it."""
+"""`watch`: run the program, gather what its agents saw, and with a flag, gate it."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import shlex
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,22 +15,20 @@ from typing import Annotated, Any
 import msgspec
 
 from crosspath.base.errors import CrosspathError
-from crosspath.base.records import Run
 from crosspath.base.secrets import redact_command, redact_command_line
-from crosspath.base.watch_records import Event, Process, WatchResult
-from crosspath.commands import live
-from crosspath.commands.registry import command as registered
 from crosspath.commands.watch.gate import ProgramGate, key_of
+from crosspath.commands.watch.launcher import Ending, Launcher, check_command
+from crosspath.commands.watch.records import Event, Process, WatchResult
 from crosspath.commands.watch.rows import make_rows, mark_incomplete
+from crosspath.engine.command import command as interface
 from crosspath.engine.config import find_config
 from crosspath.engine.flags import Flag, positive
-from crosspath.engine.settings import OPTIONS, read_options
-from crosspath.reports import github, watch_page
-from crosspath.reports.pages import Page
+from crosspath.engine.options import SAVING, read_options
+from crosspath.records.run import Run
+from crosspath.reports import github
 from crosspath.runtime import machine
-from crosspath.runtime.program import Ending, Program, check_command
 from crosspath.storage.baseline import read_baseline
-from crosspath.storage.runs import RunFolder
+from crosspath.storage.run_folder import RunFolder
 
 _COMMAND = Flag("The program, after --.", "COMMAND", list[str], "", lambda given, _: given or [])
 _COST = "Time the ops that each break leaves outside graphs, in a few early calls."
@@ -44,13 +42,7 @@ def _exit_status(run: Run) -> int:
     return int("check" in run.environment and not run.passed)
 
 
-@registered(
-    WatchResult,
-    Page(watch_page.page),
-    without=[name for name in OPTIONS if name not in ("out", "progress")],
-    annotations=github.annotations,
-    program_status=_exit_status,
-)
+@interface(SAVING, annotations=github.annotations, program_status=_exit_status)
 def watch(
     command: Annotated[Any, _COMMAND] = None,
     *,
@@ -122,7 +114,7 @@ class _Watching:
 
     def program(self, words: Sequence[str], stop_after: float | None, out: Path | None) -> Run:
         self._about["command"] = redact_command(words)
-        with RunFolder(out) as folder, Program(words, self._guest()) as program:
+        with RunFolder(out) as folder, Launcher(words, self._agent()) as program:
 
             def save() -> None:
                 self._fill(list(program.logs.values()))
@@ -143,14 +135,16 @@ class _Watching:
         log, ending = [Event(process=process)], Ending(1, False)
         with RunFolder(out) as folder:
             try:
-                with live.guest(lambda e: log.append(msgspec.convert(e, Event)), self._guest()):
+                with _watching_this_process(
+                    lambda e: log.append(msgspec.convert(e, Event)), self._agent()
+                ):
                     yield self._run
                 ending = Ending(0, False)
             finally:
                 self._finish([log], ending)
                 folder.save(self._run)
 
-    def _guest(self) -> dict[str, Any]:
+    def _agent(self) -> dict[str, Any]:
         capture = self._capture and str(self._capture.absolute())
         given: dict[str, Any] = {"root": str(self._root), "cost": self._cost, "capture": capture}
         self._about["started_at"] = given["started"] = time.time()
@@ -211,3 +205,15 @@ def _keep_finished_captures(rows: Sequence[WatchResult]) -> None:
 
 def _size_of(folder: str) -> int:
     return sum(file.stat().st_size for file in Path(folder).glob("[!.]*"))
+
+
+@contextlib.contextmanager
+def _watching_this_process(
+    write: Callable[[dict[str, Any]], None], plan: Mapping[str, Any]
+) -> Iterator[None]:
+    """Watches the caller's own process."""
+    from crosspath.commands.watch.agent import WatchAgent
+
+    with WatchAgent(write, **plan) as watching:
+        watching.follow("torch._dynamo")
+        yield

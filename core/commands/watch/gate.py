@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from crosspath.base.records import Change, Run
 from crosspath.base.secrets import redact_command
-from crosspath.base.watch_records import WatchResult
 from crosspath.commands.check.command import record, settle
-from crosspath.runtime.program import Ending
-from crosspath.storage.baseline import Entry, editing
+from crosspath.commands.watch.launcher import Ending
+from crosspath.commands.watch.records import WatchResult
+from crosspath.records.breaks import Change
+from crosspath.records.run import Run
+from crosspath.storage.baseline import BaselineEntry, editing
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class ProgramGate:
     file: Path
     root: Path
     key: str
-    known: Entry | None
+    known: BaselineEntry | None
     update: bool
     update_with: str
 

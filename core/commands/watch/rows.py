@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterable, Sequence
 
 from crosspath.base.notices import notice
-from crosspath.base.watch_records import Event, Process, WatchResult, costliest_first
+from crosspath.commands.watch.records import Event, Process, WatchResult
 from crosspath.engine.jobs import note
+from crosspath.records.breaks import costliest_first
 
 _SWITCHES = ("TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE")
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from crosspath.base.errors import first_line
-from crosspath.paths.xla.table import Array, CannotLower, Op, compute_dtype, rule
+from crosspath.paths.xla.table import Array, CannotLower, OpContext, compute_dtype, rule
 
 # On an H200, 4 queries a head on 2048 keys took cuDNN 44 µs, and 14 more to transpose the keys.
 # With few keys too the kernels tie, but a call into cuDNN costs the host more.
@@ -13,7 +13,7 @@ _FEW_QUERIES = 16
 
 @rule("scaled_dot_product_attention", takes_op=True)
 def attention(
-    op: Op,
+    op: OpContext,
     query: Array,
     key: Array,
     value: Array,

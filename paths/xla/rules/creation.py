@@ -5,26 +5,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from crosspath.paths.xla.table import Array, Op, compute_dtype, rule
+from crosspath.paths.xla.table import Array, OpContext, compute_dtype, rule
 
 
 @rule("full", "full_like", "fill.Scalar", takes_op=True)
-def full(op: Op, _size: Any, value: Any, **_: Any) -> Array:
+def full(op: OpContext, _size: Any, value: Any, **_: Any) -> Array:
     return jnp.full(op.shape, value, op.dtype)
 
 
 @rule("scalar_tensor", takes_op=True)
-def scalar_tensor(op: Op, value: Any, **_: Any) -> Array:
+def scalar_tensor(op: OpContext, value: Any, **_: Any) -> Array:
     return jnp.full((), value, op.dtype)
 
 
 @rule("empty", "empty_strided", "empty_permuted", "empty_like", takes_op=True)
-def empty(op: Op, *_: Any, **__: Any) -> Array:
+def empty(op: OpContext, *_: Any, **__: Any) -> Array:
     return jnp.zeros(op.shape, op.dtype)
 
 
 @rule("arange.start_step", takes_op=True)
-def arange(op: Op, start: Any, _end: Any, step: Any = 1, **_: Any) -> Array:
+def arange(op: OpContext, start: Any, _end: Any, step: Any = 1, **_: Any) -> Array:
     if op.dtype == jnp.int64:  # for this dtype alone, torch truncates before it steps
         start, step = int(start), int(step)
     whole = isinstance(start, int) and isinstance(step, int)
@@ -32,37 +32,37 @@ def arange(op: Op, start: Any, _end: Any, step: Any = 1, **_: Any) -> Array:
 
 
 @rule("rand", "rand_like", takes_op=True)
-def rand(op: Op, *_: Any, **__: Any) -> Array:
+def rand(op: OpContext, *_: Any, **__: Any) -> Array:
     return jax.random.uniform(op.random_key(), op.shape, op.dtype)
 
 
 @rule("uniform", takes_op=True)
-def uniform(op: Op, _like: Array, low: float = 0, high: float = 1, **_: Any) -> Array:
+def uniform(op: OpContext, _like: Array, low: float = 0, high: float = 1, **_: Any) -> Array:
     return jax.random.uniform(op.random_key(), op.shape, op.dtype, low, high)
 
 
 @rule("randn", "randn_like", takes_op=True)
-def randn(op: Op, *_: Any, **__: Any) -> Array:
+def randn(op: OpContext, *_: Any, **__: Any) -> Array:
     return jax.random.normal(op.random_key(), op.shape, op.dtype)
 
 
 @rule("randint.low", takes_op=True)
-def randint(op: Op, low: int, high: int, _size: Any, **_: Any) -> Array:
+def randint(op: OpContext, low: int, high: int, _size: Any, **_: Any) -> Array:
     return jax.random.randint(op.random_key(), op.shape, low, high)
 
 
 @rule("randperm.default", takes_op=True)
-def randperm(op: Op, count: int, **_: Any) -> Array:
+def randperm(op: OpContext, count: int, **_: Any) -> Array:
     return jax.random.permutation(op.random_key(), count)
 
 
 @rule("bernoulli.default", "bernoulli.p", takes_op=True)
-def bernoulli(op: Op, x: Array, p: float | None = None, **_: Any) -> Array:
+def bernoulli(op: OpContext, x: Array, p: float | None = None, **_: Any) -> Array:
     return jax.random.uniform(op.random_key(), op.shape, jnp.float32) < (x if p is None else p)
 
 
 @rule("native_dropout", takes_op=True)
-def dropout(op: Op, x: Array, p: float, train: bool | None) -> tuple[Array, Array]:
+def dropout(op: OpContext, x: Array, p: float, train: bool | None) -> tuple[Array, Array]:
     if train is False:
         return x, jnp.ones(x.shape, bool)
     kept = jax.random.uniform(op.random_key(), x.shape, compute_dtype(x.dtype)) >= p

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from crosspath.paths.xla.table import Array, CannotLower, Op, rule, upcast
+from crosspath.paths.xla.table import Array, CannotLower, OpContext, rule, upcast
 
 
 @rule("embedding")
@@ -25,7 +25,7 @@ def embedding(
 
 @rule("_embedding_bag", "_embedding_bag_forward_only", takes_op=True)
 def embedding_bag(
-    op: Op,
+    op: OpContext,
     table: Array,
     ids: Array,
     offsets: Array,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 
-from crosspath.paths.xla.table import Array, Op, rule
+from crosspath.paths.xla.table import Array, OpContext, rule
 
 
 @rule("_fft_c2c")
@@ -22,7 +22,9 @@ def real_to_complex(x: Array, dims: Sequence[int], normalization: int, onesided:
 
 
 @rule("_fft_c2r", takes_op=True)
-def complex_to_real(op: Op, x: Array, dims: Sequence[int], normalization: int, size: int) -> Array:
+def complex_to_real(
+    op: OpContext, x: Array, dims: Sequence[int], normalization: int, size: int
+) -> Array:
     others = complex_to_complex(x, dims[:-1], 0, False)
     result = jnp.fft.irfft(others, size, dims[-1], norm="forward")
     return result / _divisor(op.shape, dims, normalization)

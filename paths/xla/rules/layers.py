@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from crosspath.paths.xla.table import Array, Op, rule, upcast
+from crosspath.paths.xla.table import Array, OpContext, rule, upcast
 
 Ints = Sequence[int]
 
@@ -87,7 +87,7 @@ def group_norm(
 
 @rule("_native_batch_norm_legit_no_training", takes_op=True)
 def batch_norm_from_running(
-    op: Op,
+    op: OpContext,
     x: Array,
     weight: Any,
     bias: Any,
@@ -114,7 +114,7 @@ def batch_norm_from_batch(
 
 @rule("_native_batch_norm_legit_functional", takes_op=True)
 def batch_norm_updating(
-    op: Op,
+    op: OpContext,
     x: Array,
     weight: Any,
     bias: Any,

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from crosspath.paths.xla.table import Array, Op, rule
+from crosspath.paths.xla.table import Array, OpContext, rule
 
 _SAME_NAME = (
     "acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh exp exp2 floor fmax fmin "
@@ -124,7 +124,7 @@ def gelu(x: Array, approximate: str = "none") -> Array:
 
 
 @rule("where.self", takes_op=True)
-def where(op: Op, condition: Array, x: Array, y: Array) -> Array:
+def where(op: OpContext, condition: Array, x: Array, y: Array) -> Array:
     return jnp.where(condition, x.astype(op.dtype), y.astype(op.dtype))
 
 
@@ -157,5 +157,5 @@ def checked_at_export(*_: Any, **__: Any) -> None:
 
 
 @rule("_assert_async", takes_op=True)
-def unchecked(op: Op, *_: Any) -> None:
+def unchecked(op: OpContext, *_: Any) -> None:
     op.remark("the model's assertions on tensor values are not checked")

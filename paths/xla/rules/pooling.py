@@ -9,13 +9,13 @@ from jax import lax
 
 from crosspath.paths.xla.rules.layers import Ints, each
 from crosspath.paths.xla.rules.pointwise import div
-from crosspath.paths.xla.table import Array, Op, extremes, rule
+from crosspath.paths.xla.table import Array, OpContext, extremes, rule
 
 
 def _max_pool(rank: int) -> None:
     @rule(f"max_pool{rank}d_with_indices", takes_op=True)
     def lower(
-        op: Op,
+        op: OpContext,
         x: Array,
         kernel: Ints,
         stride: Ints = (),
@@ -48,7 +48,7 @@ def average_pool(
 
 def _average_pool(rank: int) -> None:
     @rule(f"avg_pool{rank}d", casting="compute", takes_op=True)
-    def lower(op: Op, x: Array, *args: Any, **kwargs: Any) -> Array:
+    def lower(op: OpContext, x: Array, *args: Any, **kwargs: Any) -> Array:
         return average_pool(x, op.shape[-rank:], *args, **kwargs)
 
 

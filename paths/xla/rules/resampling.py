@@ -8,13 +8,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy
 
-from crosspath.paths.xla.table import Array, Op, rule
+from crosspath.paths.xla.table import Array, OpContext, rule
 
 Factors = Sequence[float] | None
 
 
 @rule("upsample_nearest2d.vec", "upsample_nearest3d.vec", takes_op=True)
-def nearest(op: Op, x: Array, _size: Any, factors: Factors) -> Array:
+def nearest(op: OpContext, x: Array, _size: Any, factors: Factors) -> Array:
     for axis, before, after, step in _axes(op, x, factors):
         # torch picks the source pixel in float32.
         source = numpy.arange(after, dtype=numpy.float32) * numpy.float32(step)
@@ -23,7 +23,7 @@ def nearest(op: Op, x: Array, _size: Any, factors: Factors) -> Array:
 
 
 @rule("upsample_bilinear2d.vec", "upsample_trilinear3d.vec", casting="compute", takes_op=True)
-def linear(op: Op, x: Array, _size: Any, align_corners: bool, factors: Factors) -> Array:
+def linear(op: OpContext, x: Array, _size: Any, align_corners: bool, factors: Factors) -> Array:
     for axis, before, after, step in _axes(op, x, factors):
         if align_corners:
             source = numpy.linspace(0, before - 1, after)
@@ -36,7 +36,7 @@ def linear(op: Op, x: Array, _size: Any, align_corners: bool, factors: Factors) 
     return x
 
 
-def _axes(op: Op, x: Array, factors: Factors) -> Iterator[tuple[int, int, int, float]]:
+def _axes(op: OpContext, x: Array, factors: Factors) -> Iterator[tuple[int, int, int, float]]:
     """Each resized axis: its length before and after, and the source pixels to a new one."""
     for axis in range(2, x.ndim):
         before, after = x.shape[axis], op.shape[axis]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy
 from jax import lax
 
-from crosspath.paths.xla.table import Array, CannotLower, Op, rule
+from crosspath.paths.xla.table import Array, CannotLower, OpContext, rule
 
 rule("repeat")(jnp.tile)
 rule("diagonal")(jnp.diagonal)
@@ -22,17 +22,17 @@ def along(x: Array, dim: int, index: Any) -> tuple[Any, ...]:
 
 
 @rule("view.default", "_unsafe_view", "squeeze", "unsqueeze", takes_op=True)
-def reshape(op: Op, x: Array, *_: Any) -> Array:
+def reshape(op: OpContext, x: Array, *_: Any) -> Array:
     return x.reshape(op.shape)
 
 
 @rule("view.dtype", takes_op=True)
-def reinterpret(op: Op, x: Array, _dtype: Any) -> Array:
+def reinterpret(op: OpContext, x: Array, _dtype: Any) -> Array:
     return x.view(op.dtype)
 
 
 @rule("resize", takes_op=True)
-def resize(op: Op, x: Array, *_: Any, **__: Any) -> Array:
+def resize(op: OpContext, x: Array, *_: Any, **__: Any) -> Array:
     if not op.operands[0].is_contiguous():
         raise CannotLower("a tensor that is not contiguous")
     count = math.prod(op.shape)
@@ -40,7 +40,7 @@ def resize(op: Op, x: Array, *_: Any, **__: Any) -> Array:
 
 
 @rule("expand", takes_op=True)
-def expand(op: Op, x: Array, *_: Any, **__: Any) -> Array:
+def expand(op: OpContext, x: Array, *_: Any, **__: Any) -> Array:
     return jnp.broadcast_to(x, op.shape)
 
 
@@ -117,7 +117,7 @@ def constant_pad(x: Array, pad: Sequence[int], value: Any = 0) -> Array:
 
 @rule("as_strided", takes_op=True)
 def as_strided(
-    op: Op, x: Array, size: Sequence[int], stride: Sequence[int], offset: int | None = None
+    op: OpContext, x: Array, size: Sequence[int], stride: Sequence[int], offset: int | None = None
 ) -> Array:
     source = op.operands[0]
     order = sorted(range(x.ndim), key=lambda dim: -source.stride(dim))

@@ -1,0 +1,1 @@
+"""What Dynamo did to a model: its graphs, breaks and recompiles."""

@@ -1,0 +1,1 @@
+"""Pure functions of rows. Reports put their results into words."""

@@ -1,0 +1,38 @@
+"""What sets a comparison's rows against each other."""
+
+import math
+from collections.abc import Sequence
+
+from crosspath.analysis.comparability import is_comparable
+from crosspath.base import stats
+from crosspath.records.measurements import RunResult
+
+
+def compare_with_eager(rows: Sequence[RunResult]) -> None:
+    eager = next((row for row in rows if row.is_eager and row.latency_ms), None)
+    for row in rows:
+        if row is eager or row.latency_ms is None:
+            continue
+        if row.status == "wrong":
+            row.missing["versus_eager"] = "a wrong answer is not ranked"
+        elif eager is None:
+            row.missing["versus_eager"] = "eager was not timed"
+        elif not (is_comparable(row) and is_comparable(eager)):
+            row.missing["versus_eager"] = "the timing was disturbed"
+        else:
+            row.speedup = stats.speedup(row.samples_ms, eager.samples_ms, bool(row.interleaved))
+            row.versus_eager = stats.verdict(row.speedup)
+            if row.versus_eager == "faster" and row.compile_s:
+                saved_ms = row.latency_ms.median * (row.speedup.median - 1)
+                row.payback_calls = math.ceil(1000 * row.compile_s / saved_ms)
+            else:
+                row.missing["payback_calls"] = "it is not faster than eager"
+
+
+def compare_with_unquantized(row: RunResult, plain: RunResult) -> None:
+    if is_comparable(row) and is_comparable(plain) and row.status != "wrong":
+        paired = bool(row.interleaved)
+        row.speedup_by_quantizing = stats.speedup(row.samples_ms, plain.samples_ms, paired)
+    matmuls = [kernel for kernel in row.kernels or () if kernel.low_precision is not None]
+    if work := sum(kernel.flops or 0 for kernel in matmuls):
+        row.low_precision_share = sum(k.flops or 0 for k in matmuls if k.low_precision) / work

@@ -1,0 +1,1 @@
+"""`breaks`: where `torch.compile` breaks the graph."""

@@ -1,0 +1,51 @@
+"""The row and requests of `breaks`."""
+
+from dataclasses import dataclass, field
+
+from crosspath.records.breaks import GraphBreak, Recompile, SettingTrial, Uncompiled
+from crosspath.records.row import Result, StatusInfo
+from crosspath.runtime.protocol import Open, Request
+
+
+@dataclass(kw_only=True)
+class Traced(StatusInfo):
+    graphs: int | None = None
+    # None when tracing did not finish: unknown, which is not the same as none.
+    breaks: list[GraphBreak] | None = None
+    ops: int | None = None
+    ops_outside_graphs: int | None = None
+    uncompiled_share: float | None = None
+    uncompiled: list[Uncompiled] = field(default_factory=list)
+    # The functions that reached Dynamo's recompile limit.
+    at_recompile_limit: list[str] = field(default_factory=list)
+    recompiles: list[Recompile] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class BreaksResult(Traced, Result):
+    """A row of `breaks`."""
+
+    settings_tried: list[SettingTrial] = field(default_factory=list)
+
+
+class OpenTracer(Open, frozen=True):
+    handler = "commands.breaks.worker:open_tracer"
+    preload = ("crosspath.commands.breaks.worker",)
+
+
+class FindBreaks(Request[Traced], frozen=True):
+    handler = "commands.breaks.worker:find_breaks"
+
+
+class TrySettings(Request[SettingTrial], frozen=True):
+    """After `FindBreaks`, and with statements that it gave."""
+
+    handler = "commands.breaks.worker:try_settings"
+
+    settings: tuple[str, ...]
+
+
+class TrySubmodules(Request[SettingTrial | None], frozen=True):
+    """After `FindBreaks`, and last, since it leaves them compiled. None if all of them break."""
+
+    handler = "commands.breaks.worker:try_submodules"

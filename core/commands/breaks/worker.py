@@ -1,0 +1,183 @@
+"""Traces a model, finds its graph breaks, and tries the fixes that need no edit."""
+
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from crosspath.base.errors import reason_for
+from crosspath.base.notices import notice
+from crosspath.capture.breaks.tracing import Tracing
+from crosspath.capture.internals.compile_options import CompileOptions, dynamo_set_by
+from crosspath.commands.breaks.records import (
+    FindBreaks,
+    OpenTracer,
+    Traced,
+    TrySettings,
+    TrySubmodules,
+)
+from crosspath.models.workload.workload import Inputs
+from crosspath.records.breaks import SettingTrial, costliest_first, with_cost
+from crosspath.records.checks import StageListener
+from crosspath.worker.builder import Builder
+
+TIMED_CALLS = 3
+
+
+class Tracer(Builder):
+    # As FILE:LINE, once `find_breaks` has run.
+    broken: list[str]
+    # The modules whose calls reach a break.
+    breaking: set[nn.Module]
+
+    @cached_property
+    def options(self) -> CompileOptions:
+        return CompileOptions(self.case.compile_options)
+
+    def compile(self, backend: str, found: Traced) -> Callable[..., Any]:
+        self.target = self.target_on(self.case.device)
+        self.enter("compile")
+        if backend == "inductor":
+            from crosspath.paths.toolchain import keep_precompiled_headers
+
+            keep_precompiled_headers()
+        elif self.options.inductor:
+            found.notices.append(notice("inductor-options-unused"))
+        return self.options.compile(self.workload.module, backend)
+
+    def call(self, function: Callable[..., Any], inputs: Inputs) -> None:
+        self.workload.step(function, inputs, self.target.mixed_precision())
+
+
+def open_tracer(enter: StageListener, request: OpenTracer) -> Tracer:
+    return Tracer(enter, request.case)
+
+
+def find_breaks(tracer: Tracer, request: FindBreaks) -> Traced:
+    found, example = Traced(), tracer.workload.inputs
+    first, *later = (example.fresh() for _ in range(1 + TIMED_CALLS))
+    with tracer.options.applied(), Tracing(count_ops=True) as tracing:
+        compiled = tracer.compile("eager", found)
+        tracer.call(compiled, first)
+        record_trace(found, tracing)
+        untimed, costs = tracing.meter.take_costs(), []
+        try:
+            for inputs in later if found.breaks else ():
+                tracer.call(compiled, inputs)
+                costs.append(tracing.meter.take_costs())
+        except Exception as error:
+            found.missing["time_ms"] = f"times are missing: a later call raised {reason_for(error)}"
+            costs = []
+    sites = {(tracing.files[each.file], each.line): each for each in found.breaks or ()}
+    hits = _count_hits(tracer, {*sites, *tracing.origins()}) if sites else Counter()
+    found.breaks = costliest_first(
+        replace(
+            with_cost(each, [cost[site] for cost in costs]),
+            ops_outside_graphs=untimed[site].ops,
+            hits=hits[site] or None,
+        )
+        for site, each in sites.items()
+    )
+    tracer.broken = [f"{each.file}:{each.line}" for each in found.breaks]
+    return found
+
+
+def try_settings(tracer: Tracer, request: TrySettings) -> SettingTrial:
+    trial = SettingTrial(list(request.settings), [], None)
+    return _retrace(tracer, trial, lambda: tracer.options.compile(tracer.workload.module, "eager"))
+
+
+def try_submodules(tracer: Tracer, request: TrySubmodules) -> SettingTrial | None:
+    model = tracer.workload.module
+    whole = dict(_unbroken(model, "", tracer.breaking)) if model in tracer.breaking else {}
+
+    def compile_them() -> nn.Module:
+        for module in whole.values():
+            module.compile(backend="eager", **tracer.options.keywords)
+        return model
+
+    trial = SettingTrial([], [], None, submodules=list(whole))
+    return _retrace(tracer, trial, compile_them) if whole else None
+
+
+def _unbroken(
+    module: nn.Module, prefix: str, breaking: set[nn.Module]
+) -> Iterator[tuple[str, nn.Module]]:
+    """The largest submodules that have weights and reach no break."""
+    for name, child in module.named_children():
+        is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
+        if is_container or not breaking.isdisjoint(child.modules()):
+            yield from _unbroken(child, f"{prefix}{name}.", breaking)
+        elif next(child.parameters(), None) is not None:
+            yield prefix + name, child
+
+
+def _retrace(
+    tracer: Tracer, trial: SettingTrial, compiled: Callable[[], Callable[..., Any]]
+) -> SettingTrial:
+    found, inputs = Traced(), tracer.workload.inputs.fresh()
+    torch.compiler.reset()
+    try:
+        with (
+            tracer.options.applied(),
+            dynamo_set_by(trial.settings),
+            Tracing(count_ops=True) as tracing,
+        ):
+            tracer.call(compiled(), inputs)
+    except Exception as error:
+        return replace(trial, failure=reason_for(error))
+    record_trace(found, tracing)
+    left = [f"{each.file}:{each.line}" for each in found.breaks or ()]
+    return replace(
+        trial,
+        removed=[place for place in tracer.broken if place not in left],
+        breaks_left=left,
+        graphs=found.graphs,
+        uncompiled_share=found.uncompiled_share,
+    )
+
+
+def _count_hits(tracer: Tracer, sites: set[tuple[str, int]]) -> Counter[tuple[str, int]]:
+    """How often one eager call reaches each line. Dynamo's count follows its cache instead."""
+    files = {file for file, _ in sites}
+    # A statement over several lines comes back to a line, each time at another instruction.
+    arrivals = Counter[tuple[str, int, int]]()
+    tracer.breaking = set()
+
+    def trace(frame: FrameType, event: str, _: Any) -> Any:
+        if event == "line" and (site := (frame.f_code.co_filename, frame.f_lineno)) in sites:
+            arrivals[*site, frame.f_lasti] += 1
+            callers = (caller.f_locals.get("self") for caller, _ in traceback.walk_stack(frame))
+            tracer.breaking.update(each for each in callers if isinstance(each, nn.Module))
+        return trace if frame.f_code.co_filename in files else None
+
+    sys.settrace(trace)
+    try:
+        tracer.call(tracer.workload.module, tracer.workload.inputs.fresh())
+    except Exception:
+        arrivals.clear()  # a model with state may refuse a second call
+    finally:
+        sys.settrace(None)
+    hits = Counter[tuple[str, int]]()
+    for (file, line, _), count in arrivals.items():
+        hits[file, line] = max(hits[file, line], count)
+    return hits
+
+
+def record_trace(found: Traced, tracing: Tracing) -> None:
+    found.status, found.reason = "ok", None
+    found.graphs, found.breaks = tracing.graphs, tracing.breaks()
+    found.ops_outside_graphs, found.ops = tracing.op_counts()
+    found.uncompiled_share = found.ops_outside_graphs / found.ops if found.ops else 0.0
+    found.uncompiled, found.at_recompile_limit = tracing.uncompiled(), tracing.limited_functions()
+    if limit := tracing.limit_notice():
+        found.notices.append(limit)
+    if not found.graphs:
+        found.notices.append(notice("nothing-compiled"))

@@ -1,0 +1,48 @@
+"""Counts what the baseline holds: breaks, compiles, kernels, and whether the model exports."""
+
+from crosspath.base.errors import reason_for
+from crosspath.capture.breaks.tracing import Tracing
+from crosspath.commands.breaks.worker import Tracer, record_trace
+from crosspath.commands.check.records import Gate, Gated
+from crosspath.verify.side_effects import find_effects
+
+
+def gate(tracer: Tracer, request: Gate) -> Gated:
+    found, workload = Gated(), tracer.workload
+    # Some recompiles come from guards that only Inductor adds.
+    backend = "inductor" if workload.calls or "kernels" in request.gates else "eager"
+    compiled = tracer.compile(backend, found)
+    *calls, example = (inputs.fresh() for inputs in (*workload.calls, workload.inputs))
+    with tracer.options.applied():
+        with Tracing(request.root, count_ops=True) as tracing:
+            for inputs in calls:
+                tracer.call(compiled, inputs)
+            if workload.calls:
+                found.compiles, found.guards = tracing.graphs, tracing.recompiles
+                found.recompiles = tracing.explained_recompiles()
+            if tracer.case.spec.kind not in ("live", "captured") or not workload.calls:
+                tracer.call(compiled, example)
+        record_trace(found, tracing)
+        if "kernels" in request.gates:
+            from crosspath.paths.inductor.path import count_kernels
+
+            counted = count_kernels(lambda: tracer.call(compiled, example), tracer.target)
+            found.kernel_count = counted.count
+    if "export" in request.gates:
+        found.export_failure = _why_export_fails(tracer)
+        found.exports = found.export_failure is None
+    return found
+
+
+def _why_export_fails(tracer: Tracer) -> str | None:
+    from crosspath.paths.export.flatten import export
+
+    workload = tracer.workload
+    tracer.enter("export")
+    try:
+        calls = [workload.inputs.fresh()] * 2
+        workload.effects = find_effects(workload, calls, lambda i: tracer.call(workload.module, i))
+        export(workload, workload.inputs, tracer.target, portable=False)
+    except Exception as error:
+        return reason_for(error)
+    return None

@@ -1,0 +1,1 @@
+"""`export`: the files to ship."""

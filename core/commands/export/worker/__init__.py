@@ -1,0 +1,180 @@
+"""Writes a verified path's files, with a loader and a check, and runs that check."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy
+import torch
+from torch import Tensor
+
+from crosspath.base.errors import PathError, first_line
+from crosspath.base.notices import Notice, notice
+from crosspath.commands.export.records import Export
+from crosspath.commands.export.worker import example_pickle
+from crosspath.commands.export.worker.frozen_state import refuse_frozen_state
+from crosspath.commands.export.worker.size_limits import verified_limits
+from crosspath.models.workload.workload import Inputs, Outcome
+from crosspath.paths import standalone
+from crosspath.paths.export import flatten
+from crosspath.paths.io_spec import IOSpec, make_io_spec
+from crosspath.paths.transforms import precision
+from crosspath.records.checks import OutputCheck
+from crosspath.verify.check_call import check_call
+from crosspath.verify.judge import Expected
+from crosspath.worker.runner import LoadedCase
+
+_MASK_FILL = -1e4
+# What each kind's check has to do without, besides crosspath and the user's own modules.
+_NOT_NEEDED = {
+    "onnx": ("torch", "jax", "transformers", "onnx"),
+    "jax": ("torch", "onnxruntime", "transformers"),
+    "aot": ("jax", "onnxruntime", "transformers"),
+    "torch": (),
+}
+_RUN_WITHOUT = (
+    "import runpy, sys; sys.modules.update(dict.fromkeys(sys.argv[1:])); "
+    "runpy.run_path('check.py', run_name='__main__')"
+)
+
+
+@dataclass(frozen=True)
+class _Sample:
+    inputs: Inputs
+    outcome: Outcome
+    expected: Expected
+    checks: list[OutputCheck]
+
+
+def export(loaded: LoadedCase, request: Export) -> list[Notice]:
+    folder, workload, samples = request.folder, loaded.workload, _samples(loaded, request.calls)
+    calls = [sample.inputs for sample in samples]
+    io_spec = make_io_spec(replace(workload, calls=calls), [sample.outcome for sample in samples])
+    if loaded.case.path.exports:
+        refuse_frozen_state(loaded)
+    loaded.enter("export")
+    package = loaded.compiled.ship(folder, io_spec)
+    loaded.enter("run")
+    names = [port.name for port in io_spec.inputs]
+    guards = verified_limits(loaded, request.artifacts, package.guards, calls)
+    sizes = [guard.text.format(*names) for guard in guards]
+    limits = _write_samples(samples, io_spec, folder / "samples.npz")
+    loader = standalone.source(f"{package.kind}_loader")
+    if package.kind == "torch":
+        loader = loader.removesuffix("    return model\n") + textwrap.indent(
+            f"{setup_lines(loaded)}return fast\n", "    "
+        )
+        pristine = loaded.pristine(request.artifacts)
+        example_pickle.write(pristine, calls, io_spec.observed, folder / "example.pkl")
+    else:
+        state = zip(io_spec.state, flatten.state_of(workload), strict=True)
+        numpy.savez(folder / "state.npz", **{port.name: _array(value) for port, value in state})  # type: ignore[arg-type]
+    manifest = request.about | {"kind": package.kind, "settings": package.settings}
+    manifest |= {key: value for key, value in vars(io_spec).items() if key != "observed"}
+    baked = flatten.baked_inputs(workload, workload.inputs) if loaded.case.path.exports else {}
+    manifest |= {"baked_in": baked, "samples": limits}
+    manifest["limits"] = {"sizes": sizes, "values": package.value_checks}
+    texts = {
+        "loader.py": loader,
+        "check.py": standalone.source("check"),
+        "manifest.json": json.dumps(msgspec.to_builtins(manifest, enc_hook=repr)),
+    }
+    for name, text in texts.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    _run_check(folder, package.kind, loaded.target.on_gpu)
+    said = [*sizes, *package.value_checks]
+    return [notice("export-limits", limits=said)] if said else []
+
+
+def _samples(loaded: LoadedCase, calls: Path | None) -> list[_Sample]:
+    """The model's calls, or else its example: twice if that shows the state being carried."""
+    workload, compiled, reference = loaded.workload, loaded.compiled, loaded.reference(calls)
+    repeats = 2 if workload.effects.state and not workload.effects.inputs else 1
+    compiled.reset()
+    samples = []
+    for number, inputs in enumerate(workload.calls if calls else [workload.inputs] * repeats, 1):
+        if not (expected := reference.expected(number)).raises:
+            call = check_call(loaded, inputs, expected, number=number)
+            if call.exception:
+                raise call.exception
+            samples.append(_Sample(inputs, call.outcome, expected, call.checks))
+    compiled.reset()
+    return samples
+
+
+def _write_samples(samples: list[_Sample], io_spec: IOSpec, file: Path) -> list[dict[str, Any]]:
+    """Returns each sample's limits."""
+    arrays: dict[str, Any] = {}
+    limits = [_limits(io_spec, each.checks, with_state=each is samples[-1]) for each in samples]
+    for index, sample in enumerate(samples):
+        named = dict(zip((p.name for p in io_spec.inputs), sample.inputs.tensors(), strict=True))
+        for name, port in io_spec.observed.items():
+            if port in limits[index]:
+                named[port] = _expected(name, sample.outcome, sample.expected)
+        arrays |= {f"{index}.{name}": _array(value) for name, value in named.items()}
+    numpy.savez(file, **arrays)
+    return limits
+
+
+def setup_lines(loaded: LoadedCase) -> str:
+    own, target = loaded.compiled.snippet(), loaded.target
+    if own is None:
+        return ""
+    changes = precision.transform_lines(target.transforms, target.device, loaded.dtype)
+    return precision.autocast_line(target) + changes + own
+
+
+def _limits(io_spec: IOSpec, checks: list[OutputCheck], with_state: bool) -> dict[str, Any]:
+    """State can be large, and a fault in it lasts, so only the last sample keeps it."""
+    return {
+        io_spec.observed[check.name]: (
+            {"rms": check.rms_allowed or 0, "max": check.max_allowed or 0}
+            if check.status == "ok"
+            else None
+        )
+        for check in checks
+        if check.name in io_spec.observed and (with_state or not check.name.startswith("self."))
+    }
+
+
+def _expected(name: str, outcome: Outcome, expected: Expected) -> Tensor:
+    """The reference's values, but the path's own where the judge allows more than one."""
+    got, truth = outcome[name], expected.truth.get(name)
+    assert isinstance(got, Tensor)
+    if not (got.is_floating_point() and isinstance(truth, Tensor) and truth.shape == got.shape):
+        return got
+    is_fill = (got <= _MASK_FILL) & (truth <= 2 * got.double())
+    kept = truth.where(got.isfinite() & truth.isfinite() & ~is_fill, got.to(truth.dtype))
+    return kept.to(torch.promote_types(got.dtype, torch.float32))
+
+
+def _array(tensor: Tensor) -> numpy.ndarray:
+    wide = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+    return wide.detach().cpu().contiguous().numpy()
+
+
+def _run_check(folder: Path, kind: str, on_gpu: bool) -> None:
+    own = {name.partition(".")[0] for name in example_pickle.own_modules()} - {"loader"}
+    with tempfile.TemporaryDirectory() as scratch:
+        # A GPU's kernels are files of their own, which a package must not find in our caches.
+        caches = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR")
+        environment = os.environ | dict.fromkeys(
+            caches if on_gpu and kind != "torch" else (), scratch
+        )
+        command = [sys.executable, "-P", "-B", "-c", _RUN_WITHOUT, *own, *_NOT_NEEDED[kind]]
+        done = subprocess.run(
+            command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace"
+        )
+    if done.returncode:
+        error = PathError(
+            f"check.py failed: {first_line(done.stderr.strip().rpartition(chr(10))[2])}"
+        )
+        error.add_note(done.stderr)
+        raise error

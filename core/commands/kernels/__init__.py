@@ -1,0 +1,1 @@
+"""`kernels` and `fusion`: the code that each compiler generated."""

@@ -1,0 +1,274 @@
+"""`reduce` and `--locate`: finds the ops that hold a fault, and the stage that is to blame."""
+
+import contextlib
+import copy
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from crosspath.base.errors import Unsupported, raised_at, reason_for
+from crosspath.base.frames import short_path
+from crosspath.base.notices import notice
+from crosspath.capture.sites import site_at
+from crosspath.commands.reduce.records import (
+    CheckTracing,
+    DescribeFault,
+    Fault,
+    OpenReduction,
+    Reduced,
+    TryNext,
+)
+from crosspath.commands.reduce.worker.program import OpProgram, RecordedOp, search
+from crosspath.commands.reduce.worker.recorder import record
+from crosspath.commands.reduce.worker.script import DIFFERENT, write_script
+from crosspath.commands.reduce.worker.tracing_fault import LineValues
+from crosspath.models.workload import snapshot
+from crosspath.models.workload.training import GRADIENT
+from crosspath.models.workload.workload import Workload
+from crosspath.paths import stages
+from crosspath.paths.contract import Compiled, Target
+from crosspath.records.checks import OutputCheck, StageListener
+from crosspath.records.measurements import Location
+from crosspath.verify.check_call import check_call
+from crosspath.verify.devices import still_works
+from crosspath.verify.judge import FLOORS, Expected, overflows
+from crosspath.verify.oracle import Oracle
+from crosspath.worker.runner import LoadedCase
+from crosspath.worker.trials import load_trial
+
+Prepare = Callable[[Workload, Target], Compiled]
+_VANISHED = (
+    "taking the model apart made the fault vanish: its ops are right when they are called one "
+    "after another"
+)
+
+
+class Reduction:
+    """What a worker holds between requests about one fault."""
+
+    def __init__(self, loaded: LoadedCase, fault: Fault) -> None:
+        self.loaded, self.fault, self.divergence = (
+            loaded,
+            fault,
+            LineValues(FLOORS[fault.artifacts.model.dtype]),
+        )
+        self.expected = self.reload()
+        workload = loaded.workload
+        torch.manual_seed(0)  # as before each later run, so that random ops draw alike
+        whole = record(
+            workload, workload.inputs.fresh(), loaded.target, self.divergence.saw_in_eager
+        )
+        self.ops_in_all, self._search, self._answered = (
+            len(whole.ops),
+            search(whole, fault.in_full),
+            0,
+        )
+        self.candidate: OpProgram | None = next(self._search, None)
+        self.smallest: OpProgram | None = None
+        # What was wrong with it, if this worker saw that.
+        self.checks: list[OutputCheck] = []
+        self.shares_memory = False
+
+    def reload(self) -> Expected:
+        """Loads the model with the faulty inputs, and returns what they should give."""
+        loaded = self.loaded
+        loaded.load(self.fault.artifacts)
+        if not self.fault.trial:
+            return loaded.reference().expected(1)
+        loaded.workload.inputs, expected = load_trial(self.fault.trial)
+        return expected
+
+    def catch_up(self, answers: Sequence[bool]) -> None:
+        for has_fault in answers[self._answered :]:
+            self.smallest = self.candidate if has_fault else self.smallest
+            try:
+                self.candidate = self._search.send(has_fault)
+            except StopIteration:
+                self.candidate = None
+        self._answered = len(answers)
+
+    def in_eager(self, program: OpProgram) -> tuple[Workload, Expected]:
+        workload, target = program.workload(self.loaded.workload.train), self.loaded.target
+        with tempfile.TemporaryDirectory() as folder:
+            snapshot.save_snapshot(workload, file := Path(folder, "data.pt"))
+            reference = Oracle(workload, file, target).reference()
+            snapshot.load_snapshot(workload, file, str(target.device))
+        return workload, reference.expected(1)
+
+    def faults(self, prepare: Prepare, workload: Workload, expected: Expected) -> list[OutputCheck]:
+        """Only those of the kind that is being looked for."""
+        self.error: Exception | None = None
+        self.shared: dict[str, str] = {}
+        candidate = copy.copy(self.loaded)
+        try:
+            candidate.workload, candidate.compiled = workload, prepare(workload, candidate.target)
+        except Exception as error:
+            if not still_works(candidate.target.device):
+                raise
+            return self._failures(error)
+        with contextlib.closing(candidate.compiled):
+            torch.manual_seed(0)
+            call = check_call(candidate, workload.inputs, expected)
+        if call.exception:
+            return self._failures(call.exception)
+        self.shared = call.shared_memory
+        # A stage that has no backward pass is judged on the rest.
+        wrong = [
+            c
+            for c in call.checks
+            if c.status == "wrong" and (c.name in call.outcome or GRADIENT not in c.name)
+        ]
+        return wrong if self.fault.status == "wrong" else []
+
+    def _failures(self, error: Exception) -> list[OutputCheck]:
+        if isinstance(error, stages.CannotTell):
+            raise error
+        self.error, reason = error, reason_for(error)
+        is_same = _kind_of(reason) == _kind_of(self.fault.reason)
+        is_fault = self.fault.status == "failed" and is_same and not isinstance(error, Unsupported)
+        return [OutputCheck("", 1, "failed", reason)] if is_fault else []
+
+
+def open_reduction(enter: StageListener, request: OpenReduction) -> Reduction:
+    return Reduction(LoadedCase(enter, request.case), request.fault)
+
+
+def check_tracing(reduction: Reduction, request: CheckTracing) -> Reduced | None:
+    loaded = reduction.loaded
+    stage = stages.first_stage(loaded.case.path, reduction.divergence.run_graph)
+    if stage is None or reduction.expected.raises:
+        return None
+    if loaded.workload.effects.state or loaded.workload.effects.python_state:
+        reduction.reload()
+    if not reduction.faults(stage.prepare, loaded.workload, reduction.expected):
+        return None
+    found = Reduced(culprit=stage.name, ops_in_model=reduction.ops_in_all)
+    why = (
+        "the fault is in how the model's Python is traced, so it cannot be shown without that code"
+    )
+    found.missing = dict.fromkeys(("ops", "script"), why)
+    if reduction.error:
+        file, _, line = (
+            raised_at(reduction.error.__cause__ or reduction.error) or ":0"
+        ).rpartition(":")
+        found.location = _location(
+            "", (file, int(line)) if file else None, f"{stage.name} fails here"
+        )
+    elif origin := reduction.divergence.first():
+        detail = f"this line gives another value under {stage.name} than in eager"
+        found.location = _location(origin.module or "", origin.site, detail)
+    else:
+        found.missing["location"] = "no line's value in the graph could be told from eager's"
+    return found
+
+
+def try_next(reduction: Reduction, request: TryNext) -> bool | None:
+    loaded = reduction.loaded
+    reduction.catch_up(request.answers)
+    if (program := reduction.candidate) is None:
+        return None
+    try:
+        workload, expected = reduction.in_eager(program)
+    except Exception:  # cutting it down made it invalid
+        if not still_works(loaded.target.device):
+            raise
+        return False
+    is_alike = bool(expected.raises) == bool(reduction.expected.raises) and not overflows(expected)
+    checks = reduction.faults(loaded.path_module.prepare, workload, expected) if is_alike else []
+    if checks:
+        reduction.checks, reduction.shares_memory = checks, checks[0].name in reduction.shared
+    return bool(checks)
+
+
+def describe(reduction: Reduction, request: DescribeFault) -> Reduced:
+    loaded, fault = reduction.loaded, reduction.fault
+    reduction.catch_up(request.answers)
+    found = Reduced(ops_in_model=reduction.ops_in_all)
+    if (program := reduction.smallest) is None:
+        why = (
+            _VANISHED if reduction.candidate is None else "no part with the fault was found in time"
+        )
+        return replace(found, missing=dict.fromkeys(("culprit", "ops", "location", "script"), why))
+    workload, expected = reduction.in_eager(program)
+    check = next(iter(reduction.checks), OutputCheck("", 1, fault.status, fault.reason))
+    op = _blamed(program, check.name)
+    found.ops = [each.name for each in program.ops]
+    found.location = _location(op.module, op.site, f"{op.name}: {check.reason}")
+    if request.check_stages:
+        _find_culprit(reduction, workload, expected, found)
+    if fault.in_full:
+        floats = (
+            v for v in expected.eager.values() if isinstance(v, Tensor) and v.is_floating_point()
+        )
+        sizes = (float(v.double().nan_to_num(0, 0, 0).abs().max()) for v in floats if v.numel())
+        atol = max(sizes, default=0) * (check.max_allowed or 4 * FLOORS[loaded.target.dtype])
+        verb = "is wrong" if fault.status == "wrong" else "fails"
+        title = f"{found.culprit or loaded.case.path.name} {verb} on {', '.join(found.ops[:5])}."
+        found.script = write_script(
+            program,
+            workload,
+            loaded.case.path,
+            loaded.target,
+            title,
+            atol,
+            fault.opset,
+            reduction.shares_memory,
+        )
+        if found.script is None:
+            found.missing["script"] = "only crosspath can call this path in this way"
+        elif request.check_stages and fault.status != "timeout" and not _shows_fault(found.script):
+            found.notices.append(notice("script-passes"))
+    return found
+
+
+def _find_culprit(
+    reduction: Reduction, workload: Workload, expected: Expected, found: Reduced
+) -> None:
+    path = reduction.loaded.case.path
+    later, last = stages.later_stages(path, reduction.fault.opset)
+    try:
+        if workload.train and path.exports and all(GRADIENT in c.name for c in reduction.checks):
+            raise stages.CannotTell("the stages have no backward pass of their own")
+        checked = filter(None, [stages.first_stage(path), *later])
+        faulty = (
+            stage.name for stage in checked if reduction.faults(stage.prepare, workload, expected)
+        )
+        found.culprit = next(faulty, last)
+    except stages.CannotTell as error:
+        found.missing["culprit"] = f"it is {later[-1].name} or {last}, but {error}"
+
+
+def _blamed(program: OpProgram, wrong: str) -> RecordedOp:
+    """The last op to make or write what is wrong, which is named as an outcome names it."""
+    names = {f"output[{index}]": name for index, name in enumerate(program.returned)}
+    name = names.get(wrong) or wrong.rpartition(" ")[2]
+    ops = program.ops
+    return next((op for op in reversed(ops) if name in (*op.results, op.writes)), ops[-1])
+
+
+def _location(module: str, site: tuple[str, int] | None, detail: str) -> Location:
+    if site is None:
+        return Location(module, detail)
+    return Location(module, detail, short_path(site[0]), site[1], site_at(*site, "").source)
+
+
+def _shows_fault(script: str) -> bool:
+    """In a process that has not seen the model's code."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "repro.py").write_text(script)
+        done = subprocess.run(
+            [sys.executable, "repro.py"], cwd=folder, capture_output=True, text=True
+        )
+    return DIFFERENT in done.stdout or done.returncode < 0
+
+
+def _kind_of(error: str) -> str:
+    """A compiler's error without its details and its place."""
+    return re.split(r":| at ", error)[0]

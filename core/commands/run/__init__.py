@@ -1,0 +1,1 @@
+"""`run`: which path is right, and which is fastest."""

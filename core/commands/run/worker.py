@@ -1,0 +1,89 @@
+"""Finds the largest submodules that `torch.export` takes, from the top of the model down."""
+
+import contextlib
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from crosspath.commands.run.records import FindExportable
+from crosspath.models.workload.submodules import first_inputs
+from crosspath.models.workload.workload import Inputs, Workload
+from crosspath.paths.export import flatten
+from crosspath.verify.side_effects import find_effects
+from crosspath.worker.runner import LoadedCase
+
+_BUDGET_S = 20.0
+_LEAST_SHARE = 0.01
+_TIMED_CALLS = 3
+
+
+def find(loaded: LoadedCase, request: FindExportable) -> tuple[dict[str, float], bool] | None:
+    if not hasattr(loaded, "workload"):
+        loaded.load(request.artifacts)
+    whole, target = loaded.pristine(request.artifacts), replace(loaded.target, enter=lambda _: None)
+
+    def call(workload: Workload, inputs: Inputs) -> None:
+        with torch.no_grad(), target.mixed_precision():
+            workload.module(*inputs.args, **inputs.kwargs)
+
+    def exports(workload: Workload) -> bool:
+        try:
+            calls = [workload.inputs.fresh() for _ in range(2)]
+            workload.effects = find_effects(workload, calls, lambda given: call(workload, given))
+            flatten.export(workload, workload.inputs, target)
+        except Exception:
+            return False
+        return True
+
+    if exports(whole):
+        return None
+    shares = _shares(whole.module, lambda: call(whole, whole.inputs.fresh()), target.on_gpu)
+    found, waiting = {}, deque(_called_below(whole.module, "", shares))
+    end = time.monotonic() + _BUDGET_S
+    while waiting and time.monotonic() < end:
+        module = whole.module.get_submodule(name := waiting.popleft())
+        with first_inputs({name: module}) as given:
+            call(whole, whole.inputs.fresh())
+        if name in given and exports(Workload(module, given[name])):
+            found[name] = shares[name]
+        else:
+            waiting += _called_below(module, f"{name}.", shares)
+    return dict(sorted(found.items(), key=lambda pair: -pair[1])), not waiting
+
+
+def _called_below(module: nn.Module, prefix: str, shares: dict[str, float]) -> list[str]:
+    """Its children that take time. One that is never called, as a list is, stands for its own."""
+    return [
+        name
+        for key, child in module.named_children()
+        for name in (
+            [prefix + key] * (shares[prefix + key] >= _LEAST_SHARE)
+            if prefix + key in shares
+            else _called_below(child, f"{prefix}{key}.", shares)
+        )
+    ]
+
+
+def _shares(root: nn.Module, call: Callable[[], None], on_gpu: bool) -> dict[str, float]:
+    nanoseconds = Counter[str]()
+
+    def clock(name: str, sign: int) -> Callable[..., None]:
+        def read(*_: Any) -> None:
+            if on_gpu:
+                torch.accelerator.synchronize()
+            nanoseconds[name] += sign * time.perf_counter_ns()
+
+        return read
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in root.named_modules():
+            hooks.enter_context(module.register_forward_pre_hook(clock(name, -1)))
+            hooks.enter_context(module.register_forward_hook(clock(name, 1)))
+        for _ in range(_TIMED_CALLS):
+            call()
+    return {name: spent / nanoseconds[""] for name, spent in nanoseconds.items()}

@@ -1,0 +1,1 @@
+"""`shapes`: what each path does when shapes change."""

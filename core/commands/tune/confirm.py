@@ -1,0 +1,88 @@
+"""After the search: the leaders and the default are timed again, each in a fresh process."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from crosspath.analysis.speedups import compare_with_eager
+from crosspath.commands.export.folder import export_to
+from crosspath.commands.tune.budget import Budget
+from crosspath.commands.tune.pool import CandidatePool, TuneJob
+from crosspath.commands.tune.ranking import Ranking, is_eligible
+from crosspath.commands.tune.records import TuneResult
+from crosspath.commands.tune.search import mark_chosen
+from crosspath.engine.jobs import compile_parallel
+from crosspath.runtime.protocol import Failure
+
+_TIMING_S = 1.0
+# A disturbed timing is repeated while this much of the budget is left.
+_SPARE_S = 20.0
+_FROM_FOLDER = """\
+{hint}import runpy
+fast = runpy.run_path({loader!r})['load']()
+"""
+_HINT = "# Only crosspath can make this graph. Add `--to exported` to the command to write it.\n"
+
+
+def decide(field: CandidatePool, judge: Ranking, budget: Budget, to: Path | None) -> None:
+    """If the winner cannot be exported, the next best gets its turn."""
+    rows = list(field.rows.values())
+    for row in (row for row in rows if row.latency_ms):
+        row.search_ms = judge.figure(row)
+    finalists: list[TuneResult] = []
+    while True:
+        chosen = judge.pick(finalists)
+        if chosen is None and not any(map(is_eligible, rows)):
+            break
+        if chosen is None:
+            finalists = _confirm(field, judge, budget)
+        elif to is None or _exported(field, field.job_of(chosen), to):
+            break
+        else:
+            finalists = []
+    mark_chosen(field, judge, chosen)
+    if chosen and chosen.snippet is None:
+        _load_from_folder(field.job_of(chosen), to)
+
+
+def _confirm(field: CandidatePool, judge: Ranking, budget: Budget) -> list[TuneResult]:
+    rows = list(field.rows.values())
+    baselines = [r for r in rows if r.is_default or r.is_eager]
+    chosen = [*judge.leaders(rows), *(row for row in baselines if row.latency_ms)]
+    jobs = list(dict.fromkeys(map(field.job_of, chosen)))
+    for job in field.jobs.values():
+        job.close()
+        job.row.confirmed = False
+    field.session.progress.say(
+        f"timing again in fresh processes: {', '.join(j.row.path for j in jobs)}"
+    )
+    compile_parallel(jobs, field.restart, budget.at_once)
+    field.time(jobs, _TIMING_S, lambda: budget.left_s > _SPARE_S)
+    finalists = [job.row for job in jobs if job.worker]
+    for row in finalists:
+        row.confirmed = True
+    field.try_leaders(lambda: judge.leaders(finalists)[:1])
+    compare_with_eager(finalists)
+    mark_chosen(field, judge, judge.pick(finalists))
+    field.session.save()
+    return finalists
+
+
+def _exported(field: CandidatePool, job: TuneJob, to: Path) -> bool:
+    try:
+        if job.case.lists_kernels or job.worker is None:
+            job.case = replace(job.case, lists_kernels=False)
+            field.restart(job)
+        job.row.exported = export_to(job, to)
+    except Failure as failure:
+        job.row.missing["exported"], job.row.traceback = failure.reason, failure.traceback
+    return bool(job.row.exported)
+
+
+def _load_from_folder(job: TuneJob, to: Path | None) -> None:
+    """For a graph that plain PyTorch would not give: XLA's, or one that carries state."""
+    if job.case.path.ships == "stand-alone":
+        job.row.snippet = _FROM_FOLDER.format(
+            hint="" if to else _HINT, loader=str(Path(to or "exported", "loader.py"))
+        )
+    else:
+        job.row.missing["snippet"] = "this path does not say how to get it without crosspath"

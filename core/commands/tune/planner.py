@@ -1,0 +1,163 @@
+"""A candidate is a path with some changes. This says which to try next, and makes their cases."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from crosspath.base.stats import MARGIN
+from crosspath.commands.tune.knobs import Knob, SearchContext, knobs_for
+from crosspath.commands.tune.ranking import Ranking, is_eligible
+from crosspath.commands.tune.records import TuneResult
+from crosspath.records.case import Case, ModelTransforms
+from crosspath.records.kernels import Limit
+from crosspath.records.path_info import PathInfo
+
+# Where the time goes until the default's profile says otherwise, on a GPU and on the CPU.
+_USUAL_SHARES: dict[bool, dict[Limit, float]] = {
+    True: {"launches": 0.4, "compute": 0.35, "memory": 0.25},
+    False: {"launches": 0.2, "compute": 0.5, "memory": 0.3},
+}
+# On CUDA these seldom lose, so they start with the default instead of waiting for its profile.
+_OPENING = (("captured",), ("cudagraphs",), ("captured", "freezing"), ("captured", "channels-last"))
+# What is left of a candidate's cost when it finds its graph compiled.
+_REUSING = 0.4
+
+
+@dataclass(frozen=True)
+class Candidate:
+    path: PathInfo
+    changes: tuple[Knob, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return [change.name for change in self.changes]
+
+    @property
+    def label(self) -> str:
+        return "+".join([self.path.name, *self.names])
+
+    @property
+    def graph(self) -> "Candidate":
+        """Candidates with the same graph share the file that it is compiled to."""
+        same = (
+            c for c in self.changes if c.effort or (c.threads and self.path.compiler == "inductor")
+        )
+        return Candidate(self.path, tuple(same))
+
+    @property
+    def autotunes(self) -> bool:
+        return self.path.autotunes or any(change.autotunes for change in self.changes)
+
+    def case(self, default: Case, allowed_error: float | None, artifact_dir: Path) -> Case:
+        options = {k: v for change in self.changes for k, v in change.options.items()}
+        return replace(
+            default,
+            path=replace(self.path, options=self.path.options | options, autotunes=self.autotunes),
+            transforms=ModelTransforms(
+                **{k: v for change in self.changes for k, v in change.transforms.items()}
+            ),
+            threads=next((c.threads for c in self.changes if c.threads), default.threads),
+            tolerance=allowed_error if any(c.is_lossy for c in self.changes) else default.tolerance,
+            artifact_dir=artifact_dir,
+        )
+
+
+@dataclass(frozen=True)
+class Proposal:
+    candidate: Candidate
+    # Both are estimates, which only decide the order: the share of the best time so far that it
+    # may save, and the seconds that trying it takes.
+    gain: float
+    cost_s: float
+
+
+class Planner:
+    def __init__(self, paths: Sequence[PathInfo], at: SearchContext, judge: Ranking) -> None:
+        """`paths` are those to search, which the default and eager need not be among."""
+        self._paths, self._at, self._judge = paths, at, judge
+
+    def candidate(self, path: PathInfo, names: Sequence[str]) -> Candidate | None:
+        """None if one of the changes does not apply."""
+        known = knobs_for(path, self._at)
+        changes = tuple(change for name, change in known.items() if name in names)
+        groups = {change.group for change in changes}
+        # Each region's CUDA graph would overwrite the outputs of the one before.
+        clashes = "regions" in groups and "cudagraphs" in names
+        return None if len(changes) < len(names) or clashes else Candidate(path, changes)
+
+    def opening(self) -> list[Candidate]:
+        default = self._at.case.path
+        early = [self.candidate(default, names) for names in _OPENING if default in self._paths]
+        return [*filter(None, early), *map(Candidate, self._paths)]
+
+    def proposals(self, rows: Mapping[Candidate, TuneResult]) -> list[Proposal]:
+        """The most gain for each second first."""
+        default = self._at.default()
+        best_ms = min((self._judge.ms(r) for r in rows.values() if is_eligible(r)), default=None)
+        found = [Proposal(c, 1.0, default.cost_s or 0) for c in self.opening() if not c.changes]
+        for path in self._paths:
+            own = {c: row for c, row in rows.items() if c.path == path}
+            found += self._from_leader(own, best_ms) if own else ()
+        # If one quantization is too far off, so are the others that keep no more bits.
+        too_far = (c for c, row in rows.items() if row.status == "imprecise")
+        too_few = max((each.bits or 0 for c in too_far for each in c.changes), default=0)
+        new = [
+            proposal
+            for proposal in found
+            if proposal.candidate not in rows
+            if all(each.bits is None or each.bits > too_few for each in proposal.candidate.changes)
+        ]
+        return sorted(new, key=lambda proposal: -proposal.gain / max(proposal.cost_s, 1))
+
+    def _from_leader(
+        self, rows: Mapping[Candidate, TuneResult], best_ms: float | None
+    ) -> Iterator[Proposal]:
+        """One change more, on the best that this path has done so far."""
+        leader = self._judge.pick(list(rows.values()))
+        base = next((c for c, row in rows.items() if row is leader), next(iter(rows)))
+        for change in knobs_for(base.path, self._at).values():
+            kept = [c.name for c in base.changes if not (c.group and c.group == change.group)]
+            candidate = self.candidate(base.path, [*kept, change.name])
+            if change in base.changes or not candidate or self._has_lost(change, base, rows):
+                continue
+            cost_s = (rows[base].cost_s or 0) * (change.effort or _REUSING)
+            if leader and best_ms:
+                hoped_ms = self._hoped_ms(self._judge.ms(leader), change)
+                if hoped_ms * MARGIN < best_ms:
+                    yield Proposal(candidate, 1 - hoped_ms / best_ms, cost_s)
+                elif change.group == "regions":  # it is there for its shorter compile
+                    yield Proposal(candidate, 0.0, cost_s)
+            elif change.group == "regions" or change.name == "fewer-breaks":
+                yield Proposal(candidate, 1.0, cost_s)  # the path has not worked without them
+
+    def _has_lost(
+        self, change: Knob, base: Candidate, rows: Mapping[Candidate, TuneResult]
+    ) -> bool:
+        """It gained nothing where it was tried. Launches hide gains, so graphs count apart."""
+
+        def replays(candidate: Candidate) -> bool:
+            return any(each.group == "graphs" and each != change for each in candidate.changes)
+
+        tried = [c for c in rows if change in c.changes and replays(c) == replays(base)]
+        for candidate in tried:
+            without = rows.get(
+                Candidate(base.path, tuple(c for c in candidate.changes if c != change))
+            )
+            if is_eligible(row := rows[candidate]) and not (without and is_eligible(without)):
+                return False
+            if is_eligible(row) and without and self._judge.beats(row, without):
+                return False
+        return bool(tried)
+
+    def _hoped_ms(self, ms: float, change: Knob) -> float:
+        default = self._at.default()
+        shares = default.time_by_limit or _USUAL_SHARES[self._at.case.on_gpu]
+        default_ms = self._judge.ms(default) if default.latency_ms else ms
+        # Paths differ most in their overhead, so the kernels are taken to be the default's.
+        in_kernels = 1 - shares["launches"]
+        kernel_ms = min(ms, default_ms * in_kernels) if self._at.case.on_gpu else ms * in_kernels
+        spent = {
+            limit: kernel_ms * share / max(in_kernels, 1e-9) for limit, share in shares.items()
+        }
+        spent["launches"] = ms - kernel_ms
+        return ms - sum(spent[limit] * share for limit, share in change.saves.items())

@@ -1,0 +1,229 @@
+"""The candidates' jobs, and the passes that `tune` takes them through."""
+
+import contextlib
+import copy
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from crosspath.base.errors import CrosspathError
+from crosspath.base.notices import notice
+from crosspath.commands.tune.planner import Candidate
+from crosspath.commands.tune.records import DescribeCandidate, TuneResult
+from crosspath.engine import passes
+from crosspath.engine.jobs import Job, fill, make_jobs, note
+from crosspath.engine.path_registry import known_paths
+from crosspath.engine.rounding import AS_FAR_OFF, largest_error, rerun, tell_rounding_from_faults
+from crosspath.engine.schedule import Comparison
+from crosspath.engine.session import Session
+from crosspath.engine.trials import prepare_trials, try_inputs
+from crosspath.records.artifacts import Artifacts
+from crosspath.records.case import Case, ModelTransforms
+from crosspath.reports import notices
+from crosspath.runtime.protocol import Failure
+from crosspath.runtime.requests import Verify
+
+TuneJob = Job[TuneResult]
+# Added to a row's complexity: for losing precision, and with --to, for needing the model's code.
+_LOSSY, _NEEDS_CODE = 3, 100
+_RETIMINGS = 2
+# A result that is this far off has little left of the right one, at any precision.
+_NO_ROUNDING = 0.5
+
+
+class CandidatePool:
+    def __init__(
+        self,
+        session: Session,
+        artifacts: Artifacts,
+        default: Case,
+        allowed_error: float | None,
+        exports: bool,
+    ) -> None:
+        self.session, self._artifacts = session, artifacts
+        self.jobs: dict[Candidate, TuneJob] = {}
+        self._default, self._allowed_error, self._exports = default, allowed_error, exports
+        # All share their compilers' caches, or the budget would go to building headers.
+        self._caches = session.pool.new_folder()
+        self._artifact_dirs: dict[Candidate, Path] = {}
+        self._tried: set[TuneJob] = set()
+        # What the latest timing took for each row.
+        self.timing_s = 0.0
+        # The trials' references are made while the first wave compiles.
+        (first,) = make_jobs(session, [default], TuneResult)
+        first.artifacts = artifacts
+        self._preparing = ThreadPoolExecutor(1).submit(prepare_trials, first.in_eager())
+        self._errors_of_eager: dict[ModelTransforms, float | None] = {}
+
+    @property
+    def rows(self) -> dict[Candidate, TuneResult]:
+        return {candidate: job.row for candidate, job in self.jobs.items()}
+
+    def job_of(self, row: TuneResult) -> TuneJob:
+        return next(job for job in self.jobs.values() if job.row is row)
+
+    def add(self, candidate: Candidate, earlier: TuneResult | None = None) -> TuneJob:
+        is_default = candidate == Candidate(self._default.path)
+        artifact_dir = self._artifact_dirs.setdefault(
+            candidate.graph, self._caches / str(len(self.jobs))
+        )
+        case = candidate.case(self._default, self._allowed_error, artifact_dir)
+        case = replace(case, lists_kernels=is_default, for_export=self._exports)
+        (job,) = make_jobs(self.session, [case], TuneResult)
+        job.take(self._artifacts)
+        row, path = job.row, candidate.path
+        row.path, row.base_path, row.changes = candidate.label, path.name, candidate.names
+        row.threads, row.is_default = case.threads, is_default
+        row.is_lossy = any(change.is_lossy for change in candidate.changes)
+        if self._exports and not path.ships:
+            row.missing["exported"] = "this path has no files to export"
+        job.row, job.folder = earlier or row, self._caches
+        self.jobs[candidate] = job
+        self.session.run.results.append(job.row)
+        return job
+
+    def remove(self, candidate: Candidate) -> None:
+        row = self.jobs.pop(candidate).row
+        self.session.run.results = [each for each in self.session.run.results if each is not row]
+
+    def verify(self, job: TuneJob) -> None:
+        """Its worker has just been started."""
+        row, started = job.row, time.monotonic()
+        try:
+            passes.verify_on_all_calls(job)
+            if row.error is not None:
+                fill(row, job.ask(DescribeCandidate()))
+        finally:
+            row.cost_s = time.monotonic() - started
+        row.complexity += len(row.changes) + _LOSSY * row.is_lossy
+        row.complexity += _NEEDS_CODE * (self._exports and job.case.path.ships != "stand-alone")
+        if row.is_lossy:
+            self._hold_to_allowed_error(job)
+        else:
+            tell_rounding_from_faults(job, passes.verify_on_all_calls)
+        self._charge_for_shared_graph(job)
+        if row.status != "ok" or not row.took_effect:
+            row.missing["latency_ms"] = "it cannot be chosen, so it was not timed"
+            job.close()
+
+    def restart(self, job: TuneJob) -> None:
+        """A fresh process, which is verified again but leaves the row its first compile's time."""
+        job.show("starting again")
+        job.start(keep_caches=True)
+        again = job.ask(Verify(job.artifacts))
+        if again.status != "ok":
+            job.row.status, job.row.reason = again.status, f"in a second process: {again.reason}"
+        passes.send_calls(job)
+
+    def time(
+        self, jobs: Sequence[TuneJob], seconds_each: float, has_time: Callable[[], bool]
+    ) -> None:
+        """Again, if other work disturbed it and there is time."""
+        for _ in range(1 + _RETIMINGS):
+            self._time_once(jobs, seconds_each)
+            if not (any(job.row.disturbed for job in jobs if job.worker) and has_time()):
+                break
+
+    @contextlib.contextmanager
+    def keeping_quiet_times(self, jobs: Sequence[TuneJob]) -> Iterator[None]:
+        """A disturbed timing does not replace one that was not."""
+        quiet = [
+            (j.row, copy.copy(j.row)) for j in jobs if j.row.latency_ms and not j.row.disturbed
+        ]
+        yield
+        for row, earlier in (pair for pair in quiet if pair[0].disturbed):
+            _forget_disturbance(row)
+            for name in ("latency_ms", "back_to_back_ms", "samples_ms", "tokens_per_s", "timed_in"):
+                setattr(row, name, getattr(earlier, name))
+
+    def _time_once(self, jobs: Sequence[TuneJob], seconds_each: float) -> None:
+        comparison = self.comparison(jobs)
+        number = 1 + max(row.timed_in or 0 for row in self.rows.values())
+        for row in (job.row for job in comparison.alive):
+            row.timed_in, row.missing["latency_ms"] = number, "the run was stopped"
+            _forget_disturbance(row)
+        self._preparing.result()
+        if count := len(comparison.alive):
+            started = time.monotonic()
+            passes.time(comparison, seconds_each)
+            self.timing_s = (time.monotonic() - started) / count
+
+    def try_leaders(self, leaders: Callable[[], Sequence[TuneResult]]) -> None:
+        """Only a row that may win is worth the trials. If it fails one, the next moves up."""
+        while jobs := [
+            job
+            for job in map(self.job_of, leaders())
+            if job.worker and job not in self._tried and not job.row.trials
+        ]:
+            self._tried.update(jobs)
+            self._preparing.result()
+            try_inputs(self.comparison(jobs))
+            for job in jobs:
+                if not job.row.is_lossy:
+                    tell_rounding_from_faults(job, passes.verify_on_all_calls)
+
+    def profile(self, job: TuneJob) -> None:
+        """Finds where its time goes. Looking changes the program, so its worker is closed."""
+        comparison, row = self.comparison([job]), job.row
+        passes.list_kernels(comparison, stages=False)
+        passes.measure_roofline(comparison)
+        row.kernels, row.files, row.source_lines, row.loose_ops, row.not_fused = (
+            None,
+            {},
+            {},
+            [],
+            [],
+        )
+        job.close()
+
+    def comparison(self, jobs: Sequence[TuneJob]) -> Comparison[Any]:
+        return Comparison(self.session, list(jobs))
+
+    def _hold_to_allowed_error(self, job: TuneJob) -> None:
+        """The judge adds eager's own error to what it allows, and --allow-error does not."""
+        row, error, allowed = job.row, largest_error(job.row), self._allowed_error
+        if not allowed or error <= allowed:
+            return
+        if row.status == "ok" or (row.status == "wrong" and self._precision_explains(job, error)):
+            row.status = "imprecise"
+            row.reason = f"its error is {error:.1e}, and --allow-error is {allowed:g}"
+
+    def _precision_explains(self, job: TuneJob, error: float) -> bool:
+        """Whether eager is as far off at that precision."""
+        row = job.row
+        errors = [check.rms_error for check in row.outputs if check.status == "wrong"]
+        errors += [step.error for step in row.steps if step.status == "wrong"]
+        if error > _NO_ROUNDING or None in errors:  # a NaN, or another shape
+            return False
+        transforms = ModelTransforms(job.case.transforms.precision, job.case.transforms.autocast)
+        if not transforms.precision or job.case.path.compiler == "eager":  # eager has no such twin
+            return True
+        if transforms not in self._errors_of_eager:
+            spare = job.spare(path=known_paths()["eager"], transforms=transforms, open_axes=False)
+            try:
+                self._errors_of_eager[transforms] = rerun(spare, passes.verify_on_all_calls)[
+                    ""
+                ].error
+            except (Failure, CrosspathError):
+                self._errors_of_eager[transforms] = None
+        return error <= AS_FAR_OFF * (self._errors_of_eager[transforms] or 0)
+
+    def _charge_for_shared_graph(self, job: TuneJob) -> None:
+        sharing = (j for j in self.jobs.values() if j.case.artifact_dir == job.case.artifact_dir)
+        first = next(itertools.dropwhile(lambda each: each.row.compile_s is None, sharing)).row
+        if first is not job.row and (first.compile_s or 0) > (job.row.compile_s or 0):
+            job.row.compile_s = first.compile_s
+            note(job.row, notice("shared-compile"))
+
+
+def _forget_disturbance(row: TuneResult) -> None:
+    """That of an earlier timing says nothing of the next."""
+    for old in [
+        each for each in row.notices if each.code == "disturbed" and "cores" in each.figures
+    ]:
+        row.notices.remove(old)
+        row.warnings.remove(notices.sentence(old))

@@ -1,0 +1,67 @@
+"""Which candidate wins. It reads rows alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from crosspath.base import stats
+from crosspath.base.stats import Interval
+from crosspath.commands.tune.records import TuneResult
+
+GOALS = ("latency", "throughput")
+
+
+def is_eligible(row: TuneResult) -> bool:
+    return (
+        row.is_correct
+        and row.took_effect
+        and row.latency_ms is not None
+        and "exported" not in row.missing
+    )
+
+
+@dataclass(frozen=True)
+class Ranking:
+    goal: str = "latency"
+
+    def figure(self, row: TuneResult) -> Interval:
+        """Without a back-to-back time, a row is taken to gain nothing from not waiting."""
+        assert row.latency_ms
+        return (row.back_to_back_ms if self.goal == "throughput" else None) or row.latency_ms
+
+    def ms(self, row: TuneResult) -> float:
+        return self.figure(row).median
+
+    def speedup(self, row: TuneResult, other: TuneResult) -> Interval:
+        if self.figure(row) is row.latency_ms and self.figure(other) is other.latency_ms:
+            paired = row.timed_in == other.timed_in
+            return stats.speedup(row.samples_ms, other.samples_ms, paired)
+        return stats.ratio(self.figure(other), self.figure(row))
+
+    def beats(self, row: TuneResult, other: TuneResult) -> bool:
+        """Two processes can differ by luck, so a win in fresh ones has to repeat the search's."""
+        ours, theirs = row.search_ms, other.search_ms
+        if ours and theirs and theirs.median <= stats.MARGIN * ours.median:
+            return False
+        return stats.verdict(self.speedup(row, other)) == "faster"
+
+    def pick(self, rows: Sequence[TuneResult]) -> TuneResult | None:
+        """The simplest that the fastest does not beat. To be less simple than the default, a row
+        has to beat that too."""
+        field = [row for row in rows if is_eligible(row)]
+        if default := next((row for row in field if row.is_default), None):
+            field = [
+                row
+                for row in field
+                if row is default or row.complexity < default.complexity or self.beats(row, default)
+            ]
+        if not field:
+            return None
+        fastest = min(field, key=self.ms)
+        tied = [row for row in field if row is fastest or not self.beats(fastest, row)]
+        return min(tied, key=lambda row: (row.complexity, self.ms(row)))
+
+    def leaders(self, rows: Sequence[TuneResult]) -> list[TuneResult]:
+        """The pick, and the fastest of the others."""
+        first = self.pick(rows)
+        others = sorted((row for row in rows if is_eligible(row) and row is not first), key=self.ms)
+        return [first, *others[:1]] if first else []

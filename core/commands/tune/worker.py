@@ -1,0 +1,43 @@
+"""A candidate's lines to paste, and how near its outputs are to the reference."""
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from crosspath.commands.export.worker import setup_lines
+from crosspath.commands.tune.records import DescribeCandidate, Described
+from crosspath.worker.runner import LoadedCase
+
+
+def describe(loaded: LoadedCase, request: DescribeCandidate) -> Described:
+    found, compiled = Described(snippet=_snippet(loaded)), loaded.compiled
+    compiled.reset()
+    got = compiled.read(compiled.call(compiled.bind(loaded.workload.inputs.fresh())))
+    truth = loaded.reference().expected(1).truth
+    for name, value in got.items():
+        right = truth.get(name)
+        if not (
+            name.startswith("output") and isinstance(value, Tensor) and isinstance(right, Tensor)
+        ):
+            continue
+        is_vectors = value.is_floating_point() and value.ndim and value.shape[-1] > 1
+        if is_vectors and value.numel() and value.shape == right.shape:
+            usable = right.isfinite().all(-1) & right.any(-1)
+            if usable.any():
+                ours, theirs = value[usable].double(), right[usable].double()
+                found.cosine_similarity = float(F.cosine_similarity(ours, theirs, -1, 0).min())
+            if _are_scores(name, value, loaded.workload.module):
+                found.top1_agreement = float((value.argmax(-1) == right.argmax(-1)).double().mean())
+            break
+    return found
+
+
+def _snippet(loaded: LoadedCase) -> str | None:
+    lines, where = setup_lines(loaded), f"on {loaded.case.device}, in {loaded.dtype}"
+    return f"# Given model, args and kwargs {where}:\nimport torch\n{lines}" if lines else None
+
+
+def _are_scores(name: str, output: Tensor, module: nn.Module) -> bool:
+    """Logits, or the result of a last layer that maps to another size, as a classifier's does."""
+    last = [layer for layer in module.modules() if hasattr(layer, "out_features")][-1:]
+    heads = [layer for layer in last if layer.in_features != layer.out_features == output.shape[-1]]
+    return "logit" in name or (output.ndim == 2 and bool(heads))

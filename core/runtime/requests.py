@@ -1,0 +1,172 @@
+"""What any command can ask of a worker. A command keeps its own requests in its records.py."""
+
+from pathlib import Path
+from typing import Any
+
+from crosspath.records.artifacts import Artifacts, ModelInfo, ModelTraits, TrialInput, TrialInputs
+from crosspath.records.checks import Trial
+from crosspath.records.kernels import Roofline
+from crosspath.records.measurements import Called, Inspected, Listed, Verified
+from crosspath.runtime.protocol import Open, Request
+
+# In the trials' folder: the name of the one that eager is running.
+RUNNING = "running"
+
+
+class OpenBuilder(Open, frozen=True):
+    handler = "worker.builder:open_builder"
+    preload = ("crosspath.worker.builder",)
+
+
+class ListParams(Request[tuple[list[str], list[str]]], frozen=True):
+    """The `--set` keys that the model takes, and all that it is known to have."""
+
+    handler = "worker.builder:list_params"
+
+
+class Build(Request[ModelInfo], frozen=True):
+    handler = "worker.builder:build"
+    # Checked first.
+    devices: tuple[str, ...] = ()
+    # With a file, the data is saved there for other workers. Otherwise it goes to the device.
+    snapshot: Path | None = None
+    with_data: bool = True
+    with_calls: bool = False
+    # For `shapes`, the sizes of each call. With none, the model's own calls or the usual sizes.
+    sweep: list[dict[str, Any]] | None = None
+
+
+class MakeReference(Request[Artifacts], frozen=True):
+    handler = "worker.builder:make_reference"
+    device: str
+    reference: Path
+
+
+class MakeQuantizedReference(Request[Artifacts], frozen=True):
+    handler = "worker.builder:make_quantized_reference"
+    device: str
+    scheme: str
+    unquantized: Artifacts
+
+
+class FindTraits(Request[ModelTraits], frozen=True):
+    """For a builder, after `Build`. It settles the calls that the snapshot holds."""
+
+    handler = "worker.calls:find_traits"
+
+    # Whether to make calls of other sizes for token inputs, if the model has no calls.
+    infer: bool
+
+
+class MakeExampleReference(Request[Artifacts], frozen=True):
+    """As `MakePlan` would be if the model had no calls."""
+
+    handler = "worker.calls:make_example_reference"
+
+    device: str
+    reference: Path
+
+
+class SendCalls(Request[Called], frozen=True):
+    """After `Verify`."""
+
+    handler = "worker.calls:send_calls"
+
+    reference: Path
+    labels: list[str]
+
+
+class OpenCase(Open, frozen=True):
+    handler = "worker.measure:open_case"
+    preload = ("crosspath.worker.measure", "crosspath.paths.export.flatten")
+    # For one process among ranks: its number, and the file through which they meet.
+    rank: tuple[int, Path] | None = None
+
+
+class Compile(Request[float], frozen=True):
+    """Seconds from a loaded model to its first result."""
+
+    handler = "worker.measure:compile_only"
+
+    artifacts: Artifacts
+
+
+class Verify(Request[Verified], frozen=True):
+    handler = "worker.measure:verify"
+    artifacts: Artifacts
+
+
+class WarmUp(Request[None], frozen=True):
+    handler = "worker.measure:warm_up"
+    # It ends sooner once the time of a call is steady.
+    seconds: float
+    # A call of a sweep, or None for the example.
+    step: int | None = None
+
+
+class TimeRound(Request[list[float]], frozen=True):
+    """Milliseconds for each call, or nothing if the path compiled meanwhile."""
+
+    handler = "worker.measure:time_round"
+
+    seconds: float
+    step: int | None = None
+
+
+class TimeBackToBack(Request[float | str], frozen=True):
+    """Milliseconds a call when only the last is waited for, or else why that is not known."""
+
+    handler = "worker.measure:time_back_to_back"
+
+    calls: int
+
+
+class Inspect(Request[Inspected], frozen=True):
+    handler = "worker.measure:inspect"
+
+
+class ListKernels(Request[Listed], frozen=True):
+    handler = "worker.measure:list_kernels"
+    # Whether to keep each Triton kernel's IR and assembly.
+    stages: bool
+
+
+class MeasureRoofline(Request[Roofline], frozen=True):
+    handler = "worker.measure:measure_roofline"
+    cache: Path | None
+    keep: bool
+
+
+class OpenRankGroup(Open, frozen=True):
+    """It then takes the requests that one case's worker does."""
+
+    handler = "worker.rank_group:open_group"
+
+
+class PrepareTrials(Request[TrialInputs], frozen=True):
+    """It reloads the model's data, so it is the last request to a worker of eager's."""
+
+    handler = "worker.trials:prepare"
+
+    artifacts: Artifacts
+    folder: Path
+    stress: bool
+    leave_none_out: bool
+    # By name, how the inputs that ended an earlier worker did so.
+    fatal: dict[str, str]
+
+
+class RunTrial(Request[Trial], frozen=True):
+    handler = "worker.trials:run_trial"
+    input: TrialInput
+
+
+class Upcast(Request[tuple[Artifacts, list[TrialInput]]], frozen=True):
+    """For a new worker of eager's: the same model and trials at a higher precision."""
+
+    handler = "worker.trials:upcast"
+
+    artifacts: Artifacts
+    trials: list[TrialInput]
+    dtype: str
+    folder: Path

@@ -1,1 +1,0 @@
-"""What the parent can ask of a worker, one module for each module of handlers."""

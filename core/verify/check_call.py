@@ -1,0 +1,137 @@
+"""Sends a call and judges it. Every command's verdict on a call comes from here."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+from crosspath.base.errors import Unsupported, describe, reason_for
+from crosspath.models.workload.workload import Inputs, Outcome
+from crosspath.paths.contract import CallFacts
+from crosspath.records.checks import CallResult, OutputCheck
+from crosspath.verify.devices import still_works
+from crosspath.verify.judge import (
+    Expected,
+    judge,
+    judge_memory,
+    only_like_rounding,
+    overall,
+    overflows,
+    worst_error,
+)
+from crosspath.verify.reference import Reference
+from crosspath.verify.side_effects import same_values
+from crosspath.worker.runner import LoadedCase
+
+
+@dataclass
+class CheckedCall:
+    result: CallResult = field(default_factory=CallResult)
+    checks: list[OutputCheck] = field(default_factory=list)
+    outcome: Outcome = field(default_factory=dict)
+    # For each output that lies in an input or in the module's data, which one.
+    shared_memory: dict[str, str] = field(default_factory=dict)
+    facts: CallFacts = field(default_factory=CallFacts)
+    # What the path made of the inputs, and how long the caller waited for the result.
+    bound: Any = None
+    seconds: float = 0.0
+    exception: Exception | None = None
+
+
+def check_call(
+    loaded: LoadedCase,
+    inputs: Inputs,
+    expected: Expected,
+    *,
+    number: int = 1,
+    bound: Any = None,
+    is_made_up: bool = False,
+) -> CheckedCall:
+    """The path gets a copy of `inputs`, unless `bound` has the one from an earlier call.
+
+    Raises only if the call left the device unusable.
+    """
+    compiled, call = loaded.compiled, CheckedCall()
+    try:
+        loaded.refuse_what_cannot_be_exported(inputs)
+        given = inputs.fresh() if bound is None else inputs
+        start = time.perf_counter()
+        call.bound = compiled.bind(given) if bound is None else bound
+        raw = compiled.call(call.bound)
+        call.seconds = time.perf_counter() - start
+        call.outcome, call.shared_memory = loaded.read(raw, expected), compiled.shared_memory(raw)
+    except Exception as error:
+        if not still_works(loaded.target.device):
+            raise
+        call.exception = _explained(loaded, error)
+        call.result = result_of_raising(call.exception, expected)
+        return call
+    call.facts = compiled.latest_call()
+    call.checks = judge(call.outcome, expected, loaded.tolerance, number)
+    overwritten = _overwritten(loaded, inputs, given) if call.shared_memory else set()
+    call.checks += judge_memory(call.shared_memory, expected, number, overwritten)
+    call.result = result_of_checks(call.checks)
+    if call.result.status == "wrong" and is_made_up and overflows(expected):
+        reason = "eager itself overflows, where the reference is finite"
+        call.result = CallResult(status="unverified", reason=reason)
+    elif call.result.status == "wrong":
+        call.result = _with_circumstances(call.result, call.facts, loaded.workload.overlap(inputs))
+    return call
+
+
+def check_calls(loaded: LoadedCase, reference: Reference) -> Iterator[CheckedCall]:
+    """The model's own calls, in order."""
+    for number, inputs in enumerate(loaded.workload.calls, 1):
+        yield check_call(loaded, inputs, reference.expected(number))
+
+
+def check_replays(loaded: LoadedCase, reference: Reference) -> Iterator[CheckedCall]:
+    """The same again on a GPU, where a CUDA graph is replayed only from a shape's second call."""
+    if loaded.target.on_gpu:
+        loaded.compiled.reset()
+        yield from check_calls(loaded, reference)
+
+
+def result_of_checks(checks: list[OutputCheck]) -> CallResult:
+    status, reason = overall(checks)
+    error, like_rounding = worst_error(checks), only_like_rounding(checks)
+    return CallResult(status=status, reason=reason, error=error, like_rounding=like_rounding)
+
+
+def result_of_raising(error: Exception, expected: Expected) -> CallResult:
+    if expected.raises:
+        return CallResult(status="ok", reason="it raises, as eager does", raised=True)
+    if isinstance(error, Unsupported):
+        return CallResult(status="unsupported", reason=reason_for(error))
+    return CallResult(status="failed", reason=reason_for(error))
+
+
+def _overwritten(loaded: LoadedCase, before: Inputs, after: Inputs) -> set[str]:
+    was = dict(loaded.workload.named_inputs(before))
+    return {
+        f"input {name}"
+        for name, now in loaded.workload.named_inputs(after)
+        if isinstance(now, Tensor) and name in was and not same_values(now, was[name])
+    }
+
+
+def _explained(loaded: LoadedCase, error: Exception) -> Exception:
+    reshapes = loaded.workload.effects.reshapes
+    if not reshapes or isinstance(error, Unsupported):
+        return error
+    unsupported = Unsupported(f"{reshapes}, and compiling raised {describe(error)}")
+    unsupported.__cause__ = error
+    return unsupported
+
+
+def _with_circumstances(wrong: CallResult, facts: CallFacts, overlap: str | None) -> CallResult:
+    """What else is known of a call that is wrong. Only padding was tested as its cause."""
+    if facts.padding:
+        reason = f"padding {facts.padding} changes the result"
+        return CallResult(status="unsupported", reason=reason, error=wrong.error)
+    baked = facts.baked and f"export baked in {facts.baked}: the graph has no input for it"
+    if known := list(filter(None, [baked, overlap])):
+        return replace(wrong, reason="; ".join([str(wrong.reason), *known]), like_rounding=False)
+    return wrong

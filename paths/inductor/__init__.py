@@ -1,0 +1,1 @@
+"""TorchInductor, through `torch.compile` and ahead of time."""

@@ -1,0 +1,183 @@
+"""AOTInductor: Inductor's kernels for the exported graph, called from C++ with no guards."""
+
+import contextlib
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crosspath.base.notices import notice
+from crosspath.capture.internals import aot, inductor_hooks
+from crosspath.capture.internals.compile_options import CompileOptions
+from crosspath.capture.internals.patching import TorchInternalsChanged
+from crosspath.capture.kernels import inductor_kernels, launches
+from crosspath.paths import snippets, toolchain
+from crosspath.paths.contract import (
+    Compiled,
+    Facts,
+    Inputs,
+    KernelCount,
+    KernelListing,
+    NotMeasured,
+    Outcome,
+    Target,
+    Unsupported,
+    Workload,
+)
+from crosspath.paths.eager import TorchCallable
+from crosspath.paths.export import dynamic_shapes, flatten
+from crosspath.paths.io_spec import IOSpec, Package
+
+CAPABILITIES = {
+    "compiler": "inductor",
+    "takes_compile_options": True,
+    "exports": True,
+    "one_graph": True,
+    "no_ranks": "an AOTInductor package is built for one device, so it cannot take --ranks",
+    "compile_effort": 6,
+    "weight_copies": 3,
+    "ships": "stand-alone",
+}
+VARIANTS = {
+    "inductor:aot": {
+        "summary": "AOTInductor: the exported graph as a shared library",
+        "strategy": "one shape",
+    }
+}
+# The extensions of x86 and Arm that a compiler may use, as /proc/cpuinfo names them.
+_INSTRUCTIONS = re.compile(
+    r"(avx|amx|ss+e|asimd|sve|bmi)\w*|fma|f16c|abm|popcnt|movbe|gfni|bf16|i8mm|fphp|atomics"
+)
+
+
+class Aot(TorchCallable):
+    def __init__(self, workload: Workload, target: Target) -> None:
+        if workload.train:
+            raise Unsupported("AOTInductor only runs inference; it has no backward pass")
+        self._settings = _inductor_settings(target)
+        axes = self._axes = dynamic_shapes.dims_to_mark(workload, target)
+        self._example = dynamic_shapes.best_example(workload, axes) if axes else workload.inputs
+        program, self._signature = flatten.export(
+            workload, self._example, target, axes, in_place=True, portable=False
+        )
+        self._shapes = dynamic_shapes.AcceptedShapes(
+            workload, target, self._example, program, self._signature, axes
+        )
+        target.enter("compile")
+        self._folder, self._recording = tempfile.TemporaryDirectory(), aot.Recording()
+        self._cannot_list: str | None = None
+        artifact_dir = target.artifact_dir or Path(self._folder.name)
+        file = artifact_dir / "aot/model.pt2"
+        self._file = self._shapes.made_once(file, lambda new: self._compile(program, new))
+        self._start_state = flatten.state_of(workload)
+        self._state = [_dense_copy(tensor) for tensor in self._start_state]
+        super().__init__(workload, target, aot.load_package(self._file, target.device.index))
+
+    def bind(self, inputs: Inputs) -> Any:
+        """The package checks neither sizes nor strides, and would read past a tensor's end."""
+        self._shapes.check(inputs)
+        return [*map(_dense_copy, inputs.tensors()), *self._state]
+
+    def call(self, bound: Any) -> Any:
+        outputs = self.function(*bound)
+        if self._waits:
+            torch.accelerator.synchronize()
+        return outputs, bound
+
+    def read(self, raw: Any) -> Outcome:
+        outputs, bound = raw
+        return self._signature.outcome([*outputs, *(bound[at] for at in self._signature.fed_back)])
+
+    def shared_memory(self, raw: Any) -> dict[str, str]:
+        return {}  # the package works on copies of the caller's tensors
+
+    def reset(self) -> None:
+        for tensor, start in zip(self._state, self._start_state, strict=True):
+            tensor.copy_(start)
+
+    def facts(self) -> Facts:
+        facts = Facts(notices=toolchain.notices())
+        if self._settings.get("freezing"):
+            facts.notices.append(notice("frozen"))
+        if baked := flatten.baked_inputs(self.workload, self._example):
+            values = ", ".join(f"{name}={value!r}" for name, value in baked.items())
+            facts.notes.append(f"the graph has no input for {values}: export baked that in")
+        return facts
+
+    def snippet(self) -> str | None:
+        guards, target = self._shapes.guards, self.target
+        lines = snippets.exporting(self.workload, self._signature, self._axes, guards)
+        if lines is None or not all(x.is_contiguous() for x in self.workload.inputs.tensors()):
+            return None
+        compiling = aot.snippet(self._settings, target.device.index)
+        return lines + snippets.calling_a_package(compiling, target)
+
+    def ship(self, folder: Path, io_spec: IOSpec) -> Package:
+        shutil.copyfile(self._file, folder / "model.pt2")
+        is_native = not (self._settings.get("cpp.march") and self._settings.get("cpp.simdlen"))
+        settings = {
+            "threads": snippets.chosen_threads(self.target),
+            "tf32": self.target.dtype == "tf32",
+            "cpu_flags": _cpu_flags() if is_native else [],
+            "inductor": self._settings,
+        }
+        checks = self._signature.value_checks
+        return Package("aot", settings, guards=self._shapes.guards, value_checks=checks)
+
+    def count_kernels(self, bound: Any) -> KernelCount:
+        if self.target.on_gpu:
+            return launches.on_gpu(lambda: self.call(bound))
+        return KernelCount(len(inductor_kernels.planned_kernels(self._recorded())), "calls")
+
+    def kernels(self, bound: Any, stages: bool) -> KernelListing:
+        call = lambda: self.call(bound)  # noqa: E731
+        return inductor_kernels.aot_trace(self._recorded(), call, self.target.on_gpu).listing()
+
+    def _recorded(self) -> aot.Recording:
+        if self._cannot_list:
+            raise NotMeasured(self._cannot_list)
+        return self._recording
+
+    def _compile(self, program: torch.export.ExportedProgram, file: Path) -> None:
+        with contextlib.closing(self._recording):
+            try:
+                self._recording.__enter__()
+            except TorchInternalsChanged as error:
+                self._cannot_list = str(error)
+            try:
+                aot.compile_package(program, file, self._settings)
+            except Exception as error:
+                inductor_hooks.raise_if_toolchain_is_missing(error)
+                raise
+
+
+def _cpu_flags() -> list[str]:
+    cpuinfo = Path("/proc/cpuinfo")
+    words = set(cpuinfo.read_text().split()) if cpuinfo.exists() else set()
+    return sorted(filter(_INSTRUCTIONS.fullmatch, words))
+
+
+def _dense_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _inductor_settings(target: Target) -> dict[str, Any]:
+    options = CompileOptions(target.compile_options, target.variant_options)
+    if unread := [
+        *options.keywords,
+        *options.dynamo,
+        *["triton.cudagraphs"] * options.uses_cudagraphs,
+    ]:
+        raise Unsupported(f"AOTInductor does not read the compile option {unread[0]}")
+    # Otherwise this machine's number of threads is written into the kernels.
+    travels = {"cpp.dynamic_threads": True} if target.for_export and not target.on_gpu else {}
+    return travels | options.inductor
+
+
+def prepare(workload: Workload, target: Target) -> Compiled:
+    toolchain.keep_precompiled_headers()
+    return Aot(workload, target)

@@ -1,0 +1,211 @@
+"""`torch.compile` with TorchInductor: Triton on a GPU, C++ on the CPU."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from crosspath.base.notices import Notice, notice
+from crosspath.capture.internals import inductor_hooks
+from crosspath.capture.internals.compile_options import KEEPING_GRAPHED_OUTPUTS, CompileOptions
+from crosspath.capture.internals.inductor_annotations import Annotating
+from crosspath.capture.internals.patching import TorchInternalsChanged
+from crosspath.capture.kernels import launches
+from crosspath.capture.kernels.inductor_kernels import InductorKernels
+from crosspath.models.workload.workload import Inputs, Workload
+from crosspath.paths import snippets, toolchain
+from crosspath.paths.contract import (
+    Compiled,
+    Facts,
+    KernelCount,
+    KernelListing,
+    NotMeasured,
+    Target,
+    Unsupported,
+)
+from crosspath.paths.dynamo import Dynamo
+from crosspath.paths.inductor.triton_only import plain_convolutions, triton_attention
+from crosspath.paths.io_spec import IOSpec, Package
+from crosspath.paths.transforms import submodules
+
+CAPABILITIES = {
+    "compiler": "inductor",
+    "takes_compile_options": True,
+    "more_variants": "declared",
+    "ranks": "processes",
+    "compile_effort": 4,
+    "ships": "settings",
+}
+VARIANTS = {
+    "inductor:static": {
+        "summary": "compiles for each shape (dynamic=False)",
+        "strategy": "static",
+        "shapes_only": True,
+        "compile_effort": 5,
+    },
+    "inductor": {
+        "summary": "torch.compile as it comes",
+        "default_on": ("cpu", "cuda"),
+        "strategy": "automatic",
+    },
+    "inductor:dynamic": {
+        "summary": "compiles for any shape from the start (dynamic=True)",
+        "strategy": "dynamic",
+        "shapes_only": True,
+    },
+    "inductor:cudagraphs": {
+        "summary": "replays the kernels as one CUDA graph",
+        "default_on": ("cuda",),
+    },
+    "inductor:freezing": {"summary": "treats the weights as constants"},
+    "inductor:gemv": {
+        "summary": "CUDA graphs, with a one-row matmul as a tuned reduction that can be fused",
+        "autotunes": True,
+    },
+    "inductor:max-autotune": {
+        "summary": "times candidate kernels and keeps the best",
+        "autotunes": True,
+    },
+    "inductor:triton-only": {
+        "summary": "no vendor library: matmuls, convolutions and attention from Triton",
+        "autotunes": True,
+        "forbids_libraries": True,
+        "ships": None,
+    },
+}
+_VARIANT_OPTIONS: dict[str, dict[str, Any]] = {
+    "static": {"dynamic": False},
+    "dynamic": {"dynamic": True},
+    "cudagraphs": {"mode": "reduce-overhead"},
+    "freezing": {"freezing": True},
+    "gemv": {"mode": "reduce-overhead", "coordinate_descent_tuning": True},
+    "max-autotune": {"mode": "max-autotune"},
+    "triton-only": {
+        "max_autotune_gemm": True,
+        "max_autotune_gemm_backends": "TRITON",
+        "max_autotune_conv_backends": "TRITON",
+    },
+}
+
+
+def options_of(target: Target) -> CompileOptions:
+    own = _VARIANT_OPTIONS.get(target.variant, {})
+    return CompileOptions(target.compile_options, own, target.variant_options)
+
+
+class Inductor(Dynamo):
+    def __init__(self, workload: Workload, target: Target) -> None:
+        options = self._options = options_of(target)
+        self._regions = submodules.find_regions(workload, target)
+        self._effects = self.in_force.enter_context(inductor_hooks.InductorActivity())
+        self._cannot_list: str | None = None
+        try:
+            if target.lists_kernels:
+                self.in_force.enter_context(Annotating())
+        except TorchInternalsChanged as error:
+            self._cannot_list = str(error)
+        self._wants_cudagraphs = options.uses_cudagraphs and target.device.type == "cuda"
+        self._wants_freezing = bool(options.inductor.get("freezing"))
+        if target.variant == "triton-only":
+            self.in_force.enter_context(triton_attention())
+            self.in_force.enter_context(plain_convolutions())
+        for name in self._regions:
+            workload.module.get_submodule(name).compile(**options.arguments)
+        function = workload.module if self._regions else options.compile(workload.module)
+        super().__init__(workload, target, options, function)
+
+    def call(self, bound: Inputs) -> tuple[Any, Inputs]:
+        if self._wants_cudagraphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        try:
+            return super().call(bound)
+        except Exception as error:
+            inductor_hooks.raise_if_toolchain_is_missing(error)
+            raise
+
+    def snippet(self) -> str | None:
+        if self.target.variant == "triton-only":  # its attention is a kernel of ours
+            return None
+        lines, patches = self._options.applied_as_source()
+        arguments = [f"{key}={value!r}" for key, value in self._options.arguments.items()]
+        if self._regions:
+            lines += submodules.regions_snippet(
+                self.workload.module, self._regions, ", ".join(arguments)
+            )
+            lines += "compiled = model\n"
+        else:
+            lines += f"compiled = torch.compile({', '.join(['model', *arguments])})\n"
+        function = "compiled"
+        if self._wants_cudagraphs:
+            lines, function = lines + KEEPING_GRAPHED_OUTPUTS, "replayed"
+        return lines + snippets.calling(
+            function, self.workload, self.target, patches, takes_turns=self._wants_cudagraphs
+        )
+
+    def ship(self, folder: Path, io_spec: IOSpec) -> Package:
+        if saved := torch.compiler.save_cache_artifacts():
+            (folder / "cache.bin").write_bytes(saved[0])
+        return Package("torch", self._options.arguments | self._options.dynamo)
+
+    def facts(self) -> Facts:
+        facts = super().facts()
+        facts.notices += toolchain.notices()
+        if self._regions:
+            facts.details["regions"] = self._regions
+        if self._wants_freezing and self._effects.froze:
+            facts.notices.append(notice("frozen"))
+        for proof in self._shortfalls():
+            facts.notices.append(proof)
+            facts.took_effect = False
+        if self.target.variant == "max-autotune":
+            facts.details["autotuned_ops"] = self._effects.autotuned
+        return facts
+
+    def _shortfalls(self) -> Iterator[Notice]:
+        """Where a variant did not do what its name says."""
+        effects = self._effects
+        # A graph that came from a kept cache went through neither pass in this process.
+        compiled_here = not effects.cache_hits
+        if self._wants_cudagraphs and (effects.cudagraph_skips or not effects.has_cudagraphs()):
+            why = "; ".join(dict.fromkeys(effects.cudagraph_skips)) or "none was recorded"
+            yield notice(
+                "some-cudagraphs" if effects.has_cudagraphs() else "no-cudagraphs", why=why
+            )
+        if self._wants_freezing and compiled_here and not effects.froze:
+            yield notice("not-frozen")
+        if self._options.inductor.get("max_autotune") and compiled_here and not effects.autotuned:
+            yield notice("not-autotuned")
+
+    def count_kernels(self, bound: Inputs) -> KernelCount:
+        return count_kernels(lambda: self.call(bound), self.target)
+
+    def kernels(self, bound: Inputs, stages: bool) -> KernelListing:
+        if self._cannot_list:
+            raise NotMeasured(self._cannot_list)
+        reader, call = InductorKernels(self.workload.module), lambda: self.call(bound)
+        if self._wants_cudagraphs and self._effects.has_cudagraphs():
+            return reader.replayed(call, stages).listing()
+        return reader.watched(call, self._on_gpu, stages).listing()
+
+
+def count_kernels(call: Callable[[], object], target: Target) -> KernelCount:
+    if target.on_gpu:
+        return launches.on_gpu(call)
+    counter = launches.OpCounter()
+    with (
+        counter,
+        inductor_hooks.routing_kernel_calls(lambda _, run: counter.run_op(run, (), {})),
+    ):
+        call()
+    return KernelCount(counter.count, "calls")
+
+
+def prepare(workload: Workload, target: Target) -> Compiled:
+    if target.variant in ("cudagraphs", "gemv") and target.device.type != "cuda":
+        raise Unsupported("CUDA graphs need a CUDA device")
+    if target.variant == "triton-only" and not target.on_gpu:
+        raise Unsupported("Triton kernels need a GPU to run on")
+    target.enter("compile")
+    toolchain.keep_precompiled_headers()
+    return Inductor(workload, target)

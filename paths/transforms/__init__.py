@@ -1,0 +1,1 @@
+"""What `tune` does to a model before any path sees it."""

@@ -1,0 +1,61 @@
+"""A model's precision and memory format, changed by running the lines that `tune` prints."""
+
+import torch
+from torch import Tensor, nn
+
+from crosspath.paths.contract import Outcome, Target
+from crosspath.records.case import ModelTransforms
+
+_HALF = ("float16", "bfloat16")
+_CAST = """\
+def cast(values, dtype):
+    return torch.utils._pytree.tree_map_only(
+        torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, values
+    )
+"""
+_CAST_INPUTS = """\
+model.to(torch.{low})
+model.register_forward_pre_hook(lambda _, *given: cast(given, torch.{low}), with_kwargs=True)
+"""
+_CAST_OUTPUTS = "model.register_forward_hook(lambda _, args, output: cast(output, torch.{dtype}))\n"
+_AUTOCAST = "model.forward = torch.autocast({device!r}, torch.{low})(model.forward)\n"
+_QUANTISE = "from crosspath.models.workload.quantised import prepare_all, quantise\n"
+
+
+def transform_lines(transforms: ModelTransforms, device: torch.device, dtype: str) -> str:
+    """`dtype` is the model's own, which its inputs and outputs keep."""
+    low, text = transforms.precision, ""
+    if low in _HALF:
+        template = _CAST + (_AUTOCAST if transforms.autocast else _CAST_INPUTS) + _CAST_OUTPUTS
+        text = template.format(low=low, device=device.type, dtype=dtype.replace("tf32", "float32"))
+    elif low and low != "tf32":
+        text = f"{_QUANTISE}quantise(model, {low!r})\nprepare_all(model)\n"
+    return text + "model.to(memory_format=torch.channels_last)\n" * transforms.channels_last
+
+
+def apply_transforms(
+    module: nn.Module, transforms: ModelTransforms, device: torch.device, dtype: str
+) -> None:
+    if transforms.precision == "tf32":  # a snippet sets these for each call
+        torch.set_float32_matmul_precision("high")
+        torch.backends.cudnn.allow_tf32 = True
+    exec(transform_lines(transforms, device, dtype), {"torch": torch, "model": module})
+
+
+def autocast_line(target: Target) -> str:
+    """For `--autocast`, which a worker enters around each call."""
+    return _AUTOCAST.format(device=target.device.type, low=target.dtype) if target.autocast else ""
+
+
+def with_state_upcast(outcome: Outcome, eager: Outcome) -> Outcome:
+    """A model in a half type keeps its state in that type, which is not a fault."""
+
+    def upcast(name: str, value: Tensor | str | None) -> Tensor | str | None:
+        like = eager.get(name)
+        if not (
+            name.startswith("self.") and isinstance(value, Tensor) and isinstance(like, Tensor)
+        ):
+            return value
+        return value.to(like.dtype) if value.is_floating_point() else value
+
+    return {name: upcast(name, value) for name, value in outcome.items()}

@@ -1,0 +1,1 @@
+"""A page for each command, as blocks that every format renders."""

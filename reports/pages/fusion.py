@@ -1,0 +1,212 @@
+"""The map of `fusion`: which kernel each compiler put each line in."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from crosspath.base.text import plural, printable
+from crosspath.records.kernels import Kernel
+from crosspath.records.measurements import RunResult
+from crosspath.records.run import Run
+from crosspath.reports import formatting, kernel_format
+from crosspath.reports.document import Block, ByFormat, Code, Paragraph, Table
+from crosspath.reports.formatting import MISSING
+from crosspath.reports.pages import code as code_page
+
+SIDES = ("line", "module")
+_TOTALS = ("path", "kernels", "kernel µs", "moved", "saved", "ops placed", "bound by")
+_MOST_LISTED = 6
+_CELL_WIDTH = 9
+_NOWHERE = "(no line)"
+# For each place in the model, each path's kernels.
+Map = dict[str, dict[str, list[Kernel]]]
+
+
+@dataclass(frozen=True)
+class FusionMap:
+    """The table, with what the HTML page's script needs to show a line's kernels."""
+
+    table: Table
+    # The source of each of its lines.
+    sources: Sequence[str]
+    legend: str
+    # Kernels and code go in as data, and only those of the chosen line become elements.
+    data: dict[str, Any]
+
+
+def page(run: Run, side: str = "line") -> list[Block]:
+    return [
+        *formatting.panels(run, "fusion", partial(_workload, side=side)),
+        formatting.footer(run),
+    ]
+
+
+def _workload(rows: Sequence[RunResult], side: str) -> Iterator[Block]:
+    if listed := [row for row in rows if row.kernels is not None]:
+        cells = _kernels_by_place(listed, side)
+        table = _map_table(cells, listed, side)
+        legend = (
+            "A cell has the kernels' numbers and their µs. A * means that a kernel also "
+            f"holds another {side}, and all its time is shown. A ? is an unplaced op."
+        )
+        known = {place: line.text for row in listed for place, line in row.source_lines.items()}
+        sources = [known.get(place, "") for place in cells]
+        interactive = FusionMap(table, sources, legend, _script_data(cells, listed))
+        yield ByFormat([interactive], [table, Paragraph(legend)])
+        yield Table(_TOTALS, [_totals(row, listed) for row in listed], "lrrrrrl")
+        yield from _disagreements(cells, listed, side)
+        yield from _reasons(listed)
+    yield formatting.remarks(rows, kernel_format.remarks)
+    yield ByFormat(text=[Paragraph(kernel_format.roofline(rows))])
+
+
+def _kernels_by_place(rows: Sequence[RunResult], side: str) -> Map:
+    """Places come in the order in which the first path, eager as a rule, reaches them."""
+    cells: Map = {}
+    for row in rows:
+        for kernel in row.kernels or ():
+            for place in _places(kernel, side):
+                cells.setdefault(place, {}).setdefault(row.path, []).append(kernel)
+        for place in _unplaced(row, side):
+            cells.setdefault(place, {})
+    return dict(sorted(cells.items(), key=lambda item: item[0] == _NOWHERE))
+
+
+def _places(kernel: Kernel, side: str) -> list[str]:
+    return (kernel.lines if side == "line" else kernel.modules) or [_NOWHERE]
+
+
+def _unplaced(row: RunResult, side: str) -> set[str]:
+    found = (op.line if side == "line" else op.module for op in row.loose_ops if not op.folded)
+    return {_NOWHERE if place is None else place for place in found}
+
+
+def _label(place: str, rows: Sequence[RunResult], side: str) -> str:
+    if side == "module" or place == _NOWHERE:
+        return place or "(the model itself)"
+    function = next(
+        (row.source_lines[place].function for row in rows if place in row.source_lines), ""
+    )
+    return f"{kernel_format.places([place])} {function.removesuffix('.forward')}".strip()
+
+
+def _map_table(cells: Map, rows: Sequence[RunResult], side: str) -> Table:
+    unplaced = {row.path: _unplaced(row, side) for row in rows}
+    lines = [
+        [_label(place, rows, side)]
+        + [_cell(held.get(row.path, []), side, place in unplaced[row.path]) for row in rows]
+        for place, held in cells.items()
+    ]
+    return Table([side, *(row.path for row in rows)], lines, "w" + "r" * len(rows))
+
+
+def _cell(kernels: Sequence[Kernel], side: str, has_unplaced: bool) -> str:
+    if not kernels:
+        return "?" if has_unplaced else MISSING
+    runs = [
+        [number for _, number in run]
+        for _, run in groupby(enumerate(k.number for k in kernels), lambda pair: pair[1] - pair[0])
+    ]
+    numbers = "#" + ",".join(f"{r[0]}-{r[-1]}" if r[1:] else str(r[0]) for r in runs)
+    if len(numbers) > _CELL_WIDTH:
+        numbers = f"{len(kernels)} kernels"
+    shared = "*" if any(len(_places(kernel, side)) > 1 for kernel in kernels) else ""
+    unplaced = "?" if has_unplaced else ""
+    return f"{numbers}{unplaced}: {kernel_format.microseconds(_time(kernels))}{shared}"
+
+
+def _time(kernels: Sequence[Kernel], split_by: str | None = None) -> float | None:
+    if any(kernel.time_ms is None for kernel in kernels):
+        return None
+    return sum((k.time_ms or 0) / (len(_places(k, split_by)) if split_by else 1) for k in kernels)
+
+
+def _totals(row: RunResult, rows: Sequence[RunResult]) -> list[str]:
+    kernels, placed = row.kernels or [], row.placed_ops or 0
+    eager = next((other for other in rows if other.is_eager and other is not row), None)
+    moved, before = (
+        kernel_format.bytes_moved(kernels),
+        eager and kernel_format.bytes_moved(eager.kernels or []),
+    )
+    saved = MISSING
+    if moved is not None and before:
+        saved = ("-" if moved > before else "") + formatting.size(abs(before - moved))
+    return [
+        row.path,
+        str(len(kernels)),
+        kernel_format.microseconds(_time(kernels)),
+        formatting.size(moved),
+        saved,
+        f"{placed} of {placed + sum(not op.folded for op in row.loose_ops)}",
+        kernel_format.bound_by(row) or MISSING,
+    ]
+
+
+def _disagreements(cells: Map, rows: Sequence[RunResult], side: str) -> list[Block]:
+    found = []
+    for place, held in cells.items():
+        if place == _NOWHERE or len({len(kernels) for kernels in held.values()}) < 2:
+            continue
+        times = {path: _time(kernels, side) for path, kernels in held.items()}
+        known = [time for time in times.values() if time is not None] or [0.0]
+        parts = [
+            f"{path} {len(kernels) if index else plural(len(kernels), 'kernel')}"
+            + ("" if times[path] is None else f" ({kernel_format.microseconds(times[path])} µs)")
+            for index, (path, kernels) in enumerate(held.items())
+        ]
+        found.append((max(known) - min(known), f"{_label(place, rows, side)}: {', '.join(parts)}"))
+    found.sort(key=lambda item: -item[0])
+    heading = (
+        "Where the compilers disagree, largest difference first. Times are estimates where a "
+        f"kernel holds several {side}s, since it is split evenly among them:"
+    )
+    listed = formatting.first_of([text for _, text in found], _MOST_LISTED)
+    return [Paragraph(heading), listed] if found else []
+
+
+def _reasons(rows: Sequence[RunResult]) -> list[Block]:
+    said: dict[str, None] = {}
+    for row in rows:
+        for apart in row.not_fused:
+            pair = [k for k in row.kernels or () if k.number in (apart.first, apart.second)]
+            named = " and ".join(f"#{k.number} ({kernel_format.places(k.lines)})" for k in pair)
+            said[f"{row.path}, {named}: {apart.reason}"] = None
+    heading = Paragraph("Why Inductor did not fuse, in its words:")
+    return [heading, formatting.first_of(list(said), _MOST_LISTED)] if said else []
+
+
+def _script_data(cells: Map, rows: Sequence[RunResult]) -> dict[str, Any]:
+    positions = {id(k): index for row in rows for index, k in enumerate(row.kernels or ())}
+    with_code = [
+        sum(any(k.kind == "generated" and k.files for k in kernels) for kernels in paths.values())
+        for paths in cells.values()
+    ]
+    return {
+        "paths": [*map(_path_data, rows)],
+        "lines": [
+            [[positions[id(kernel)] for kernel in paths.get(row.path, ())] for row in rows]
+            for paths in cells.values()
+        ],
+        "first": with_code.index(max(with_code)) if with_code else None,
+    }
+
+
+def _path_data(row: RunResult) -> dict[str, Any]:
+    used = {name for kernel in row.kernels or () for name in kernel.files.values()}
+    files = {name: Code(text, "").printable for name, text in row.files.items() if name in used}
+    kernels = [_kernel_data(kernel, row) for kernel in row.kernels or ()]
+    return {"name": printable(row.path), "kernels": kernels, "files": files}
+
+
+def _kernel_data(kernel: Kernel, row: RunResult) -> dict[str, Any]:
+    files = [[stage, name] for stage, name in kernel.files.items() if name in row.files]
+    facts = code_page.facts(kernel)
+    if len(kernel.lines) > 1:
+        facts.append(f"lines {kernel_format.places(kernel.lines)}")
+    if not files:
+        is_copy = kernel.kind == "copy"
+        facts.append(kernel.library or ("a copy" if is_copy else "its code was not stored"))
+    name = f"#{kernel.number} {kernel.name}"
+    return {"name": printable(name), "facts": printable("; ".join(facts)), "files": files}

@@ -1,0 +1,230 @@
+"""The page of `tune`: the winner and why it won, all that was tried, and then its lines."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from crosspath.analysis.comparability import is_comparable
+from crosspath.base import stats
+from crosspath.base.stats import Interval
+from crosspath.base.text import listing, plural
+from crosspath.commands.tune.records import TuneResult
+from crosspath.records.run import Run
+from crosspath.reports import formatting as figures
+from crosspath.reports import plots
+from crosspath.reports.document import Block, ByFormat, Code, Paragraph, Table, Verdict
+from crosspath.reports.formatting import MISSING
+from crosspath.reports.kernel_format import limit_name
+from crosspath.reports.pages import export as export_page
+
+_HEADER = (
+    *("candidate", "verdict", "error", "search ms"),
+    *("final ms", "back to back ms", "vs default", "compile"),
+)
+_LOSSY = ("lower precision", "error", "cosine", "top-1")
+_LEGEND = (
+    "Final times are from fresh processes, and decide. A ratio beside no final time is from the "
+    "search. Candidates share their caches, so later ones compile warm."
+)
+# The run's `environment["tuning"]`.
+About = Mapping[str, Any]
+
+
+def page(run: Run) -> list[Block]:
+    workload = partial(_workload, about=run.environment.get("tuning", {}))
+    panels = figures.panels(run, "tune", workload)
+    return [*panels, figures.overlap_footnote(run.results), figures.footer(run)]
+
+
+def standing(rows: Sequence[TuneResult]) -> str:
+    best = next((row for row in rows if row.chosen), None)
+    if best is None:
+        return "nothing is verified so far"
+    return f"best so far, of {len(rows)}: {best.path}, {_against_default(best, rows)}"
+
+
+def _workload(rows: Sequence[TuneResult], about: About) -> Iterator[Block]:
+    best = next((row for row in rows if row.chosen), None)
+    yield _verdict(best, rows, about)
+    yield _candidates(rows, about)
+    yield Paragraph(" ".join(_on_the_search(rows, about)))
+    if lossy := [row for row in rows if row.is_lossy and row.error is not None]:
+        yield figures.without_empty_columns(Table(_LOSSY, [*map(_precision, lossy)], "wrrr"))
+    yield figures.remarks(rows, _remarks)
+    if best and best.snippet:
+        yield Paragraph(f"The lines for {best.path}:")
+        yield Code(best.snippet, "python")
+    elif best and "snippet" in best.missing:
+        yield Paragraph(f"There are no lines to copy: {best.missing['snippet']}.")
+    if best and best.folder:
+        yield from export_page.checks([best.folder])
+    yield ByFormat([*_charts(rows, about)])
+    yield Paragraph(_LEGEND)
+
+
+def _verdict(best: TuneResult | None, rows: Sequence[TuneResult], about: About) -> Verdict:
+    if best is None:
+        return Verdict("No candidate can be recommended: none was both verified and timed.", False)
+    if not best.confirmed:
+        said = f"The {standing(rows)}. It has not been timed again; --resume goes on."
+        return Verdict(said, False)
+    if not _has_won(best, rows):
+        said = (
+            f"There is no winner: the timing was disturbed. {best.path} was taken on those "
+            "figures, so run it again on a quiet machine."
+        )
+        return Verdict(said, False, _accuracy(best))
+    figure = "back to back" if _is_back_to_back(best, about) else "a call"
+    time = f"{figures.significant(_final_ms(best, about))} ms {figure}"
+    more = [*_why_it_won(about), _accuracy(best)]
+    if about.get("for") == "throughput" and not _is_back_to_back(best, about):
+        why = best.missing.get("back_to_back_ms", "on the CPU a call returns when it is done")
+        more.append(f"Throughput is judged by latency here: {why}.")
+    return Verdict(
+        f"Use {best.path}: {time}, {_against_default(best, rows)}.", True, " ".join(more)
+    )
+
+
+def _has_won(row: TuneResult, rows: Sequence[TuneResult]) -> bool:
+    finalists = [each for each in rows if each.confirmed and each.latency_ms]
+    return row.chosen and row.confirmed and all(map(is_comparable, finalists))
+
+
+def _why_it_won(about: About) -> Iterator[str]:
+    if "rivals" not in about:
+        yield "Why it won is missing: the run was stored without that."
+        return
+    tied, slower, no_gain = (
+        listing([path for path, outcome in about["rivals"].items() if outcome == wanted])
+        for wanted in ("tied", "slower", "no_gain")
+    )
+    if tied:
+        yield f"It won as the simplest of the fastest, in a tie with {tied}."
+    elif slower:
+        yield f"It won as the fastest, clearly ahead of {slower}."
+    if no_gain:
+        yield f"A change has to beat the default clearly, and {no_gain} did not."
+    if not about["rivals"]:
+        yield "It won as the only finalist that qualifies."
+
+
+def _ratio(row: TuneResult, rows: Sequence[TuneResult]) -> Interval | None:
+    """A run from an earlier release can hold one that was disturbed."""
+    pair = [row, *(each for each in rows if each.is_default)]
+    is_fair = all(map(is_comparable, pair))
+    return row.speedup_over_default if is_fair and not row.is_default else None
+
+
+def _against_default(row: TuneResult, rows: Sequence[TuneResult]) -> str:
+    if row.is_default:
+        return "which is torch.compile as it comes"
+    if (ratio := _ratio(row, rows)) is None:
+        why = row.missing.get("speedup_over_default", "the timing was disturbed")
+        return f"with no ratio to default torch.compile, since {why}"
+    if stats.verdict(ratio) == "tie":
+        return "a tie with default torch.compile"
+    return f"{ratio.median:.2f}× the speed of default torch.compile"
+
+
+def _accuracy(row: TuneResult) -> str:
+    said = f"Its error against {row.reference} is {figures.error(row.error)}, "
+    said += "at a lower precision" if row.is_lossy else "with no change of precision"
+    passed = [
+        plural(count, noun)
+        for checks, noun in ((row.steps, "call"), (row.trials, "trial"))
+        if (count := sum(check.status == "ok" for check in checks))
+    ]
+    return f"{said}, and it passed {listing(passed)}." if passed else f"{said}."
+
+
+def _candidates(rows: Sequence[TuneResult], about: About) -> Table:
+    def rank(row: TuneResult) -> tuple[bool, bool, float]:
+        return not row.chosen, not row.confirmed, _final_ms(row, about) or math.inf
+
+    ranked = sorted(rows, key=rank)
+    lines = [_cells(row, rows, about) for row in ranked]
+    table = Table(_HEADER, lines, "wlrrrrrr", 0 if _has_won(ranked[0], rows) else None)
+    return figures.without_empty_columns(table, always=3)
+
+
+def _cells(row: TuneResult, rows: Sequence[TuneResult], about: About) -> list[str]:
+    marks = [
+        m for m, is_so in (("winner", _has_won(row, rows)), ("default", row.is_default)) if is_so
+    ]
+    status = "no effect" if row.status == "ok" and not row.took_effect else row.status
+    final = (row.latency_ms, row.back_to_back_ms) if row.confirmed else (None, None)
+    return [
+        f"{row.path} ({', '.join(marks)})" if marks else row.path,
+        f"{status}, {plural(len(row.findings), 'finding')}" if row.findings else status,
+        figures.error(row.error),
+        *map(figures.latency, (row.search_ms or _figure(row, about), *final)),
+        figures.speed(_ratio(row, rows)),
+        figures.compile_time(row),
+    ]
+
+
+def _precision(row: TuneResult) -> list[str]:
+    cosine = MISSING if row.cosine_similarity is None else f"{row.cosine_similarity:.6f}"
+    top1 = MISSING if row.top1_agreement is None else f"{row.top1_agreement:.1%}"
+    return [row.path, figures.error(row.error), cosine, top1]
+
+
+def _on_the_search(rows: Sequence[TuneResult], about: About) -> Iterator[str]:
+    tried, took = f"The search tried {plural(len(rows), 'candidate')}", about.get("took_s")
+    yield (
+        f"{tried}, in {took:.0f} s of the {about['budget_s']:g} s budget." if took else f"{tried}."
+    )
+    if took and took > about["budget_s"]:
+        yield "The default, eager and the second timing always run to their end."
+    if count := about.get("untried"):
+        names = listing(about.get("untried_candidates", []))
+        names = names or f"{count} more, whose names the run was stored without"
+        yield f"Not tried, for want of time: {names}. --resume goes on."
+    default = next((row for row in rows if row.is_default), None)
+    if default and default.time_by_limit and is_comparable(default):
+        shares = default.time_by_limit.items()
+        said = [f"{share:.0%} to {limit_name(default, limit)}" for limit, share in shares]
+        yield f"By estimate, the default's time goes {listing(said)}."
+
+
+def _charts(rows: Sequence[TuneResult], about: About) -> Iterator[plots.Chart | None]:
+    timed = [(row, ms.median) for row in rows if (ms := row.search_ms or _figure(row, about))]
+    for name, title, axis in (
+        ("error", "error", "error"),
+        ("compile_s", "compile time", "compile s"),
+    ):
+        marks = {
+            row.path: [plots.Point(x, ms, row.path, _has_won(row, rows))]
+            for row, ms in timed
+            if (x := getattr(row, name))
+        }
+        caption = f"Time in the search against {title}. A ring marks a winner."
+        yield plots.scatter(caption, axis, "ms", marks)
+
+
+def _remarks(row: TuneResult) -> Iterator[str]:
+    if row.status != "ok" or row.findings:
+        yield figures.problem(row)
+    if "exported" in row.missing:
+        yield f"not exported: {row.missing['exported']}"
+    if row.folder:
+        yield from export_page.contents(row.exported, row.dynamic_axes)
+    if figures.is_noisy(row):  # once, and not for each wave
+        yield figures.NOT_DERIVED
+    yield from figures.without(row, row.warnings, "disturbed", "unsteady")
+    if row.chosen:
+        yield from export_page.notes(row)
+
+
+def _is_back_to_back(row: TuneResult, about: About) -> bool:
+    return about.get("for") == "throughput" and row.back_to_back_ms is not None
+
+
+def _figure(row: TuneResult, about: About) -> Interval | None:
+    return row.back_to_back_ms if _is_back_to_back(row, about) else row.latency_ms
+
+
+def _final_ms(row: TuneResult, about: About) -> float | None:
+    figure = _figure(row, about)
+    return figure.median if figure else None

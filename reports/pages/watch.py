@@ -1,0 +1,245 @@
+"""The report of `watch`."""
+
+import contextlib
+import shlex
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from crosspath.base.text import listing, plural
+from crosspath.commands.watch.records import Captured, CompileEvent, WatchResult
+from crosspath.records.run import Run
+from crosspath.reports import formatting, plots
+from crosspath.reports.document import (
+    Block,
+    Bullets,
+    ByFormat,
+    Code,
+    Heading,
+    Panel,
+    Paragraph,
+    Remarks,
+    Table,
+    Verdict,
+)
+from crosspath.reports.pages import check as check_page
+from crosspath.reports.pages.breaks import how_measured, recompiles, sites
+
+_FILLER = "the text in its calls is not saved; filler of the same length stands in for it"
+_FUNCTIONS = ("function", "graphs", "recompiles", "first at", "compiling")
+_MOST_FUNCTIONS = 10
+# Each kind of stall, with the number of its colour.
+_COLOURS = {"first compile": 1, "recompile": 2, "put off until it ran": 3, "unfinished": 0}
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """A lane for each function, and a bar for each stall. Places are shares of the whole run."""
+
+    # A function, its time, and each bar's start, width, colour and title.
+    lanes: Sequence[tuple[str, str, list[tuple[float, float, int, str]]]]
+    ticks: Sequence[plots.Tick]
+    legend: dict[str, int]
+
+
+def page(run: Run) -> list[Block]:
+    about, groups = run.environment.get("watch", {}), _agreeing(run.results)
+    exited_well = bool(about.get("stopped")) or all(row.exit_code == 0 for row in run.results)
+    opening: list[Block] = []
+    if "check" in run.environment:
+        changes = [change.located() for row in run.results for change in row.changes]
+        opening += [Verdict(check_page.verdict(run), run.passed), Bullets(changes)]
+    if len(groups) != 1:
+        opening.append(Verdict(_ending(run), exited_well))
+    blocks: list[Block] = [Panel("watch", "", opening)]
+    for rows in groups:
+        row = rows[0]
+        is_clean = row.status == "ok" and not (row.breaks or row.recompiles or row.skipped)
+        said = (_ending(run), _summary(row)) if len(groups) == 1 else (_summary(row), "")
+        is_good = exited_well and is_clean and bool(row.graphs)
+        verdict = Verdict(said[0], is_good, said[1], formatting.remarks([row]).items)
+        own = [verdict, *_process(row, about.get("seconds", 0))]
+        blocks.append(Panel("watch", _title(rows, run), own))
+    if folder := about.get("capture"):
+        blocks += _captures([c for row in run.results for c in row.captured], folder)
+    return blocks
+
+
+def _agreeing(rows: Sequence[WatchResult]) -> list[list[WatchResult]]:
+    groups: dict[str, list[WatchResult]] = {}
+    for row in rows:
+        # A guard can quote a value, such as a loss, that differs between ranks.
+        facts: list[Any] = [row.model, row.status, row.graphs, row.skipped, row.cudagraph_skips]
+        facts.append(sorted((b.file, b.line, b.kind, b.cost) for b in row.breaks or ()))
+        facts.append([(r.file, r.line, r.kind, r.hit_limit) for r in row.recompiles])
+        groups.setdefault(repr(facts), []).append(row)
+    return list(groups.values())
+
+
+def _title(rows: Sequence[WatchResult], run: Run) -> str:
+    first = rows[0]
+    if len(run.results) == 1:
+        return first.model
+    has_ranks = all(row.rank is not None for row in rows)
+    names = list(dict.fromkeys(str(row.rank if has_ranks else row.pid) for row in rows))
+    one, many = ("rank", "ranks") if has_ranks else ("process", "processes")
+    if len(names) == 1:
+        return f"{first.model}: {one} {names[0]}"
+    return f"{first.model}: {many} {listing(names)} agree; the times are the first's"
+
+
+def _summary(row: WatchResult) -> str:
+    if row.breaks is None:
+        return f"Its breaks are unknown: {row.reason}."
+    if not row.timeline:
+        return "Nothing was compiled: no function under torch.compile was called."
+    counts = [plural(len(row.breaks), "break"), plural(len(row.recompiles), "recompile")]
+    said = f"{listing([*counts, plural(row.graphs or 0, 'graph')])}."
+    said = said if row.graphs else f"Nothing was compiled: {said}"
+    said += f" Compiling took {formatting.seconds(row.compile_s)}"
+    if row.recompiles:
+        said += (
+            f", {formatting.seconds(sum(r.stall_s for r in row.recompiles))} of it in recompiles"
+        )
+    looked_up = row.cache_hits + row.cache_misses
+    cache = f"had {row.cache_hits} of {plural(looked_up, 'graph')}" if looked_up else "was not used"
+    return f"{said}. Inductor's cache {cache}."
+
+
+def _process(row: WatchResult, lasted: float) -> Iterator[Block]:
+    by_function: dict[str, list[CompileEvent]] = {}
+    for stall in row.timeline:
+        by_function.setdefault(stall.function or stall.phase, []).append(stall)
+    if by_function:
+        yield ByFormat([_timeline(row, by_function, lasted)], _functions(by_function))
+    if row.breaks:
+        yield Heading("Breaks, the costliest first")
+        yield sites(row.breaks)
+        yield Paragraph(_how_measured(row))
+    if row.recompiles:
+        yield Heading("Recompiles")
+        yield from recompiles(row.recompiles)
+    skipped: dict[str, list[str]] = {}
+    for each in row.skipped:
+        skipped.setdefault(each.reason, []).append(f"{each.function} ({each.file}:{each.line})")
+    remarks = [
+        f"{listing(names)} {'were' if len(names) > 1 else 'was'} not compiled: {reason}"
+        for reason, names in skipped.items()
+    ]
+    if row.at_recompile_limit:
+        remarks.append(f"{listing(row.at_recompile_limit)} hit the recompile limit")
+    remarks += [f"CUDA graphs were skipped: {why}" for why in dict.fromkeys(row.cudagraph_skips)]
+    for stall in row.timeline:
+        if stall.seconds is None:
+            remarks.append(f"The program ended while {stall.function} was being compiled")
+    if row.status != "ok" and row.breaks is not None:
+        remarks.append(f"This is incomplete, because {row.reason}")
+    yield Remarks([*remarks, *map(formatting.capitalised, row.warnings + row.notes)])
+
+
+def _total_s(stalls: Sequence[CompileEvent]) -> float:
+    return sum(stall.seconds or 0 for stall in stalls)
+
+
+def _functions(by_function: Mapping[str, Sequence[CompileEvent]]) -> list[Block]:
+    slowest = sorted(by_function.items(), key=lambda item: -_total_s(item[1]))
+    lines = [
+        [
+            name,
+            str(sum(stall.made_graph for stall in stalls)),
+            str(sum(stall.is_recompile for stall in stalls)),
+            *map(formatting.seconds, (stalls[0].start_s, _total_s(stalls))),
+        ]
+        for name, stalls in slowest[:_MOST_FUNCTIONS]
+    ]
+    more = len(slowest) - len(lines)
+    rest = f"--format html has {plural(more, 'more function')}." if more else ""
+    return [Table(_FUNCTIONS, lines, "wrrrr"), Paragraph(rest)]
+
+
+def _timeline(
+    row: WatchResult, by_function: Mapping[str, Sequence[CompileEvent]], lasted: float
+) -> Timeline:
+    end = max(lasted, *(stall.start_s + (stall.seconds or 0) for stall in row.timeline), 1e-9)
+    causes = {again.compile_id: again.cause for again in row.recompiles}
+
+    def bar(stall: CompileEvent) -> tuple[float, float, int, str]:
+        seconds = end - stall.start_s if stall.seconds is None else stall.seconds
+        said = f"{stall.phase} {stall.compile_id}: {formatting.seconds(seconds)}"
+        said += f", from {formatting.seconds(stall.start_s)}"
+        if stall.is_recompile and stall.compile_id in causes:
+            said += f"; {causes[stall.compile_id]}"
+        return stall.start_s / end, max(seconds / end, 0.003), _COLOURS[_kind(stall)], said
+
+    lanes = [
+        (name, formatting.seconds(_total_s(stalls)), [*map(bar, stalls)])
+        for name, stalls in by_function.items()
+    ]
+    used = set(map(_kind, row.timeline))
+    legend = {kind: colour for kind, colour in _COLOURS.items() if kind in used}
+    return Timeline(lanes, plots.linear_ticks(end, "{:g} s".format), legend)
+
+
+def _kind(stall: CompileEvent) -> str:
+    if stall.seconds is None:
+        return "unfinished"
+    if stall.phase != "frame":
+        return "put off until it ran"
+    return "recompile" if stall.is_recompile else "first compile"
+
+
+def _how_measured(row: WatchResult) -> str:
+    why = row.missing.get("time_ms")
+    if all(found.time_ms is None for found in row.breaks or ()):
+        return f"The order is by how much Dynamo gave up. Ops and times are missing: {why}."
+    how = how_measured("up to 5 early calls of the compiled function")
+    return f"{how} Where they are missing, {why}." if why else how
+
+
+def _captures(captured: Sequence[Captured], folder: str) -> list[Block]:
+    saved = sorted((c for c in captured if not c.failure), key=lambda c: -c.weight_bytes)
+    failed = Bullets([f"{c.name} could not be saved: {c.failure}" for c in captured if c.failure])
+    if not saved:
+        return [
+            failed if failed.items else Paragraph("Nothing was captured: no module was called.")
+        ]
+    places = [str(Path(folder, each.name)) for each in saved]
+    rows = [
+        [place, formatting.size(each.disk_bytes), str(each.calls)]
+        for place, each in zip(places, saved, strict=True)
+    ]
+    first, with_filler = saved[0], ", ".join(each.name for each in saved if each.has_filler)
+    words = ["crosspath", "run", f"./{places[0]}" if places[0].startswith("-") else places[0]]
+    if first.train:
+        words.append("--train")
+    if first.autocast:
+        words += ["--autocast", "--dtype", first.autocast]
+    words += ["--device", first.device]
+    return [
+        Heading("Captured"),
+        Table(("model", "size on disk", "calls"), rows, "wrr"),
+        Bullets([f"{with_filler}: {_FILLER}"] if with_filler else []),
+        failed,
+        Paragraph("Each is a MODEL for any command. To go on:"),
+        Code(shlex.join(words), "sh"),
+    ]
+
+
+def _ending(run: Run) -> str:
+    about, versions = run.environment.get("watch", {}), run.environment.get("versions", {})
+    code = run.results[0].exit_code if run.results else None
+    if code is None:
+        return "The program had not ended when this was saved."
+    how = f"exited with {code}"
+    if about.get("stopped"):
+        how = "was stopped by --stop-after"
+    elif code < 0:
+        with contextlib.suppress(ValueError):
+            how = f"was ended by {signal.Signals(-code).name}"
+    lasted = formatting.seconds(about.get("seconds", 0))
+    torch = f", on torch {versions['torch']}" if "torch" in versions else ""
+    if not about.get("command", True):
+        return f"The block {'raised' if code else 'ended'} after {lasted}{torch}."
+    return f"The program {how} after {lasted}{torch}."
