@@ -97,7 +97,7 @@ def run_lines(lines, module, example):
 
 
 @pytest.mark.parametrize(
-    "path, tweaks, options",
+    "path, transforms, options",
     [
         ("eager", ModelTransforms("bfloat16", channels_last=True), {}),
         ("eager", ModelTransforms("bfloat16", autocast=True), {}),
@@ -183,7 +183,7 @@ def test_the_lines_for_cuda_graphs_copy_a_buffer_that_is_used_again():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "path, tweaks",
+    "path, transforms",
     [("eager", ModelTransforms(captured=True)), ("inductor:cudagraphs", ModelTransforms())],
 )
 def test_a_cuda_graphs_results_stay_as_they_were_returned_in_any_thread(path, transforms):

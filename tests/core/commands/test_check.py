@@ -21,7 +21,7 @@ def forward(self, x):
     return h.tanh()
 """
 BASELINE = "crosspath-baseline.json"
-REPOSITORY = Path(__file__).parent.parent.parent
+REPOSITORY = Path(__file__).parents[3]
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from crosspath import CrosspathError, load
 from crosspath.engine.config import find_config
 from crosspath.storage.baseline import read_baseline
 
-DATA = Path(__file__).parent.parent / "data"
+DATA = Path(__file__).parents[2] / "data"
 READERS = {
     "run.json": (load, (DATA / "run-format-1.json").read_text()),
     "baseline.json": (read_baseline, (DATA / "baseline-1.json").read_text()),

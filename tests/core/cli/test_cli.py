@@ -7,7 +7,7 @@ import pytest
 
 from crosspath.runtime import machine
 
-STORED = Path(__file__).parent.parent / "data" / "run-format-1.json"
+STORED = Path(__file__).parents[2] / "data" / "run-format-1.json"
 BAD_FLAGS = [
     ("lama", "Did you mean 'llama'?"),
     ("openai/whisper-tiny", "Did you mean 'hf:openai/whisper-tiny'?"),

@@ -11,7 +11,7 @@ from crosspath.base.notices import notice
 from crosspath.base.stats import Interval
 from crosspath.commands.diff.kernels import code_diff, meaning
 
-DATA = Path(__file__).parent.parent / "data"
+DATA = Path(__file__).parents[2] / "data"
 
 
 def file(name):

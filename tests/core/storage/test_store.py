@@ -13,7 +13,7 @@ from crosspath import CrosspathError, load, report
 from crosspath.storage.run_folder import RunFolder
 from crosspath.storage.runs import load_all, to_json
 
-DATA = Path(__file__).parent.parent / "data"
+DATA = Path(__file__).parents[2] / "data"
 STORED = DATA / "run-format-1.json"
 
 
