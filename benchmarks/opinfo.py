@@ -3,11 +3,14 @@
 import argparse
 import gc
 import json
+import multiprocessing
 import sys
 import warnings
 from collections import Counter, defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 import opinfo_samples
@@ -46,13 +49,18 @@ def summarise(subject: str, verdicts: list[Verdict]) -> Row:
     return Row(subject, _WORST_FIRST[worst.status], dict(counts), worst.case.adapted, reason)
 
 
-def measure(flags: argparse.Namespace) -> list[Row]:
+@torch.no_grad()
+def measure(flags: argparse.Namespace, job: int) -> list[Row]:
+    """The rows of this job's share of the ops."""
+    warnings.simplefilter("ignore")  # the samples use deprecated arguments on purpose
+    torch.set_num_threads(1)
+    gc.freeze()  # or each collection walks all of torch and its sample table
     ops = {str(op): op for op in opinfo_samples.core_ops()}
     subjects = [
         subject
         for subject in (opinfo_samples.entry_names() if flags.entries else ops)
         if any(fnmatchcase(subject.removeprefix("aten."), pattern) for pattern in flags.ops)
-    ]
+    ][job :: flags.jobs]
     cases = []
     for subject in subjects:
         if flags.entries:
@@ -89,6 +97,8 @@ def show(rows: list[Row]) -> None:
     print(f"\nOf {len(rows)}, on torch {torch.__version__}:")
     for result, count in Counter(row.result for row in rows).most_common():
         print(f"  {count:4} {count / len(rows):6.1%}  {result}")
+    adapted = sum(row.adapted and row.result == "pass" for row in rows)
+    print(f"{adapted} of the passes are on adapted samples.")
     samples = sum((Counter(row.samples) for row in rows), Counter[str]())
     print(f"{samples.total()} samples:", ", ".join(f"{n} {s}" for s, n in samples.most_common()))
 
@@ -103,12 +113,14 @@ def main() -> None:
     parser.add_argument("--edges", action="store_true", help="put in NaN, infinity and zeros")
     parser.add_argument("--entries", action="store_true", help="every OpInfo entry, core or not")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
+    parser.add_argument("--jobs", type=int, default=1, help="share the ops among processes")
     flags = parser.parse_args()
-    warnings.simplefilter("ignore")  # the samples use deprecated arguments on purpose
-    torch.set_num_threads(1)
-    gc.freeze()  # or each collection walks all of torch and its sample table
-    with torch.no_grad():
-        rows = measure(flags)
+    if flags.jobs == 1:
+        rows = measure(flags, 0)
+    else:
+        with ProcessPoolExecutor(flags.jobs, multiprocessing.get_context("spawn")) as pool:
+            shares = pool.map(partial(measure, flags), range(flags.jobs))
+            rows = sorted((row for share in shares for row in share), key=lambda row: row.op)
     if not rows:
         parser.error(f"no op matches {' '.join(flags.ops)}")
     show(rows)
