@@ -25,7 +25,14 @@ from crosspath.reports import View, check_format, csv_lines, render, render_bloc
 from crosspath.reports.document import Block, Paragraph, Table
 from crosspath.storage.runs import RUN_FILE, new_run_folder
 
-NOT_OK, NO_ANSWER, INTERRUPTED = 1, 2, 130
+ANSWERED = 0
+"""The question was answered, even if a row is not `ok`."""
+NOT_OK = 1
+"""A gate found a regression, a path was not exported, or `--strict` met a row that is not right."""
+NO_ANSWER = 2
+"""Bad input, a model that could not be built, or no row has an answer."""
+INTERRUPTED = 130
+"""Ctrl-C. Finished rows are saved, or printed if there is no `--out`."""
 
 
 def answer(function: Any, arguments: dict[str, Any], printing: dict[str, Any]) -> None:
@@ -96,7 +103,7 @@ def _exit_status(run: Run, is_gate: bool, strict: bool) -> int:
     if not (is_gate or any(answered)):
         print("error: no row has an answer; the reasons are above.", file=sys.stderr)
         return NO_ANSWER
-    return NOT_OK if (is_gate or strict) and not run.passed else 0
+    return NOT_OK if (is_gate or strict) and not run.passed else ANSWERED
 
 
 def render_models(blocks: Sequence[ReferenceBlock], format: str) -> str:

@@ -16,7 +16,9 @@ class Change:
     """One difference from the baseline."""
 
     kind: str
+    """What changed."""
     regression: bool
+    """Whether it fails the gate."""
     message: str
     file: str | None = None
     line: int | None = None
@@ -43,32 +45,43 @@ class Cause:
 @dataclass(frozen=True)
 class GraphBreak:
     kind: str
+    """Such as `data-dependent-branch`."""
     file: str
     line: int
     function: str
     source: str
-    # The statement around the line, in a form that reformatting does not change.
+    """The text of the line."""
     statement: str
+    """The statement around the line, in a form that reformatting does not change."""
     statement_line: int
     cost: BreakCost
+    """How much Dynamo gave up."""
     message: str
+    """Dynamo's own words."""
     fix: str
-    # The function that the cost falls on. A break in a helper can cost its caller.
+    """What to do about it."""
     costs_function: str
+    """The function that the cost falls on. A break in a helper can cost its caller."""
     hits: int | None = None
-    # FILE:LINE where Dynamo stopped, which torch's log names, and the break's ID in its registry.
+    """How often an eager call reaches the line. None if none did, or none was made."""
     origin: str = ""
+    """The FILE:LINE where Dynamo stopped, as torch's log has it."""
     torch_id: str | None = None
-    # The installed package whose code breaks, and the user's own line that leads there.
+    """Its ID in torch's registry of graph breaks."""
     library: str | None = None
+    """The installed package whose code breaks."""
     called_from: str | None = None
-    # A Python statement that may remove the break with no other edit.
+    """The user's own line that leads there."""
     setting: str | None = None
+    """A Python statement that may remove the break with no other edit."""
     also: tuple[Cause, ...] = ()
-    # What one call leaves outside graphs because of it. None where that was not measured.
+    """Further causes on the same line."""
     ops_outside_graphs: int | None = None
+    """The ops that it leaves outside graphs in one call. None if not measured."""
     time_ms: float | None = None
+    """Their time in eager."""
     host_waits: int | None = None
+    """How many of them wait for the GPU. None on the CPU."""
 
 
 @dataclass(frozen=True)
@@ -78,16 +91,21 @@ class Recompile:
     file: str
     line: int
     function: str
-    # Torch's name for this compile, such as "7/1".
     compile_id: str
+    """Torch's name for this compile, such as `7/1`."""
     guard: str
+    """The guard that failed."""
     kind: str
+    """Such as `learning-rate`."""
     cause: str
+    """The guard in words."""
     fix: str
+    """What to do about it."""
     stall_s: float
-    # It was not compiled again, and such calls run in eager from now on.
     hit_limit: bool = False
+    """It was not compiled again, and such calls run in eager from now on."""
     called_from: str | None = None
+    """For a library's function, the user's own line that leads there."""
 
 
 @dataclass(frozen=True)
@@ -95,14 +113,16 @@ class SettingTrial:
     """What was left when the model was traced again under these statements."""
 
     settings: list[str]
-    # As FILE:LINE.
+    """The statements that were tried."""
     removed: list[str]
+    """The breaks that they removed, as FILE:LINE."""
     breaks_left: list[str] | None
     graphs: int | None = None
     uncompiled_share: float | None = None
     failure: str | None = None
-    # In place of a setting: these were compiled, and not the whole model.
+    """Why tracing failed under them."""
     submodules: list[str] = field(default_factory=list)
+    """In place of a setting: these were compiled, and not the whole model."""
 
 
 @dataclass(frozen=True)
@@ -111,8 +131,8 @@ class Uncompiled:
 
     file: str
     function: str
-    # The first line of each statement that ran such ops.
     lines: list[int]
+    """The first line of each statement that ran such ops."""
 
 
 class Cost(NamedTuple):

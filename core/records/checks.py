@@ -7,15 +7,15 @@ from typing import Literal
 from crosspath.base.stats import Interval
 
 Status = Literal[
-    "ok",
-    "wrong",
-    "imprecise",
-    "unverified",
-    "unsupported",
-    "failed",
-    "crashed",
-    "timeout",
-    "not_run",
+    "ok",  # It ran, and its answer is right.
+    "wrong",  # Its answer is outside the allowed error. It is timed, but never ranked.
+    "imprecise",  # Its error is too large, and comes from rounding in too few bits.
+    "unverified",  # It cannot be judged: eager disagrees with itself, or a near-tie flipped.
+    "unsupported",  # The path cannot take this model, device or dtype.
+    "failed",  # It raised. `stage` says where.
+    "crashed",  # Its worker died.
+    "timeout",  # Its worker did not finish within `--timeout`.
+    "not_run",  # The run was stopped first, or eager gave nothing to compare with.
 ]
 Stage = Literal["build", "export", "lowering", "compile", "run"]
 StageListener = Callable[[Stage], None]
@@ -37,15 +37,21 @@ class OutputCheck:
     """One output of one call against the reference. Errors are relative to its size."""
 
     name: str
+    """The output, changed input or changed buffer."""
     call: int
+    """Which of the calls that were verified, from 1."""
     status: Status
     reason: str | None = None
     rms_error: float | None = None
+    """Relative to the reference's RMS."""
     rms_allowed: float | None = None
+    """The limit on `rms_error`."""
     max_error: float | None = None
+    """Relative to the reference's largest value."""
     max_allowed: float | None = None
-    # It is wrong by an error that arithmetic in too few bits could leave, which a rerun tests.
+    """The limit on `max_error`."""
     like_rounding: bool = False
+    """It is wrong by an error that rounding could leave, which a rerun tests."""
 
 
 @dataclass(kw_only=True)
@@ -55,10 +61,11 @@ class CallResult:
     status: Status = "not_run"
     reason: str | None = None
     error: float | None = None
-    # As in `OutputCheck`, for every output that is wrong.
+    """The worst relative RMS error."""
     like_rounding: bool = False
-    # It raised, and rightly, since eager does.
+    """Every wrong output has an error that rounding could leave."""
     raised: bool = False
+    """It raised, and rightly, since eager does."""
 
     @property
     def is_finding(self) -> bool:
@@ -71,6 +78,7 @@ class Trial(CallResult):
     """A path's answer on one more input."""
 
     name: str
+    """Which input, such as `padding`."""
 
 
 @dataclass(kw_only=True)
@@ -78,12 +86,18 @@ class Step(CallResult):
     """One call of a sequence, on one path."""
 
     label: str
+    """Which call, such as `seq=16`."""
     compiled: bool = False
-    # What made it compile, as the compiler puts it and in words.
+    """Whether the call made the path compile."""
     guard: str | None = None
+    """What made it compile, as the compiler puts it."""
     cause: str | None = None
-    # It ran in eager, wholly or in part, past the recompile limit.
+    """The same, in words."""
     fell_back: bool = False
+    """It ran in eager, wholly or in part, past the recompile limit."""
     stall_s: float | None = None
+    """The wait for a call that compiled."""
     latency_ms: Interval | None = None
+    """Its steady latency, timed after the whole sequence."""
     samples_ms: list[list[float]] = field(default_factory=list)
+    """Each call of each round."""

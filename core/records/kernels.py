@@ -13,11 +13,12 @@ STAGES = ("source", "ttir", "ttgir", "llir", "ptx", "sass", "amdgcn")
 class Collective:
     """One exchange between ranks, in one call."""
 
-    # "all-reduce", "all-gather", "reduce-scatter", …
     kind: str
-    # The whole message: for a gather its result, and for a scatter its input.
+    """Such as `all-reduce`, `all-gather` or `reduce-scatter`."""
     bytes: int
+    """The whole message: for a gather its result, and for a scatter its input."""
     time_ms: float | None = None
+    """The median, with the wait for the slowest rank."""
     line: str | None = None
 
 
@@ -26,43 +27,53 @@ class Resources:
     """What a Triton kernel takes of the chip."""
 
     registers: int
+    """For each thread, from the binary."""
     spill_bytes: int
     shared_bytes: int
     warps: int
-    # The share of a multiprocessor's warps that these allow; None for a chip that we do not know.
     occupancy: float | None
+    """The share of a multiprocessor's warps that these allow. None for an unknown chip."""
     block_sizes: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
 class Kernel:
     number: int = 0
+    """Its place in the call, from 1."""
     name: str
     kind: Kind
     library: str | None = None
-    # "triton", "cpp", "hlo" or "onnx", if there is code to read.
+    """Whose kernel it is, if it is not generated."""
     language: str | None = None
+    """`triton`, `cpp`, `hlo` or `onnx`, if there is code to read."""
     ops: list[str] = field(default_factory=list)
-    # As FILE:LINE. A kernel that holds no op has the lines that it works for.
+    """The ops that it computes."""
     lines: list[str] = field(default_factory=list)
+    """As FILE:LINE. A kernel that holds no op has the lines that it works for."""
     modules: list[str] = field(default_factory=list)
+    """The modules that those ops are in."""
     bytes_read: int | None = None
+    """Counted from shapes, as `bytes_written` and `flops` are."""
     bytes_written: int | None = None
     flops: int | None = None
-    # For a matmul, whether it reads an operand of 8 bits or fewer. None for the rest.
     low_precision: bool | None = None
+    """For a matmul, whether it reads an operand of 8 bits or fewer."""
     time_ms: float | None = None
     limit: Limit | None = None
+    """Which of the roofline's limits holds it back."""
     share_of_limit: float | None = None
-    # The name that the GPU's profiler gives it.
+    """The time that this limit allows, over its own."""
     launch: str | None = None
-    # For a further launch of one call, the kernel that carries the call's bytes and FLOPs.
+    """The name that the GPU's profiler gives it."""
     part_of: int | None = None
+    """For a further launch of one call, the kernel that carries the call's bytes and FLOPs."""
     outside_graphs: bool = False
+    """It is an eager op between compiled graphs."""
     backward: bool = False
+    """It belongs to the backward pass."""
     resources: Resources | None = None
-    # For each stage, a key of the listing's `files`.
     files: dict[str, str] = field(default_factory=dict)
+    """For each stage, a key of the row's `files`."""
 
     @property
     def bytes_moved(self) -> int | None:
@@ -84,8 +95,8 @@ class LooseOp:
     op: str
     line: str | None
     module: str | None = None
-    # It depends on no input, and the compiler worked it out ahead.
     folded: bool = False
+    """It depends on no input, and the compiler worked it out ahead."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +104,7 @@ class NotFused:
     """A compiler's own reason for keeping two kernels apart."""
 
     first: int
+    """A kernel's number, as `second` is."""
     second: int
     reason: str
 
@@ -103,9 +115,10 @@ class Roofline:
 
     bytes_per_s: float
     flops_per_s: float
-    # The time of the smallest possible kernel.
     launch_ms: float
+    """The time of the smallest possible kernel."""
     measured: str
+    """When it was measured."""
 
 
 @dataclass(kw_only=True)
@@ -113,14 +126,19 @@ class KernelListing:
     """A path's kernels for one call, in the order in which they run."""
 
     kernels: list[Kernel] | None = None
-    # The ops of the path's own graph that compute something and are in a kernel, and the rest.
+    """What one call runs, in order."""
     placed_ops: int | None = None
+    """How many of the graph's computing ops are in a known kernel."""
     loose_ops: list[LooseOp] = field(default_factory=list)
+    """The other ops."""
     not_fused: list[NotFused] = field(default_factory=list)
+    """Inductor's reasons for not fusing."""
     source_lines: dict[str, SourceLine] = field(default_factory=dict)
-    # Code by file name: kernels, wrappers and graphs.
+    """The function and text of each FILE:LINE."""
     files: dict[str, str] = field(default_factory=dict)
+    """Code by file name. Only `kernels` stores the stages below the source."""
     kernel_notes: list[str] = field(default_factory=list)
+    """Remarks on the list."""
 
 
 @dataclass(frozen=True)

@@ -15,66 +15,91 @@ class Location:
     """Where a wrong path first leaves the reference. The model itself is the module ""."""
 
     module: str
+    """The module that the op at fault is in. The model itself has the empty name."""
     detail: str
+    """What is wrong there."""
     file: str | None = None
     line: int | None = None
     source: str | None = None
+    """The text of the line."""
 
 
 @dataclass(kw_only=True)
 class Verified(StatusInfo):
     error: float | None = None
+    """The worst relative RMS error."""
     reference: str | None = None
+    """What `error` is measured against."""
     outputs: list[OutputCheck] = field(default_factory=list)
+    """Each output's errors and limits."""
     compile_s: float | None = None
+    """From a loaded model to its first result. 0 for eager."""
     graphs: int | None = None
+    """How many graphs Dynamo made, on paths that use `torch.compile`."""
     compiles: int | None = None
+    """How often the path compiled during verification."""
     breaks: list[GraphBreak] | None = None
-    # False when the path did not do what its name says; such a row is never recommended.
+    """The graph breaks, on paths that use `torch.compile`."""
     took_effect: bool = True
+    """False if the path did not do what its name says. It is then never recommended."""
     details: dict[str, Any] = field(default_factory=dict)
+    """The path's own facts, such as `provider` and `opset`."""
     weight_bytes: int | None = None
-    # For a quantized row: what quantizing alone costs, in float64.
+    """The size of the parameters, with tied ones counted once."""
     quantization_error: float | None = None
+    """For a quantised row, the error of quantising alone, in float64."""
 
 
 @dataclass(kw_only=True)
 class Timed(Record):
     latency_ms: Interval | None = None
-    # On a GPU, a call's share of many that are waited for only at the end.
+    """The time of one call that is waited for."""
     back_to_back_ms: Interval | None = None
+    """On a GPU, the time of one call among many that are waited for at the end."""
     tokens_per_s: float | None = None
+    """For a model that counts its tokens."""
     interleaved: bool | None = None
+    """Whether its rounds alternated with the other paths'."""
     samples_ms: list[list[float]] = field(default_factory=list)
-    # For each kind of fixed work, its time after each round: how fast the machine was then.
+    """Each call of each round."""
     calibration_ms: dict[str, list[float]] = field(default_factory=dict)
+    """For each kind of fixed work, its time after each round."""
 
 
 @dataclass(kw_only=True)
 class Inspected(Record):
     peak_memory_bytes: int | None = None
+    """What a call adds to a loaded worker."""
     memory_basis: str | None = None
+    """How that was found."""
     worker_peak_bytes: int | None = None
+    """The peak of the whole worker."""
     kernel_count: int | None = None
+    """How many kernels one call runs."""
     kernel_unit: str | None = None
+    """What was counted, such as `launches` or `ops`."""
     kernel_ms: float | None = None
+    """Their time on a GPU."""
 
 
 @dataclass(kw_only=True)
 class Listed(KernelListing, Record):
     collectives: list[Collective] | None = None
+    """With `--ranks`, what the ranks exchange in one call."""
 
 
 @dataclass(kw_only=True)
 class Tried(Record):
     trials: list[Trial] = field(default_factory=list)
+    """The verdict on each further input."""
 
 
 @dataclass(kw_only=True)
 class Located(Record):
     location: Location | None = None
-    # The stage of the compiler that is at fault.
+    """With `--locate` or `reduce`, where the fault is."""
     culprit: str | None = None
+    """The stage of the compiler that is at fault."""
 
 
 @dataclass(kw_only=True)
@@ -82,22 +107,29 @@ class RunResult(Located, Tried, Listed, Inspected, Timed, Verified, Result):
     """A row of `run`, `kernels` or `fusion`. Its own fields set it against something else."""
 
     speedup: Interval | None = None
+    """How many times faster it is than eager."""
     versus_eager: Versus | None = None
+    """None for eager, for a wrong row and for disturbed timing."""
     payback_calls: int | None = None
+    """The break-even: after how many calls the compile has paid for itself."""
     compile_overlapped: bool | None = None
+    """Whether other paths compiled at the same time."""
     warm_compile_s: float | None = None
-    # For a quantized row: its speed against the same path's unquantized row, and the share of
-    # its matmul FLOPs that are in low-precision kernels.
+    """With `--warm-cache`, the compile time in a new process."""
     speedup_by_quantizing: Interval | None = None
+    """A quantised row's speed over the same path's unquantised row."""
     low_precision_share: float | None = None
+    """The share of its matmul FLOPs that are in low-precision kernels."""
     roofline: Roofline | None = None
-    # The share of a call's time that goes to each limit, and the largest of them.
+    """The device's measured limits."""
     time_by_limit: dict[Limit, float] = field(default_factory=dict)
+    """The share of a call's time that goes to each limit."""
     bound_by: Limit | None = None
-    # True if `device` is a chip for which the kernels were generated, and nothing ran.
+    """The largest of those shares."""
     generated_only: bool = False
-    # How much there is to adopting the path, from 0 for eager. It breaks ties.
+    """With `--target`: `device` is a chip, nothing ran, and `ok` means generated."""
     complexity: int = 0
+    """How much there is to adopting the path, from 0 for eager. It breaks ties."""
 
     @property
     def is_eager(self) -> bool:
@@ -108,4 +140,5 @@ class RunResult(Located, Tried, Listed, Inspected, Timed, Verified, Result):
 @dataclass(kw_only=True)
 class Called(Record):
     steps: list[Step] = field(default_factory=list)
+    """The verdict on each call of `calls()` and `--sweep`."""
     took_effect: bool = True

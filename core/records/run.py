@@ -12,11 +12,15 @@ class Advice:
     """The verdict on one workload."""
 
     workload: str
+    """The model, device and precision, in words."""
     correctness: str
+    """Which paths are right, in words."""
     choice: str
-    # The path to use, if one can be recommended.
+    """Which path to use and why, in words."""
     use: str | None
+    """The path to use, if one can be recommended."""
     all_right: bool
+    """Whether every path is right."""
 
     @property
     def text(self) -> str:
@@ -28,11 +32,17 @@ class Run:
     """The answer to one command."""
 
     format: int = FORMAT
+    """The version of this format. Later releases open every earlier one."""
     command: str
+    """The command that made it."""
     complete: bool = False
+    """False if the run was stopped."""
     environment: dict[str, Any]
+    """The machine, the versions and the settings."""
     results: list[Any]
+    """The rows."""
     verdicts: list[Advice] = field(default_factory=list)
+    """One for each workload that was compared."""
 
     @property
     def passed(self) -> bool:

@@ -10,15 +10,21 @@ from crosspath.runtime.protocol import Open, Request
 @dataclass(kw_only=True)
 class Traced(StatusInfo):
     graphs: int | None = None
-    # None when tracing did not finish: unknown, which is not the same as none.
+    """How many graphs Dynamo made. None if tracing did not finish."""
     breaks: list[GraphBreak] | None = None
+    """The costliest first. None if tracing did not finish."""
     ops: int | None = None
+    """How many ops one call runs."""
     ops_outside_graphs: int | None = None
+    """How many of them ran outside any graph."""
     uncompiled_share: float | None = None
+    """Their share."""
     uncompiled: list[Uncompiled] = field(default_factory=list)
-    # The functions that reached Dynamo's recompile limit.
+    """Where they are."""
     at_recompile_limit: list[str] = field(default_factory=list)
+    """The functions that reached Dynamo's recompile limit."""
     recompiles: list[Recompile] = field(default_factory=list)
+    """Each recompile, with its cause and fix."""
 
 
 @dataclass(kw_only=True)
@@ -26,6 +32,7 @@ class BreaksResult(Traced, Result):
     """A row of `breaks`."""
 
     settings_tried: list[SettingTrial] = field(default_factory=list)
+    """The fixes that were tried, and what each left."""
 
 
 class OpenTracer(Open, frozen=True):

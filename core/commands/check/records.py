@@ -10,19 +10,24 @@ from crosspath.runtime.protocol import Request
 
 @dataclass(kw_only=True)
 class Gated(Traced):
-    # Over the model's calls(); None if it has none.
     compiles: int | None = None
-    # The guard that failed before each recompile.
+    """Over the model's `calls()`. None if it has none."""
     guards: list[str] = field(default_factory=list)
+    """The guard that failed before each recompile."""
     exports: bool | None = None
+    """With `--gate export`, whether `torch.export` takes the model."""
     export_failure: str | None = None
+    """Why it does not."""
     kernel_count: int | None = None
+    """With `--gate kernels`, how many kernels Inductor runs."""
 
 
 @dataclass(kw_only=True)
 class CheckResult(Gated, BreaksResult):
     passed: bool = False
+    """Whether nothing regressed."""
     changes: list[Change] = field(default_factory=list)
+    """Each difference from the baseline."""
 
 
 class Gate(Request[Gated], frozen=True):

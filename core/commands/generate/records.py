@@ -15,19 +15,24 @@ class Divergence:
 
     prompt: int
     token: int
-    # How far apart the two tokens' logits are in the reference, over the largest logit.
     gap: float
+    """How far apart the two tokens' logits are in the reference, over the largest logit."""
     near_tie: bool
+    """That step's logits were right, and the gap is within the allowed error."""
 
 
 @dataclass(kw_only=True)
 class Generation(Verified):
-    # What follows the first prompt, and what follows each.
     text: str | None = None
+    """What follows the first prompt."""
     texts: list[str] = field(default_factory=list)
+    """What follows each prompt."""
     tokens: list[list[int]] = field(default_factory=list)
+    """The new tokens of each prompt."""
     departure: Divergence | None = None
+    """Where the text first differs from eager's."""
     decode_compiles: int | None = None
+    """How often the decode step compiled."""
 
 
 @dataclass(kw_only=True)
@@ -36,6 +41,7 @@ class PromptLength(CallResult):
 
     prompt_tokens: int
     stall_s: float | None = None
+    """If it compiled, what its first text took beyond a later one."""
     first_token_ms: float | None = None
     total_ms: float | None = None
     tokens_per_s: float | None = None
@@ -44,14 +50,19 @@ class PromptLength(CallResult):
 @dataclass(kw_only=True)
 class TokenLatency(Record):
     prompt_tokens: int | None = None
+    """The length of the prompt."""
     first_token_ms: float | None = None
+    """The time to the first token, from a prompt on the device: the prefill."""
     token_ms: float | None = None
+    """The median time of each later token, when each is waited for."""
     token_p99_ms: float | None = None
-    # The last quarter's median time a token, over the first quarter's.
+    """Its 99th percentile."""
     token_growth: float | None = None
-    # The weights and the cache, each read once.
+    """The last quarter's median time a token, over the first quarter's."""
     bytes_a_token: int | None = None
+    """The size of the weights and the KV cache, each read once."""
     layer_cache_bytes: int | None = None
+    """The size of one layer's KV cache."""
 
 
 @dataclass(kw_only=True)
@@ -59,7 +70,9 @@ class GenerateResult(TokenLatency, Generation, RunResult):
     """`latency_ms` is a whole text's, and the kernels are those of one decode step."""
 
     bandwidth_share: float | None = None
+    """`bytes_a_token` over a step's time, as a share of the measured bandwidth."""
     lengths: list[PromptLength] = field(default_factory=list)
+    """With `--sweep seq=…`, the figures for each further length of prompt."""
 
 
 class Generate(Request[Generation], frozen=True):

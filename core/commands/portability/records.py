@@ -15,21 +15,24 @@ Lowerings = dict[str, tuple[bool | None, str]]
 @dataclass(kw_only=True)
 class Answer:
     key: str
+    """A name for the question that does not change."""
     question: str
-    # None if it was not measured here. `command` may then say what would measure it.
     answer: str | None = None
+    """None if it was not measured here."""
     command: str | None = None
+    """What would measure it."""
     evidence: list[str] = field(default_factory=list)
-    # As FILE:LINE, what stands in the way.
     lines: list[str] = field(default_factory=list)
+    """What stands in the way, as FILE:LINE."""
     figures: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
 class PortabilityResult(Result):
     answers: list[Answer] = field(default_factory=list)
-    # What the answers rest on, without the kernels' code.
+    """One for each question."""
     rows: list[RunResult] = field(default_factory=list)
+    """What the answers rest on, without the kernels' code."""
 
 
 class TryLowerings(Request[Lowerings], frozen=True):

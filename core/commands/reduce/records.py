@@ -11,19 +11,22 @@ from crosspath.runtime.requests import OpenCase
 
 @dataclass(kw_only=True)
 class Reduced(Located):
-    # The fewest ops that still have the fault.
     ops: list[str] | None = None
+    """The fewest ops that still have the fault."""
     ops_in_model: int | None = None
+    """How many ops the whole call has."""
     script: str | None = None
+    """The text of the script that shows the fault."""
 
 
 @dataclass(kw_only=True)
 class ReduceResult(Reduced, RunResult):
-    # "the example" or a trial's name. None if the row had no fault.
     reduced_input: str | None = None
+    """`the example`, or a trial's name. None if the row had no fault."""
     reduce_s: float | None = None
-    # In the run's folder.
+    """How long reducing took."""
     script_file: str | None = None
+    """The script's name in the run's folder."""
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,11 @@ from crosspath.runtime.protocol import Request
 @dataclass(kw_only=True)
 class Described(Record):
     snippet: str | None = None
-    # Against the reference, for the first float output: the lowest over its last axis' vectors,
-    # and for scores, the share of those whose largest entry is the same one.
+    """The lines of Python that give this row."""
     cosine_similarity: float | None = None
+    """The lowest against the reference, over the first float output's vectors."""
     top1_agreement: float | None = None
+    """For logits, the share of vectors with the reference's top entry."""
 
 
 @dataclass(kw_only=True)
@@ -23,21 +24,29 @@ class TuneResult(Shipped, Described, Called, RunResult):
     """One candidate: a path, and the changes that were made to it."""
 
     base_path: str = ""
+    """The path that was changed."""
     changes: list[str] = field(default_factory=list)
+    """What was changed."""
     threads: int = 1
+    """Its CPU threads."""
     is_default: bool = False
-    # It changes the precision, under --allow-error.
+    """It is default `torch.compile`."""
     is_lossy: bool = False
+    """It changes the precision, under `--allow-error`."""
     chosen: bool = False
-    # Its figures are from a fresh process, after the search. `search_ms` is the earlier one.
+    """It is the winner."""
     confirmed: bool = False
+    """Its figures are from a fresh process, after the search."""
     search_ms: Interval | None = None
+    """Its latency in the search."""
     speedup_over_default: Interval | None = None
-    # Rows with the same number were timed in the same rounds.
+    """How many times faster it is than default `torch.compile`."""
     timed_in: int | None = None
-    # From starting its worker to having verified it.
+    """Rows with the same number were timed in the same rounds."""
     cost_s: float | None = None
+    """From starting its worker to having verified it."""
     exported: list[str] = field(default_factory=list)
+    """With `--to`, the names of its files."""
 
     @property
     def is_eager(self) -> bool:

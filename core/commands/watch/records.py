@@ -10,15 +10,15 @@ from crosspath.records.breaks import GraphBreak, Recompile
 class CompileEvent:
     """One stall of the program, on the timeline."""
 
-    # "frame" for Dynamo's work with its backend's, or what torch put off until the first run:
-    # "backward", "autotuning" or "cuda-graph".
     phase: str
+    """`frame` for Dynamo and its backend; `backward`, `autotuning` or `cuda-graph` later."""
     compile_id: str
+    """Torch's name for this compile."""
     function: str
-    # From the start of the command.
     start_s: float
-    # None if the program ended in it.
+    """From the start of the command."""
     seconds: float | None
+    """None if the program ended in it."""
     made_graph: bool = False
     is_recompile: bool = False
     cache_hits: int = 0
@@ -42,16 +42,19 @@ class Captured:
     name: str
     folder: str
     compiled: bool
+    """Whether the program compiled it."""
     calls: int = 0
+    """How many calls were saved."""
     weight_bytes: int = 0
     device: str = "cpu"
     train: bool = False
     autocast: str | None = None
     failure: str | None = None
-    # Of its folder. None until the program has ended.
+    """Why it could not be saved."""
     disk_bytes: int | None = None
-    # Whether text in its calls was replaced by filler.
+    """The size of its folder. None until the program has ended."""
     has_filler: bool = False
+    """Whether text in its calls was replaced by filler."""
 
 
 @dataclass(frozen=True)
@@ -86,13 +89,22 @@ class WatchResult(CheckResult):
     """A row of `watch`: one process."""
 
     pid: int | None = None
+    """The process."""
     rank: int | None = None
-    # The whole command's; minus the signal's number if one ended it. None while it runs.
+    """That of `torch.distributed`, or else of the launcher's variables."""
     exit_code: int | None = None
+    """The whole command's. Negative for a signal, and None while it runs."""
     timeline: list[CompileEvent] = field(default_factory=list)
+    """Each stall for a compile."""
     compile_s: float = 0.0
+    """The sum over the timeline."""
     cache_hits: int = 0
+    """Of Inductor's cache, over the timeline."""
     cache_misses: int = 0
+    """Of the same cache."""
     skipped: list[Skipped] = field(default_factory=list)
+    """The functions that Dynamo gave up."""
     cudagraph_skips: list[str] = field(default_factory=list)
+    """Torch's reasons for skipping CUDA graphs."""
     captured: list[Captured] = field(default_factory=list)
+    """What `--capture` saved."""
