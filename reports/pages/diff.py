@@ -128,10 +128,11 @@ def _listed(title: str, items: Sequence[str]) -> list[Block]:
 
 def _code(name: str, change: Difference) -> Folded:
     lines = (change.code_diff or "").split("\n")
-    more = [f"@@ {plural(len(lines) - _DIFF_LINES, 'more line')}"] if lines[_DIFF_LINES:] else []
     shown = [formatting.truncated(line, _LINE_WIDTH) for line in lines[:_DIFF_LINES]]
+    if len(lines) > _DIFF_LINES:
+        shown.append(f"@@ {plural(len(lines) - _DIFF_LINES, 'more line')}")
     summary = formatting.truncated(f"Code on {name}: {change.located()}", _LINE_WIDTH)
-    return Folded(summary, [Code("\n".join(shown + more), "diff")])
+    return Folded(summary, [Code("\n".join(shown), "diff")])
 
 
 def _side(run: Run, side: str) -> str:

@@ -49,7 +49,8 @@ def _workload(rows: Sequence[RunResult]) -> Iterator[Block]:
     for row in rows:
         if row.kernels is not None:
             own = _listing(row, row.kernels)
-            own += first_kernel(row) if row.generated_only else []
+            if row.generated_only:
+                own += first_kernel(row)
             yield ByFormat([Folded(f"Every kernel of {row.path}", own)], [Heading(row.path), *own])
     yield formatting.remarks(rows, kernel_format.remarks)
     yield ByFormat(text=[Paragraph(kernel_format.roofline(rows))])
@@ -162,10 +163,10 @@ def _resources(kernel: Kernel) -> list[str]:
 
 
 def _what_next(run: Run) -> str:
-    text = "--show takes a kernel's number, its name or FILE:LINE; --stage goes down to assembly."
-    if all(row.device == "cpu" for row in run.results):
-        text = (
-            "--show takes a kernel's number, its name or FILE:LINE. These are CPU kernels: "
-            "--target sm_90 gives the Triton that Inductor makes for a GPU, and needs none."
-        )
-    return text
+    show = "--show takes a kernel's number, its name or FILE:LINE"
+    if any(row.device != "cpu" for row in run.results):
+        return f"{show}; --stage goes down to assembly."
+    return (
+        f"{show}. These are CPU kernels: --target sm_90 gives the Triton that Inductor makes for a "
+        "GPU, and needs none."
+    )

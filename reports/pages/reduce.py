@@ -12,7 +12,7 @@ from crosspath.reports import formatting
 from crosspath.reports.document import Block, Code, Folded, Table, Verdict
 from crosspath.reports.verdict import correctness
 
-_LONGEST_LINE = 160
+_LONGEST_LINE, _MOST_OPS = 160, 12
 
 
 def page(run: Run) -> list[Block]:
@@ -39,21 +39,18 @@ def _fault(row: ReduceResult, folder: str | None) -> list[Block]:
     def or_why(figure: str, text: object) -> list[str]:
         return [figure, str(text or f"none: {row.missing.get(figure, 'it was stopped')}")]
 
-    found = row.location
-    place = found and (f"{found.file}:{found.line}" if found.file else "no line of the model's")
-    ops = (
-        row.ops
-        and f"{' '.join(row.ops[:12])} ({len(row.ops)} of {plural(row.ops_in_model or 0, 'op')})"
-    )
+    lines = [["input", row.reduced_input or ""], or_why("culprit", row.culprit)]
+    ops = row.ops or []
+    share = f"{len(ops)} of {plural(row.ops_in_model or 0, 'op')}"
+    lines.append(or_why("ops", ops and f"{' '.join(ops[:_MOST_OPS])} ({share})"))
+    if found := row.location:
+        place = f"{found.file}:{found.line}" if found.file else "no line of the model's"
+        lines.append(["location", f"{place}, in {found.module or 'the model itself'}"])
+        lines += [["source", found.source or ""], ["fault", found.detail]]
+    else:
+        lines.append(or_why("location", None))
     file = row.script_file and folder and shlex.join(["python", str(Path(folder, row.script_file))])
-    lines = [
-        ["input", row.reduced_input or ""],
-        or_why("culprit", row.culprit),
-        or_why("ops", ops),
-        or_why("location", found and f"{place}, in {found.module or 'the model itself'}"),
-        *([["source", found.source or ""], ["fault", found.detail]] if found else []),
-        or_why("script", file or (row.script and "below")),
-    ]
+    lines.append(or_why("script", file or (row.script and "below")))
     table = Table(["path", row.path], lines, "lw")
     if file or not row.script:
         return [table]
