@@ -35,7 +35,7 @@ COSTS = {
     "rest_skipped": "the rest of {} is skipped, and runs in eager",
     "nothing_compiled": "nothing in {} is compiled",
 }
-_ON_CALLS: dict[Status, str] = {
+ON_CALLS: dict[Status, str] = {
     "ok": "is right on",
     "wrong": "is wrong on",
     "imprecise": "is imprecise on",
@@ -184,11 +184,11 @@ def advice(run: Run, rows: Sequence[RunResult]) -> tuple[Verdict, str | None]:
     return Verdict(found.correctness, found.all_right, found.choice, remarks(rows).items), found.use
 
 
-def on_calls(calls: Sequence[CallResult]) -> str:
+def on_calls(calls: Sequence[CallResult], noun: str = "call") -> str:
     """What a path did with them. A call that it refuses has no answer, and so no wrong one."""
     counts = Counter(call.status for call in calls)
-    said = [f"{_ON_CALLS[status]} {counts[status]}" for status in _ON_CALLS if counts[status]]
-    return f"{listing(said)} of {plural(len(calls), 'call')}"
+    said = [f"{ON_CALLS[status]} {counts[status]}" for status in ON_CALLS if counts[status]]
+    return f"{listing(said)} of {plural(len(calls), noun)}"
 
 
 def trial_problem(row: Result) -> str:

@@ -1,5 +1,6 @@
 """Sets kernels against the roofline, and says what bounds a call."""
 
+from crosspath.analysis.comparability import is_comparable
 from crosspath.records.kernels import Kernel, Limit, Roofline
 from crosspath.records.measurements import RunResult
 
@@ -17,6 +18,9 @@ def classify_bound(row: RunResult, roofline: Roofline) -> None:
     in_kernels = sum(kernel.time_ms or 0 for kernel in kernels)
     if row.latency_ms is None or not in_kernels or sum(spent.values()) < in_kernels / 2:
         row.missing["bound_by"] = "too few of its kernels have a time and a count of their work"
+        return
+    if not is_comparable(row):
+        row.missing["bound_by"] = "the timing was disturbed"
         return
     call = max(row.latency_ms.median, in_kernels)
     spent["launches"] += call - in_kernels

@@ -114,10 +114,10 @@ def _texts(rows: Sequence[GenerateResult]) -> Iterator[Block]:
     longest = next((row.prompt_tokens for row in rows if row.prompt_tokens), None)
     length = f" of {'up to ' if count > 1 else ''}{longest} tokens" if longest else ""
     sizes = f"{plural(count, 'prompt')}{length}, and {len(first.tokens[0])} new ones."
-    if first.texts[0] == " ".join(map(str, first.tokens[0])):  # there was no tokenizer
+    if not first.prompts and first.texts[0] == " ".join(map(str, first.tokens[0])):
         yield Paragraph(f"{sizes} Prompts are random tokens; --format json has the ids written.")
         return
-    prompts = getattr(first, "prompts", None)
+    prompts = first.prompts
     yield Paragraph(sizes if prompts else f"{sizes} The run was stored without its prompts.")
     # A batch that is larger than the list of prompts goes round it.
     distinct = len(prompts) if prompts else count

@@ -102,7 +102,7 @@ def _why_it_won(about: About) -> Iterator[str]:
     if tied:
         yield f"It won as the simplest of the fastest, in a tie with {tied}."
     elif slower:
-        yield f"It won as the fastest, clearly ahead of {slower}."
+        yield f"It won because it is clearly faster than {slower}."
     if no_gain:
         yield f"A change has to beat the default clearly, and {no_gain} did not."
     if not about["rivals"]:

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from crosspath import diff, load, report
+from crosspath.analysis.roofline import classify_bound
 from crosspath.base.notices import notice
 from crosspath.engine.jobs import note
 from crosspath.records.checks import Step, Trial
@@ -68,7 +69,7 @@ def test_the_winner_is_marked(read, stored, name):
 @pytest.mark.parametrize(
     "rivals, why",
     [
-        ({"eager": "slower", "inductor": "slower"}, "clearly ahead of eager and inductor."),
+        ({"eager": "slower", "inductor": "slower"}, "clearly faster than eager and inductor."),
         ({"eager": "slower", "xla": "tied"}, "simplest of the fastest, in a tie with xla."),
         ({"xla": "no_gain"}, "beat the default clearly, and xla did not."),
         ({}, "the only finalist that qualifies."),
@@ -86,6 +87,15 @@ def test_tune_names_the_candidates_that_were_not_tried(read, stored):
     assert "2 more, whose names the run was stored without" in read(run)
     run.environment["tuning"]["untried_candidates"] = ["xla", "inductor:aot"]
     assert "Not tried, for want of time: xla and inductor:aot." in read(run)
+
+
+def test_generate_shows_each_prompt_before_its_text(read, stored):
+    run = stored("cpu-generate")
+    assert "stored without its prompts" in read(run)
+    for row in run.results:
+        row.prompts = ["In <b>Paris</b>"]
+    page = read(run)
+    assert page.index("In <b>Paris</b>") < page.index("the French Republic")
 
 
 def test_token_ids_and_plots_stay_out_of_the_terminal(stored):
@@ -137,6 +147,14 @@ def test_no_ratio_or_conclusion_is_drawn_from_disturbed_timing(read, stored, nam
     assert re.search(drawn, read(run))
     page = re.sub(r"±\d+%", "", read(disturb(run)))
     assert not re.findall(drawn, page) and "disturbed" in page.lower()
+
+
+def test_the_only_path_that_qualifies_gets_no_bound_from_disturbed_timing(read, stored):
+    run = disturb(stored("cpu-quiet"))
+    run.results[1].status = "wrong"
+    assert "Use eager, the only path that qualifies.\n" in read(run)
+    classify_bound(row := replace(run.results[0], bound_by=None), row.roofline)
+    assert row.bound_by is None and row.missing["bound_by"] == "the timing was disturbed"
 
 
 def test_a_cpu_is_not_bound_by_launches(read, stored):

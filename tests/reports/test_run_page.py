@@ -51,6 +51,10 @@ FINDING = {
         ([timed("xla", 1, "imprecise")], "xla loses too much to rounding. Use eager"),
         ([timed("xla", 1, "unverified")], "xla could not be verified. Use eager"),
         ([timed("xla", 1, **FINDING)], "but is wrong on repeated indices. Use eager"),
+        (
+            [timed("xla", 1, trials=[*FINDING["trials"], Trial("empty", status="unsupported")])],
+            "is wrong on repeated indices, and refuses 1 of 1 other input.",
+        ),
         ([timed("xla", 1, took_effect=False)], "clearly faster. xla did not fully take effect"),
         ([timed("xla", 1, notices=[notice("eager-overflows")])], "No path can be recommended"),
     ],
@@ -90,7 +94,7 @@ def test_every_format_has_the_verdict_and_it_draws_on_shapes():
     assert "Use onnx" in report(runs[0])
     for format in FORMATS:
         said = " ".join(report(*runs, format=format).split())
-        assert "onnx gets 1 of 3 calls right, and onnx:dynamic all" in said, format
+        assert "onnx is right on 1 and refuses 2 of 3 calls; onnx:dynamic is" in said, format
         assert "Use inductor" in said and "Use onnx" not in said
 
 

@@ -82,6 +82,9 @@ def generate(
     ]
     with open_session("generate", settings) as session:
         jobs = make_jobs(session, cases, GenerateResult)
+        for job in jobs:
+            assert job.case.spec.decoding
+            job.row.prompts = list(job.case.spec.decoding.prompts)
         compare(session, jobs, Passes[Any](_write, measure, [compute_speedups, _conclude]))
     return session.run
 

@@ -69,6 +69,8 @@ class TokenLatency(Record):
 class GenerateResult(TokenLatency, Generation, RunResult):
     """`latency_ms` is a whole text's, and the kernels are those of one decode step."""
 
+    # As they were given. Empty for random tokens, and None in a run that was stored without them.
+    prompts: list[str] | None = None
     bandwidth_share: float | None = None
     """`bytes_a_token` over a step's time, as a share of the measured bandwidth."""
     lengths: list[PromptLength] = field(default_factory=list)

@@ -103,7 +103,8 @@ def tune(
         planner = Planner(paths, at, judge)
         _resume(field, planner, [*paths, *(each.path for each in baselines)])
         try:
-            about["untried"] = Search(field, planner, judge, time, baselines).run()
+            untried = Search(field, planner, judge, time, baselines).run()
+            about |= {"untried": len(untried), "untried_candidates": untried}
             confirm.decide(field, judge, time, folder)
         except KeyboardInterrupt:
             _say_how_to_go_on(field)

@@ -45,20 +45,33 @@ class Ranking:
         return stats.verdict(self.speedup(row, other)) == "faster"
 
     def pick(self, rows: Sequence[TuneResult]) -> TuneResult | None:
-        """The simplest that the fastest does not beat. To be less simple than the default, a row
-        has to beat that too."""
-        field = [row for row in rows if is_eligible(row)]
-        if default := next((row for row in field if row.is_default), None):
-            field = [
-                row
-                for row in field
-                if row is default or row.complexity < default.complexity or self.beats(row, default)
-            ]
-        if not field:
-            return None
-        fastest = min(field, key=self.ms)
-        tied = [row for row in field if row is fastest or not self.beats(fastest, row)]
-        return min(tied, key=lambda row: (row.complexity, self.ms(row)))
+        """The simplest that the fastest does not beat."""
+        tied = self._tied(self._contenders(rows))
+        return min(tied, key=lambda row: (row.complexity, self.ms(row)), default=None)
+
+    def rivals(self, chosen: TuneResult, rows: Sequence[TuneResult]) -> dict[str, str]:
+        """Why each of the other eligible rows lost: "tied", "slower" or "no_gain"."""
+        contenders = self._contenders(rows)
+        outcomes = {row.path: "no_gain" for row in rows if is_eligible(row)}
+        outcomes |= {row.path: "slower" for row in contenders}
+        outcomes |= {row.path: "tied" for row in self._tied(contenders)}
+        return {path: outcome for path, outcome in outcomes.items() if path != chosen.path}
+
+    def _contenders(self, rows: Sequence[TuneResult]) -> list[TuneResult]:
+        """To be less simple than the default, a row has to beat it."""
+        eligible = [row for row in rows if is_eligible(row)]
+        default = next((row for row in eligible if row.is_default), None)
+        if default is None:
+            return eligible
+        return [
+            row
+            for row in eligible
+            if row is default or row.complexity < default.complexity or self.beats(row, default)
+        ]
+
+    def _tied(self, rows: Sequence[TuneResult]) -> list[TuneResult]:
+        ranked = sorted(rows, key=self.ms)
+        return [row for row in ranked if row is ranked[0] or not self.beats(ranked[0], row)]
 
     def leaders(self, rows: Sequence[TuneResult]) -> list[TuneResult]:
         """The pick, and the fastest of the others."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from crosspath.analysis.comparability import is_comparable
 from crosspath.commands.tune.budget import Budget, stopped_when
 from crosspath.commands.tune.planner import Candidate, Planner
 from crosspath.commands.tune.pool import CandidatePool, TuneJob
@@ -38,8 +39,8 @@ class Search:
         self._memory = memory_budget.host_budget(self._session.settings)
         self._waiting = 0
 
-    def run(self) -> int:
-        """Returns how many candidates were left untried."""
+    def run(self) -> list[str]:
+        """Returns the candidates that were left untried, the most promising first."""
         field = self._field
         opening = dict.fromkeys([*self._baselines, *self._planner.opening()])
         wave = [c for c in opening if c not in field.jobs and not c.autotunes][: self._size]
@@ -51,7 +52,8 @@ class Search:
             self._session.progress.clear()
             self._session.progress.say(standing(self._session.run.results))
             wave = self._next_wave()
-        return len(self._planner.proposals(field.rows))
+        left = self._planner.proposals(field.rows)
+        return list(dict.fromkeys(proposal.candidate.label for proposal in left))
 
     def _left_s(self) -> float:
         return self._budget.for_search(
@@ -127,9 +129,16 @@ def mark_chosen(field: CandidatePool, judge: Ranking, chosen: TuneResult | None)
     """Also sets each row against the default, as far as they were timed at the same stage."""
     rows = field.rows.values()
     default = next(row for row in rows if row.is_default)
+    if chosen and chosen.confirmed:
+        finalists = [row for row in rows if row.confirmed]
+        field.session.run.environment["tuning"]["rivals"] = judge.rivals(chosen, finalists)
     for row in rows:
         row.chosen = row is chosen
         if default.latency_ms is None:
             row.missing["speedup_over_default"] = "the default was not timed"
         elif is_eligible(row) and row.confirmed == default.confirmed:
-            row.speedup_over_default = judge.speedup(row, default)
+            row.speedup_over_default = None
+            row.missing["speedup_over_default"] = "the timing was disturbed"
+            if is_comparable(row) and is_comparable(default):
+                row.speedup_over_default = judge.speedup(row, default)
+                del row.missing["speedup_over_default"]

@@ -88,7 +88,7 @@ def test_each_path_writes_the_librarys_text_and_compiles_its_step_once(project):
     run = crosspath.load("kept")
     copying = {row.path for row in run.results if row.notice("cache-copied")}
     assert not copying & {"eager", "inductor"}
-    assert run.results[-1].notice("cache-grows")
+    assert run.results[-1].notice("cache-grows") and run.results[-1].prompts
     for format in ("table", "markdown", "csv", "html"):
         assert rows["xla"]["text"] in crosspath.report(run, format=format)
 

@@ -86,7 +86,10 @@ def test_only_the_path_that_is_right_and_faster_is_chosen(stopped_then_resumed):
     assert rows["memo"].status == "ok" and rows["memo"].findings and not rows["memo"].confirmed
     winner = rows["quick"]
     assert winner.confirmed and rows["inductor"].confirmed and winner.search_ms != winner.latency_ms
-    assert winner.speedup_over_default.low > 1 and names_the_winner(done.stdout)
+    ratio = winner.speedup_over_default
+    assert ratio.low > 1 if ratio else "disturbed" in winner.missing["speedup_over_default"]
+    assert names_the_winner(done.stdout)
+    assert run.environment["tuning"]["rivals"]["inductor"] == "slower"
 
 
 def names_the_winner(page):

@@ -51,6 +51,13 @@ def test_a_rival_has_to_be_right_and_clearly_faster_twice(rival, winner):
     assert Ranking().pick([rival, row("default", 1.0, 1, search_ms=exactly(1.0))]).path == winner
 
 
+def test_each_rival_is_told_why_it_lost():
+    rows = [row("default", 1.0, 1), row("same", 0.99), row("simple", 0.51), row("fast", 0.5, 3)]
+    chosen = Ranking().pick([*rows, row("wrong", 0.1, status="wrong")])
+    outcomes = {"default": "slower", "same": "no_gain", "fast": "tied"}
+    assert (chosen.path, Ranking().rivals(chosen, rows)) == ("simple", outcomes)
+
+
 def test_the_goal_picks_the_figure():
     rows = [
         row("default", 1.0, 1, back_to_back_ms=exactly(0.9)),
