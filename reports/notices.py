@@ -125,7 +125,7 @@ NOTES: dict[str, Wording] = {
     # What was exported.
     "export-limits": lambda limits: f"its loader raises unless: {'; '.join(limits)}",
     "inferred-axes": lambda axes: (
-        f"the inputs look like tokens, so these axes are left open: {axes_in_words(axes)}; "
+        f"the inputs look like tokens, so these dimensions are dynamic: {axes_in_words(axes)}; "
         "calls() or --sweep would name the sizes instead"
     ),
     # With --target.

@@ -1,8 +1,10 @@
 """The report of `check`."""
 
+import os
 from functools import partial
+from pathlib import Path
 
-from crosspath.base.text import plural
+from crosspath.base.text import plural, printable
 from crosspath.commands.check.records import CheckResult
 from crosspath.records.run import Run
 from crosspath.reports import formatting
@@ -12,6 +14,8 @@ from crosspath.reports.pages.breaks import recompiles, workload
 from crosspath.reports.pages.diff import first_regressions
 
 _HEADER = ("model", "result", "breaks", "graphs", "compiles", "exports", "kernels")
+_IN_MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
+_IN_PROPERTY = _IN_MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})
 
 
 def page(run: Run) -> list[Block]:
@@ -67,3 +71,23 @@ def verdict(run: Run) -> str:
     return f"No regression against {baseline}." + (
         f" Run `{update_with}` to lock the improvement in." if improved else ""
     )
+
+
+def annotations(run: Run) -> str:
+    """Regressions for GitHub Actions, which shows each on its line."""
+    if "check" not in run.environment:
+        return ""
+    root = Path(run.environment["check"]["root"]).resolve()
+    workspace = Path(os.environ.get("GITHUB_WORKSPACE", ".")).resolve()
+    lines = []
+    for row in run.results:
+        for change in (change for change in row.changes if change.regression):
+            properties = {}
+            # A break inside an installed package has no line in the repository.
+            if change.file and change.line and (root / change.file).is_file():
+                file = os.path.relpath(root / change.file, workspace)
+                properties = {"file": file, "line": str(change.line)}
+            properties["title"] = f"crosspath {change.kind} in {row.model}"
+            listed = ",".join(f"{k}={v.translate(_IN_PROPERTY)}" for k, v in properties.items())
+            lines.append(f"::error {listed}::{change.located().translate(_IN_MESSAGE)}")
+    return "".join(f"{printable(line)}\n" for line in lines)

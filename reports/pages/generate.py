@@ -8,25 +8,9 @@ from crosspath.base.text import listing, plural
 from crosspath.commands.generate.records import GenerateResult
 from crosspath.records.checks import RAN
 from crosspath.records.run import Run
-from crosspath.reports import plots
+from crosspath.reports import charts, formatting
 from crosspath.reports.document import Block, ByFormat, Code, Paragraph, Table
-from crosspath.reports.formatting import (
-    MISSING,
-    advice,
-    compile_time,
-    error,
-    error_of,
-    footer,
-    overlap_footnote,
-    panels,
-    percent,
-    problem,
-    remarks,
-    seconds,
-    significant,
-    size,
-    speed_of,
-)
+from crosspath.reports.formatting import MISSING
 
 _SPEED = (
     *("path", "verdict", "first token ms", "token ms", "p99 ms"),
@@ -45,16 +29,16 @@ _GROWS, _MOST_PROMPTS = 1.25, 3
 
 def page(run: Run) -> list[Block]:
     return [
-        *panels(run, "generate", partial(_workload, run)),
+        *formatting.panels(run, "generate", partial(_workload, run)),
         ByFormat([_chart(run.results)]),
         Paragraph(_LEGEND),
-        overlap_footnote(run.results),
-        footer(run),
+        formatting.overlap_footnote(run.results),
+        formatting.footer(run),
     ]
 
 
 def _workload(run: Run, rows: Sequence[GenerateResult]) -> Iterator[Block]:
-    verdict, use = advice(run, rows)
+    verdict, use = formatting.advice(run, rows)
     winner = next((index for index, row in enumerate(rows) if row.path == use), None)
     yield verdict
     yield Table(_SPEED, [_speed(row, row.path == use) for row in rows], "wlrrrrrr", winner)
@@ -63,14 +47,14 @@ def _workload(run: Run, rows: Sequence[GenerateResult]) -> Iterator[Block]:
         yield Table(_LENGTHS, lengths, "wrlrrr")
     if writers := [row for row in rows if row.texts]:
         yield from _texts(writers)
-    yield remarks(rows, _remarks)
+    yield formatting.remarks(rows, _remarks)
 
 
 def _speed(row: GenerateResult, has_won: bool) -> list[str]:
     times = (row.first_token_ms, row.token_ms, row.token_p99_ms, row.tokens_per_s)
-    share = percent(row.bandwidth_share if is_comparable(row) else None)
+    share = formatting.percent(row.bandwidth_share if is_comparable(row) else None)
     name = f"{row.path} (winner)" if has_won else row.path
-    return [name, row.status, *map(significant, times), speed_of(row), share]
+    return [name, row.status, *map(formatting.significant, times), formatting.speed_of(row), share]
 
 
 def _against_eager(row: GenerateResult, rows: Sequence[GenerateResult]) -> str:
@@ -90,11 +74,11 @@ def _against_eager(row: GenerateResult, rows: Sequence[GenerateResult]) -> str:
 def _costs(row: GenerateResult, rows: Sequence[GenerateResult]) -> list[str]:
     return [
         row.path,
-        error_of(row),
+        formatting.error_of(row),
         _against_eager(row, rows),
-        compile_time(row),
+        formatting.compile_time(row),
         MISSING if row.compiles is None else str(row.compiles),
-        size(row.peak_memory_bytes),
+        formatting.size(row.peak_memory_bytes),
         MISSING if row.kernel_count is None else f"{row.kernel_count} {row.kernel_unit}",
     ]
 
@@ -103,8 +87,8 @@ def _lengths(row: GenerateResult) -> Iterator[list[str]]:
     for each in row.lengths:
         stall = MISSING if each.stall_s is None else "none"
         if each.stall_s:
-            stall = seconds(each.stall_s)
-        speeds = map(significant, (each.first_token_ms, each.tokens_per_s))
+            stall = formatting.seconds(each.stall_s)
+        speeds = map(formatting.significant, (each.first_token_ms, each.tokens_per_s))
         yield [row.path, str(each.prompt_tokens), each.status, stall, *speeds]
 
 
@@ -129,19 +113,19 @@ def _texts(rows: Sequence[GenerateResult]) -> Iterator[Block]:
         for text in dict.fromkeys(row.texts[index] for row in rows):
             paths = listing([row.path for row in rows if row.texts[index] == text])
             yield Paragraph(f"From {paths}, after prompt{number}:" if number else f"From {paths}:")
-            yield Code(text, "text", wraps=True)
+            yield Code(text, "text", wraps=True) if text.strip() else Paragraph("(white space only)")
     if distinct > _MOST_PROMPTS:
         yield Paragraph("--format json has the other texts.")
 
 
 def _remarks(row: GenerateResult) -> Iterator[str]:
     if row.status != "ok":
-        yield problem(row)
+        yield formatting.problem(row)
     if found := row.departure:
         cause = "a near-tie" if found.near_tie else "a fault"
         yield (
             f"its text leaves eager's at token {found.token} of prompt {found.prompt}, by {cause}: "
-            f"the two tokens' logits are {error(found.gap)} apart"
+            f"the two tokens' logits are {formatting.error(found.gap)} apart"
         )
     if row.token_growth and row.token_growth > _GROWS and is_comparable(row):
         yield f"its last tokens take {row.token_growth - 1:.0%} longer than its first"
@@ -163,8 +147,8 @@ def _remarks(row: GenerateResult) -> Iterator[str]:
             yield f"no {name}: {row.missing[key]}"
 
 
-def _chart(rows: Sequence[GenerateResult]) -> plots.Chart | None:
-    marks: dict[str, list[plots.Point]] = {}
+def _chart(rows: Sequence[GenerateResult]) -> charts.Chart | None:
+    marks: dict[str, list[charts.Point]] = {}
     for row in rows:
         if row.status != "ok" or row.latency_ms is None:
             continue
@@ -177,8 +161,8 @@ def _chart(rows: Sequence[GenerateResult]) -> plots.Chart | None:
         ]:
             label = f"{row.model}, {row.path}: batch {len(row.tokens)}, prompt {length}"
             if ms and rate:
-                marks.setdefault(row.path, []).append(plots.Point(ms, rate, label))
+                marks.setdefault(row.path, []).append(charts.Point(ms, rate, label))
     if all(len(own) == 1 for own in marks.values()):
         return None
     caption = "Throughput against a whole text's latency, for each batch and length of prompt."
-    return plots.scatter(caption, "ms a text", "tokens/s", marks)
+    return charts.scatter(caption, "ms a text", "tokens/s", marks)

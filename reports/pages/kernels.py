@@ -6,7 +6,7 @@ from crosspath.base.text import assignments, plural
 from crosspath.records.kernels import Kernel
 from crosspath.records.measurements import RunResult
 from crosspath.records.run import Run
-from crosspath.reports import formatting, kernel_format, plots
+from crosspath.reports import charts, formatting, kernel_format
 from crosspath.reports.document import (
     Block,
     ByFormat,
@@ -60,10 +60,10 @@ def _roofline(rows: Sequence[RunResult]) -> list[Block]:
     def bound(row: RunResult) -> list[str]:
         if formatting.is_noisy(row):
             return [formatting.NOT_DERIVED]
-        why = plots.why_missing(row, "kernels" if row.kernels is None else "bound_by")
+        why = charts.why_missing(row, "kernels" if row.kernels is None else "bound_by")
         return [kernel_format.bound(row) or f"what bounds it is missing: {why}"]
 
-    chart = plots.roofline([row for row in rows if not row.disturbed])
+    chart = charts.roofline([row for row in rows if not row.disturbed])
     return [
         ByFormat([chart]),
         Paragraph(kernel_format.roofline(rows)),

@@ -3,53 +3,32 @@
 from collections.abc import Iterator, Sequence
 
 from crosspath.analysis.comparability import is_comparable
-from crosspath.base.text import assignments, plural
+from crosspath.base import stats
+from crosspath.base.stats import Interval
+from crosspath.base.text import assignments, listing, plural
 from crosspath.records.checks import RAN
+from crosspath.records.kernels import Collective
 from crosspath.records.measurements import RunResult
 from crosspath.records.run import Run
-from crosspath.reports import plots
+from crosspath.reports import charts, formatting
 from crosspath.reports.document import Block, ByFormat, Panel, Paragraph, Table
-from crosspath.reports.formatting import (
-    BASELINE,
-    MISSING,
-    NOT_DERIVED,
-    advice,
-    by_workload,
-    compile_time,
-    error_of,
-    footer,
-    is_noisy,
-    latency,
-    overlap_footnote,
-    percent,
-    problem,
-    remarks,
-    seconds,
-    significant,
-    size,
-    speed_of,
-)
+from crosspath.reports.formatting import MISSING
 from crosspath.reports.kernel_format import above_latency, bytes_moved
 from crosspath.reports.pages import breaks as breaks_page
-from crosspath.reports.pages import collectives, quantized
 
 _HEADER = (
-    "path",
-    "verdict",
-    "error",
-    "latency ms",
-    "vs eager",
-    "compile",
-    "break-even",
-    "memory",
-    "kernels",
+    *("path", "verdict", "error", "latency ms", "vs eager"),
+    *("compile", "break-even", "memory", "kernels"),
 )
+_QUANTIZED = ("path", "weights", "quantizing error", "compiler error", "vs unquantized", "matmuls")
+_COLLECTIVES = ("path", "collective", "count", "each", "total ms", "line")
 _FIGURE_NAMES = {
     "latency_ms": "latency",
     "peak_memory_bytes": "memory",
     "kernel_count": "kernel count",
     "warm_compile_s": "warm compile time",
     "trials": "trials",
+    "collectives": "list of collectives",
 }
 _MOST_NAMED = 3
 
@@ -57,31 +36,32 @@ _MOST_NAMED = 3
 def page(run: Run) -> list[Block]:
     ran = [row for row in run.results if not row.generated_only]
     panels, compile_times, breaks = list[Block](), list[Block](), list[Block]()
-    for title, rows in by_workload(ran).items():
-        verdict, _ = advice(run, rows)
-        own = [ByFormat([plots.latency(rows)]), *tables(rows), verdict]
-        panels.append(Panel("latency", title, [*own, remarks(rows, _remarks)], rows[0]))
+    for title, rows in formatting.by_workload(ran).items():
+        verdict, _ = formatting.advice(run, rows)
+        own = [ByFormat([charts.latency(rows)]), *tables(rows), verdict]
+        panels.append(Panel("latency", title, [*own, formatting.remarks(rows, _remarks)], rows[0]))
         compile_times += _compile_times(title, rows)
         breaks += _breaks(title, rows)
-    footnote = overlap_footnote(ran)
-    return [*panels, footnote, ByFormat([*compile_times, footnote, *breaks]), footer(run)]
+    footnote = formatting.overlap_footnote(ran)
+    in_html = ByFormat([*compile_times, footnote, *breaks])
+    return [*panels, footnote, in_html, formatting.footer(run)]
 
 
 def _compile_times(title: str, rows: Sequence[RunResult]) -> Iterator[Panel]:
-    compiled = [row for row in rows if row.compiler != BASELINE and row.compile_s != 0]
+    compiled = [row for row in rows if row.compiler != formatting.BASELINE and row.compile_s != 0]
     if compiled:
-        chart = ByFormat([plots.compile_time(compiled)])
-        yield Panel("compile", title, [chart, remarks(compiled, _no_break_even)], rows[0])
+        chart = ByFormat([charts.compile_time(compiled)])
+        remarks = formatting.remarks(compiled, _no_break_even)
+        yield Panel("compile", title, [chart, remarks], rows[0])
 
 
 def _no_break_even(row: RunResult) -> Iterator[str]:
-    if is_noisy(row):
-        yield NOT_DERIVED
+    if formatting.is_noisy(row):
+        yield formatting.NOT_DERIVED
+    elif row.compile_s and not row.versus_eager:
+        yield f"no break-even: {charts.why_missing(row, 'versus_eager')}"
     elif row.compile_s and not row.payback_calls:
-        why = (
-            "not faster than eager" if row.versus_eager else plots.why_missing(row, "versus_eager")
-        )
-        yield f"no break-even: {why}"
+        yield "no break-even: not faster than eager"
 
 
 def _breaks(title: str, rows: Sequence[RunResult]) -> Iterator[Panel]:
@@ -95,8 +75,8 @@ def tables(rows: Sequence[RunResult]) -> list[Block]:
     return [
         Table(_HEADER, [_cells(row) for row in rows], "wlrrrrrrr"),
         *_throughput(rows),
-        *quantized.beside_unquantised(rows),
-        *collectives.exchanges(rows),
+        *_quantized(rows),
+        *_collectives(rows),
     ]
 
 
@@ -107,12 +87,12 @@ def _cells(row: RunResult) -> list[str]:
     return [
         row.path,
         verdict,
-        error_of(row),
-        latency(row.latency_ms),
-        speed_of(row),
-        compile_time(row),
+        formatting.error_of(row),
+        formatting.latency(row.latency_ms),
+        formatting.speed_of(row),
+        formatting.compile_time(row),
         _break_even(row),
-        size(row.peak_memory_bytes),
+        formatting.size(row.peak_memory_bytes),
         _kernels(row),
     ]
 
@@ -133,8 +113,13 @@ def _bandwidth(row: RunResult) -> list[str]:
         least_ms = 1000 * moved / row.roofline.bytes_per_s
         whole = least_ms / row.latency_ms.median
         in_kernels = least_ms / row.kernel_ms if row.kernel_ms else None
-    kernel_ms = significant(row.kernel_ms or None)
-    return [size(moved), percent(whole), kernel_ms, percent(in_kernels)]
+    kernel_ms = formatting.significant(row.kernel_ms or None)
+    return [
+        formatting.size(moved),
+        formatting.percent(whole),
+        kernel_ms,
+        formatting.percent(in_kernels),
+    ]
 
 
 def _kernels(row: RunResult) -> str:
@@ -159,7 +144,7 @@ def _break_even(row: RunResult) -> str:
 
 def _remarks(row: RunResult) -> Iterator[str]:
     if row.status != "ok":
-        yield problem(row)
+        yield formatting.problem(row)
     else:
         for trial in row.findings[:_MOST_NAMED]:
             yield f"on {trial.name}, {trial.status}: {trial.reason}"
@@ -171,7 +156,7 @@ def _remarks(row: RunResult) -> Iterator[str]:
     elif "location" in row.missing:
         yield row.missing["location"]
     elif (
-        row.compiler != BASELINE
+        row.compiler != formatting.BASELINE
         and not row.notice("eager-overflows")
         and "wrong" in (row.status, *(t.status for t in row.trials))
     ):
@@ -186,9 +171,65 @@ def _remarks(row: RunResult) -> Iterator[str]:
     if row.options:
         yield f"compiled with {assignments(row.options)}"
     if row.warm_compile_s is not None:
-        yield f"compiles in {seconds(row.warm_compile_s)} in a new process, caches warm"
+        yield f"compiles in {formatting.seconds(row.warm_compile_s)} in a new process, caches warm"
     if row.notice("memory-estimated"):
         yield f"memory is an {row.memory_basis}"
     for key, name in _FIGURE_NAMES.items():
         if row.status in RAN and key in row.missing:
             yield f"no {name}: {row.missing[key]}"
+
+
+def _quantized(rows: Sequence[RunResult]) -> list[Block]:
+    quantized = [row for row in rows if row.quantize and row.status in RAN]
+    if not quantized:
+        return []
+    before = next((row.weight_bytes for row in rows if not row.quantize), None)
+    table = Table(_QUANTIZED, [_quantized_cells(row) for row in quantized], "lrrrrw")
+    sentences = [f"Unquantized, the weights take {formatting.size(before)}."]
+    slower: dict[str, list[str]] = {}
+    for row in quantized:
+        ratio, share = _gain(row), row.low_precision_share
+        if ratio and stats.verdict(ratio) == "slower" and share is not None:
+            why = "its low-precision kernels lose" if share else "its weights are upcast again"
+            slower.setdefault(why, []).append(row.path)
+    for why, paths in slower.items():
+        sentences.append(f"On {listing(paths)} the model is smaller and slower: {why}.")
+    return [table, Paragraph(" ".join(sentences))]
+
+
+def _gain(row: RunResult) -> Interval | None:
+    return row.speedup_by_quantizing if is_comparable(row) else None
+
+
+def _quantized_cells(row: RunResult) -> list[str]:
+    share = row.low_precision_share
+    matmuls = f"{share:.0%} low-precision" if share else "upcast"
+    return [
+        row.path,
+        formatting.size(row.weight_bytes),
+        formatting.error(row.quantization_error),
+        formatting.error(row.error),
+        formatting.speed(_gain(row)),
+        MISSING if share is None else matmuls,
+    ]
+
+
+def _collectives(rows: Sequence[RunResult]) -> list[Block]:
+    lines = [line for row in rows for line in _collective_lines(row)]
+    return [Table(_COLLECTIVES, lines, "llrrrw")] if lines else []
+
+
+def _collective_lines(row: RunResult) -> list[list[str]]:
+    """A stack of layers repeats its collectives, so those that are alike share a line."""
+    alike: dict[tuple[str, int, str | None], list[Collective]] = {}
+    for found in row.collectives or ():
+        alike.setdefault((found.kind, found.bytes, found.line), []).append(found)
+    return [
+        [row.path, kind, str(len(group)), formatting.size(size), _total_ms(group), line or MISSING]
+        for (kind, size, line), group in alike.items()
+    ]
+
+
+def _total_ms(group: Sequence[Collective]) -> str:
+    times = [found.time_ms for found in group if found.time_ms is not None]
+    return formatting.significant(sum(times)) if len(times) == len(group) else MISSING

@@ -7,7 +7,7 @@ from crosspath.base.text import listing
 from crosspath.commands.shapes.records import ShapesResult
 from crosspath.records.checks import Step
 from crosspath.records.run import Run
-from crosspath.reports import formatting, notices, plots
+from crosspath.reports import charts, formatting, notices
 from crosspath.reports.document import Block, ByFormat, Paragraph, Table, Verdict
 from crosspath.reports.formatting import MISSING
 
@@ -28,9 +28,9 @@ def _workload(rows: Sequence[ShapesResult]) -> list[Block]:
     steps = [cells for row in rows if row.compiles is not None for cells in _steps(row)]
     return [
         _verdict(rows),
-        Paragraph(f"Axes that change: {notices.axes_in_words(rows[0].dynamic_axes) or 'none'}."),
+        Paragraph(f"Dynamic dimensions: {notices.axes_in_words(rows[0].dynamic_axes) or 'none'}."),
         Table(_SUMMARY, [*map(_summary, rows)], "wllrrrrr"),
-        ByFormat([plots.sweep(rows) or Paragraph("Latency is missing: none was timed.")]),
+        ByFormat([charts.sweep(rows) or Paragraph("Latency is missing: none was timed.")]),
         Table(_STEPS, steps, "lllrrw"),
         formatting.remarks(rows, _remarks),
     ]

@@ -11,8 +11,7 @@ from crosspath.base.stats import Interval
 from crosspath.base.text import listing, plural
 from crosspath.commands.tune.records import TuneResult
 from crosspath.records.run import Run
-from crosspath.reports import formatting as figures
-from crosspath.reports import plots
+from crosspath.reports import charts, formatting
 from crosspath.reports.document import Block, ByFormat, Code, Paragraph, Table, Verdict
 from crosspath.reports.formatting import MISSING
 from crosspath.reports.kernel_format import limit_name
@@ -33,8 +32,8 @@ About = Mapping[str, Any]
 
 def page(run: Run) -> list[Block]:
     workload = partial(_workload, about=run.environment.get("tuning", {}))
-    panels = figures.panels(run, "tune", workload)
-    return [*panels, figures.overlap_footnote(run.results), figures.footer(run)]
+    panels = formatting.panels(run, "tune", workload)
+    return [*panels, formatting.overlap_footnote(run.results), formatting.footer(run)]
 
 
 def standing(rows: Sequence[TuneResult]) -> str:
@@ -50,8 +49,8 @@ def _workload(rows: Sequence[TuneResult], about: About) -> Iterator[Block]:
     yield _candidates(rows, about)
     yield Paragraph(" ".join(_on_the_search(rows, about)))
     if lossy := [row for row in rows if row.is_lossy and row.error is not None]:
-        yield figures.without_empty_columns(Table(_LOSSY, [*map(_precision, lossy)], "wrrr"))
-    yield figures.remarks(rows, _remarks)
+        yield formatting.without_empty_columns(Table(_LOSSY, [*map(_precision, lossy)], "wrrr"))
+    yield formatting.remarks(rows, _remarks)
     if best and best.snippet:
         yield Paragraph(f"The lines for {best.path}:")
         yield Code(best.snippet, "python")
@@ -76,7 +75,7 @@ def _verdict(best: TuneResult | None, rows: Sequence[TuneResult], about: About) 
         )
         return Verdict(said, False, _accuracy(best))
     figure = "back to back" if _is_back_to_back(best, about) else "a call"
-    time = f"{figures.significant(_final_ms(best, about))} ms {figure}"
+    time = f"{formatting.significant(_final_ms(best, about))} ms {figure}"
     more = [*_why_it_won(about), _accuracy(best)]
     if about.get("for") == "throughput" and not _is_back_to_back(best, about):
         why = best.missing.get("back_to_back_ms", "on the CPU a call returns when it is done")
@@ -128,7 +127,7 @@ def _against_default(row: TuneResult, rows: Sequence[TuneResult]) -> str:
 
 
 def _accuracy(row: TuneResult) -> str:
-    said = f"Its error against {row.reference} is {figures.error(row.error)}, "
+    said = f"Its error against {row.reference} is {formatting.error(row.error)}, "
     said += "at a lower precision" if row.is_lossy else "with no change of precision"
     passed = [
         plural(count, noun)
@@ -145,7 +144,7 @@ def _candidates(rows: Sequence[TuneResult], about: About) -> Table:
     ranked = sorted(rows, key=rank)
     lines = [_cells(row, rows, about) for row in ranked]
     table = Table(_HEADER, lines, "wlrrrrrr", 0 if _has_won(ranked[0], rows) else None)
-    return figures.without_empty_columns(table, always=3)
+    return formatting.without_empty_columns(table, always=3)
 
 
 def _cells(row: TuneResult, rows: Sequence[TuneResult], about: About) -> list[str]:
@@ -157,17 +156,17 @@ def _cells(row: TuneResult, rows: Sequence[TuneResult], about: About) -> list[st
     return [
         f"{row.path} ({', '.join(marks)})" if marks else row.path,
         f"{status}, {plural(len(row.findings), 'finding')}" if row.findings else status,
-        figures.error(row.error),
-        *map(figures.latency, (row.search_ms or _figure(row, about), *final)),
-        figures.speed(_ratio(row, rows)),
-        figures.compile_time(row),
+        formatting.error(row.error),
+        *map(formatting.latency, (row.search_ms or _figure(row, about), *final)),
+        formatting.speed(_ratio(row, rows)),
+        formatting.compile_time(row),
     ]
 
 
 def _precision(row: TuneResult) -> list[str]:
     cosine = MISSING if row.cosine_similarity is None else f"{row.cosine_similarity:.6f}"
     top1 = MISSING if row.top1_agreement is None else f"{row.top1_agreement:.1%}"
-    return [row.path, figures.error(row.error), cosine, top1]
+    return [row.path, formatting.error(row.error), cosine, top1]
 
 
 def _on_the_search(rows: Sequence[TuneResult], about: About) -> Iterator[str]:
@@ -188,31 +187,31 @@ def _on_the_search(rows: Sequence[TuneResult], about: About) -> Iterator[str]:
         yield f"By estimate, the default's time goes {listing(said)}."
 
 
-def _charts(rows: Sequence[TuneResult], about: About) -> Iterator[plots.Chart | None]:
+def _charts(rows: Sequence[TuneResult], about: About) -> Iterator[charts.Chart | None]:
     timed = [(row, ms.median) for row in rows if (ms := row.search_ms or _figure(row, about))]
     for name, title, axis in (
         ("error", "error", "error"),
         ("compile_s", "compile time", "compile s"),
     ):
         marks = {
-            row.path: [plots.Point(x, ms, row.path, _has_won(row, rows))]
+            row.path: [charts.Point(x, ms, row.path, _has_won(row, rows))]
             for row, ms in timed
             if (x := getattr(row, name))
         }
         caption = f"Time in the search against {title}. A ring marks a winner."
-        yield plots.scatter(caption, axis, "ms", marks)
+        yield charts.scatter(caption, axis, "ms", marks)
 
 
 def _remarks(row: TuneResult) -> Iterator[str]:
     if row.status != "ok" or row.findings:
-        yield figures.problem(row)
+        yield formatting.problem(row)
     if "exported" in row.missing:
         yield f"not exported: {row.missing['exported']}"
     if row.folder:
         yield from export_page.contents(row.exported, row.dynamic_axes)
-    if figures.is_noisy(row):  # once, and not for each wave
-        yield figures.NOT_DERIVED
-    yield from figures.without(row, row.warnings, "disturbed", "unsteady")
+    if formatting.is_noisy(row):  # once, and not for each wave
+        yield formatting.NOT_DERIVED
+    yield from formatting.without(row, row.warnings, "disturbed", "unsteady")
     if row.chosen:
         yield from export_page.notes(row)
 

@@ -11,7 +11,7 @@ from typing import Any
 from crosspath.base.text import listing, plural
 from crosspath.commands.watch.records import Captured, CompileEvent, WatchResult
 from crosspath.records.run import Run
-from crosspath.reports import formatting, plots
+from crosspath.reports import charts, formatting
 from crosspath.reports.document import (
     Block,
     Bullets,
@@ -40,7 +40,7 @@ class Timeline:
 
     # A function, its time, and each bar's start, width, colour and title.
     lanes: Sequence[tuple[str, str, list[tuple[float, float, int, str]]]]
-    ticks: Sequence[plots.Tick]
+    ticks: Sequence[charts.Tick]
     legend: dict[str, int]
 
 
@@ -179,7 +179,7 @@ def _timeline(
     ]
     used = set(map(_kind, row.timeline))
     legend = {kind: colour for kind, colour in _COLOURS.items() if kind in used}
-    return Timeline(lanes, plots.linear_ticks(end, "{:g} s".format), legend)
+    return Timeline(lanes, charts.linear_ticks(end, "{:g} s".format), legend)
 
 
 def _kind(stall: CompileEvent) -> str:

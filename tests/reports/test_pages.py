@@ -96,6 +96,8 @@ def test_generate_shows_each_prompt_before_its_text(read, stored):
         row.prompts = ["In <b>Paris</b>"]
     page = read(run)
     assert page.index("In <b>Paris</b>") < page.index("the French Republic")
+    run.results[1].texts = ["\n" * 12]
+    assert "(white space only)" in read(run)
 
 
 def test_token_ids_and_plots_stay_out_of_the_terminal(stored):

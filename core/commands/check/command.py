@@ -21,7 +21,7 @@ from crosspath.engine.session import open_session
 from crosspath.records.breaks import Change
 from crosspath.records.case import ModelSpec
 from crosspath.records.run import Run
-from crosspath.reports import github
+from crosspath.reports.pages.check import annotations
 from crosspath.storage.baseline import (
     BASELINE_FORMAT,
     Baseline,
@@ -38,7 +38,7 @@ GATES = ("export", "kernels")
     *TRACING_OPTIONS,
     stores=lambda _: False,
     is_gate=True,
-    annotations=github.annotations,
+    annotations=annotations,
 )
 def check(
     models: Annotated[

@@ -25,7 +25,7 @@ from crosspath.engine.config import find_config
 from crosspath.engine.flags import Flag, positive
 from crosspath.engine.options import SAVING, read_options
 from crosspath.records.run import Run
-from crosspath.reports import github
+from crosspath.reports.pages.check import annotations
 from crosspath.runtime import machine
 from crosspath.storage.baseline import read_baseline
 from crosspath.storage.run_folder import RunFolder
@@ -42,7 +42,7 @@ def _exit_status(run: Run) -> int:
     return int("check" in run.environment and not run.passed)
 
 
-@interface(SAVING, annotations=github.annotations, program_status=_exit_status)
+@interface(SAVING, annotations=annotations, program_status=_exit_status)
 def watch(
     command: Annotated[Any, _COMMAND] = None,
     *,

@@ -9,8 +9,7 @@ from crosspath.base.text import plural
 from crosspath.commands.shapes.records import ShapesResult
 from crosspath.records.kernels import Kernel
 from crosspath.records.measurements import RunResult
-from crosspath.reports import formatting as figures
-from crosspath.reports import kernel_format
+from crosspath.reports import formatting, kernel_format
 from crosspath.reports.formatting import significant
 
 _MOST_TICKS = 6
@@ -109,8 +108,8 @@ def _latency(row: RunResult) -> str:
     if (found := row.latency_ms) is None:
         return f"missing: {why_missing(row, 'latency_ms')}"
     said = [f"{significant(found.median)} ms ({significant(found.low)}–{significant(found.high)})"]
-    if row.speedup and figures.is_comparable(row):
-        said.append(figures.speed_of(row))
+    if row.speedup and formatting.is_comparable(row):
+        said.append(formatting.speed_of(row))
     if row.status != "ok":
         said.append(row.status)
     elif row.findings:
@@ -123,8 +122,8 @@ def compile_time(rows: Sequence[RunResult]) -> Bars:
     for row in rows:
         text, extent = f"missing: {why_missing(row, 'compile_s')}", None
         if seconds := row.compile_s:
-            text, extent = figures.compile_time(row), Interval(seconds, seconds, seconds)
-        if row.payback_calls and figures.is_comparable(row):
+            text, extent = formatting.compile_time(row), Interval(seconds, seconds, seconds)
+        if row.payback_calls and formatting.is_comparable(row):
             text += f", break-even after about {row.payback_calls:,} calls"
         bars.append(Bar(row.path, text, extent, row.status != "ok"))
     return Bars("Compile time. Break-even is an estimate: that over what each call saves.", bars)
@@ -181,7 +180,7 @@ def sweep(rows: Sequence[ShapesResult]) -> Chart | None:
                 Point(
                     (index + shift) / len(labels),
                     up(found.median),
-                    f"{row.path}, {step.label}: {figures.latency(found)} ms, {step.status}",
+                    f"{row.path}, {step.label}: {formatting.latency(found)} ms, {step.status}",
                     step.compiled,
                     (up(found.low), up(found.high)),
                 )
