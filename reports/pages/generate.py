@@ -113,7 +113,9 @@ def _texts(rows: Sequence[GenerateResult]) -> Iterator[Block]:
         for text in dict.fromkeys(row.texts[index] for row in rows):
             paths = listing([row.path for row in rows if row.texts[index] == text])
             yield Paragraph(f"From {paths}, after prompt{number}:" if number else f"From {paths}:")
-            yield Code(text, "text", wraps=True) if text.strip() else Paragraph("(white space only)")
+            yield (
+                Code(text, "text", wraps=True) if text.strip() else Paragraph("(white space only)")
+            )
     if distinct > _MOST_PROMPTS:
         yield Paragraph("--format json has the other texts.")
 
