@@ -1,1 +1,1 @@
-"""Ways to compile and call a workload, one a file. docs/extending.md shows how to add one."""
+"""Ways to compile and call a workload, one a file. docs/contributing.md shows how to add one."""

@@ -1,4 +1,4 @@
-"""One record of a kernel for every compiler. docs/kernels.md says how each figure is found."""
+"""One record of a kernel for every compiler. docs/method.md says how each figure is found."""
 
 from dataclasses import dataclass, field
 from typing import Literal

@@ -1,4 +1,4 @@
-"""Other inputs of the example's shapes, dtypes and strides. docs/trials.md lists them."""
+"""Other inputs of the example's shapes, dtypes and strides. docs/wrong-results.md lists them."""
 
 from collections.abc import Callable, Iterator
 

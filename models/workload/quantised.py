@@ -1,6 +1,6 @@
 """Linear layers with low-precision weights. Every path gets the same integers, and its own kernel.
 
-docs/workloads.md gives the three schemes.
+docs/models.md gives the three schemes.
 """
 
 import torch
