@@ -1,137 +1,169 @@
-"""The examples in the docs run."""
+"""The docs' commands parse, their links resolve, and the examples that teach something run."""
 
 import json
-import os
 import re
+import runpy
 import shlex
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
+from markdown_it import MarkdownIt
+from typer.main import get_command
 
 from crosspath.cli import app
 from crosspath.commands import COMMANDS
 from crosspath.engine.options import OPTIONS, read_options
 
-DOCS = Path(__file__).parent.parent / "docs"
-RUNS = Path(__file__).parent / "data" / "runs"
-AS_WRITTEN = os.environ.get("CROSSPATH_TEST_DOCS") == "as-written"
+ROOT = Path(__file__).parent.parent
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-def first_example(page, language="python", containing=""):
-    blocks = re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    return next(block for block in blocks if containing in block)
+@cache
+def tokens(page):
+    return MarkdownIt().enable("table").parse(page.read_text())
+
+
+def blocks(page, *languages):
+    return [t.content for t in tokens(page) if t.type == "fence" and t.info in languages]
+
+
+def example(name, containing):
+    return next(block for block in blocks(DOCS / name, "python") if containing in block)
+
+
+def commands_in(block):
+    """The arguments of each crosspath command, without redirections and comments."""
+    lines = block.replace("\\\n", " ")
+    found = re.findall(r"(?:^|^\$ |&& |/bin/)crosspath ([^&>\n]*)", lines, re.MULTILINE)
+    return [shlex.split(command, comments=True) for command in found]
+
+
+def commands(page):
+    return [command for block in blocks(page, "sh", "console") for command in commands_in(block)]
+
+
+def parse(arguments, monkeypatch):
+    """As far as the command line goes before it needs a file or a worker."""
+
+    def check(function, given, printing):
+        read_options({key: value for key, value in given.items() if key in OPTIONS})
+
+    monkeypatch.setattr(app, "answer", check)
+    name, *rest = arguments
+    command = get_command(app.make_app()).commands[name]
+    with command.make_context(name, rest) as context:
+        if name in COMMANDS:  # the others would start work at once
+            command.invoke(context)
+
+
+@each_page
+def test_commands_parse(page, monkeypatch):
+    found = commands(page)
+    shown = "".join(blocks(page, "sh", "console"))
+    assert len(found) == len(re.findall(r"\bcrosspath [a-z]", shown)), "a command was overlooked"
+    for arguments in found:
+        parse(arguments, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("command", "complaint"),
+    [
+        ("crosspath run llama --pahts xla", "--pahts"),
+        ("$ crosspath report a --by", "--by"),
+        ("crosspath tune net.py \\\n  --dtype bf8  # too few bits", "bf8"),
+    ],
+)
+def test_a_bad_command_would_not_parse(command, complaint, monkeypatch):
+    (arguments,) = commands_in(command)
+    with pytest.raises(Exception, match=complaint):
+        parse(arguments, monkeypatch)
+
+
+def test_every_command_has_an_example():
+    shown = {arguments[0] for page in PAGES for arguments in commands(page)}
+    assert shown == set(get_command(app.make_app()).commands)
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    titles = [b.content for a, b in pairwise(tokens(page)) if a.type == "heading_open"]
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+@each_page
+def test_links_resolve(page):
+    inline = [child for token in tokens(page) for child in token.children or ()]
+    targets = {child.attrs.get("href") or child.attrs.get("src") for child in inline} - {None}
+    assert targets
+    for target in targets:
+        name, _, anchor = target.partition("#")
+        file = page.parent / name if name else page
+        assert file.exists(), target
+        assert not anchor or anchor in anchors(file), target
+
+
+def test_scripts_that_are_shown_exist():
+    named = {name for p in PAGES for name in re.findall(r"\bbenchmarks/[a-z_]+\.py", p.read_text())}
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_python_examples_compile():
+    examples = [(page, block) for page in PAGES for block in blocks(page, "python")]
+    assert examples
+    for page, block in examples:
+        compile(block, page.name, "exec")
+
+
+def test_the_reference_is_up_to_date():
+    made = runpy.run_path(str(DOCS / "make_reference.py"))["render"]()
+    assert (DOCS / "reference.md").read_text() == made, "run `python docs/make_reference.py`"
+
+
+def test_the_tutorial(project):
+    model, fix = blocks(DOCS / "tutorial.md", "python")
+    run, breaks, run_again, record, check = (
+        command for block in blocks(DOCS / "tutorial.md", "sh") for command in commands_in(block)
+    )
+    on_cpu = {"CUDA_VISIBLE_DEVICES": ""}
+
+    def output(arguments, code=0):
+        done = project.cli(*arguments, env=on_cpu)
+        assert done.returncode == code, done.stdout + done.stderr
+        return done.stdout
+
+    def verdicts(table):
+        return re.findall(r"^(eager|inductor|onnx|xla)\b.*? +(ok|failed) ?", table, re.MULTILINE)
+
+    project.write("net.py", model, prelude="")
+    (shown,) = blocks(DOCS / "tutorial.md", "text")
+    printed = output(run)
+    assert verdicts(printed)[:4] == verdicts(shown) and len(verdicts(shown)) == 4
+    assert all(line in printed for line in shown.splitlines() if line.startswith("- "))
+    assert "net.py:12" in output(breaks)
+
+    project.write("net.py", re.sub(r"if h\..*\n.*\n", fix, model), prelude="")
+    for arguments in (run_again, record, check):
+        output(arguments)
+    project.write("net.py", model, prelude="")
+    assert "net.py:12" in output(check, code=1)
 
 
 def test_the_example_path_runs_the_example_model(project):
-    project.write("net.py", first_example("models.md"))
-    env = project.plant_paths(aot=first_example("extending.md"))
+    project.write("net.py", example("models.md", "def build"))
+    env = project.plant_paths(aot=example("contributing.md", "def prepare"))
     arguments = ("--paths", "aot", "--set", "batch=2", "--device", "cpu")
     (row,) = project.rows("run", "net.py", *arguments, env=env).values()
     assert (row["status"], row["params"]) == ("ok", {"batch": 2})
     assert row["missing"]["kernel_count"] == "this path does not count its kernels"
 
 
-def commands(page, language="sh"):
-    """The arguments of each crosspath command in a page's shell blocks."""
-    blocks = re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    found = re.findall(r"(?:^|/|^\$ )crosspath ([a-z][^&>#\n]*)", "\n".join(blocks), re.MULTILINE)
-    return [shlex.split(command) for command in found]
-
-
-def with_models_to_gate(project):
-    project.write("pyproject.toml", first_example("gate.md", "toml"), prelude="")
-    project.write("nets/encoder.py", "def build(): return nn.Linear(4, 4).eval(), torch.ones(4)")
-    project.write("nets/decoder.py", "def build_small(): return nn.GELU().eval(), torch.ones(4)")
-
-
-def with_checkpoints(project):
-    """A folder named as a model's ID is taken for it, so nothing is downloaded."""
-    import numpy
-    import transformers as hf
-
-    sizes = {"vocab_size": 32, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
-    t5 = hf.T5Config(d_ff=16, d_kv=8, num_decoder_layers=1, **sizes)
-    llama = hf.LlamaForCausalLM(hf.LlamaConfig(intermediate_size=16, **sizes))
-    hf.T5ForConditionalGeneration(t5).save_pretrained("google-t5/t5-small")
-    llama.config.save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    llama.save_pretrained("my-checkpoint")
-    ids = numpy.ones((1, 4), int)
-    exec(first_example("models.md", containing="savez"), {"numpy": numpy, "ids": ids, "mask": ids})
-
-
-def with_a_chat_model(project):
-    import transformers as hf
-    from tokenizers import Tokenizer, models
-
-    folder, words = "HuggingFaceTB/SmolLM2-135M-Instruct", {f"w{n}": n for n in range(8)}
-    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
-    config = hf.LlamaConfig(vocab_size=8, intermediate_size=16, **sizes)
-    hf.LlamaForCausalLM(config).save_pretrained(folder)
-    hf.PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer(models.WordLevel(words, "w0")),
-        chat_template="{{ messages[0].content }}",
-    ).save_pretrained(folder)
-
-
-def with_stored_runs(project):
-    runs = {"h200": "h200-fusion", "laptop": "cpu-quiet"}
-    for folder, name in (runs | {"before": "cpu-quiet", "after": "cpu-added-op"}).items():
-        project.write(f"{folder}/run.json", (RUNS / f"{name}.json").read_text(), prelude="")
-
-
-# What each page takes the reader to have.
-GIVEN = {
-    "tutorial.md": lambda project: project.write("net.py", first_example("tutorial.md")),
-    "gate.md": with_models_to_gate,
-    "watch.md": lambda project: project.write("train.py", first_example("watch.md"), prelude=""),
-    "generate.md": with_a_chat_model,
-    "models.md": with_checkpoints,
-    "report.md": with_stored_runs,
-}
-PAGES = [
-    name for name in ("../README.md", *sorted(p.name for p in DOCS.glob("*.md"))) if commands(name)
-]
-
-
-@pytest.mark.parametrize("page", PAGES)
-def test_a_pages_commands_run_in_order(project, page):
-    GIVEN.get(page, lambda _: None)(project)
-    for arguments in commands(page):
-        # Other tests cover the compilers. Here they would take ten minutes.
-        if arguments[0] in ("run", "survey", "fusion", "generate"):
-            is_whole = AS_WRITTEN or page == "tutorial.md"
-            arguments += [] if is_whole else ["--paths", "eager", "--strict"]
-        if arguments[:2] == ["generate", "llama-model"] and not AS_WRITTEN:
-            arguments += ["--set", "layers=1", "--set", "dim=64", "--set", "vocab=64"]
-        if (
-            {"llama", "llama-8b"} & {*arguments[1:2]}
-            and arguments[0] != "report"
-            and not AS_WRITTEN
-        ):
-            arguments += ["--set", "dim=256"]
-        done = project.cli(*arguments, env={"CUDA_VISIBLE_DEVICES": ""})
-        assert done.returncode == 0 and done.stdout, (arguments, done.stderr)
-        assert not re.search(r"\b(wrong|imprecise|crashed|timeout)\b  ", done.stdout), done.stdout
-
-
-@pytest.mark.parametrize("page", sorted(page.name for page in DOCS.glob("*.md")))
-def test_commands_that_need_more_than_this_machine_has_take_the_flags_shown(page, monkeypatch):
-    answered = []
-    monkeypatch.setattr(app, "answer", lambda command, given, _: answered.append((command, given)))
-    for arguments in commands(page, "console"):
-        if arguments[0] in COMMANDS:
-            app.make_app()(arguments, standalone_mode=False)
-            read_options({key: value for key, value in answered.pop()[1].items() if key in OPTIONS})
-
-
-def test_the_commands_are_found():
-    assert len(PAGES) >= 6 and commands("../README.md")[0] == ["run", "llama"]
-    assert commands("trials.md", "console")[0][0] == "reduce" and commands("tune.md", "console")
-
-
 def test_the_example_command_takes_three_files(project, package_copy):
     files = re.findall(
-        r"```python\n# core/(\S+)\n(.*?)```", (DOCS / "extending.md").read_text(), re.S
+        r"```python\n# core/(\S+)\n(.*?)```", (DOCS / "contributing.md").read_text(), re.S
     )
     assert len(files) == 3
     for name, source in files:

@@ -14,8 +14,8 @@ from crosspath.paths.contract import Unsupported
 from crosspath.paths.xla import jax_rule
 from crosspath.paths.xla.user_rules import USER_RULES
 
-PAGE = Path(__file__).parents[2] / "docs" / "xla.md"
-EXAMPLE = re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]
+PAGE = Path(__file__).parents[2] / "docs" / "contributing.md"
+EXAMPLE = re.search(r"```python\n([^`]*@jax_rule[^`]*)```", PAGE.read_text())[1]
 
 
 @torch.library.custom_op("crosspath_rules::both", mutates_args=())
