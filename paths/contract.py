@@ -1,15 +1,22 @@
 """What a path is: a module with `prepare(workload, target)`, which returns a `Compiled`.
 
-A path only compiles, calls and waits. It never times or judges itself.
+A path only compiles, calls and waits. It never times or judges itself. Its module may also have:
+
+- `CAPABILITIES`, `VARIANTS` and `KNOBS`: literals, whose keys are the fields of `PathInfo`
+- `probe(device) -> str`, for `doctor`
+- `stages(details) -> Stages` and `repro(workload, target, details) -> Repro | None`, for `reduce`.
+  `details` are those of its `Facts`.
 """
 
 import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from crosspath.base.errors import NotMeasured, Unsupported
 from crosspath.base.notices import Notice, notice
@@ -22,14 +29,21 @@ from crosspath.records.kernels import Kernel, KernelCount, KernelListing
 
 __all__ = [
     "CallFacts",
+    "CannotTell",
     "Compiled",
+    "CompilerStage",
     "Facts",
+    "IOSpec",
     "Inputs",
     "Kernel",
     "KernelCount",
     "KernelListing",
     "NotMeasured",
     "Outcome",
+    "Package",
+    "Repro",
+    "Stages",
+    "StandIn",
     "Target",
     "Unsupported",
     "Workload",
@@ -55,7 +69,7 @@ class Target:
     variant_options: dict[str, Any] = field(default_factory=dict)
     # As in `Case`. The module has its precision and memory format already.
     transforms: ModelTransforms = field(default_factory=ModelTransforms)
-    open_axes: bool = False
+    dynamic_dims: bool = False
     lists_kernels: bool = True
     artifact_dir: Path | None = None
     for_export: bool = False
@@ -132,9 +146,13 @@ class Compiled(ABC):
         """Plain lines that make `fast` from `model`, `args` and `kwargs`, if there are any."""
         return None
 
-    def ship(self, folder: Path, io_spec: IOSpec) -> Package:
-        """Writes the files of a path that declares `ships`."""
+    def export(self, folder: Path, io_spec: IOSpec) -> Package:
+        """Writes the files of a path that declares an `export_kind`."""
         raise Unsupported("this path has no files to export")
+
+    def as_module(self) -> nn.Module:
+        """Called as the user's module is, it returns what that would, from this path."""
+        raise Unsupported("this path cannot stand in for a module")
 
     def compiles(self) -> int:
         """How often it has compiled so far. A round of timing in which this grows is dropped."""
@@ -165,3 +183,50 @@ class Compiled(ABC):
     def gpu_memory(self, bound: Any) -> tuple[int, str]:
         """The most GPU memory that a call needs beyond the weights, and how that was found."""
         raise NotMeasured("this path does not report its GPU memory")
+
+
+class StandIn(nn.Module):
+    """Calls `function`, and has every attribute of the module that it stands in for."""
+
+    def __init__(self, original: nn.Module, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.original, self.training, self._function = original, original.training, function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        original = super().__getattr__("original")
+        return original if name == "original" else getattr(original, name)
+
+
+@dataclass(frozen=True)
+class CompilerStage:
+    """A compiler up to the end of one stage, without the later ones."""
+
+    name: str
+    prepare: Callable[[Workload, Target], Compiled]
+
+
+@dataclass(frozen=True)
+class Stages:
+    """Those that follow tracing, in order. The first that shows a fault is blamed for it."""
+
+    checked: list[CompilerStage]
+    # It is blamed if all of those are right.
+    last: str
+
+
+class CannotTell(Exception):
+    """The means of checking a stage failed, and not the stage."""
+
+
+@dataclass(frozen=True)
+class Repro:
+    """How a script with no crosspath runs `model` on this path."""
+
+    # The body of `compiled(*inputs)`, which returns the results as tensors.
+    lines: list[str]
+    imports: list[str] = field(default_factory=list)
+    # Those whose versions it prints, besides torch.
+    packages: list[str] = field(default_factory=list)

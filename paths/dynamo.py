@@ -14,7 +14,16 @@ from crosspath.capture.breaks.tracing import Tracing
 from crosspath.capture.internals.compile_options import CompileOptions
 from crosspath.capture.kernels.launches import OpCounter
 from crosspath.paths import toolchain
-from crosspath.paths.contract import CallFacts, Compiled, Facts, Target, Unsupported, Workload
+from crosspath.paths.contract import (
+    CallFacts,
+    Compiled,
+    CompilerStage,
+    Facts,
+    Repro,
+    Target,
+    Unsupported,
+    Workload,
+)
 from crosspath.paths.eager import TorchCallable
 
 CAPABILITIES = {
@@ -112,3 +121,20 @@ def prepare(workload: Workload, target: Target) -> Compiled:
             f"the compile option {next(iter(options.inductor))}"
         )
     return Backend(workload, target, options, options.compile(workload.module, target.variant))
+
+
+def dynamo_stage(name: str, backend: Any) -> CompilerStage:
+    def prepare(workload: Workload, target: Target) -> Compiled:
+        options = CompileOptions(target.compile_options)
+        return Dynamo(workload, target, options, options.compile(workload.module, backend))
+
+    return CompilerStage(name, prepare)
+
+
+def calling_torch_compile(options: CompileOptions, backend: str | None) -> Repro:
+    first, call = options.as_source(backend)
+    return Repro([*first, f"return {call}(*inputs)"])
+
+
+def repro(workload: Workload, target: Target, details: dict[str, Any]) -> Repro:
+    return calling_torch_compile(CompileOptions(target.compile_options), target.variant)

@@ -6,33 +6,59 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from crosspath.base.errors import PathError
 from crosspath.capture.kernels import launches
 from crosspath.capture.kernels.op_profiler import OpProfiler, count_own_ops
 from crosspath.models.workload.module_state import SCALARS, Checkpoint
 from crosspath.models.workload.tree import Structure
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
-from crosspath.paths import snippets
+from crosspath.paths import snippets, standalone
 from crosspath.paths.contract import (
     Compiled,
     KernelCount,
     KernelListing,
+    StandIn,
     Target,
     Unsupported,
 )
 from crosspath.paths.io_spec import IOSpec, Package
 from crosspath.paths.standalone.cuda_graph import graphed
 
-CAPABILITIES = {"compiler": "eager", "ranks": "processes", "weight_copies": 1, "ships": "settings"}
+CAPABILITIES = {
+    "compiler": "eager",
+    "ranks": "processes",
+    "weight_copies": 1,
+    "export_kind": "settings",
+}
 VARIANTS = {
     "eager": {
         "summary": "PyTorch as written, one op at a time",
         "default_on": ("cpu", "cuda"),
+        "generates_on": ("cpu", "cuda"),
+        "tune_order": 2,
+        "probes": {
+            "cpu": "Run `pip install torch`.",
+            "cuda": "It needs an NVIDIA GPU, its driver and a CUDA build of torch.",
+        },
         "strategy": "none",
         "compile_effort": 0,
     }
 }
+KNOBS = (
+    "captured",
+    "channels-last",
+    "threads",
+    "tf32",
+    "float16",
+    "autocast-float16",
+    "bfloat16",
+    "autocast-bfloat16",
+    "int8",
+    "int4",
+    "fp8",
+)
 
 
 class TorchCallable(Compiled):
@@ -84,6 +110,13 @@ class TorchCallable(Compiled):
     def reset(self) -> None:
         self._start.restore()
 
+    def as_module(self) -> nn.Module:
+        return StandIn(self.workload.module, self.forward)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with self.target.mixed_precision():
+            return self.function(*args, **kwargs)
+
     def count_kernels(self, bound: Inputs) -> KernelCount:
         if self._on_gpu:
             return launches.on_gpu(lambda: self.call(bound))
@@ -120,8 +153,8 @@ class Eager(TorchCallable):
     def snippet(self) -> str:
         return snippets.calling("model", self.workload, self.target)
 
-    def ship(self, folder: Path, io_spec: IOSpec) -> Package:
-        return Package("torch")
+    def export(self, folder: Path, io_spec: IOSpec) -> Package:
+        return Package("torch", standalone.file_of("torch_loader"))
 
 
 def prepare(workload: Workload, target: Target) -> Compiled:
@@ -138,3 +171,12 @@ def _graph_captured(function: Callable[..., Any], workload: Workload) -> Callabl
     if not all(isinstance(value, (Tensor, *SCALARS)) for value in given):
         raise Unsupported("a captured call takes tensors and numbers, not containers of them")
     return graphed(function)
+
+
+def probe(device: str) -> str:
+    if device == "cpu":
+        return f"torch {torch.__version__}, {torch.backends.cpu.get_cpu_capability()}"
+    if not torch.cuda.is_available():
+        raise PathError("torch sees no GPU" if torch.version.cuda else "torch has no CUDA")
+    torch.ones(4, device="cuda").sum().item()
+    return f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from crosspath.base.notices import notice
 from crosspath.capture.internals.compile_options import CompileOptions
@@ -25,7 +25,7 @@ from crosspath.paths.contract import (
 from crosspath.paths.decoding import Decoder
 from crosspath.paths.dynamo import Dynamo
 
-CAPABILITIES = {"compiler": "transformers", "only_generates": True}
+CAPABILITIES = {"compiler": "transformers", "only_generates": True, "generates_on": ("cpu", "cuda")}
 VARIANTS = {
     "transformers": {"summary": "model.generate() as it comes", "compile_effort": 0},
     "transformers:static": {
@@ -88,6 +88,9 @@ class HFGenerate(Dynamo, Decoder):
         if not self.compiles():
             return Facts(notices=[notice("nothing-compiled")], took_effect=False)
         return Facts(graphs=self.tracing.graphs, breaks=self.tracing.breaks())
+
+    def as_module(self) -> nn.Module:
+        return Compiled.as_module(self)
 
     def count_kernels(self, bound: Inputs) -> KernelCount:
         return Compiled.count_kernels(self, bound)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -43,13 +44,17 @@ class IOSpec:
 class Package:
     """What a path wrote."""
 
-    # Names the loader, in `standalone/`.
+    # For the manifest.
     kind: str
+    # The source of loader.py. What it imports from `crosspath.paths.standalone` is written into it.
+    loader: Path
     # For the manifest, where the loader finds them.
     settings: dict[str, Any] = field(default_factory=dict)
     # What the graph assumes of its inputs' sizes, and what it checks of their values.
     guards: list[Guard] = field(default_factory=list)
     value_checks: list[str] = field(default_factory=list)
+    # The packages that check.py has to do without, besides crosspath and the user's own.
+    without: tuple[str, ...] = ()
 
 
 def make_io_spec(workload: Workload, outcomes: list[Outcome]) -> IOSpec:

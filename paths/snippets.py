@@ -17,7 +17,7 @@ from crosspath.models.workload.tree import form
 from crosspath.models.workload.workload import positional_names
 from crosspath.paths import standalone
 from crosspath.paths.contract import Target, Workload
-from crosspath.paths.export.flatten import Signature
+from crosspath.paths.export.graph import ExportedGraph
 from crosspath.runtime import machine
 
 # Read now, before a worker is held to fewer cores.
@@ -72,14 +72,12 @@ def calling_a_package(compiling: str, target: Target) -> str:
     return lines + _FAST.format(first=first, scopes=f"lock, {entered}", function="package")
 
 
-def exporting(
-    workload: Workload, signature: Signature, axes: list[list[int]] | None, guards: list[Guard]
-) -> str | None:
+def exporting(workload: Workload, graph: ExportedGraph) -> str | None:
     """Makes `program` with plain `torch.export`, if that would give this graph.
 
     It also defines `as_exported`, which puts a call's arguments into the program's order.
     """
-    inputs = workload.inputs
+    inputs, signature, axes = workload.inputs, graph.signature, graph.axes
     places = {f"args[{index}]": value for index, value in enumerate(inputs.args)}
     places |= {f"kwargs[{key!r}]": value for key, value in inputs.kwargs.items()}
     given = {place: value for place, value in places.items() if isinstance(value, Tensor)}
@@ -101,7 +99,7 @@ def exporting(
     lines.append(
         f"with torch.no_grad():\n    program = torch.export.export(model, args, kwargs{shapes})"
     )
-    return "\n".join(lines) + "\n" + _as_exported(workload, axes, guards)
+    return "\n".join(lines) + "\n" + _as_exported(workload, axes, graph.shapes.guards)
 
 
 def _as_exported(workload: Workload, axes: list[list[int]] | None, guards: list[Guard]) -> str:

@@ -27,7 +27,6 @@ from crosspath.reports.document import (
 )
 
 MISSING = "–"
-BASELINE = "eager"
 NOT_DERIVED = "no ratio, break-even or bound: the timing was disturbed"
 _OVERLAPPED = "* Compiled beside other paths; --jobs 1 gives clean times."
 COSTS = {

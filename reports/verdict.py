@@ -6,8 +6,9 @@ from crosspath.analysis.recommend import Reason, Recommendation, fail_as_shapes_
 from crosspath.base.text import listing, plural
 from crosspath.commands.shapes.records import ShapesResult
 from crosspath.records.measurements import RunResult
+from crosspath.records.path_info import EAGER
 from crosspath.records.run import Advice, Run
-from crosspath.reports.formatting import BASELINE, ON_CALLS, by_workload, on_calls, speed
+from crosspath.reports.formatting import ON_CALLS, by_workload, on_calls, speed
 from crosspath.reports.kernel_format import bound
 
 # For one path, and for several.
@@ -78,7 +79,7 @@ def correctness(rows: Sequence[RunResult]) -> str:
 
 
 def _right_on(rows: Sequence[RunResult], are_all: bool) -> str:
-    compiled = [row for row in rows if row.compiler != BASELINE]
+    compiled = [row for row in rows if row.compiler != EAGER]
     more = min((sum(t.status == "ok" for t in row.trials) for row in compiled), default=0)
     inputs = "the one input that was checked"
     if more:

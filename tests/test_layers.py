@@ -4,18 +4,27 @@ import ast
 import re
 import subprocess
 import sys
+import typing
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 
+import crosspath
+from crosspath.commands import COMMANDS
+from crosspath.engine.path_registry import known_paths
 from crosspath.reports import notices
+from crosspath.runtime.protocol import Request
+from crosspath.worker.serve import handler_of
 
 CONFIG = Path(__file__).parent.parent / "pyproject.toml"
 PLANTED = {
     "base/text.py": ("import crosspath.engine.flags", ["The parent's layers", "No cycle"]),
-    "engine/limits.py": ("import torch", ["imports no compiler"]),
+    "analysis/roofline.py": ("import torch", ["imports no compiler"]),
+    "commands/tune/records.py": ("import crosspath.storage.runs", ["load in both processes"]),
     "capture/sites.py": ("import crosspath.paths.contract", ["The worker's layers"]),
-    "worker/judge.py": ("import crosspath.reports.figures", ["Workers know nothing of the parent"]),
+    "verify/judge.py": ("import crosspath.runtime.protocol", ["knows no protocol"]),
+    "commands/run/worker.py": ("import crosspath.reports", ["Workers know nothing of the parent"]),
 }
 
 
@@ -32,6 +41,54 @@ def test_the_layers_hold_and_each_contract_can_be_broken(package_copy):
     said = " ".join(done.stdout.split())
     assert done.returncode == 1
     assert all(f"{name} BROKEN" in said for _, names in PLANTED.values() for name in names)
+
+
+def test_what_only_one_command_imports_lies_in_its_folder(package_copy):
+    importers = defaultdict(set)
+    for file in package_copy.rglob("*.py"):
+        first, second, *_ = *file.relative_to(package_copy).parts, ""
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                for module in (node.module, *(f"{node.module}.{a.name}" for a in node.names)):
+                    importers[module].add(second if first == "commands" else None)
+    for request in re.findall(
+        r'handler = "([\w.]+):', (package_copy / "runtime/requests.py").read_text()
+    ):
+        importers[f"crosspath.{request}"].add(None)  # any command can send it
+    shared = ("analysis", "base", "engine", "records", "runtime", "storage", "verify", "worker")
+    files = [file for folder in shared for file in (package_copy / folder).glob("*.py")]
+    found = {file: importers[f"crosspath.{file.parent.name}.{file.stem}"] for file in files}
+    assert len(found) > 50
+    assert {
+        f.name: users for f, users in found.items() if len(users) == 1 and None not in users
+    } == {}
+
+
+def branches_on_names(source):
+    names = {*known_paths(), *(path.compiler for path in known_paths().values())}
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Compare | ast.Match):
+            literals = {n.value for n in ast.walk(node) if isinstance(n, ast.Constant)}
+            if literals & names and re.search(r"\b(path|compiler)\b", ast.unparse(node)):
+                yield ast.unparse(node)
+
+
+def test_no_code_outside_paths_branches_on_a_paths_name(package_copy):
+    files = (f for f in package_copy.rglob("*.py") if package_copy / "paths" not in f.parents)
+    assert [found for file in files for found in branches_on_names(file.read_text())] == []
+    assert list(branches_on_names("if row.compiler in ('onnx', 'xla'): pass"))
+
+
+def test_each_request_names_the_handler_that_takes_it():
+    def below(kind):
+        return [each for sub in kind.__subclasses__() for each in (sub, *below(sub))]
+
+    for name in (*COMMANDS, "doctor"):
+        getattr(crosspath, name)
+    assert len(below(Request)) > 30
+    for request in below(Request):
+        handler, _ = handler_of(request.handler)
+        assert issubclass(request, typing.get_type_hints(handler)["request"]), request
 
 
 def private_uses(source):

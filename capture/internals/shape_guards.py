@@ -49,14 +49,14 @@ class _Printer(PythonPrinter):
         return text
 
 
-def guards_on(traced: Sequence[Tensor], open_axes: Sequence[Sequence[int]]) -> list[Guard]:
+def guards_on(traced: Sequence[Tensor], dynamic_dims: Sequence[Sequence[int]]) -> list[Guard]:
     """`traced` are a program's fake inputs. Decomposing and compiling it add further guards.
 
     Export also takes every open size to be at least 2, and keeps no guard for that.
     """
     sizes: dict[str, Any] = {
         f"{{{position}}}.shape[{axis}]": tensor.shape[axis]
-        for position, (tensor, axes) in enumerate(zip(traced, open_axes, strict=True))
+        for position, (tensor, axes) in enumerate(zip(traced, dynamic_dims, strict=True))
         for axis in axes
     }
     nodes = {name: size.node for name, size in sizes.items() if isinstance(size, torch.SymInt)}

@@ -9,8 +9,6 @@ from crosspath.base.text import assignments
 from crosspath.records.measurements import RunResult
 from crosspath.records.run import Run
 
-_PACKAGES = ("torch", "onnxruntime", "jax")
-
 
 @dataclass(frozen=True, eq=False)
 class RowInRun:
@@ -33,12 +31,13 @@ def hardware_name(environment: Mapping[str, Any], device: str) -> str:
 def differences(entries: Mapping[str, RowInRun]) -> Iterator[str]:
     """A sentence for each way in which these rows, by label, were not given the same task."""
     facts = {label: _task(entry) | _software(entry) for label, entry in entries.items()}
+    of_a_run = {"threads", "model"}.union(*map(_software, entries.values()))
     model = next(iter(entries.values())).row.model
     for name in dict.fromkeys(name for known in facts.values() for name in known):
         values = {label: known[name] for label, known in facts.items() if name in known}
         if len(set(values.values())) > 1:
             said = ", ".join(f"{label}: {value}" for label, value in values.items())
-            subject = "The runs" if name in (*_PACKAGES, "threads", "model") else f"Runs of {model}"
+            subject = "The runs" if name in of_a_run else f"Runs of {model}"
             yield f"{subject} differ in {name} ({said})."
 
 
@@ -75,8 +74,8 @@ def _task(entry: RowInRun) -> dict[str, str]:
 
 def _software(entry: RowInRun) -> dict[str, str]:
     versions = entry.run.environment.get("versions", {})
-    own = {"onnx": "onnxruntime", "xla": "jax"}.get(entry.row.compiler, "torch")
-    return {name: versions[name] for name in ("torch", own) if name in versions}
+    own = entry.run.environment.get("packages", {}).get(entry.row.compiler, ())
+    return {name: versions[name] for name in ("torch", *own) if name in versions}
 
 
 def is_comparable(row: RunResult) -> bool:

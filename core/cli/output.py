@@ -15,7 +15,7 @@ import typer
 from crosspath.base.errors import CrosspathError
 from crosspath.base.text import assignments, printable
 from crosspath.commands.doctor.records import Finding
-from crosspath.engine.catalog import ReferenceBlock as ReferenceBlock
+from crosspath.engine.catalog import ReferenceBlock
 from crosspath.engine.command import Interface
 from crosspath.engine.model_specs import FORMS
 from crosspath.engine.session import Interrupted

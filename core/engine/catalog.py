@@ -1,8 +1,11 @@
 """What source files declare, read without importing them so that torch stays unloaded."""
 
 import ast
+import contextlib
+import importlib.util
 from dataclasses import dataclass
 from functools import cache
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +27,7 @@ class ReferenceBlock:
 def blocks() -> dict[str, ReferenceBlock]:
     found: dict[str, ReferenceBlock] = {}
     for file in sorted(package_folder("crosspath.models").glob("*.py"), key=lambda file: file.stem):
-        declared = Declarations(file)
+        declared = Declarations(file.read_bytes())
         build = declared.function("build")
         if build is None:
             continue
@@ -45,8 +48,23 @@ def list_models() -> list[ReferenceBlock]:
 
 
 class Declarations:
-    def __init__(self, file: Path) -> None:
-        self._tree = ast.parse(file.read_bytes())
+    def __init__(self, source: bytes) -> None:
+        self._tree = ast.parse(source)
+
+    @classmethod
+    def of(cls, module: str) -> "Declarations":
+        """Empty if it has no source that parses; importing it will then say why."""
+        parts = module.split(".")
+        # In an editable install our folders lie side by side, and their packages import nothing.
+        start = 2 if parts[0] == "crosspath" else 1
+        found = importlib.util.find_spec(".".join(parts[:start])) if module else None
+        for part in parts[start:]:
+            folders = found.submodule_search_locations if found else None
+            found = PathFinder.find_spec(part, folders) if folders else None
+        with contextlib.suppress(OSError, SyntaxError, ValueError):
+            if found and found.origin:
+                return cls(Path(found.origin).read_bytes())
+        return cls(b"")
 
     @property
     def summary(self) -> str:

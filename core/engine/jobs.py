@@ -15,7 +15,7 @@ from crosspath.engine.path_registry import known_paths
 from crosspath.engine.session import Session
 from crosspath.records.artifacts import Artifacts, ModelInfo
 from crosspath.records.case import Case, ModelSpec, ModelTransforms
-from crosspath.records.path_info import PathInfo
+from crosspath.records.path_info import EAGER, PathInfo
 from crosspath.records.row import Key, Record, Result, StatusInfo
 from crosspath.reports import notices
 from crosspath.runtime.process import Worker
@@ -94,7 +94,7 @@ class Job(Generic[Row]):
         """
         return (
             self.artifacts.calls
-            if self.case.path.exports or not self.artifacts.traits.is_inferred
+            if self.case.path.uses_torch_export or not self.artifacts.traits.is_inferred
             else None
         )
 
@@ -109,7 +109,7 @@ class Job(Generic[Row]):
     def in_eager(self) -> "Job[Row]":
         """A spare that runs the model as it was written, in one process."""
         return self.spare(
-            path=known_paths()["eager"], transforms=ModelTransforms(), ranks=1, open_axes=False
+            path=known_paths()[EAGER], transforms=ModelTransforms(), ranks=1, dynamic_dims=False
         )
 
     def __enter__(self) -> Self:
@@ -148,7 +148,7 @@ class Job(Generic[Row]):
 
     def show(self, activity: str, done: bool = False) -> None:
         title = f"{self.row.model} on {self.row.device}, {self.row.path}"
-        title += f" {self.case.origin.label}" if self.case.origin else ""
+        title += f" {self.case.revision.label}" if self.case.revision else ""
         self.session.progress.show(title, activity, done)
 
     def describe(self, model: ModelInfo) -> None:
@@ -164,7 +164,9 @@ class Job(Generic[Row]):
         note(self.row, *artifacts.notices)
         if self.calls:
             axes = self.row.dynamic_axes = artifacts.traits.dynamic_axes  # type: ignore[attr-defined]
-            self.case = replace(self.case, open_axes=bool(axes) and self.case.path.exports)
+            self.case = replace(
+                self.case, dynamic_dims=bool(axes) and self.case.path.uses_torch_export
+            )
             if artifacts.traits.is_inferred:
                 note(self.row, notice("inferred-axes", axes=axes))
         if artifacts.gpu_name:  # only a worker knows which of the machine's GPUs a device is

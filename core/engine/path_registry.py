@@ -1,53 +1,87 @@
 """The paths that exist, found without importing any of them."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from crosspath.base.errors import CrosspathError, suggest
-from crosspath.base.frames import package_folder
+import msgspec
+
+from crosspath.base.errors import CrosspathError, first_line, one_of, suggest
 from crosspath.engine.catalog import Declarations
 from crosspath.engine.config import find_config
-from crosspath.records.path_info import PathInfo
+from crosspath.records.path_info import DEFAULT_PATH, PathInfo
 
 ENTRY_POINT_GROUP = "crosspath.paths"
 
 
-def _declared() -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
-    """Each built-in path's module, its `CAPABILITIES` and its `VARIANTS`."""
-    folder = package_folder("crosspath.paths")
-    for file in sorted(
-        [*folder.glob("*.py"), *folder.glob("inductor/*.py"), *folder.glob("[ox]*/path.py")]
-    ):
-        module = ".".join(["crosspath.paths", *file.relative_to(folder).with_suffix("").parts])
-        declared = Declarations(file)
-        if capabilities := declared.literal("CAPABILITIES", None):
-            yield module, capabilities, declared.literal("VARIANTS", {})
+@dataclass(frozen=True)
+class _Family:
+    """The paths of one module."""
+
+    module: str
+    capabilities: dict[str, Any]
+    variants: dict[str, dict[str, Any]]
+
+    def path(self, name: str) -> PathInfo:
+        traits = {"name": name, "module": self.module, "summary": ""}
+        traits |= self.capabilities | self.variants.get(name, {})
+        try:
+            for key in traits:
+                one_of([field.name for field in fields(PathInfo)], key, "trait")
+            return msgspec.convert(traits, PathInfo)
+        except (CrosspathError, msgspec.ValidationError) as error:
+            raise _badly_declared(self.module, error) from error
+
+
+def _badly_declared(module: str, error: Exception) -> CrosspathError:
+    return CrosspathError(
+        f"the path in {module} is not declared rightly: {first_line(error)}",
+        "Mend its CAPABILITIES, VARIANTS or KNOBS, which have to be literals, or uninstall it.",
+    )
+
+
+def _read_family(module: str, assumed: dict[str, Any]) -> _Family:
+    """`KNOBS` may stand in the module's package, to serve several modules."""
+    try:
+        own, package = (Declarations.of(name) for name in (module, module.rpartition(".")[0]))
+        knobs = own.literal("KNOBS", package.literal("KNOBS", PathInfo.knobs))
+        capabilities = assumed | {"knobs": knobs} | own.literal("CAPABILITIES", {})
+        return _Family(module, capabilities, own.literal("VARIANTS", {}))
+    except (ValueError, TypeError) as error:
+        raise _badly_declared(module, error) from error
+
+
+@cache
+def _built_in() -> list[_Family]:
+    names = Declarations.of("crosspath.paths").literal("BUILT_IN", ())
+    return [_read_family(f"crosspath.paths.{name}", {}) for name in names]
 
 
 @cache
 def known_paths() -> dict[str, PathInfo]:
-    found = {
-        name: PathInfo(name, module, **capabilities | traits)
-        for module, capabilities, variants in _declared()
-        for name, traits in variants.items()
-    }
+    found = {name: family.path(name) for family in _built_in() for name in family.variants}
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         summary = f"from {entry.dist.name if entry.dist else entry.module}"
-        plugin = PathInfo(entry.name, entry.module, summary, entry.name, takes_compile_options=None)
-        found.setdefault(entry.name, plugin)
+        assumed = {"summary": summary, "compiler": entry.name, "takes_compile_options": None}
+        family = _read_family(entry.module, assumed)
+        for name in (entry.name, *family.variants):
+            found.setdefault(name, family.path(name))
     return found
+
+
+def device_kind(device: str) -> str:
+    """Other GPUs have no CUDA graphs, and so get the CPU's paths."""
+    return "cuda" if device.startswith("cuda") else "cpu"
 
 
 def choose_paths(names: Sequence[str], device: str, generating: bool = False) -> list[PathInfo]:
     usable = (path for path in known_paths().values() if generating or not path.only_generates)
     known = {path.name: path for path in usable if not path.shapes_only}
     if not names:
-        kind = "cuda" if device.startswith("cuda") else "cpu"  # other GPUs have no CUDA graphs
-        return [path for path in known.values() if kind in path.default_on]
+        return [path for path in known.values() if device_kind(device) in path.default_on]
     return [known.get(name) or _named_by_user(name, list(known)) for name in names]
 
 
@@ -66,11 +100,11 @@ def choose_strategies(names: Sequence[str]) -> list[PathInfo]:
 def _named_by_user(name: str, known: list[str]) -> PathInfo:
     """A backend of torch.compile's, a provider of ONNX Runtime's, or a project's own variant."""
     compiler, _, variant = name.partition(":")
-    families = [
-        PathInfo(name, m, "", **own) for m, own, _ in _declared() if own["compiler"] == compiler
-    ]
-    is_new = families and variant and name not in known_paths()
-    path = replace(known_paths().get(compiler, families[0]), name=name) if is_new else None
+    plain = known_paths().get(compiler) or next(
+        (each.path(name) for each in _built_in() if each.capabilities["compiler"] == compiler), None
+    )
+    is_new = variant and name not in known_paths()
+    path = replace(plain, name=name) if plain and is_new else None
     if path and path.more_variants == "any":
         return path
     variants = find_config(Path.cwd()).table.variants
@@ -87,8 +121,12 @@ def _named_by_user(name: str, known: list[str]) -> PathInfo:
 
 def _unknown_path(name: str, known: list[str]) -> CrosspathError:
     by_variant = {path.partition(":")[2]: path for path in known if ":" in path}
-    close = suggest((by_variant | {"triton": "inductor"}).get(name, name), known)
+    close = suggest((by_variant | {"triton": DEFAULT_PATH}).get(name, name), known)
     return CrosspathError(
         f"there is no path {name!r}.{close}",
         f"The paths are: {', '.join(known)}, onnx:PROVIDER and torch:BACKEND.",
     )
+
+
+def path_packages() -> list[str]:
+    return list(dict.fromkeys(name for path in known_paths().values() for name in path.packages))

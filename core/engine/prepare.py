@@ -13,6 +13,7 @@ from crosspath.engine.path_registry import known_paths
 from crosspath.engine.session import Session
 from crosspath.records.artifacts import Artifacts, ModelInfo, ModelTraits
 from crosspath.records.case import Case, ModelSpec, refuse_unknown_params
+from crosspath.records.path_info import EAGER
 from crosspath.records.row import Result
 from crosspath.runtime.process import START_LIMIT_S
 from crosspath.runtime.protocol import Failure, Open, Reply, Request
@@ -46,14 +47,14 @@ class PreparedModel:
             return
         job.describe(self.model)
         job.error = _error_for(job.case, artifacts)
-        if job.case.path.compiler == "eager" or artifacts.status == "unsupported":
+        if job.case.path.is_eager or artifacts.status == "unsupported":
             fill(job.row, artifacts.record())
         else:
             job.row.reason = f"eager gave nothing to compare with: {artifacts.reason}"
 
 
 def start_builder(job: Job[Any]) -> Job[Any]:
-    spec = job.case.origin.spec if job.case.origin else job.case.spec
+    spec = job.case.revision.spec if job.case.revision else job.case.spec
     builder = Job(job.session, replace(job.case, spec=spec, quantize=None), job.row)
     builder.start(OpenBuilder(builder.case))
     return builder
@@ -145,7 +146,7 @@ def one_model(models: Any, settings: Settings, steps: Steps, command: str) -> Mo
 def prepare_with_calls(session: Session, spec: ModelSpec, steps: Steps, infer: bool) -> Artifacts:
     """For `tune` and `export`, which have one model, and no use for one that eager refuses."""
     (device,) = session.settings.device
-    case, title = session.settings.case(spec, known_paths()["eager"], device), spec.name
+    case, title = session.settings.case(spec, known_paths()[EAGER], device), spec.name
     session.progress.show(f"{title} on {device}", "building")
     builder = start_builder(*make_jobs(session, [case], Result))
     sweep = [dict(step) for step in steps] or None

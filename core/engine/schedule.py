@@ -36,8 +36,8 @@ class Comparison(Generic[Row]):
     def alive(self) -> list[Job[Row]]:
         return [job for job in self.jobs if job.worker]
 
-    def from_origin(self, origin: Revision | None) -> "Comparison[Row]":
-        return replace(self, jobs=[job for job in self.jobs if job.case.origin == origin])
+    def from_revision(self, revision: Revision | None) -> "Comparison[Row]":
+        return replace(self, jobs=[job for job in self.jobs if job.case.revision == revision])
 
     def show(self, activity: str, done: bool = False) -> None:
         case = self.jobs[0].case
@@ -78,7 +78,7 @@ def _compare_model(
         Comparison(session, list(group)) for _, group in groupby(jobs, lambda job: job.case.device)
     ]
     on_devices[0].show("building")
-    builders = [start_builder(job) for job in {j.case.origin: j for j in jobs[::-1]}.values()]
+    builders = [start_builder(job) for job in {j.case.revision: j for j in jobs[::-1]}.values()]
     # The first paths import their compilers while the model is being built.
     early = _slowest_first(on_devices[0].jobs, autotuning=False)[: session.settings.jobs]
     fits = budget > 2 * memory_budget.IDLE_WORKER_BYTES * (len(early) + 1)
@@ -87,15 +87,15 @@ def _compare_model(
     try:
         for number, builder in enumerate(builders):
             (folder := files / str(number)).mkdir()
-            own = [job for job in jobs if job.case.origin == builder.case.origin]
+            own = [job for job in jobs if job.case.revision == builder.case.revision]
             prepared = prepare_model(builder, [job.case for job in own], folder, passes.sweep)
             for job in own:
                 prepared.give_to(job)
             passes.built(builder.case, prepared.model)
     except CrosspathError as error:
         importing.result()
-        if origin := builder.case.origin:
-            error.cause = f"{origin.label}, {error.cause}"
+        if revision := builder.case.revision:
+            error.cause = f"{revision.label}, {error.cause}"
         for job in jobs:
             job.not_built(error)
     else:

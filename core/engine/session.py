@@ -12,6 +12,7 @@ import msgspec
 
 from crosspath.base.secrets import redact_settings
 from crosspath.engine.options import Settings
+from crosspath.engine.path_registry import known_paths, path_packages
 from crosspath.records.run import Run
 from crosspath.reports.verdict import verdicts
 from crosspath.runtime import machine, user_cache
@@ -87,7 +88,8 @@ def _environment(settings: Settings) -> dict[str, object]:
     recorded["cache"] = "kept" if settings.keeps_caches else "cold" if settings.cold else "machine"
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "versions": machine.versions(),
+        "versions": machine.versions(path_packages()),
+        "packages": {p.compiler: list(p.packages) for p in known_paths().values() if p.packages},
         "hardware": machine.hardware(),
         "settings": msgspec.json.decode(msgspec.json.encode(recorded, enc_hook=repr)),
         "allocator": dict(ALLOCATOR_SETTINGS),

@@ -79,7 +79,7 @@ def try_each(job: Job[Any], inputs: Sequence[TrialInput]) -> Tried:
 
 
 def _is_plain_eager(job: Job[Any]) -> bool:
-    return job.case.path.compiler == "eager" and job.case.transforms == ModelTransforms()
+    return job.case.path.is_eager and job.case.transforms == ModelTransforms()
 
 
 def _why_not(job: Job[Any]) -> str | None:

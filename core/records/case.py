@@ -108,14 +108,16 @@ class Case:
     repeat: int = 1
     transforms: ModelTransforms = ModelTransforms()
     # Whether an exported graph leaves open the axes that change over the model's calls.
-    open_axes: bool = False
+    dynamic_dims: bool = False
     # Listing Inductor's kernels changes its cache keys, which cache artefacts have to keep.
     lists_kernels: bool = True
     # A folder for files that are slow to make, shared by the cases that have the same graph.
     artifact_dir: Path | None = None
     # Its graph is to ship, so it checks what eager checks, and refuses what it cannot follow.
     for_export: bool = False
-    origin: Revision | None = None
+    revision: Revision | None = None
+    # For a command with a reference of its own kind: the function that makes it, as MODULE:NAME.
+    oracle: str | None = None
 
     @property
     def on_gpu(self) -> bool:

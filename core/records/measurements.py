@@ -7,6 +7,7 @@ from crosspath.base.stats import Interval, Versus
 from crosspath.records.breaks import GraphBreak
 from crosspath.records.checks import OutputCheck, Step, Trial
 from crosspath.records.kernels import Collective, KernelListing, Limit, Roofline
+from crosspath.records.path_info import EAGER
 from crosspath.records.row import Record, Result, StatusInfo
 
 
@@ -134,7 +135,7 @@ class RunResult(Located, Tried, Listed, Inspected, Timed, Verified, Result):
     @property
     def is_eager(self) -> bool:
         """Whether the other rows can be set against it."""
-        return self.compiler == "eager" and not self.quantize
+        return self.compiler == EAGER and not self.quantize
 
 
 @dataclass(kw_only=True)

@@ -3,49 +3,71 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+# Every other path is set against the first. The second is what a user would try first.
+EAGER, DEFAULT_PATH = "eager", "inductor"
+
 
 @dataclass(frozen=True)
 class PathInfo:
-    """What a path declares: its file's `CAPABILITIES`, and one entry of its `VARIANTS`."""
+    """A module's `CAPABILITIES`, one entry of its `VARIANTS`, and its `KNOBS`."""
 
     name: str
     module: str
     summary: str
     # Shared by the variants of one file.
     compiler: str
-    # The kinds of device on which it runs unless --paths says otherwise.
+    # Those whose versions a run records, and `diff` holds against its rows.
+    packages: tuple[str, ...] = ()
+    # The kinds of device on which it runs unless --paths says otherwise: in most commands, and
+    # in `generate`.
     default_on: tuple[str, ...] = ()
-    # None for a path from another package, which is handed them and may read them or not.
+    generates_on: tuple[str, ...] = ()
+    # Its place among the paths that `tune` tries unless --paths says otherwise.
+    tune_order: int | None = None
+    # For each kind of device on which `doctor` calls its `probe`, what to do if that fails.
+    probes: dict[str, str] = field(default_factory=dict, hash=False)
+    # None for a path from another package that does not say, and may read them or not.
     takes_compile_options: bool | None = False
     # It runs a graph from `torch.export`, which freezes Python state.
-    exports: bool = False
+    uses_torch_export: bool = False
     # It compiles one graph, and never another for new shapes.
     one_graph: bool = False
+    # It has a backward pass.
+    trains: bool = True
     # What may follow its colon besides `VARIANTS`: any name, or one from [tool.crosspath.variants].
     more_variants: Literal["any", "declared"] | None = None
-    # How it runs a model that is split over ranks, or else why it cannot.
+    # How it runs a model that is split over ranks, or else why it cannot. A mesh has a module.
     ranks: Literal["processes", "mesh"] | None = None
+    mesh_module: str | None = None
     no_ranks: str = "only the eager, inductor, torch: and xla paths can take --ranks"
     # It times its own candidates while compiling, and so needs the device to itself.
     autotunes: bool = False
     # For `shapes`: how it meets new shapes, and whether it exists for that command alone.
     strategy: str = "default"
     shapes_only: bool = False
-    # It writes a whole text by itself, and so exists for `generate` alone.
+    # It is a transformers model's own way to write a text, and so exists for `generate` alone.
     only_generates: bool = False
-    # Rough needs, used only to plan: start the slowest first, and see what fits in memory.
+    # Rough needs, used only to schedule: start the slowest first, and see what fits in memory.
     compile_effort: int = 1
     weight_copies: float = 2
     # Its name promises that every kernel is generated, which the profiler has to confirm.
     forbids_libraries: bool = False
     # What `export` writes: files that run without the model's code, or settings to apply to it.
-    ships: Literal["stand-alone", "settings"] | None = None
+    export_kind: Literal["stand-alone", "settings"] | None = None
+    # What `tune` may change: the name of a shared knob, or the fields of one.
+    knobs: tuple[str | dict[str, Any], ...] = field(default=("threads",), hash=False)
     # For a variant from `[tool.crosspath.variants]`, or from `tune`.
     options: dict[str, Any] = field(default_factory=dict, hash=False)
 
     @property
+    def is_eager(self) -> bool:
+        return self.compiler == EAGER
+
+    @property
     def complexity(self) -> int:
-        return 0 if self.compiler == "eager" else 1 + bool(self.variant) + 2 * self.exports
+        if self.is_eager:
+            return 0
+        return 1 + bool(self.variant) + (2 if self.uses_torch_export else 0)
 
     @property
     def variant(self) -> str:

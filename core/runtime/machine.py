@@ -9,7 +9,7 @@ import platform
 import re
 import subprocess
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -17,25 +17,10 @@ from typing import Any
 import psutil
 import pynvml
 
-from crosspath.runtime import machine
-
 CPU_INFO = "/proc/cpuinfo"
-PACKAGES = (
-    "crosspath",
-    "torch",
-    "triton",
-    "onnx",
-    "onnxscript",
-    "onnxruntime",
-    "onnxruntime-gpu",
-    "onnxruntime-ep-webgpu",
-    "jax",
-    "jaxlib",
-    "transformers",
-    "numpy",
-)
+_PACKAGES = ("crosspath", "torch", "triton", "transformers", "numpy")
 
-ROOT, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+CGROUP_ROOT, CGROUP_MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def allowed_cpus() -> list[int]:
@@ -57,7 +42,7 @@ def pin_threads(cpus: Collection[int], as_batch: bool = False) -> None:
 
 def usable_cores() -> int:
     """How many CPUs can be busy at once: a container's quota can be below the CPU count."""
-    return min([len(allowed_cpus()), *map(math.ceil, machine.cgroup_cpu_quotas())])
+    return min([len(allowed_cpus()), *map(math.ceil, cgroup_cpu_quotas())])
 
 
 def default_threads() -> int:
@@ -65,7 +50,7 @@ def default_threads() -> int:
 
 
 def available_memory() -> int:
-    return min([psutil.virtual_memory().available, *machine.cgroup_free_bytes()])
+    return min([psutil.virtual_memory().available, *cgroup_free_bytes()])
 
 
 def gpus() -> list[dict[str, Any]]:
@@ -123,15 +108,13 @@ def torch_has_gpu() -> bool:
 
 def torch_built_with(toolkit: str) -> bool:
     spec = importlib.util.find_spec("torch")
-    versions = (
-        read_cgroup(str(Path(spec.origin).with_name("version.py"))) if spec and spec.origin else ""
-    )
+    versions = _read(str(Path(spec.origin).with_name("version.py"))) if spec and spec.origin else ""
     return bool(re.search(rf"^{toolkit}\b.*= ['\"]", versions, re.MULTILINE))
 
 
-def versions() -> dict[str, str]:
+def versions(more: Iterable[str] = ()) -> dict[str, str]:
     found = {"python": platform.python_version()}
-    for package in PACKAGES:
+    for package in (*_PACKAGES, *more):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found
@@ -141,7 +124,7 @@ def cpu_name() -> str:
     if sys.platform == "darwin":
         ask = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
         return subprocess.run(ask, capture_output=True, text=True).stdout.strip()
-    facts = dict(re.findall(r"^(.*?)\s*: (.*)", read_cgroup(CPU_INFO), re.MULTILINE))
+    facts = dict(re.findall(r"^(.*?)\s*: (.*)", _read(CPU_INFO), re.MULTILINE))
     # Arm has only numbers, for the loader and the core.
     numbers = [f"{key} {facts[key]}" for key in ("CPU implementer", "CPU part") if key in facts]
     return facts.get("model name") or ", ".join([platform.machine(), *numbers])
@@ -149,7 +132,7 @@ def cpu_name() -> str:
 
 def cpu_identity() -> str:
     """A virtual machine gives CPUs that have different instructions one bare name."""
-    flags = re.search(r"^(?:flags|Features)\s*: (.*)", read_cgroup(CPU_INFO), re.MULTILINE)
+    flags = re.search(r"^(?:flags|Features)\s*: (.*)", _read(CPU_INFO), re.MULTILINE)
     return " ".join([cpu_name(), *sorted(flags[1].split() if flags else ())])
 
 
@@ -166,7 +149,7 @@ def hardware() -> dict[str, Any]:
 def _split_by_core(cpus: list[int]) -> tuple[list[int], list[int]]:
     first: dict[str, int] = {}
     for cpu in cpus:
-        siblings = read_cgroup(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        siblings = _read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         first.setdefault(siblings or str(cpu), cpu)
     return list(first.values()), [cpu for cpu in cpus if cpu not in first.values()]
 
@@ -193,9 +176,9 @@ def _nvml() -> Iterator[dict[int, Any]]:
 def cgroup_cpu_quotas() -> Iterator[float]:
     """How many CPUs each group that we are in may keep busy."""
     for group in _groups("cpu"):
-        quota, period = read_cgroup(group / "cpu.max").split() or (
-            read_cgroup(group / "cpu.cfs_quota_us"),
-            read_cgroup(group / "cpu.cfs_period_us"),
+        quota, period = _read(group / "cpu.max").split() or (
+            _read(group / "cpu.cfs_quota_us"),
+            _read(group / "cpu.cfs_period_us"),
         )
         if quota.isdigit():
             yield int(quota) / int(period)
@@ -203,25 +186,23 @@ def cgroup_cpu_quotas() -> Iterator[float]:
 
 def cgroup_free_bytes() -> Iterator[int]:
     for group in _groups("memory"):
-        limit = read_cgroup(group / "memory.max") or read_cgroup(group / "memory.limit_in_bytes")
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
         # The group's file cache can be reclaimed, so only its anonymous memory counts as used.
-        used = re.search(
-            r"^(?:anon|total_rss) (\d+)", read_cgroup(group / "memory.stat"), re.MULTILINE
-        )
+        used = re.search(r"^(?:anon|total_rss) (\d+)", _read(group / "memory.stat"), re.MULTILINE)
         if limit.isdigit() and used:
             yield max(0, int(limit) - int(used[1]))
 
 
 def _groups(controller: str) -> Iterator[Path]:
     """Ours and those above it, since the limit of any of them holds."""
-    for line in read_cgroup(MEMBERSHIP).splitlines():
+    for line in _read(CGROUP_MEMBERSHIP).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):  # version 2 names none
             own = Path(path.lstrip("/"))
-            yield from (ROOT / controllers / group for group in (own, *own.parents))
+            yield from (CGROUP_ROOT / controllers / group for group in (own, *own.parents))
 
 
-def read_cgroup(file: Path | str) -> str:
+def _read(file: Path | str) -> str:
     try:
         return Path(file).read_text().strip()
     except OSError:

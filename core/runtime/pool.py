@@ -130,7 +130,7 @@ class WorkerPool:
         self.raise_if_stopped()
         environment = self._environment(folder or self.new_folder(), request)
         fork = partial(self._fork, request, environment)
-        worker = Worker(environment, self._forget, fork=fork, origin=request.case.origin)
+        worker = Worker(environment, self._forget, fork=fork, revision=request.case.revision)
         with self._lock:
             self._workers[worker.pid] = worker
             self._tell_janitor(f"+{worker.pid}")
@@ -152,15 +152,15 @@ class WorkerPool:
     def _fork(self, request: Open, environment: dict[str, str], connection: int) -> Forked | None:
         if not (self._forks and request.preload):
             return None
-        origin = request.case.origin
+        revision = request.case.revision
         with self._lock:
             self.raise_if_stopped()
-            # Another origin's code lies in this command's scratch folder, and goes with it.
-            servers = self._own_servers if origin else self._servers
-            server = servers.get(worker_command(origin), environment, bool(origin))
+            # Another revision's code lies in this command's scratch folder, and goes with it.
+            servers = self._own_servers if revision else self._servers
+            server = servers.get(worker_command(revision), environment, bool(revision))
             if servers is self._own_servers:
                 self._tell_janitor(f"+{server.process.pid}")
-        folder = origin.folder if origin else Path.cwd()
+        folder = revision.folder if revision else Path.cwd()
         try:
             return server.fork(request.preload, environment, folder, connection)
         except (OSError, ValueError):  # a new process will show what killed the server
@@ -182,7 +182,7 @@ class WorkerPool:
         # XLA's code depends on the thread count, and its key does not. Nor does older Inductor's.
         caches = (kept or folder) / f"threads-{request.case.threads}"
         machines = self._caches.given or self._caches.home or folder
-        threads, origin = str(request.case.threads), request.case.origin
+        threads, revision = str(request.case.threads), request.case.revision
         (folder / "tmp").mkdir(exist_ok=True)
         inherited = {k: v for k, v in os.environ.items() if k not in _DROPPED_VARIABLES}
         gpu = "rocm" if machine.torch_built_with("hip") else "cuda"
@@ -193,11 +193,11 @@ class WorkerPool:
             **inherited,
             **ALLOCATOR_SETTINGS,
             FOLDER_VARIABLE: str(folder),
-            "PYTHONPATH": os.pathsep.join(origin.search_path if origin else search_path()),
+            "PYTHONPATH": os.pathsep.join(revision.search_path if revision else search_path()),
             user_cache.MACHINE_VARIABLE: str(machines / user_cache.MACHINE),
             user_cache.UNKEPT_VARIABLE: str(folder / "graphs") if kept else "",
             # An extension that is built on import goes by its name, which both sides share.
-            **({"TORCH_EXTENSIONS_DIR": str(self.scratch / "extensions")} if origin else {}),
+            **({"TORCH_EXTENSIONS_DIR": str(self.scratch / "extensions")} if revision else {}),
             "TMPDIR": str(folder / "tmp"),
             "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
             "TRITON_CACHE_DIR": str(caches / "triton"),

@@ -34,8 +34,8 @@ _LOG_TAIL_BYTES = 16_000
 _MAIN = "crosspath.worker.serve"
 
 
-def worker_command(origin: Revision | None) -> tuple[str, ...]:
-    return (origin.python if origin else sys.executable, "-P", "-m", _MAIN)
+def worker_command(revision: Revision | None) -> tuple[str, ...]:
+    return (revision.python if revision else sys.executable, "-P", "-m", _MAIN)
 
 
 class Worker:
@@ -50,7 +50,7 @@ class Worker:
         on_close: Callable[[int], None] = lambda pid: None,
         leads_group: bool = True,
         fork: Callable[[int], Forked | None] | None = None,
-        origin: Revision | None = None,
+        revision: Revision | None = None,
     ) -> None:
         self._leads_group = leads_group
         self.stage: Stage = "build"
@@ -63,8 +63,8 @@ class Worker:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = (fork and fork(theirs.fileno())) or subprocess.Popen(
-                [*worker_command(origin), str(theirs.fileno())],
-                cwd=origin.folder if origin else None,
+                [*worker_command(revision), str(theirs.fileno())],
+                cwd=revision.folder if revision else None,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,

@@ -32,8 +32,9 @@ class Request(msgspec.Struct, Generic[Reply], frozen=True):
 
 
 class Open(Request[None], frozen=True):
-    """A worker's first request. What its handler makes is given to every later handler."""
+    """A worker's first request."""
 
+    handler = "worker.context:preload"
     case: Case
     # Set in the worker's environment.
     variables: ClassVar[dict[str, str]] = {}

@@ -14,7 +14,6 @@ RUNNING = "running"
 
 
 class OpenBuilder(Open, frozen=True):
-    handler = "worker.builder:open_builder"
     preload = ("crosspath.worker.builder",)
 
 

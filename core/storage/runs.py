@@ -23,6 +23,7 @@ DEFAULT_ROOT = Path(".crosspath/runs")
 MOST_MEGABYTES = 512
 _LIST_OF_NUMBERS = re.compile(r"\[\n[\d\s,.e+-]+\]")
 _HINT = "Name a folder that --out wrote, or a file of --format json."
+_PACKAGES_BEFORE_THEY_WERE_STORED = {"onnx": ["onnxruntime"], "xla": ["jax"]}
 # A run as a record, or the path where it is stored.
 Source = Run | str | os.PathLike[str]
 
@@ -47,6 +48,7 @@ class _Environment(TypedDict, total=False):
 
     started: str
     versions: dict[str, str]
+    packages: dict[str, list[str]]
     hardware: _Hardware
     settings: dict[str, Any]
     variables: dict[str, str]
@@ -129,6 +131,8 @@ def _convert(file: Path, stored: Any) -> Run:
             row.submodule = row.submodule or run.environment.get("settings", {}).get("submodule")
             if tokens := getattr(row, "tokens", None):
                 row.new_tokens = len(tokens[0])
+    if "versions" in run.environment:
+        run.environment.setdefault("packages", _PACKAGES_BEFORE_THEY_WERE_STORED)
     _redact_older(run)
     return run
 

@@ -8,12 +8,14 @@ from typing import Any
 from torch import Tensor
 
 from crosspath.base.errors import Unsupported, describe, reason_for
-from crosspath.models.workload.workload import Inputs, Outcome
-from crosspath.paths.contract import CallFacts
+from crosspath.models.workload.workload import Inputs, Outcome, Workload
+from crosspath.paths.contract import CallFacts, Compiled, Target
+from crosspath.paths.transforms.precision import with_state_upcast
 from crosspath.records.checks import CallResult, OutputCheck
 from crosspath.verify.devices import still_works
 from crosspath.verify.judge import (
     Expected,
+    Tolerance,
     judge,
     judge_memory,
     only_like_rounding,
@@ -23,7 +25,29 @@ from crosspath.verify.judge import (
 )
 from crosspath.verify.reference import Reference
 from crosspath.verify.side_effects import same_values
-from crosspath.worker.runner import LoadedCase
+
+
+@dataclass
+class CompiledWorkload:
+    """What a call is sent to."""
+
+    workload: Workload
+    target: Target
+    compiled: Compiled
+    tolerance: Tolerance
+    uses_torch_export: bool
+
+    def read(self, raw: Any, expected: Expected) -> Outcome:
+        """What a call left, in the form in which eager's is."""
+        outcome = self.compiled.read(raw)
+        if self.target.transforms.precision:
+            return with_state_upcast(outcome, expected.eager)
+        return outcome
+
+
+def refuse_what_cannot_be_exported(workload: Workload, inputs: Inputs) -> None:
+    if why := workload.effects.reshapes or workload.overlap(inputs):
+        raise Unsupported(f"{why}, which an exported graph cannot express")
 
 
 @dataclass
@@ -41,7 +65,7 @@ class CheckedCall:
 
 
 def check_call(
-    loaded: LoadedCase,
+    subject: CompiledWorkload,
     inputs: Inputs,
     expected: Expected,
     *,
@@ -53,45 +77,46 @@ def check_call(
 
     Raises only if the call left the device unusable.
     """
-    compiled, call = loaded.compiled, CheckedCall()
+    compiled, call = subject.compiled, CheckedCall()
     try:
-        loaded.refuse_what_cannot_be_exported(inputs)
+        if subject.uses_torch_export:
+            refuse_what_cannot_be_exported(subject.workload, inputs)
         given = inputs.fresh() if bound is None else inputs
         start = time.perf_counter()
         call.bound = compiled.bind(given) if bound is None else bound
         raw = compiled.call(call.bound)
         call.seconds = time.perf_counter() - start
-        call.outcome, call.shared_memory = loaded.read(raw, expected), compiled.shared_memory(raw)
+        call.outcome, call.shared_memory = subject.read(raw, expected), compiled.shared_memory(raw)
     except Exception as error:
-        if not still_works(loaded.target.device):
+        if not still_works(subject.target.device):
             raise
-        call.exception = _explained(loaded, error)
+        call.exception = _explained(subject, error)
         call.result = result_of_raising(call.exception, expected)
         return call
     call.facts = compiled.latest_call()
-    call.checks = judge(call.outcome, expected, loaded.tolerance, number)
-    overwritten = _overwritten(loaded, inputs, given) if call.shared_memory else set()
+    call.checks = judge(call.outcome, expected, subject.tolerance, number)
+    overwritten = _overwritten(subject, inputs, given) if call.shared_memory else set()
     call.checks += judge_memory(call.shared_memory, expected, number, overwritten)
     call.result = result_of_checks(call.checks)
     if call.result.status == "wrong" and is_made_up and overflows(expected):
         reason = "eager itself overflows, where the reference is finite"
         call.result = CallResult(status="unverified", reason=reason)
     elif call.result.status == "wrong":
-        call.result = _with_circumstances(call.result, call.facts, loaded.workload.overlap(inputs))
+        call.result = _with_circumstances(call.result, call.facts, subject.workload.overlap(inputs))
     return call
 
 
-def check_calls(loaded: LoadedCase, reference: Reference) -> Iterator[CheckedCall]:
+def check_calls(subject: CompiledWorkload, reference: Reference) -> Iterator[CheckedCall]:
     """The model's own calls, in order."""
-    for number, inputs in enumerate(loaded.workload.calls, 1):
-        yield check_call(loaded, inputs, reference.expected(number))
+    for number, inputs in enumerate(subject.workload.calls, 1):
+        yield check_call(subject, inputs, reference.expected(number))
 
 
-def check_replays(loaded: LoadedCase, reference: Reference) -> Iterator[CheckedCall]:
+def check_replays(subject: CompiledWorkload, reference: Reference) -> Iterator[CheckedCall]:
     """The same again on a GPU, where a CUDA graph is replayed only from a shape's second call."""
-    if loaded.target.on_gpu:
-        loaded.compiled.reset()
-        yield from check_calls(loaded, reference)
+    if subject.target.on_gpu:
+        subject.compiled.reset()
+        yield from check_calls(subject, reference)
 
 
 def result_of_checks(checks: list[OutputCheck]) -> CallResult:
@@ -108,17 +133,17 @@ def result_of_raising(error: Exception, expected: Expected) -> CallResult:
     return CallResult(status="failed", reason=reason_for(error))
 
 
-def _overwritten(loaded: LoadedCase, before: Inputs, after: Inputs) -> set[str]:
-    was = dict(loaded.workload.named_inputs(before))
+def _overwritten(subject: CompiledWorkload, before: Inputs, after: Inputs) -> set[str]:
+    was = dict(subject.workload.named_inputs(before))
     return {
         f"input {name}"
-        for name, now in loaded.workload.named_inputs(after)
+        for name, now in subject.workload.named_inputs(after)
         if isinstance(now, Tensor) and name in was and not same_values(now, was[name])
     }
 
 
-def _explained(loaded: LoadedCase, error: Exception) -> Exception:
-    reshapes = loaded.workload.effects.reshapes
+def _explained(subject: CompiledWorkload, error: Exception) -> Exception:
+    reshapes = subject.workload.effects.reshapes
     if not reshapes or isinstance(error, Unsupported):
         return error
     unsupported = Unsupported(f"{reshapes}, and compiling raised {describe(error)}")

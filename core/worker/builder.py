@@ -1,8 +1,9 @@
 """Builds a model, for every command, and writes the snapshot and references that others load."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from pkgutil import resolve_name
 
 import torch
 from torch import Tensor
@@ -10,7 +11,6 @@ from torch import Tensor
 from crosspath.base.errors import CrosspathError, UnsupportedDtype, describe
 from crosspath.base.notices import notice
 from crosspath.base.secrets import redact_settings
-from crosspath.commands.generate.worker.reference import text_reference
 from crosspath.models.workload import quantised, snapshot
 from crosspath.models.workload.function import takes_a_training_step
 from crosspath.models.workload.loader import ModelLoader
@@ -29,47 +29,50 @@ from crosspath.verify.judge import FLOORS, Expected, Tolerance, judge, worst_err
 from crosspath.verify.oracle import Oracle
 from crosspath.verify.reference import Reference
 from crosspath.worker import sources
+from crosspath.worker.context import WorkerContext
 from crosspath.worker.sharding import read_sharding, refuse_effects
 from crosspath.worker.sweeps import describe_calls, make_with_calls
 
 _MORE_THAN_ANY_SNAPSHOT = 1 << 60
 
 
-class Builder:
-    """The rest of these are there once `build` has run."""
-
+@dataclass
+class BuiltModel:
+    case: Case
+    enter: StageListener
     loader: ModelLoader
     workload: Workload
-    model: ModelInfo
-    snapshot: Path
+    info: ModelInfo
+    # None if its data went to the device, and not to a file for other workers.
+    snapshot_file: Path | None
 
-    def __init__(self, enter: StageListener, case: Case) -> None:
-        self.enter, self.case = enter, case
+    @property
+    def snapshot(self) -> Path:
+        assert self.snapshot_file
+        return self.snapshot_file
 
     def target_on(self, device: str) -> Target:
-        chosen = precision.configure_torch(device, self.model.dtype)
-        return Target(chosen, self.model.dtype, self.case.autocast, self.case.threads)
+        chosen = precision.configure_torch(device, self.info.dtype)
+        return Target(chosen, self.info.dtype, self.case.autocast, self.case.threads)
 
 
-def open_builder(enter: StageListener, request: requests.OpenBuilder) -> Builder:
-    return Builder(enter, request.case)
-
-
-def list_params(builder: Builder, request: requests.ListParams) -> tuple[list[str], list[str]]:
-    loader = ModelLoader(builder.case.spec, builder.case.seed)
+def list_params(
+    context: WorkerContext, request: requests.ListParams
+) -> tuple[list[str], list[str]]:
+    loader = ModelLoader(context.case.spec, context.case.seed)
     loader.open_config()
     return list(loader.params), list(loader.spec.sizes or ())
 
 
-def build(builder: Builder, request: requests.Build) -> ModelInfo:
-    case, spec = builder.case, builder.case.spec
+def build(context: WorkerContext, request: requests.Build) -> ModelInfo:
+    case, spec = context.case, context.case.spec
     _check_settings(case, request.devices)
     # A GPU takes seconds to start, and does not hold the GIL. The user's code may change
     # process-wide settings as it runs, so only a block is built meanwhile.
     aside = ThreadPoolExecutor(2)
     started = aside.map(start_device, request.devices if spec.kind == "block" else ())
     sources.note_opened_files()
-    loader = builder.loader = ModelLoader(spec, case.seed)
+    loader = ModelLoader(spec, case.seed)
     device = "cpu" if request.snapshot else case.device
     steps = None
     if request.sweep is not None:
@@ -86,8 +89,8 @@ def build(builder: Builder, request: requests.Build) -> ModelInfo:
     if request.with_data:
         _refuse_meta(workload, spec)
         snapshot.cast(workload, precision.storage_dtype(case.dtype, case.autocast), device)
-    model = builder.model = _describe(loader, workload, case)
-    builder.workload, model.sharding = workload, sharding
+    model = _describe(loader, workload, case)
+    model.sharding = sharding
     if steps is not None:
         describe_calls(model, workload, steps)
     if case.quantize:
@@ -95,22 +98,23 @@ def build(builder: Builder, request: requests.Build) -> ModelInfo:
     if request.snapshot:
         fingerprint = aside.submit(snapshot.fingerprint, workload)
         _save(workload, spec, request.snapshot)
-        builder.snapshot, model.fingerprint = request.snapshot, fingerprint.result()
+        model.fingerprint = fingerprint.result()
     list(started)
+    context.hold(BuiltModel(case, context.enter, loader, workload, model, request.snapshot))
     return model
 
 
-def make_reference(builder: Builder, request: requests.MakeReference) -> Artifacts:
-    model, workload = builder.model, builder.workload
+def make_reference(built: BuiltModel, request: requests.MakeReference) -> Artifacts:
+    model, workload = built.info, built.workload
     if model.dtype == "tf32" and request.device == "cpu":
         raise UnsupportedDtype("TF32 exists only on NVIDIA GPUs; use --dtype float32 on the CPU")
-    builder.enter("run")
+    built.enter("run")
     artifacts, target = (
-        Artifacts(model, builder.snapshot, request.reference),
-        builder.target_on(request.device),
+        Artifacts(model, built.snapshot, request.reference),
+        built.target_on(request.device),
     )
     if model.spec.kind == "pt2":  # its graph has the device written into it
-        workload = builder.loader.make(str(target.device))
+        workload = built.loader.make(str(target.device))
     if target.on_gpu:
         gpu = torch.get_device_module(target.device)
         artifacts.free_gpu_bytes = gpu.mem_get_info()[0]
@@ -119,7 +123,7 @@ def make_reference(builder: Builder, request: requests.MakeReference) -> Artifac
             artifacts.notices.append(notice("disturbed", gpu_percent=load))
     artifacts.data_bytes = snapshot.data_bytes(workload)
     before = memory.resident_bytes()
-    reference = reference_of(builder.loader, workload, artifacts.snapshot, target)
+    reference = reference_of(built.case, built.loader, workload, artifacts.snapshot, target)
     peak = (
         torch.accelerator.max_memory_allocated() if target.on_gpu else memory.peak_bytes() - before
     )
@@ -133,21 +137,21 @@ def make_reference(builder: Builder, request: requests.MakeReference) -> Artifac
 
 
 def make_quantized_reference(
-    builder: Builder, request: requests.MakeQuantizedReference
+    built: BuiltModel, request: requests.MakeQuantizedReference
 ) -> Artifacts:
-    plain, target = request.unquantized, builder.target_on(request.device)
+    plain, target = request.unquantized, built.target_on(request.device)
     artifacts = replace(plain, model=replace(plain.model))
     artifacts.snapshot, artifacts.reference = (
         plain.reference.with_suffix(s) for s in (".data", ".expected")
     )
-    workload = ModelLoader(plain.model.spec, builder.case.seed).make(
+    workload = ModelLoader(plain.model.spec, built.case.seed).make(
         from_snapshot_of=plain.data_bytes
     )
     snapshot.load_snapshot(workload, plain.snapshot, str(target.device))
     _quantize(workload, artifacts.model, request.scheme)
     artifacts.model.fingerprint = snapshot.fingerprint(workload)
     snapshot.save_snapshot(workload, artifacts.snapshot)
-    reference = reference_of(builder.loader, workload, artifacts.snapshot, target)
+    reference = reference_of(built.case, built.loader, workload, artifacts.snapshot, target)
     reference.save(artifacts.reference)
     artifacts.notices = [*(n for n in plain.notices if n.code == "disturbed"), *reference.notices()]
     truth = Reference.load(plain.reference).expected(1).truth
@@ -166,10 +170,11 @@ def make_quantized_reference(
     return artifacts
 
 
-def reference_of(loader: ModelLoader, workload: Workload, file: Path, target: Target) -> Reference:
-    spec = loader.spec
-    if spec.decoding and spec.decoding.generates:
-        return text_reference(workload, spec, loader.prompts, file, target)
+def reference_of(
+    case: Case, loader: ModelLoader, workload: Workload, file: Path, target: Target
+) -> Reference:
+    if case.oracle:
+        return resolve_name(f"crosspath.{case.oracle}")(loader, workload, file, target)
     return Oracle(workload, file, target).reference()
 
 

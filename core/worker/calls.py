@@ -17,25 +17,25 @@ from crosspath.records.measurements import Called
 from crosspath.runtime import requests
 from crosspath.runtime.requests import MakeReference
 from crosspath.verify.check_call import check_calls, check_replays
-from crosspath.worker.builder import Builder, make_reference
-from crosspath.worker.runner import LoadedCase
+from crosspath.worker.builder import BuiltModel, make_reference
+from crosspath.worker.runner import Runner
 from crosspath.worker.sweeps import describe_calls
 
 
-def find_traits(builder: Builder, request: requests.FindTraits) -> ModelTraits:
-    workload, model, found = builder.workload, replace(builder.model), ModelTraits()
+def find_traits(built: BuiltModel, request: requests.FindTraits) -> ModelTraits:
+    workload, model, found = built.workload, replace(built.info), ModelTraits()
     calls = workload.calls
     if request.infer and not calls and (resized := _resized_tokens(workload)):
         calls = [call for call in resized if _runs(workload, call)]
-        snapshot.load_snapshot(workload, builder.snapshot, "cpu")  # the calls may have changed it
+        snapshot.load_snapshot(workload, built.snapshot, "cpu")  # the calls may have changed it
         found.is_inferred = bool(calls)
     example = input_signature(workload, workload.inputs)
     if calls and all(input_signature(workload, call) != example for call in calls):
         workload.calls = [workload.inputs.fresh(), *calls]  # one graph has to take them all
-        snapshot.save_snapshot(workload, builder.snapshot)
+        snapshot.save_snapshot(workload, built.snapshot)
     if workload.calls:
         describe_calls(model, workload, ())
-        swept = builder.model.step_labels
+        swept = built.info.step_labels
         found.labels, found.dynamic_axes = (
             swept + model.step_labels[len(swept) :],
             model.dynamic_axes,
@@ -47,22 +47,22 @@ def find_traits(builder: Builder, request: requests.FindTraits) -> ModelTraits:
     return found
 
 
-def make_example_reference(builder: Builder, request: requests.MakeExampleReference) -> Artifacts:
-    builder.workload.calls = []  # loading the snapshot brings them back
-    return make_reference(builder, MakeReference(request.device, request.reference))
+def make_example_reference(built: BuiltModel, request: requests.MakeExampleReference) -> Artifacts:
+    built.workload.calls = []  # loading the snapshot brings them back
+    return make_reference(built, MakeReference(request.device, request.reference))
 
 
-def send_calls(loaded: LoadedCase, request: requests.SendCalls) -> Called:
-    found, reference = Called(), loaded.reference(request.reference)
+def send_calls(runner: Runner, request: requests.SendCalls) -> Called:
+    found, reference = Called(), runner.model.reference(request.reference)
     found.steps = [Step(label=label) for label in request.labels]
-    loaded.compiled.reset()
-    calls = itertools.chain(check_calls(loaded, reference), check_replays(loaded, reference))
+    runner.compiled.reset()
+    calls = itertools.chain(check_calls(runner, reference), check_replays(runner, reference))
     for step, call in zip(itertools.cycle(found.steps), calls):
         vars(step).update(vars(call.result))
         if step.is_finding:
             return found
-    loaded.compiled.reset()
-    facts = loaded.compiled.facts()
+    runner.compiled.reset()
+    facts = runner.compiled.facts()
     found.took_effect = facts.took_effect
     found.notices = [each for each in facts.notices if each.code == "recompile-limit"]
     return found

@@ -5,21 +5,24 @@ import time
 from collections.abc import Iterator
 from statistics import median
 
+import torch
+
 from crosspath.base.errors import NotMeasured, Unsupported, describe
 from crosspath.base.notices import notice
 from crosspath.capture.rank_sync import all_ranks
-from crosspath.commands.generate.worker import DecodeRunner
+from crosspath.models.workload.workload import Outcome
 from crosspath.records.artifacts import Artifacts
-from crosspath.records.checks import WORST_FIRST, StageListener
+from crosspath.records.checks import WORST_FIRST
 from crosspath.records.kernels import Roofline
 from crosspath.records.measurements import Inspected, Listed, Verified
 from crosspath.records.row import Record
 from crosspath.runtime import memory, requests
 from crosspath.verify.check_call import check_call
-from crosspath.verify.judge import harmless_aliases, worst_error
-from crosspath.worker.ranks import Mesh, Rank
+from crosspath.verify.judge import Expected, Tolerance, harmless_aliases, judge, worst_error
+from crosspath.worker.context import WorkerContext
+from crosspath.worker.ranks import Rank, RankRunner, join_ranks
 from crosspath.worker.roofline import roofline_of
-from crosspath.worker.runner import LoadedCase
+from crosspath.worker.runner import LoadedModel, Runner
 
 # Dynamo gives up on a function after 8 compiles, and this many calls bring that out.
 _CALLS_TO_SHOW_RECOMPILES = 10
@@ -27,47 +30,57 @@ _WARM_UP_ROUND_S = 0.02
 _STABLE_WITHIN = 0.03
 
 
-def open_case(enter: StageListener, request: requests.OpenCase) -> LoadedCase:
+def open_case(context: WorkerContext, request: requests.OpenCase) -> None:
     case = request.case
-    if case.spec.decoding and case.spec.decoding.generates:
-        return DecodeRunner(enter, case)
-    if request.rank:
-        return Rank(enter, case, *request.rank)
     if case.ranks > 1 and case.path.ranks is None:
         raise Unsupported(case.path.no_ranks)
-    return Mesh(enter, case) if case.ranks > 1 else LoadedCase(enter, case)
+    if request.rank:
+        join_ranks(context, *request.rank)
+    path = context.path  # imported while the model is being built
+    if case.ranks > 1 and case.path.mesh_module and not case.on_gpu:
+        path.make_host_devices(case.ranks)
+    # The device's context and the judge's code are not the path's time or memory.
+    sample: Outcome = {"": torch.ones(8, device=context.case.device).cpu()}
+    judge(sample, Expected(sample, sample), Tolerance("float32"), 1)
 
 
-def compile_only(loaded: LoadedCase, request: requests.Compile) -> float:
-    seconds, start = _prepare(loaded, request.artifacts), time.perf_counter()
-    loaded.bound[None] = loaded.compiled.bind(loaded.workload.inputs.fresh())
-    loaded.compiled.call(loaded.bound[None])
-    return seconds + time.perf_counter() - start
+def start_runner(context: WorkerContext, artifacts: Artifacts) -> Runner:
+    model, rank = LoadedModel(context, artifacts), context.find(Rank)
+    return context.hold(RankRunner(model, rank) if rank else Runner(model))
 
 
-def verify(loaded: LoadedCase, request: requests.Verify) -> Verified:
+def compile_only(context: WorkerContext, request: requests.Compile) -> float:
+    runner = start_runner(context, request.artifacts)
+    inputs, start = runner.workload.inputs.fresh(), time.perf_counter()
+    runner.bound[None] = runner.compiled.bind(inputs)
+    runner.compiled.call(runner.bound[None])
+    return runner.prepare_s + time.perf_counter() - start
+
+
+def verify(context: WorkerContext, request: requests.Verify) -> Verified:
     artifacts = request.artifacts
-    seconds, calls = _prepare(loaded, artifacts), []
-    compiled, inputs, bound = loaded.compiled, loaded.workload.inputs, None
+    runner = start_runner(context, artifacts)
+    seconds, calls = runner.prepare_s, []
+    compiled, inputs, bound = runner.compiled, runner.workload.inputs, None
     for number in (1, 2):
-        expected = loaded.reference().expected(number)
-        call = check_call(loaded, inputs, expected, number=number, bound=bound)
+        expected = runner.model.reference().expected(number)
+        call = check_call(runner, inputs, expected, number=number, bound=bound)
         if call.exception:  # it cannot be timed, even if eager raises too
             raise call.exception
-        loaded.enter("run")
-        loaded.bound[None], call.outcome = call.bound, {}
-        bound = None if loaded.workload.effects.objects else call.bound
+        runner.target.enter("run")
+        runner.bound[None], call.outcome = call.bound, {}
+        bound = None if runner.workload.effects.objects else call.bound
         calls.append(call)
     seconds += calls[0].seconds
     found = Verified(outputs=[check for call in calls for check in call.checks])
     worst = min((call.result for call in calls), key=lambda each: WORST_FIRST.index(each.status))
     found.status, found.reason = worst.status, worst.reason
-    if loaded.workload.effects.python_state:
+    if runner.workload.effects.python_state:
         with contextlib.suppress(Exception):  # a model may run out of room, as in eager
             for _ in range(_CALLS_TO_SHOW_RECOMPILES - 2):
-                compiled.call(loaded.bound[None])
+                compiled.call(runner.bound[None])
     facts = compiled.facts()
-    found.error, found.reference = worst_error(found.outputs), loaded.reference().name
+    found.error, found.reference = worst_error(found.outputs), runner.model.reference().name
     if found.error is None:
         found.missing["error"] = "the outputs could not be compared as numbers"
     found.compiles = compiled.compiles()
@@ -84,64 +97,57 @@ def verify(loaded: LoadedCase, request: requests.Verify) -> Verified:
     return found
 
 
-def warm_up(loaded: LoadedCase, request: requests.WarmUp) -> None:
-    loaded.settle_on_cores()
+def warm_up(runner: Runner, request: requests.WarmUp) -> None:
+    runner.settle_on_cores()
     longest = request.seconds if request.step is None else 2 * _WARM_UP_ROUND_S
     end, previous = time.perf_counter() + longest, 0.0
     while all_ranks(time.perf_counter() < end):
-        current = median(loaded.time_calls(_WARM_UP_ROUND_S, request.step) or [0.0])
+        current = median(runner.time_calls(_WARM_UP_ROUND_S, request.step) or [0.0])
         if all_ranks(abs(current - previous) < _STABLE_WITHIN * current):
             return
         previous = current
 
 
-def time_round(loaded: LoadedCase, request: requests.TimeRound) -> list[float]:
-    return loaded.time_calls(request.seconds, request.step)
+def time_round(runner: Runner, request: requests.TimeRound) -> list[float]:
+    return runner.time_calls(request.seconds, request.step)
 
 
-def time_back_to_back(loaded: LoadedCase, request: requests.TimeBackToBack) -> float | str:
+def time_back_to_back(runner: Runner, request: requests.TimeBackToBack) -> float | str:
     try:
-        return loaded.time_back_to_back(request.calls)
+        return runner.time_back_to_back(request.calls)
     except NotMeasured as error:
         return str(error)
 
 
-def inspect(loaded: LoadedCase, request: requests.Inspect) -> Inspected:
+def inspect(runner: Runner, request: requests.Inspect) -> Inspected:
     """Looking changes the program, so this comes after the last round of timing."""
-    found, compiled = Inspected(worker_peak_bytes=memory.peak_bytes()), loaded.compiled
+    found, compiled = Inspected(worker_peak_bytes=memory.peak_bytes()), runner.compiled
     with _or_missing(found, "peak_memory_bytes"):
-        bound = loaded.ready()
-        if loaded.target.on_gpu:
+        bound = runner.ready()
+        if runner.target.on_gpu:
             found.peak_memory_bytes, found.memory_basis = compiled.gpu_memory(bound)
             if compiled.estimates_gpu_memory:
                 found.notices.append(notice("memory-estimated", basis=found.memory_basis))
         else:
             peak = memory.peak_during(lambda: compiled.call(bound))
-            found.peak_memory_bytes = max(0, peak - loaded.loaded_bytes)
+            found.peak_memory_bytes = max(0, peak - runner.loaded_bytes)
             found.memory_basis = "resident memory"
     with _or_missing(found, "kernel_count"):
-        kernels = compiled.count_kernels(loaded.ready())
+        kernels = compiled.count_kernels(runner.ready())
         found.kernel_count, found.kernel_unit = kernels.count, kernels.unit
         found.kernel_ms = kernels.milliseconds
     return found
 
 
-def list_kernels(loaded: LoadedCase, request: requests.ListKernels) -> Listed:
+def list_kernels(runner: Runner, request: requests.ListKernels) -> Listed:
     found = Listed()
     with _or_missing(found, "kernels"):
-        return Listed(**vars(loaded.compiled.kernels(loaded.ready(), request.stages)))
+        return Listed(**vars(runner.compiled.kernels(runner.ready(), request.stages)))
     return found
 
 
-def measure_roofline(loaded: LoadedCase, request: requests.MeasureRoofline) -> Roofline:
-    return roofline_of(loaded.target, request.cache, request.keep)
-
-
-def _prepare(loaded: LoadedCase, artifacts: Artifacts) -> float:
-    """Returns the seconds that the path took."""
-    loaded.load(artifacts)
-    loaded.loaded_bytes = memory.resident_bytes()
-    return loaded.prepare()
+def measure_roofline(runner: Runner, request: requests.MeasureRoofline) -> Roofline:
+    return roofline_of(runner.target, request.cache, request.keep)
 
 
 @contextlib.contextmanager

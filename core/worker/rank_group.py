@@ -19,6 +19,7 @@ from crosspath.runtime.pool import FOLDER_VARIABLE
 from crosspath.runtime.process import Worker
 from crosspath.runtime.protocol import Failure, Request
 from crosspath.runtime.requests import Compile, Inspect, OpenCase, OpenRankGroup, TimeRound, Verify
+from crosspath.worker.context import WorkerContext
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # A rank's death can show first as a lost connection in another rank.
@@ -86,8 +87,8 @@ class RankGroup:
         raise self._failure
 
 
-def open_group(enter: StageListener, request: OpenRankGroup) -> RankGroup:
-    return RankGroup(enter, request.case)
+def open_group(context: WorkerContext, request: OpenRankGroup) -> None:
+    context.hold(RankGroup(context.enter, context.case))
 
 
 def _worst(ranks: list[Verified]) -> Verified:

@@ -1,7 +1,6 @@
-"""A split model in its worker: one rank among several processes, or all ranks as a JAX mesh."""
+"""One rank of a split model, among several processes."""
 
-import importlib
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,29 +9,36 @@ import torch
 from crosspath.capture import rank_sync
 from crosspath.models.workload.splitting import split_inputs, split_module
 from crosspath.models.workload.workload import Outcome
-from crosspath.records.artifacts import Artifacts
-from crosspath.records.case import SEQUENCE_AXIS, Case
-from crosspath.records.checks import StageListener
+from crosspath.records.case import SEQUENCE_AXIS
 from crosspath.runtime import machine
 from crosspath.verify.judge import Expected
-from crosspath.worker.runner import LoadedCase
+from crosspath.worker.context import WorkerContext
+from crosspath.worker.runner import LoadedModel, Runner
 
 
-class Rank(LoadedCase):
-    def __init__(self, enter: StageListener, case: Case, rank: int, rendezvous: Path) -> None:
-        kind, _, first = case.device.partition(":")
-        device = f"{kind}:{int(first or 0) + rank}" if case.on_gpu else kind
-        self._rank = rank
-        self._group = rank_sync.join_group(rendezvous, rank, case.ranks, torch.device(device))
-        super().__init__(enter, replace(case, device=device))
+@dataclass(frozen=True)
+class Rank:
+    number: int
+    group: Any
 
-    def load(self, artifacts: Artifacts) -> None:
-        super().load(artifacts)
-        workload = self.workload
+
+def join_ranks(context: WorkerContext, number: int, rendezvous: Path) -> None:
+    case = context.case
+    kind, _, first = case.device.partition(":")
+    device = f"{kind}:{int(first or 0) + number}" if case.on_gpu else kind
+    context.case = replace(case, device=device)
+    group = rank_sync.join_group(rendezvous, number, case.ranks, torch.device(device))
+    context.hold(Rank(number, group))
+
+
+class RankRunner(Runner):
+    def __init__(self, model: LoadedModel, rank: Rank) -> None:
+        self._rank, workload = rank.number, model.workload
         assert workload.sharding
-        split_module(workload.module, workload.sharding, self._rank, self._group)
-        workload.inputs = split_inputs(workload.inputs, workload.sharding, self._rank)
+        split_module(workload.module, workload.sharding, rank.number, rank.group)
+        workload.inputs = split_inputs(workload.inputs, workload.sharding, rank.number)
         rank_sync.all_ranks(True)  # or a rank's compile time would include another's loading
+        super().__init__(model)
 
     def read(self, raw: Any, expected: Expected) -> Outcome:
         assert self.workload.sharding
@@ -53,11 +59,3 @@ class Rank(LoadedCase):
         # Otherwise gloo's network thread, on waking, takes the core from a thread that it then
         # has to wait for, and a collective takes about four times as long.
         machine.pin_threads(own, as_batch=True)
-
-
-class Mesh(LoadedCase):
-    def __init__(self, enter: StageListener, case: Case) -> None:
-        super().__init__(enter, case)
-        self.path_module = importlib.import_module("crosspath.paths.xla.mesh")
-        if not case.on_gpu:
-            self.path_module.make_host_devices(case.ranks)

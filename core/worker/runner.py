@@ -1,109 +1,100 @@
-"""A case in its worker: the path, with the model loaded from its snapshot."""
+"""A case in its worker: the model loaded from its snapshot, and the path that calls it."""
 
 import gc
-import importlib
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from crosspath.base.errors import NotMeasured, Unsupported
+from crosspath.base.errors import NotMeasured
 from crosspath.capture.rank_sync import all_ranks
 from crosspath.models.workload.loader import ModelLoader
 from crosspath.models.workload.quantised import quantise
 from crosspath.models.workload.snapshot import load_snapshot
-from crosspath.models.workload.workload import Inputs, Outcome, Workload
-from crosspath.paths.contract import Compiled, Target
-from crosspath.paths.transforms.precision import apply_transforms, with_state_upcast
+from crosspath.models.workload.workload import Workload
+from crosspath.paths.contract import Target
+from crosspath.paths.transforms.precision import apply_transforms
 from crosspath.records.artifacts import Artifacts
-from crosspath.records.case import Case, threads_a_rank
-from crosspath.records.checks import StageListener
-from crosspath.runtime import machine
+from crosspath.records.case import threads_a_rank
+from crosspath.runtime import machine, memory
 from crosspath.verify import precision
-from crosspath.verify.judge import Expected, Tolerance, judge
+from crosspath.verify.check_call import CompiledWorkload, refuse_what_cannot_be_exported
+from crosspath.verify.judge import Tolerance
 from crosspath.verify.reference import Reference
+from crosspath.worker.context import WorkerContext
 
 _MOST_CALLS_A_ROUND = 100
 _WAKING_S = 0.01
 
 
-class LoadedCase:
-    compiled: Compiled
-
-    def __init__(self, enter: StageListener, case: Case) -> None:
-        self.enter, self.case = enter, case
-        self.path_module = importlib.import_module(case.path.module)
-        # What the path made of the inputs of each step. The example is under None.
-        self.bound: dict[int | None, Any] = {}
-        self.loaded_bytes = 0
-        # The device's context and the judge's code are not the path's time or memory.
-        sample: Outcome = {"": torch.ones(8, device=case.device).cpu()}
-        judge(sample, Expected(sample, sample), Tolerance("float32"), 1)
-
-    def load(self, artifacts: Artifacts) -> None:
-        case, model = self.case, artifacts.model
+class LoadedModel:
+    def __init__(self, context: WorkerContext, artifacts: Artifacts) -> None:
+        case, info = context.case, artifacts.model
+        self.case, self.path, self.artifacts = case, context.path, artifacts
         if artifacts.is_upcast:  # or the tensors that the model makes would stay narrow
-            torch.set_default_dtype(getattr(torch, model.dtype))
-        self.loader = loader = ModelLoader(model.spec, case.seed)
-        self.workload = loader.make(case.device, from_snapshot_of=artifacts.data_bytes)
+            torch.set_default_dtype(getattr(torch, info.dtype))
+        self.loader = ModelLoader(info.spec, case.seed)
+        self.workload = self.loader.make(case.device, from_snapshot_of=artifacts.data_bytes)
         if case.quantize:
             quantise(self.workload.module, case.quantize)
-        device = precision.configure_torch(case.device, model.dtype)
+        device = precision.configure_torch(case.device, info.dtype)
         threads = threads_a_rank(case.threads, case.ranks)
         torch.set_num_threads(threads)
         load_snapshot(self.workload, artifacts.snapshot, str(device))
-        self._reference_file, self.dtype = artifacts.reference, model.dtype
-        self.workload.effects, self.workload.sharding = self.reference().effects, model.sharding
-        self.tolerance = Tolerance(model.dtype, case.tolerance or artifacts.floor)
-        dtype = "tf32" if case.transforms.precision == "tf32" else model.dtype
+        self.workload.effects, self.workload.sharding = self.reference().effects, info.sharding
+        self.tolerance = Tolerance(info.dtype, case.tolerance or artifacts.floor)
         self.target = Target(
-            device,
-            dtype,
-            case.autocast,
-            threads,
-            case.path.variant,
-            case.compile_options,
-            self.enter,
+            device=device,
+            dtype="tf32" if case.transforms.precision == "tf32" else info.dtype,
+            autocast=case.autocast,
+            threads=threads,
+            variant=case.path.variant,
+            compile_options=case.compile_options,
+            enter=context.enter,
             variant_options=case.path.options,
             transforms=case.transforms,
-            open_axes=case.open_axes,
+            dynamic_dims=case.dynamic_dims,
             lists_kernels=case.lists_kernels,
             artifact_dir=case.artifact_dir,
             for_export=case.for_export,
         )
-        apply_transforms(self.workload.module, case.transforms, self.target.device, model.dtype)
+        apply_transforms(self.workload.module, case.transforms, device, info.dtype)
 
-    def prepare(self) -> float:
-        """Hands the model to the path. Returns the seconds that this took."""
-        self.refuse_what_cannot_be_exported(self.workload.inputs)
-        start = time.perf_counter()
-        self.compiled = self.path_module.prepare(self.workload, self.target)
-        return time.perf_counter() - start
-
-    def pristine(self, artifacts: Artifacts) -> Workload:
-        """Another copy of the model, which no path or tweak has touched."""
-        loader = ModelLoader(artifacts.model.spec, self.case.seed)
-        workload = loader.make(self.case.device, from_snapshot_of=artifacts.data_bytes)
-        load_snapshot(workload, artifacts.snapshot, str(self.target.device))
+    def pristine(self) -> Workload:
+        """Another copy of the model, which no path or transform has touched."""
+        loader = ModelLoader(self.artifacts.model.spec, self.case.seed)
+        workload = loader.make(self.case.device, from_snapshot_of=self.artifacts.data_bytes)
+        load_snapshot(workload, self.artifacts.snapshot, str(self.target.device))
         workload.effects = self.workload.effects
         return workload
 
     def reference(self, file: Path | None = None) -> Reference:
         """Mapped anew for each use, so that it does not stay in this worker's memory."""
-        return Reference.load(file or self._reference_file)
+        return Reference.load(file or self.artifacts.reference)
 
-    def read(self, raw: Any, expected: Expected) -> Outcome:
-        """What a call left, in the form in which eager's is."""
-        outcome = self.compiled.read(raw)
-        if self.case.transforms.precision:
-            return with_state_upcast(outcome, expected.eager)
-        return outcome
 
-    def refuse_what_cannot_be_exported(self, inputs: Inputs) -> None:
-        why = self.workload.effects.reshapes or self.workload.overlap(inputs)
-        if why and self.case.path.exports:
-            raise Unsupported(f"{why}, which an exported graph cannot express")
+def loaded_model(context: WorkerContext, artifacts: Artifacts) -> LoadedModel:
+    """That of the worker's runner, if it has one."""
+    runner = context.find(Runner)
+    return runner.model if runner else LoadedModel(context, artifacts)
+
+
+class Runner(CompiledWorkload):
+    """The model, handed to the case's path."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        self.model, self.case, workload = model, model.case, model.workload
+        self.loaded_bytes = memory.resident_bytes()
+        # What the path made of the inputs of each step. The example is under None.
+        self.bound: dict[int | None, Any] = {}
+        uses_torch_export = model.case.path.uses_torch_export
+        if uses_torch_export:
+            refuse_what_cannot_be_exported(workload, workload.inputs)
+        start = time.perf_counter()
+        compiled = model.path.prepare(workload, model.target)
+        self.prepare_s = time.perf_counter() - start
+        super().__init__(workload, model.target, compiled, model.tolerance, uses_torch_export)
 
     def settle_on_cores(self) -> None:
         """From here on, every worker runs on the same cores. Compiling may use them all."""

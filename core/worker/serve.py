@@ -1,12 +1,15 @@
 """A worker's main loop: open one case, then answer requests about it."""
 
 import faulthandler
+import functools
 import gc
 import os
 import resource
 import sys
 import traceback
+import typing
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 from typing import Any
@@ -17,6 +20,7 @@ from crosspath.base.secrets import learn_environment, redact
 from crosspath.records.checks import Stage
 from crosspath.runtime.fork_server import serve_forks
 from crosspath.runtime.protocol import BadInput, Failure, Open, Request, Response, StageChanged
+from crosspath.worker.context import WorkerContext
 from crosspath.worker.rank_group import RankGroup
 
 
@@ -24,7 +28,7 @@ class Server:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._stage: Stage = "build"
-        self._opened: Any = None
+        self._context: WorkerContext | None = None
 
     def serve(self) -> None:
         while True:
@@ -41,12 +45,9 @@ class Server:
 
     def _handle(self, request: Request[Any]) -> object:
         if isinstance(request, Open):
-            handler = handler_of(request)
-            self._opened = importing(lambda: handler(self._enter, request))
-            return None
-        if isinstance(self._opened, RankGroup):
-            return self._opened.forward(request)
-        return handler_of(request)(self._opened, request)
+            self._context = WorkerContext(request.case, self._enter)
+            return importing(lambda: _answer(self._context, request))
+        return _answer(self._context, request)
 
     def _reply(self, request: Request[Any]) -> object:
         try:
@@ -62,10 +63,20 @@ class Server:
             return Failure("failed", self._stage, reason_for(error), _traceback())
 
 
-def handler_of(request: Request[Any]) -> Callable[[Any, Any], Any]:
-    name = f"crosspath.{request.handler}"
-    is_loaded = name.partition(":")[0] in sys.modules
-    return resolve_name(name) if is_loaded else importing(lambda: resolve_name(name))
+def _answer(context: WorkerContext | None, request: Request[Any]) -> object:
+    assert context, "a worker's first request opens it"
+    if group := context.find(RankGroup):
+        return group.forward(request)
+    handler, needs = handler_of(request.handler)
+    return handler(context if needs is WorkerContext else context.get(needs), request)
+
+
+@functools.cache
+def handler_of(name: str) -> tuple[Callable[[Any, Any], Any], type]:
+    """The function, and the type of its first argument."""
+    load = partial(resolve_name, f"crosspath.{name}")
+    handler = load() if f"crosspath.{name.partition(':')[0]}" in sys.modules else importing(load)
+    return handler, next(iter(typing.get_type_hints(handler).values()))
 
 
 def importing(load: Callable[[], Any]) -> Any:

@@ -24,7 +24,8 @@ from crosspath.verify.judge import FLOORS, Expected, overflows
 from crosspath.verify.near_ties import WatchingWrites
 from crosspath.verify.oracle import Oracle
 from crosspath.worker.builder import reference_of
-from crosspath.worker.runner import LoadedCase
+from crosspath.worker.context import WorkerContext
+from crosspath.worker.runner import LoadedModel, Runner, loaded_model
 
 _MOST_CALLS = 16
 # Made-up inputs are fitted into about this time. There is always one, and a second has more room.
@@ -33,9 +34,8 @@ _SECONDS, _SECONDS_FOR_A_SECOND = 1.0, 1.5
 _SECONDS_AN_ELEMENT, _CALLS_AN_INPUT, _CALLS_FOR_NEAR_TIES = 1e-7, 8, 18
 
 
-def prepare(loaded: LoadedCase, request: requests.PrepareTrials) -> TrialInputs:
-    if not hasattr(loaded, "workload"):
-        loaded.load(request.artifacts)
+def prepare(context: WorkerContext, request: requests.PrepareTrials) -> TrialInputs:
+    loaded = loaded_model(context, request.artifacts)
     workload, example, found = loaded.workload, loaded.reference(), TrialInputs()
     snapshot.load_snapshot(workload, request.artifacts.snapshot, str(loaded.target.device))
 
@@ -70,16 +70,16 @@ def prepare(loaded: LoadedCase, request: requests.PrepareTrials) -> TrialInputs:
     return found
 
 
-def run_trial(loaded: LoadedCase, request: requests.RunTrial) -> Trial:
+def run_trial(runner: Runner, request: requests.RunTrial) -> Trial:
     inputs, expected = load_trial(request.input)
-    loaded.compiled.reset()
-    call = check_call(loaded, inputs, expected, is_made_up=request.input.is_made_up)
+    runner.compiled.reset()
+    call = check_call(runner, inputs, expected, is_made_up=request.input.is_made_up)
     return Trial(request.input.name, **vars(call.result))
 
 
-def upcast(loaded: LoadedCase, request: requests.Upcast) -> tuple[Artifacts, list[TrialInput]]:
+def upcast(context: WorkerContext, request: requests.Upcast) -> tuple[Artifacts, list[TrialInput]]:
     artifacts, folder, dtype = request.artifacts, request.folder, getattr(torch, request.dtype)
-    loaded.load(artifacts)
+    loaded = LoadedModel(context, artifacts)
     workload, has_calls = loaded.workload, artifacts.calls is not None
     wider = replace(artifacts, model=replace(artifacts.model, dtype=request.dtype), is_upcast=True)
     wider.snapshot, wider.reference = folder / "snapshot", folder / "reference.pt"
@@ -92,9 +92,9 @@ def upcast(loaded: LoadedCase, request: requests.Upcast) -> tuple[Artifacts, lis
     snapshot.save_snapshot(workload, wider.snapshot)
     if has_calls:
         wider.calls = folder / "calls.pt"
-        reference_of(loaded.loader, workload, wider.snapshot, target).save(wider.calls)
+        reference_of(loaded.case, loaded.loader, workload, wider.snapshot, target).save(wider.calls)
         workload.calls = []
-    example = reference_of(loaded.loader, workload, wider.snapshot, target)
+    example = reference_of(loaded.case, loaded.loader, workload, wider.snapshot, target)
     example.save(wider.reference)
     if not request.trials:
         return wider, []
@@ -113,7 +113,7 @@ def load_trial(trial: TrialInput) -> tuple[Inputs, Expected]:
 
 
 def _matching_calls(
-    loaded: LoadedCase, request: requests.PrepareTrials, notices: list[Notice]
+    loaded: LoadedModel, request: requests.PrepareTrials, notices: list[Notice]
 ) -> Iterator[tuple[str, Inputs]]:
     workload, case = loaded.workload, loaded.case
     calls = loaded.loader.listed_calls()
@@ -136,7 +136,7 @@ def _matching_calls(
 
 
 def _plausible(
-    loaded: LoadedCase, request: requests.PrepareTrials, example: Expected, notices: list[Notice]
+    loaded: LoadedModel, request: requests.PrepareTrials, example: Expected, notices: list[Notice]
 ) -> Iterator[tuple[str, Inputs]]:
     """Those that eager takes, and on which its result is defined."""
     workload, effects = loaded.workload, loaded.workload.effects

@@ -31,10 +31,6 @@ def require_dynamic_axes(workload: Workload) -> Axes:
     return axes
 
 
-def dims_to_mark(workload: Workload, target: Target) -> Axes | None:
-    return require_dynamic_axes(workload) if target.open_axes else None
-
-
 def best_example(workload: Workload, axes: Axes) -> Inputs:
     """The first call with the fewest open axes of size 0 or 1, which export would fix for good."""
 
@@ -104,7 +100,7 @@ class AcceptedShapes:
         """Again after decomposing or compiling the program, which assumes more."""
         self.guards = guards_on(self._traced, self._axes)
 
-    def made_once(self, file: Path, make: Callable[[Path], object]) -> Path:
+    def build_once(self, file: Path, make: Callable[[Path], object]) -> Path:
         """The guards are kept with the file, for a worker that finds it made."""
 
         def make_with_guards(new: Path) -> None:

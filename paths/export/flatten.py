@@ -54,6 +54,8 @@ class Signature:
     seeded: dict[str, Tensor] = field(default_factory=dict)
     # The graph writes to the inputs in `fed_back`, and does not return them.
     in_place: bool = False
+    # What the model returned while it was traced, with fake tensors in it.
+    traced_output: Any = None
     # Whether plain `torch.export` would know the classes that the outputs come in.
     has_plain_outputs: bool = True
     # Whether ops that only PyTorch can run get stand-ins, and the note of each that did.
@@ -68,14 +70,17 @@ class Signature:
     def notes(self) -> list[str]:
         return sorted(filter(None, self.stand_ins))
 
-    def outcome(self, outputs: Sequence[Tensor]) -> Outcome:
+    def named(self, outputs: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Raises what eager would, if the graph found a value that it checks to be bad."""
         outputs = list(outputs)
         flags = outputs.pop(-1 - len(self.fed_back)).tolist() if self.value_checks else []
         for check, is_broken in zip(self.value_checks, flags, strict=True):
             if is_broken:
                 raise IndexError(f"the model needs that {check}")
-        named = zip(self.output_names, outputs, strict=True)
-        return to_outcome([*named, *self.constant_outputs.items()])
+        return dict(zip(self.output_names, outputs, strict=True))
+
+    def outcome(self, outputs: Sequence[Tensor]) -> Outcome:
+        return to_outcome([*self.named(outputs).items(), *self.constant_outputs.items()])
 
     def carry(self, outputs: Sequence[Any], inputs: list[Any], state: list[Any]) -> None:
         """Moves a call's last outputs into the inputs and the state that they replace."""
@@ -129,8 +134,8 @@ def export(
     signature.fed_back = [*workload.effects.inputs, *range(count, len(example))]
     shapes = None
     if dynamic_axes:
-        open_axes = [dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in dynamic_axes]
-        shapes = ((*open_axes, *[None] * len(state)),)
+        dynamic_dims = [dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in dynamic_axes]
+        shapes = ((*dynamic_dims, *[None] * len(state)),)
     python_state = Checkpoint(workload.module, workload.effects.python_state)
     unfilled = UnfilledSlots(workload.module)  # tracing would leave fake tensors in them
     try:
@@ -250,6 +255,7 @@ class _Flat(nn.Module):
         signature.constant_outputs = {
             k: v for k, v in observed.items() if not isinstance(v, Tensor)
         }
+        signature.traced_output = output
         signature.has_plain_outputs = all(
             isinstance(leaf, Tensor | None) for leaf in tree_leaves(output)
         )

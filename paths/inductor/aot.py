@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from crosspath.base.notices import notice
 from crosspath.capture.internals import aot, inductor_hooks
 from crosspath.capture.internals.compile_options import CompileOptions
 from crosspath.capture.internals.patching import TorchInternalsChanged
 from crosspath.capture.kernels import inductor_kernels, launches
-from crosspath.paths import snippets, toolchain
+from crosspath.paths import snippets, standalone, toolchain
 from crosspath.paths.contract import (
     Compiled,
     Facts,
@@ -29,22 +29,28 @@ from crosspath.paths.contract import (
     Workload,
 )
 from crosspath.paths.eager import TorchCallable
-from crosspath.paths.export import dynamic_shapes, flatten
+from crosspath.paths.export import flatten
+from crosspath.paths.export.graph import ExportedGraph, stand_in
+from crosspath.paths.inductor.path import repro, stages
 from crosspath.paths.io_spec import IOSpec, Package
+
+__all__ = ["prepare", "repro", "stages"]
 
 CAPABILITIES = {
     "compiler": "inductor",
     "takes_compile_options": True,
-    "exports": True,
+    "uses_torch_export": True,
     "one_graph": True,
+    "trains": False,
     "no_ranks": "an AOTInductor package is built for one device, so it cannot take --ranks",
     "compile_effort": 6,
     "weight_copies": 3,
-    "ships": "stand-alone",
+    "export_kind": "stand-alone",
 }
 VARIANTS = {
     "inductor:aot": {
         "summary": "AOTInductor: the exported graph as a shared library",
+        "tune_order": 4,
         "strategy": "one shape",
     }
 }
@@ -59,27 +65,20 @@ class Aot(TorchCallable):
         if workload.train:
             raise Unsupported("AOTInductor only runs inference; it has no backward pass")
         self._settings = _inductor_settings(target)
-        axes = self._axes = dynamic_shapes.dims_to_mark(workload, target)
-        self._example = dynamic_shapes.best_example(workload, axes) if axes else workload.inputs
-        program, self._signature = flatten.export(
-            workload, self._example, target, axes, in_place=True, portable=False
-        )
-        self._shapes = dynamic_shapes.AcceptedShapes(
-            workload, target, self._example, program, self._signature, axes
-        )
+        self._graph = graph = ExportedGraph(workload, target, in_place=True, portable=False)
         target.enter("compile")
         self._folder, self._recording = tempfile.TemporaryDirectory(), aot.Recording()
         self._cannot_list: str | None = None
         artifact_dir = target.artifact_dir or Path(self._folder.name)
         file = artifact_dir / "aot/model.pt2"
-        self._file = self._shapes.made_once(file, lambda new: self._compile(program, new))
-        self._start_state = flatten.state_of(workload)
+        self._file = graph.shapes.build_once(file, lambda new: self._compile(graph.program, new))
+        self._start_state = graph.state()
         self._state = [_dense_copy(tensor) for tensor in self._start_state]
         super().__init__(workload, target, aot.load_package(self._file, target.device.index))
 
     def bind(self, inputs: Inputs) -> Any:
         """The package checks neither sizes nor strides, and would read past a tensor's end."""
-        self._shapes.check(inputs)
+        self._graph.shapes.check(inputs)
         return [*map(_dense_copy, inputs.tensors()), *self._state]
 
     def call(self, bound: Any) -> Any:
@@ -89,8 +88,14 @@ class Aot(TorchCallable):
         return outputs, bound
 
     def read(self, raw: Any) -> Outcome:
-        outputs, bound = raw
-        return self._signature.outcome([*outputs, *(bound[at] for at in self._signature.fed_back)])
+        return self._graph.signature.outcome(self._results(raw)[1])
+
+    def as_module(self) -> nn.Module:
+        return stand_in(self, self.workload, self.target, self._results, self._graph)
+
+    def _results(self, raw: Any) -> tuple[flatten.Signature, list[Tensor]]:
+        (outputs, bound), signature = raw, self._graph.signature
+        return signature, [*outputs, *(bound[at] for at in signature.fed_back)]
 
     def shared_memory(self, raw: Any) -> dict[str, str]:
         return {}  # the package works on copies of the caller's tensors
@@ -100,23 +105,19 @@ class Aot(TorchCallable):
             tensor.copy_(start)
 
     def facts(self) -> Facts:
-        facts = Facts(notices=toolchain.notices())
+        facts = Facts(notes=self._graph.notes(), notices=toolchain.notices())
         if self._settings.get("freezing"):
             facts.notices.append(notice("frozen"))
-        if baked := flatten.baked_inputs(self.workload, self._example):
-            values = ", ".join(f"{name}={value!r}" for name, value in baked.items())
-            facts.notes.append(f"the graph has no input for {values}: export baked that in")
         return facts
 
     def snippet(self) -> str | None:
-        guards, target = self._shapes.guards, self.target
-        lines = snippets.exporting(self.workload, self._signature, self._axes, guards)
+        target, lines = self.target, snippets.exporting(self.workload, self._graph)
         if lines is None or not all(x.is_contiguous() for x in self.workload.inputs.tensors()):
             return None
         compiling = aot.snippet(self._settings, target.device.index)
         return lines + snippets.calling_a_package(compiling, target)
 
-    def ship(self, folder: Path, io_spec: IOSpec) -> Package:
+    def export(self, folder: Path, io_spec: IOSpec) -> Package:
         shutil.copyfile(self._file, folder / "model.pt2")
         is_native = not (self._settings.get("cpp.march") and self._settings.get("cpp.simdlen"))
         settings = {
@@ -125,8 +126,8 @@ class Aot(TorchCallable):
             "cpu_flags": _cpu_flags() if is_native else [],
             "inductor": self._settings,
         }
-        checks = self._signature.value_checks
-        return Package("aot", settings, guards=self._shapes.guards, value_checks=checks)
+        without = ("jax", "onnxruntime", "transformers")
+        return self._graph.package("aot", standalone.file_of("aot_loader"), settings, without)
 
     def count_kernels(self, bound: Any) -> KernelCount:
         if self.target.on_gpu:
@@ -167,11 +168,10 @@ def _dense_copy(tensor: Tensor) -> Tensor:
 
 def _inductor_settings(target: Target) -> dict[str, Any]:
     options = CompileOptions(target.compile_options, target.variant_options)
-    if unread := [
-        *options.keywords,
-        *options.dynamo,
-        *["triton.cudagraphs"] * options.uses_cudagraphs,
-    ]:
+    unread = [*options.keywords, *options.dynamo]
+    if options.uses_cudagraphs:
+        unread.append("triton.cudagraphs")
+    if unread:
         raise Unsupported(f"AOTInductor does not read the compile option {unread[0]}")
     # Otherwise this machine's number of threads is written into the kernels.
     travels = {"cpp.dynamic_threads": True} if target.for_export and not target.on_gpu else {}

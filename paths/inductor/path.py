@@ -13,18 +13,21 @@ from crosspath.capture.internals.inductor_annotations import Annotating
 from crosspath.capture.internals.patching import TorchInternalsChanged
 from crosspath.capture.kernels import launches
 from crosspath.capture.kernels.inductor_kernels import InductorKernels
+from crosspath.models.workload.tree import map_tensors
 from crosspath.models.workload.workload import Inputs, Workload
-from crosspath.paths import snippets, toolchain
+from crosspath.paths import snippets, standalone, toolchain
 from crosspath.paths.contract import (
     Compiled,
     Facts,
     KernelCount,
     KernelListing,
     NotMeasured,
+    Repro,
+    Stages,
     Target,
     Unsupported,
 )
-from crosspath.paths.dynamo import Dynamo
+from crosspath.paths.dynamo import Dynamo, calling_torch_compile, dynamo_stage
 from crosspath.paths.inductor.triton_only import plain_convolutions, triton_attention
 from crosspath.paths.io_spec import IOSpec, Package
 from crosspath.paths.transforms import submodules
@@ -35,7 +38,7 @@ CAPABILITIES = {
     "more_variants": "declared",
     "ranks": "processes",
     "compile_effort": 4,
-    "ships": "settings",
+    "export_kind": "settings",
 }
 VARIANTS = {
     "inductor:static": {
@@ -47,6 +50,12 @@ VARIANTS = {
     "inductor": {
         "summary": "torch.compile as it comes",
         "default_on": ("cpu", "cuda"),
+        "generates_on": ("cpu",),
+        "tune_order": 1,
+        "probes": {
+            "cpu": "Install g++ or clang++, and Python's headers (python3-dev).",
+            "cuda": "Install torch's wheel for your GPU, which brings Triton.",
+        },
         "strategy": "automatic",
     },
     "inductor:dynamic": {
@@ -57,10 +66,12 @@ VARIANTS = {
     "inductor:cudagraphs": {
         "summary": "replays the kernels as one CUDA graph",
         "default_on": ("cuda",),
+        "generates_on": ("cuda",),
     },
     "inductor:freezing": {"summary": "treats the weights as constants"},
     "inductor:gemv": {
         "summary": "CUDA graphs, with a one-row matmul as a tuned reduction that can be fused",
+        "generates_on": ("cuda",),
         "autotunes": True,
     },
     "inductor:max-autotune": {
@@ -71,7 +82,7 @@ VARIANTS = {
         "summary": "no vendor library: matmuls, convolutions and attention from Triton",
         "autotunes": True,
         "forbids_libraries": True,
-        "ships": None,
+        "export_kind": None,
     },
 }
 _VARIANT_OPTIONS: dict[str, dict[str, Any]] = {
@@ -124,6 +135,13 @@ class Inductor(Dynamo):
             inductor_hooks.raise_if_toolchain_is_missing(error)
             raise
 
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._wants_cudagraphs:
+            return super().forward(*args, **kwargs)
+        torch.compiler.cudagraph_mark_step_begin()
+        # The next replay writes over these.
+        return map_tensors(super().forward(*args, **kwargs), torch.clone)
+
     def snippet(self) -> str | None:
         if self.target.variant == "triton-only":  # its attention is a kernel of ours
             return None
@@ -143,10 +161,11 @@ class Inductor(Dynamo):
             function, self.workload, self.target, patches, takes_turns=self._wants_cudagraphs
         )
 
-    def ship(self, folder: Path, io_spec: IOSpec) -> Package:
+    def export(self, folder: Path, io_spec: IOSpec) -> Package:
         if saved := torch.compiler.save_cache_artifacts():
             (folder / "cache.bin").write_bytes(saved[0])
-        return Package("torch", self._options.arguments | self._options.dynamo)
+        settings = self._options.arguments | self._options.dynamo
+        return Package("torch", standalone.file_of("torch_loader"), settings)
 
     def facts(self) -> Facts:
         facts = super().facts()
@@ -209,3 +228,15 @@ def prepare(workload: Workload, target: Target) -> Compiled:
     target.enter("compile")
     toolchain.keep_precompiled_headers()
     return Inductor(workload, target)
+
+
+def probe(device: str) -> str:
+    return toolchain.probe_cpp() if device == "cpu" else toolchain.probe_triton()
+
+
+def stages(details: dict[str, Any]) -> Stages:
+    return Stages([dynamo_stage("AOTAutograd", "aot_eager")], "Inductor")
+
+
+def repro(workload: Workload, target: Target, details: dict[str, Any]) -> Repro:
+    return calling_torch_compile(options_of(target), None)

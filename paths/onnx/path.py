@@ -13,13 +13,14 @@ import onnx
 import onnxruntime as ort
 import onnxscript.optimizer  # noqa: F401  (loaded now, so that it is not counted as compiling)
 import torch
+from torch import nn
 
 from crosspath.base.errors import UnsupportedDtype, first_line
 from crosspath.base.notices import notice
 from crosspath.capture.kernels.onnx_cost import read_profile
 from crosspath.capture.kernels.onnx_kernels import OnnxKernels, mark_nodes
 from crosspath.capture.kernels.op_profiler import repeated
-from crosspath.paths import snippets
+from crosspath.paths import snippets, standalone
 from crosspath.paths.contract import (
     CallFacts,
     Compiled,
@@ -33,11 +34,13 @@ from crosspath.paths.contract import (
     Unsupported,
     Workload,
 )
-from crosspath.paths.export import dynamic_shapes, flatten
+from crosspath.paths.export import flatten
+from crosspath.paths.export.graph import ExportedGraph, stand_in
 from crosspath.paths.io_spec import IOSpec, Package
+from crosspath.paths.onnx.blame import repro, stages
 from crosspath.paths.onnx.export import write_named_model
 from crosspath.paths.onnx.options import NO_TELEMETRY, OnnxOptions
-from crosspath.paths.onnx.providers import CPU_PROVIDER, choose_provider
+from crosspath.paths.onnx.providers import CPU_PROVIDER, choose_provider, probe
 from crosspath.paths.onnx.translation import (
     input_name,
     needs_our_translations,
@@ -46,24 +49,31 @@ from crosspath.paths.onnx.translation import (
     write_onnx,
 )
 
+__all__ = ["prepare", "probe", "repro", "stages"]
+
 CAPABILITIES = {
     "compiler": "onnx",
-    "exports": True,
+    "packages": ("onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu", "onnxruntime-ep-webgpu"),
+    "uses_torch_export": True,
     "one_graph": True,
+    "trains": False,
     "more_variants": "any",
     "no_ranks": "standard ONNX has no collective ops, so it cannot take --ranks",
     "compile_effort": 3,
     "weight_copies": 3,
-    "ships": "stand-alone",
+    "export_kind": "stand-alone",
 }
 VARIANTS = {
     "onnx": {
         "summary": "ONNX Runtime, on the exported graph",
         "default_on": ("cpu", "cuda"),
+        "generates_on": ("cpu", "cuda"),
+        "tune_order": 3,
+        "probes": {"cpu": "Run `pip install onnxruntime onnxscript`.", "cuda": ""},
         "strategy": "static",
     },
     "onnx:dynamic": {
-        "summary": "one graph, with the axes that change left open",
+        "summary": "one graph, with dynamic dimensions",
         "strategy": "dynamic",
         "shapes_only": True,
     },
@@ -90,14 +100,9 @@ class Onnx(Compiled):
         self._provider = choose_provider(target)
         self._notes: list[str] = []
         self._options, self._waits = OnnxOptions(**target.variant_options), True
-        is_dynamic = target.variant == "dynamic" or target.open_axes
-        axes = self._axes = dynamic_shapes.require_dynamic_axes(workload) if is_dynamic else None
-        self._example = dynamic_shapes.best_example(workload, axes) if axes else workload.inputs
-        self._latest = self._example
-        program, self._signature = flatten.export(workload, self._example, target, axes)
-        self._shapes = dynamic_shapes.AcceptedShapes(
-            workload, target, self._example, program, self._signature, axes
-        )
+        self._graph = graph = ExportedGraph(workload, target, dynamic=target.variant == "dynamic")
+        self._example = self._latest = graph.example
+        self._signature, program = graph.signature, graph.program
         if target.device.type != "cpu":
             program = on_cpu(program, target.autocast)
         mark_nodes(program)
@@ -112,7 +117,7 @@ class Onnx(Compiled):
         self._start(program, last)
 
     def bind(self, inputs: Inputs) -> Bound:
-        self._shapes.check(inputs)
+        self._graph.shapes.check(inputs)
         self._latest, given = inputs, inputs.tensors()
         bound = Bound(
             self._session.io_binding(), [self._upload(*pair) for pair in enumerate(given)]
@@ -121,7 +126,7 @@ class Onnx(Compiled):
             self._bind_input(bound, position, value)
         for name, memory in self._outputs.items():
             bound.binding.bind_output(name, *self._provider.place(memory))
-        flat = given + flatten.state_of(self._workload)
+        flat = given + self._graph.state()
         bound.spares = [
             None if name in self._in_place else self._upload(i, flat[i])
             for i, name in self._fed_back(list(self._outputs))
@@ -149,26 +154,32 @@ class Onnx(Compiled):
         self._provider.wait(self._running)
 
     def snippet(self) -> str | None:
-        guards = self._shapes.guards
-        lines = snippets.exporting(self._workload, self._signature, self._axes, guards)
+        lines = snippets.exporting(self._workload, self._graph)
         is_plain = not (self._target.on_gpu or self._target.transforms.autocast)
         if lines is None or not is_plain or needs_our_translations(self._program):
             return None
         return NO_TELEMETRY + lines + self._options.snippet(self._opset, self._provider)
 
-    def ship(self, folder: Path, io_spec: IOSpec) -> Package:
+    def export(self, folder: Path, io_spec: IOSpec) -> Package:
         in_place = [name in self._in_place for _, name in self._fed_back(list(self._outputs))]
         checks = self._signature.value_checks
         settings = write_named_model(self._file, folder, io_spec, in_place, has_flags=bool(checks))
         settings |= self._options.for_loader(self._provider)
-        return Package("onnx", settings, guards=self._shapes.guards, value_checks=checks)
+        without = ("torch", "jax", "transformers", "onnx")
+        return self._graph.package("onnx", standalone.file_of("onnx_loader"), settings, without)
+
+    def as_module(self) -> nn.Module:
+        def results(raw: ort.IOBinding) -> tuple[flatten.Signature, list[torch.Tensor]]:
+            return self._signature, self._provider.download(raw)
+
+        return stand_in(self, self._workload, self._target, results, self._graph)
 
     def read(self, raw: ort.IOBinding) -> Outcome:
         return self._signature.outcome(self._provider.download(raw))
 
     def reset(self) -> None:
         first = len(self._example.tensors())
-        state = flatten.state_of(self._workload)
+        state = self._graph.state()
         self._state = [self._upload(*pair) for pair in enumerate(state, first)]
 
     def facts(self) -> Facts:
@@ -183,14 +194,14 @@ class Onnx(Compiled):
             where += f", {len(left_on_cpu)} of {len(self._nodes)} nodes on the CPU"
             where += f" ({ops})" if ops else ""
             facts.details["cpu_nodes"] = [f"{node.op} {node.name}" for node in left_on_cpu]
-        facts.notes = [f"{where}; weights are constants", *self._notes, *self._signature.notes]
+        facts.notes = [f"{where}; weights are constants", *self._notes, *self._graph.notes()]
         if provider.caveat:
             facts.notes.append(provider.caveat)
         if any(node.name.startswith("InsertedPrecisionFreeCast") for node in self._nodes):
             facts.notices.append(
                 notice("upcasts", dtype="float16", ops="ops that have no float16 kernel")
             )
-        flat = [*self._example.tensors(), *flatten.state_of(self._workload)]
+        flat = [*self._example.tensors(), *self._graph.state()]
         replaced = (
             flat[at]
             for at, name in self._fed_back(list(self._outputs))
@@ -201,17 +212,10 @@ class Onnx(Compiled):
             tensor.is_floating_point() or tensor.numel() > _FEW for tensor in replaced
         ):
             facts.notes.append(f"copies {copied} of its changed tensors whole on each call")
-        if baked := flatten.baked_inputs(self._workload, self._example):
-            values = ", ".join(f"{name}={value!r}" for name, value in baked.items())
-            facts.notes.append(f"the graph has no input for {values}: export baked that in")
         return facts
 
     def latest_call(self) -> CallFacts:
-        baked, given = (
-            flatten.baked_inputs(self._workload, i) for i in (self._example, self._latest)
-        )
-        stale = [f"{name}={value!r}" for name, value in baked.items() if given.get(name) != value]
-        return CallFacts(baked=", ".join(stale) or None)
+        return CallFacts(baked=self._graph.stale_arguments(self._latest))
 
     def count_kernels(self, bound: Bound) -> KernelCount:
         if not self._nodes:
@@ -245,7 +249,7 @@ class Onnx(Compiled):
         self._target.enter("export")
         artifact_dir = self._target.artifact_dir or Path(self._folder.name)
         file = artifact_dir / f"{opset}/model.onnx"
-        written = self._shapes.made_once(file, lambda new: write_onnx(program, opset, new))
+        written = self._graph.shapes.build_once(file, lambda new: write_onnx(program, opset, new))
         self._file = self._options.rewritten(written)
         self._in_place = self._find_in_place()
         self._target.enter("compile")

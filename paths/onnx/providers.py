@@ -2,12 +2,15 @@
 
 import functools
 import importlib.util
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy
 import onnx
+import onnx.parser
 import onnxruntime as ort
+import onnxscript
 import psutil
 import torch
 
@@ -18,6 +21,8 @@ CPU_PROVIDER = "CPUExecutionProvider"
 # The providers that work in the memory of a device that torch calls `cuda`.
 _ON_AMD = ("rocm", "migraphx")
 _ON_GPU = ("cuda", "tensorrt", *_ON_AMD)
+_ADDER = """<ir_version: 10, opset_import: ["": 20]>
+twice (float[4] x) => (float[4] y) { y = Add(x, x) }"""
 
 
 class Provider:
@@ -199,3 +204,12 @@ def webgpu_devices() -> list[Any]:
 def _vulkan_reached_nvidia() -> bool:
     """The plug-in does not say which adapter it took, and Vulkan can be emulated on the CPU."""
     return any("libnvidia-gl" in region.path for region in psutil.Process().memory_maps())
+
+
+def probe(device: str) -> str:
+    provider = choose_provider(Target(torch.device(device), "float32"))
+    onnx.save(onnx.parser.parse_model(_ADDER), file := Path(tempfile.mkdtemp(), "twice.onnx"))
+    session = provider.open(file, ort.SessionOptions())
+    session.run(None, {"x": numpy.ones(4, numpy.float32)})
+    versions = f"onnxruntime {ort.__version__}, onnxscript {onnxscript.__version__}"
+    return f"{versions}, {provider.name}"

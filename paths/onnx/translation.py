@@ -17,6 +17,7 @@ from crosspath.paths.export.flatten import list_ops, source_of
 from crosspath.paths.onnx import custom_ops
 from crosspath.paths.onnx.custom_ops import TRANSLATIONS
 
+LATEST_OPSET = 23
 # Their kernels copy the data to the output first, unless both are the same buffer.
 _SCATTERS = ("ScatterND", "ScatterElements", "TensorScatter")
 

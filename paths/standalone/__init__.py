@@ -3,15 +3,23 @@
 import re
 from pathlib import Path
 
-_IMPORT = re.compile(r"^from crosspath\.paths\.standalone\.(\w+) import .*\n", re.MULTILINE)
+from crosspath.paths.standalone.exported_model import ExportedModel
+
+__all__ = ["ExportedModel"]
+
+_IMPORT = re.compile(r"^from crosspath\.paths\.standalone(?:\.(\w+))? import .*\n", re.MULTILINE)
 
 
-def source(name: str) -> str:
+def file_of(name: str) -> Path:
+    return Path(__file__).with_name(f"{name}.py")
+
+
+def source(file: Path) -> str:
     """One file: what it imports from this folder is written into it."""
-    text = Path(__file__).with_name(f"{name}.py").read_text(encoding="utf-8")
-    return _IMPORT.sub(lambda line: body(line[1]) + "\n", text)
+    text = file.read_text(encoding="utf-8")
+    return _IMPORT.sub(lambda line: body(line[1] or "exported_model") + "\n", text)
 
 
 def body(name: str) -> str:
     """Without its docstring, and the comments that follow that."""
-    return source(name).split('"""', 2)[2].partition("\n\n")[2]
+    return source(file_of(name)).split('"""', 2)[2].partition("\n\n")[2]

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy
 import torch
 
+from crosspath.base.errors import Unsupported, first_line
+
 # JAX would narrow int64 and float64 without a word. The lowering keeps every other dtype as it is.
 jax.config.update("jax_enable_x64", True)
 
@@ -36,3 +38,16 @@ def to_torch(array: jax.Array) -> torch.Tensor:
         return torch.empty(array.shape, dtype=dtype)
     raw = numpy.array(array).reshape(-1).view(numpy.uint8)
     return torch.from_numpy(raw).view(dtype).reshape(array.shape)
+
+
+def find_device(device: torch.device) -> Any:
+    platform = platform_of(device)
+    try:
+        return jax.devices(platform)[device.index or 0]
+    except (RuntimeError, IndexError, AssertionError) as error:
+        fix = (
+            "run `pip install 'jax[cuda13]'`, or jax[cuda12] to match your torch"
+            if platform == "cuda"
+            else f"install JAX's plug-in for {platform}"
+        )
+        raise Unsupported(f"JAX cannot use {device} ({first_line(error)}); {fix}") from error

@@ -1,5 +1,6 @@
-"""A workload as a serialised `jax.export` module, with its weights beside it."""
+"""A workload as a serialized `jax.export` module, with its weights beside it."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 import jax
 import numpy
 import torch
+from torch.export import ExportedProgram
 
 from crosspath.base.notices import Notice, notice
 from crosspath.paths.contract import Target, Unsupported, Workload
-from crosspath.paths.export import dynamic_shapes, flatten
+from crosspath.paths.export import flatten
+from crosspath.paths.export.graph import ExportedGraph
 from crosspath.paths.xla.arrays import jax_dtype, platform_of
 from crosspath.paths.xla.lowering import Lowering
 from crosspath.paths.xla.symbolic_shapes import SymbolicLowering
@@ -21,8 +24,7 @@ class Serialized:
     # It takes the weights, the inputs and the state, as three lists.
     module: bytearray
     weights: list[torch.Tensor]
-    signature: flatten.Signature
-    shapes: dynamic_shapes.AcceptedShapes
+    graph: ExportedGraph
     lowering: Lowering
     notices: list[Notice]
 
@@ -32,15 +34,13 @@ class Serialized:
 
 
 def serialize(workload: Workload, target: Target) -> Serialized:
-    axes = dynamic_shapes.dims_to_mark(workload, target)
-    example = dynamic_shapes.best_example(workload, axes) if axes else workload.inputs
-    program, signature = flatten.export(workload, example, target, axes)
-    shapes = dynamic_shapes.AcceptedShapes(workload, target, example, program, signature, axes)
+    graph = ExportedGraph(workload, target)
+    program, example = graph.program, graph.example
     target.enter("lowering")
     given = [*example.tensors(), *flatten.state_of(workload)]
 
-    def serialised(on_gpu: bool, *notices: Notice) -> Serialized:
-        lowering = (SymbolicLowering if axes else Lowering)(program, on_gpu)
+    def serialized(on_gpu: bool, *notices: Notice) -> Serialized:
+        lowering = (SymbolicLowering if graph.axes else Lowering)(program, on_gpu)
         if lowering.draws_random:
             raise Unsupported("the model draws random numbers, which an exported module cannot")
         forms = lowering.input_forms() if isinstance(lowering, SymbolicLowering) else _forms(given)
@@ -53,16 +53,16 @@ def serialize(workload: Workload, target: Target) -> Serialized:
         count, weights = len(example.tensors()), list(by_id.values())
         export = jax.export.export(jax.jit(model), platforms=[platform_of(target.device)])
         module = export(_forms(weights), forms[:count], forms[count:])
-        shapes.read_guards()
-        return Serialized(module.serialize(), weights, signature, shapes, lowering, [*notices])
+        graph.shapes.read_guards()
+        return Serialized(module.serialize(), weights, graph, lowering, [*notices])
 
     try:
-        return serialised(target.on_gpu)
+        return serialized(target.on_gpu)
     except Exception:
         if not target.on_gpu:
             raise
         # JAX does not serialise a call to cuDNN.
-        return serialised(False, notice("exported-without-cudnn"))
+        return serialized(False, notice("exported-without-cudnn"))
 
 
 def _forms(tensors: list[torch.Tensor]) -> list[jax.ShapeDtypeStruct]:
@@ -73,3 +73,18 @@ def _bytes_of(tensor: torch.Tensor) -> numpy.ndarray:
     """NumPy's files have no bfloat16, and the module knows each weight's dtype and shape."""
     host = tensor.detach().cpu().resolve_conj().contiguous()
     return host.as_strided([host.numel()], [1]).view(torch.uint8).numpy()
+
+
+def describe_as_stablehlo(
+    program: ExportedProgram, workload: Workload, platforms: tuple[str, ...]
+) -> str:
+    """Lowers it, and runs nothing."""
+    lowering = Lowering(program, on_gpu=False)
+    given = [*workload.inputs.tensors(), *flatten.state_of(workload)]
+    forms = _forms(lowering.weights), _forms(given)
+    key = jax.eval_shape(lambda: jax.random.key(0)) if lowering.draws_random else None
+    model = jax.jit(lambda weights, inputs, key: lowering(weights, inputs, key))
+    text = jax.export.export(model, platforms=platforms)(*forms, key).mlir_module()
+    calls = sorted(set(re.findall(r"custom_call @([\w.$]+)", text)))
+    rest = f"; it calls {', '.join(calls)}" if calls else ", with no custom call"
+    return f"one module of {text.count('stablehlo.')} ops for {', '.join(platforms)}{rest}"

@@ -20,8 +20,8 @@ from crosspath.paths.contract import (
     Target,
     Workload,
 )
-from crosspath.paths.xla.arrays import to_jax
-from crosspath.paths.xla.path import Bound, Executable, Xla, find_device
+from crosspath.paths.xla.arrays import find_device, to_jax
+from crosspath.paths.xla.path import Bound, Executable, Xla
 from crosspath.paths.xla.table import Array, rule
 from crosspath.records.case import SEQUENCE_AXIS
 

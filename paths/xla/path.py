@@ -9,13 +9,14 @@ from typing import Any
 
 import jax
 import torch
+from torch import Tensor, nn
 
-from crosspath.base.errors import first_line
 from crosspath.base.notices import notice
 from crosspath.capture.kernels import hlo_text, launches
 from crosspath.capture.kernels.hlo_kernels import HloKernels
 from crosspath.capture.kernels.hlo_thunks import thunk_times
 from crosspath.models.workload.training import cotangent
+from crosspath.paths import standalone
 from crosspath.paths.contract import (
     CallFacts,
     Compiled,
@@ -26,30 +27,38 @@ from crosspath.paths.contract import (
     NotMeasured,
     Outcome,
     Target,
-    Unsupported,
     Workload,
 )
 from crosspath.paths.export import dynamic_shapes, flatten
+from crosspath.paths.export.graph import stand_in
 from crosspath.paths.export.padding import Padded
 from crosspath.paths.io_spec import IOSpec, Package
-from crosspath.paths.xla.arrays import platform_of, to_jax, to_torch
+from crosspath.paths.xla.arrays import find_device, platform_of, to_jax, to_torch
+from crosspath.paths.xla.blame import repro, stages
 from crosspath.paths.xla.export import serialize
 from crosspath.paths.xla.lowering import Lowering, training_step
 from crosspath.runtime.memory import release_free_memory
 
+__all__ = ["prepare", "probe", "repro", "stages"]
+
 CAPABILITIES = {
     "compiler": "xla",
-    "exports": True,
+    "packages": ("jax", "jaxlib"),
+    "uses_torch_export": True,
     "more_variants": "declared",
     "ranks": "mesh",
+    "mesh_module": "crosspath.paths.xla.mesh",
     "compile_effort": 2,
     "weight_copies": 2.5,
-    "ships": "stand-alone",
+    "export_kind": "stand-alone",
 }
 VARIANTS = {
     "xla": {
         "summary": "JAX and XLA, through crosspath's lowering of the exported graph",
         "default_on": ("cpu", "cuda"),
+        "generates_on": ("cpu", "cuda"),
+        "tune_order": 5,
+        "probes": {"cpu": "Run `pip install jax`.", "cuda": ""},
         "strategy": "static",
     },
     "xla:buckets": {
@@ -58,6 +67,8 @@ VARIANTS = {
         "shapes_only": True,
     },
 }
+# No threads, since that count is the whole process's. On the CPU it multiplies in float32 alone.
+KNOBS = ("tf32", "float16", {"name": "bfloat16", "needs": ["gpu"]}, "int8", "int4", "fp8")
 
 
 @dataclass
@@ -133,8 +144,11 @@ class Xla(Compiled):
         jax.block_until_ready(self._running)
 
     def read(self, raw: tuple[Executable, list[jax.Array]]) -> Outcome:
-        program, outputs = raw
-        return program.signature.outcome([to_torch(output) for output in outputs])
+        signature, outputs = _results(raw)
+        return signature.outcome(outputs)
+
+    def as_module(self) -> nn.Module:
+        return stand_in(self, self._workload, self._target, _results)
 
     def reset(self) -> None:
         state = [to_jax(tensor, self._device) for tensor in flatten.state_of(self._workload)]
@@ -248,10 +262,10 @@ class ExportedXla(Xla):
         super().__init__(workload, target)
         self._files = files = serialize(workload, target)
         self._module = jax.export.deserialize(files.module)
-        self._remarks |= files.lowering.remarks | dict.fromkeys(files.signature.notes)
+        self._remarks |= files.lowering.remarks | dict.fromkeys(files.graph.signature.notes)
 
     def bind(self, inputs: Inputs) -> Bound:
-        self._files.shapes.check(inputs)
+        self._files.graph.shapes.check(inputs)
         return super().bind(inputs)
 
     def facts(self) -> Facts:
@@ -259,12 +273,15 @@ class ExportedXla(Xla):
         facts.notices += self._files.notices
         return facts
 
-    def ship(self, folder: Path, io_spec: IOSpec) -> Package:
+    def export(self, folder: Path, io_spec: IOSpec) -> Package:
         files, options = self._files, self._target.variant_options
         files.write(folder)
         settings = {"compiler_options": options, "platform": platform_of(self._target.device)}
-        checks = files.signature.value_checks
-        return Package("jax", settings, guards=files.shapes.guards, value_checks=checks)
+        without = ("torch", "onnxruntime", "transformers")
+        return files.graph.package("jax", standalone.file_of("jax_loader"), settings, without)
+
+    def as_module(self) -> nn.Module:
+        return stand_in(self, self._workload, self._target, _results, self._files.graph)
 
     def _compile(self, inputs: Inputs, arrays: list[jax.Array]) -> Executable:
         def model(weights: Any, inputs: Any, state: Any, cotangents: Any, key: Any) -> Any:
@@ -279,22 +296,20 @@ class ExportedXla(Xla):
         executable = lowered.compile(self._target.variant_options or None)
         self._target.enter("run")
         graph = files.lowering.program.graph_module
-        return Executable(executable, weights, files.signature, False, graph, [])
+        return Executable(executable, weights, files.graph.signature, False, graph, [])
 
 
-def find_device(device: torch.device) -> Any:
-    platform = platform_of(device)
-    try:
-        return jax.devices(platform)[device.index or 0]
-    except (RuntimeError, IndexError, AssertionError) as error:
-        fix = (
-            "run `pip install 'jax[cuda13]'`, or jax[cuda12] to match your torch"
-            if platform == "cuda"
-            else f"install JAX's plug-in for {platform}"
-        )
-        raise Unsupported(f"JAX cannot use {device} ({first_line(error)}); {fix}") from error
+def _results(raw: tuple[Executable, list[jax.Array]]) -> tuple[flatten.Signature, list[Tensor]]:
+    program, outputs = raw
+    return program.signature, [to_torch(output) for output in outputs]
 
 
 def prepare(workload: Workload, target: Target) -> Compiled:
     compiled = (ExportedXla if target.for_export else Xla)(workload, target)
     return Padded(compiled, workload, target) if target.variant == "buckets" else compiled
+
+
+def probe(device: str) -> str:
+    found = find_device(torch.device(device))
+    jax.jit(jax.numpy.sin)(jax.device_put(1.0, found)).block_until_ready()
+    return f"jax {jax.__version__}, {found.device_kind}"

@@ -48,7 +48,7 @@ def page(run: Run) -> list[Block]:
 
 
 def _compile_times(title: str, rows: Sequence[RunResult]) -> Iterator[Panel]:
-    compiled = [row for row in rows if row.compiler != formatting.BASELINE and row.compile_s != 0]
+    compiled = [row for row in rows if row.compiler != formatting.EAGER and row.compile_s != 0]
     if compiled:
         chart = ByFormat([charts.compile_time(compiled)])
         remarks = formatting.remarks(compiled, _no_break_even)
@@ -156,7 +156,7 @@ def _remarks(row: RunResult) -> Iterator[str]:
     elif "location" in row.missing:
         yield row.missing["location"]
     elif (
-        row.compiler != formatting.BASELINE
+        row.compiler != formatting.EAGER
         and not row.notice("eager-overflows")
         and "wrong" in (row.status, *(t.status for t in row.trials))
     ):

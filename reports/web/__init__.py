@@ -45,7 +45,7 @@ def _page(**contents: Any) -> str:
 
 def _render(name: str, **contents: Any) -> str:
     # A path keeps its colour and mark in every chart of a page.
-    numbers: dict[str, int] = {formatting.BASELINE: 0}
+    numbers: dict[str, int] = {formatting.EAGER: 0}
 
     def series(path: str) -> int:
         return numbers.setdefault(path, len(numbers))

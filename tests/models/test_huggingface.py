@@ -17,7 +17,8 @@ from crosspath.models.workload.loader import ModelLoader
 from crosspath.records.case import Case, Decoding
 from crosspath.reports.notices import sentence
 from crosspath.runtime.requests import Build
-from crosspath.worker.builder import Builder, build
+from crosspath.worker.builder import build
+from crosspath.worker.context import WorkerContext
 
 ENCODER = {
     "hidden_size": 16,
@@ -259,8 +260,8 @@ def test_given_inputs_that_do_not_suit_the_model_are_refused(name, params, messa
 def test_a_vision_model_is_swept_over_its_batch_and_never_over_its_layers():
     save("ViTForImageClassification", weights=True)
     (spec,) = parse_specs("hf:tiny", {})
-    builder = Builder(print, Case(spec, known_paths()["eager"]))
-    model = build(builder, Build(sweep=[]))
+    context = WorkerContext(Case(spec, known_paths()["eager"]), print)
+    model = build(context, Build(sweep=[]))
     assert model.dynamic_axes == {"pixel_values": [0]} and model.step_labels[0] == "batch=2"
     with pytest.raises(CrosspathError, match="has other weights at layers=2"):
-        build(builder, Build(sweep=[{"layers": 1}, {"layers": 2}]))
+        build(context, Build(sweep=[{"layers": 1}, {"layers": 2}]))

@@ -1,7 +1,3 @@
-import importlib.util
-import tomllib
-from pathlib import Path
-
 import pytest
 import torch
 from torch._inductor.decomposition import select_decomp_table
@@ -11,8 +7,6 @@ from torch.nn import functional as F
 from crosspath.paths import dynamo
 from crosspath.paths.contract import Inputs, Target, Unsupported, Workload
 from crosspath.paths.inductor.triton_only import plain_convolutions, triton_attention
-
-EXAMPLE = Path(__file__).parents[2] / "examples" / "crosspath-openvino"
 
 
 def test_backends_providers_and_a_projects_variants_join_by_name(project):
@@ -33,16 +27,6 @@ def test_backends_providers_and_a_projects_variants_join_by_name(project):
     assert "took no node" in rows["onnx:azure"]["reason"]
     assert "xla_no_such_flag" in rows["xla:typo"]["reason"]
     assert rows["inductor:apart"]["options"]["max_fusion_size"] == 1
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("openvino"), reason="openvino is not installed")
-def test_openvino_joins_from_a_package_of_its_own(project):
-    source = (EXAMPLE / "crosspath_openvino.py").read_text()
-    declared = tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]["entry-points"]
-    assert declared == {"crosspath.paths": {"openvino": "crosspath_openvino"}}
-    env = project.plant_paths(openvino=source)
-    (row,) = project.rows("run", "gpt2", "--device", "cpu", "--paths", "openvino", env=env).values()
-    assert (row["status"], row["reason"]) == ("ok", None)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

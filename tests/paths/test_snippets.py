@@ -77,7 +77,7 @@ def prepared(tmp_path, monkeypatch):
             variant=info.variant,
             variant_options=options,
             transforms=transforms,
-            open_axes=info.exports,
+            dynamic_dims=info.uses_torch_export,
         )
         workload = Workload(copy.deepcopy(module), inputs(3), [inputs(3), inputs(5)])
         precision.apply_transforms(workload.module, transforms, device, "float32")
@@ -218,7 +218,7 @@ def test_weights_past_the_limit_of_a_protobuf_go_into_a_file_beside_it(
     compiled, workload, _ = prepared("onnx", Net().eval())
     outcome = to_outcome([("output", torch.zeros(2, 3, 32))])
     monkeypatch.setattr(shipping, "MOST_INLINE_BYTES", 1000)
-    compiled.ship(tmp_path, make_io_spec(workload, [outcome]))
+    compiled.export(tmp_path, make_io_spec(workload, [outcome]))
     assert (tmp_path / "model.onnx.data").stat().st_size >= 2 * 32 * 32 * 4
     onnx.checker.check_model(tmp_path / "model.onnx")
 

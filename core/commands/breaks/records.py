@@ -36,7 +36,6 @@ class BreaksResult(Traced, Result):
 
 
 class OpenTracer(Open, frozen=True):
-    handler = "commands.breaks.worker:open_tracer"
     preload = ("crosspath.commands.breaks.worker",)
 
 

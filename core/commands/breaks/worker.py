@@ -4,8 +4,7 @@ import sys
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
@@ -18,31 +17,25 @@ from crosspath.capture.breaks.tracing import Tracing
 from crosspath.capture.internals.compile_options import CompileOptions, dynamo_set_by
 from crosspath.commands.breaks.records import (
     FindBreaks,
-    OpenTracer,
     Traced,
     TrySettings,
     TrySubmodules,
 )
 from crosspath.models.workload.workload import Inputs
 from crosspath.records.breaks import SettingTrial, costliest_first, with_cost
-from crosspath.records.checks import StageListener
-from crosspath.worker.builder import Builder
+from crosspath.worker.builder import BuiltModel
+from crosspath.worker.context import WorkerContext
 
 TIMED_CALLS = 3
 
 
-class Tracer(Builder):
-    # As FILE:LINE, once `find_breaks` has run.
-    broken: list[str]
-    # The modules whose calls reach a break.
-    breaking: set[nn.Module]
-
-    @cached_property
-    def options(self) -> CompileOptions:
-        return CompileOptions(self.case.compile_options)
+class Tracer:
+    def __init__(self, built: BuiltModel) -> None:
+        self.case, self.enter, self.workload = built.case, built.enter, built.workload
+        self.target = built.target_on(built.case.device)
+        self.options = CompileOptions(built.case.compile_options)
 
     def compile(self, backend: str, found: Traced) -> Callable[..., Any]:
-        self.target = self.target_on(self.case.device)
         self.enter("compile")
         if backend == "inductor":
             from crosspath.paths.toolchain import keep_precompiled_headers
@@ -56,11 +49,17 @@ class Tracer(Builder):
         self.workload.step(function, inputs, self.target.mixed_precision())
 
 
-def open_tracer(enter: StageListener, request: OpenTracer) -> Tracer:
-    return Tracer(enter, request.case)
+@dataclass(frozen=True)
+class FoundBreaks:
+    tracer: Tracer
+    # As FILE:LINE.
+    places: list[str]
+    # Those whose calls reach a break.
+    modules: set[nn.Module]
 
 
-def find_breaks(tracer: Tracer, request: FindBreaks) -> Traced:
+def find_breaks(context: WorkerContext, request: FindBreaks) -> Traced:
+    tracer = Tracer(context.get(BuiltModel))
     found, example = Traced(), tracer.workload.inputs
     first, *later = (example.fresh() for _ in range(1 + TIMED_CALLS))
     with tracer.options.applied(), Tracing(count_ops=True) as tracing:
@@ -76,7 +75,8 @@ def find_breaks(tracer: Tracer, request: FindBreaks) -> Traced:
             found.missing["time_ms"] = f"times are missing: a later call raised {reason_for(error)}"
             costs = []
     sites = {(tracing.files[each.file], each.line): each for each in found.breaks or ()}
-    hits = _count_hits(tracer, {*sites, *tracing.origins()}) if sites else Counter()
+    reached = {*sites, *tracing.origins()}
+    hits, modules = _count_hits(tracer, reached) if sites else (Counter(), set())
     found.breaks = costliest_first(
         replace(
             with_cost(each, [cost[site] for cost in costs]),
@@ -85,18 +85,21 @@ def find_breaks(tracer: Tracer, request: FindBreaks) -> Traced:
         )
         for site, each in sites.items()
     )
-    tracer.broken = [f"{each.file}:{each.line}" for each in found.breaks]
+    places = [f"{each.file}:{each.line}" for each in found.breaks]
+    context.hold(FoundBreaks(tracer, places, modules))
     return found
 
 
-def try_settings(tracer: Tracer, request: TrySettings) -> SettingTrial:
+def try_settings(before: FoundBreaks, request: TrySettings) -> SettingTrial:
+    tracer = before.tracer
     trial = SettingTrial(list(request.settings), [], None)
-    return _retrace(tracer, trial, lambda: tracer.options.compile(tracer.workload.module, "eager"))
+    return _retrace(before, trial, lambda: tracer.options.compile(tracer.workload.module, "eager"))
 
 
-def try_submodules(tracer: Tracer, request: TrySubmodules) -> SettingTrial | None:
+def try_submodules(before: FoundBreaks, request: TrySubmodules) -> SettingTrial | None:
+    tracer = before.tracer
     model = tracer.workload.module
-    whole = dict(_unbroken(model, "", tracer.breaking)) if model in tracer.breaking else {}
+    whole = dict(_unbroken(model, "", before.modules)) if model in before.modules else {}
 
     def compile_them() -> nn.Module:
         for module in whole.values():
@@ -104,7 +107,7 @@ def try_submodules(tracer: Tracer, request: TrySubmodules) -> SettingTrial | Non
         return model
 
     trial = SettingTrial([], [], None, submodules=list(whole))
-    return _retrace(tracer, trial, compile_them) if whole else None
+    return _retrace(before, trial, compile_them) if whole else None
 
 
 def _unbroken(
@@ -120,8 +123,9 @@ def _unbroken(
 
 
 def _retrace(
-    tracer: Tracer, trial: SettingTrial, compiled: Callable[[], Callable[..., Any]]
+    before: FoundBreaks, trial: SettingTrial, compiled: Callable[[], Callable[..., Any]]
 ) -> SettingTrial:
+    tracer = before.tracer
     found, inputs = Traced(), tracer.workload.inputs.fresh()
     torch.compiler.reset()
     try:
@@ -137,25 +141,30 @@ def _retrace(
     left = [f"{each.file}:{each.line}" for each in found.breaks or ()]
     return replace(
         trial,
-        removed=[place for place in tracer.broken if place not in left],
+        removed=[place for place in before.places if place not in left],
         breaks_left=left,
         graphs=found.graphs,
         uncompiled_share=found.uncompiled_share,
     )
 
 
-def _count_hits(tracer: Tracer, sites: set[tuple[str, int]]) -> Counter[tuple[str, int]]:
-    """How often one eager call reaches each line. Dynamo's count follows its cache instead."""
+def _count_hits(
+    tracer: Tracer, sites: set[tuple[str, int]]
+) -> tuple[Counter[tuple[str, int]], set[nn.Module]]:
+    """How often one eager call reaches each line, and through which modules.
+
+    Dynamo's own count follows its cache instead.
+    """
     files = {file for file, _ in sites}
     # A statement over several lines comes back to a line, each time at another instruction.
     arrivals = Counter[tuple[str, int, int]]()
-    tracer.breaking = set()
+    modules = set[nn.Module]()
 
     def trace(frame: FrameType, event: str, _: Any) -> Any:
         if event == "line" and (site := (frame.f_code.co_filename, frame.f_lineno)) in sites:
             arrivals[*site, frame.f_lasti] += 1
             callers = (caller.f_locals.get("self") for caller, _ in traceback.walk_stack(frame))
-            tracer.breaking.update(each for each in callers if isinstance(each, nn.Module))
+            modules.update(each for each in callers if isinstance(each, nn.Module))
         return trace if frame.f_code.co_filename in files else None
 
     sys.settrace(trace)
@@ -168,7 +177,7 @@ def _count_hits(tracer: Tracer, sites: set[tuple[str, int]]) -> Counter[tuple[st
     hits = Counter[tuple[str, int]]()
     for (file, line, _), count in arrivals.items():
         hits[file, line] = max(hits[file, line], count)
-    return hits
+    return hits, modules
 
 
 def record_trace(found: Traced, tracing: Tracing) -> None:

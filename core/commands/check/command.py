@@ -20,6 +20,7 @@ from crosspath.engine.options import MODEL, read_options
 from crosspath.engine.session import open_session
 from crosspath.records.breaks import Change
 from crosspath.records.case import ModelSpec
+from crosspath.records.path_info import DEFAULT_PATH
 from crosspath.records.run import Run
 from crosspath.reports.pages.check import annotations
 from crosspath.storage.baseline import (
@@ -123,7 +124,7 @@ def pass_gate(job: Job[CheckResult], root: Path, gates: tuple[str, ...]) -> None
     row = job.row
     fill(row, job.ask(Gate(root, gates)))
     if row.compiles is not None or "kernels" in gates:
-        row.path = row.compiler = "inductor"
+        row.path = row.compiler = DEFAULT_PATH
 
 
 def choose_gates(given: Any) -> tuple[str, ...]:

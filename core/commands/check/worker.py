@@ -5,9 +5,11 @@ from crosspath.capture.breaks.tracing import Tracing
 from crosspath.commands.breaks.worker import Tracer, record_trace
 from crosspath.commands.check.records import Gate, Gated
 from crosspath.verify.side_effects import find_effects
+from crosspath.worker.builder import BuiltModel
 
 
-def gate(tracer: Tracer, request: Gate) -> Gated:
+def gate(built: BuiltModel, request: Gate) -> Gated:
+    tracer = Tracer(built)
     found, workload = Gated(), tracer.workload
     # Some recompiles come from guards that only Inductor adds.
     backend = "inductor" if workload.calls or "kernels" in request.gates else "eager"

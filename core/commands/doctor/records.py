@@ -1,11 +1,8 @@
 """The findings and requests of `doctor`."""
 
 from dataclasses import dataclass
-from typing import Literal
 
-from crosspath.runtime.protocol import Open, Request
-
-Tool = Literal["torch", "cpp", "triton", "onnx", "jax", "transformers"]
+from crosspath.runtime.protocol import Request
 
 
 @dataclass(frozen=True)
@@ -16,10 +13,10 @@ class Finding:
     fix: str = ""
 
 
-class OpenProbes(Open, frozen=True):
-    handler = "commands.doctor.worker:open_probes"
+class ProbePath(Request[str], frozen=True):
+    handler = "commands.doctor.worker:probe_path"
+    module: str
 
 
-class Probe(Request[str], frozen=True):
-    handler = "commands.doctor.worker:probe"
-    tool: Tool
+class ProbeTransformers(Request[str], frozen=True):
+    handler = "commands.doctor.worker:probe_transformers"

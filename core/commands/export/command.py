@@ -80,11 +80,13 @@ def export(
 def _folders(
     names: tuple[str, ...], device: str, to: Path, out: Path | None
 ) -> dict[PathInfo, Path]:
-    able = ", ".join(n for n, path in known_paths().items() if path.ships and not path.shapes_only)
+    able = ", ".join(
+        n for n, path in known_paths().items() if path.export_kind and not path.shapes_only
+    )
     if not names:
         raise CrosspathError("export needs a path.", f"Give --paths one or more of: {able}.")
     paths = list(dict.fromkeys(choose_paths(names, device)))
-    for path in (path for path in paths if not path.ships):
+    for path in (path for path in paths if not path.export_kind):
         raise CrosspathError(f"{path.name} has no files to export.", f"These have: {able}.")
     folders = {p: to / re.sub(r"\W+", "-", p.name) if paths[1:] else to for p in paths}
     for folder in folders.values():

@@ -112,7 +112,7 @@ def export_to(job: Job[Any], folder: Path) -> list[str]:
     job.show("writing its files, and checking them in a fresh process")
     with staged(folder) as staging:
         try:
-            note(row, *job.ask(Export(job.artifacts, staging, job.calls, about)))
+            note(row, *job.ask(Export(staging, job.calls, about)))
         except BaseException:
             job.close()  # so that it writes no more while the folder is removed
             raise

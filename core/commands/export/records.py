@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from crosspath.base.notices import Notice
-from crosspath.records.artifacts import Artifacts
 from crosspath.records.measurements import Called, Timed, Tried, Verified
 from crosspath.records.row import Record, Result
 from crosspath.runtime.protocol import Request
@@ -36,7 +35,6 @@ class Export(Request[list[Notice]], frozen=True):
 
     handler = "commands.export.worker:export"
 
-    artifacts: Artifacts
     folder: Path
     # The reference for the model's calls, if they are to be the samples.
     calls: Path | None

@@ -24,7 +24,7 @@ from crosspath.engine.options import (
     read_options,
 )
 from crosspath.engine.passes import compute_speedups
-from crosspath.engine.path_registry import choose_paths
+from crosspath.engine.path_registry import choose_paths, device_kind, known_paths
 from crosspath.engine.rounding import explain_rounding
 from crosspath.engine.schedule import Comparison, Passes, compare
 from crosspath.engine.session import open_session
@@ -34,6 +34,7 @@ from crosspath.records.path_info import PathInfo
 from crosspath.records.run import Run
 from crosspath.runtime.protocol import Failure
 
+_ORACLE = "commands.generate.worker.reference:text_reference"
 _USUAL_PROMPT = "Once upon a time"
 _PROMPT = Flag("Give it again for a batch. Default: the start of a story.", "TEXT", list[str])
 
@@ -81,7 +82,7 @@ def generate(
         partial(explain_rounding, first=_write),
     ]
     with open_session("generate", settings) as session:
-        jobs = make_jobs(session, cases, GenerateResult)
+        jobs = make_jobs(session, (replace(case, oracle=_ORACLE) for case in cases), GenerateResult)
         for job in jobs:
             assert job.case.spec.decoding
             job.row.prompts = list(job.case.spec.decoding.prompts)
@@ -128,13 +129,13 @@ def _read(
 
 
 def _paths(settings: Settings, spec: ModelSpec, device: str) -> list[PathInfo]:
-    inductor = (
-        ["inductor:cudagraphs", "inductor:gemv"] if device.startswith("cuda") else ["inductor"]
-    )
-    library = ["transformers", "transformers:static"] if spec.kind == "hf" else []
-    return choose_paths(
-        settings.paths or ["eager", *inductor, "onnx", "xla", *library], device, generating=True
-    )
+    usual = [
+        path.name
+        for path in known_paths().values()
+        if device_kind(device) in path.generates_on
+        and (spec.kind == "hf" or not path.only_generates)
+    ]
+    return choose_paths(settings.paths or usual, device, generating=True)
 
 
 def _write(job: Job[Any]) -> None:

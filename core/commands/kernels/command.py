@@ -28,13 +28,13 @@ from crosspath.engine.session import Session, open_session
 from crosspath.records.case import ModelSpec
 from crosspath.records.chips import CHIPS
 from crosspath.records.measurements import RunResult
+from crosspath.records.path_info import DEFAULT_PATH
 from crosspath.records.run import Run
 from crosspath.runtime.requests import Build
 from crosspath.storage.run_folder import RunFolder
 from crosspath.storage.runs import RUN_FILE, load
 
 ModelsOrRun = Annotated[ModelNames, Flag("Models, or one stored run.", "MODEL", list[str], "")]
-_GENERATED_PATH = "inductor"
 # Latency is wanted only to set the kernels' time against.
 _SECONDS_A_PATH = 0.3
 _FOR_A_TARGET = (
@@ -70,14 +70,14 @@ def kernels(
         return _from_stored("kernels", stored, options)
     if target is not None:
         refuse_all_but(options, _FOR_A_TARGET, "--target")
-    settings = replace(settings, paths=settings.paths or (_GENERATED_PATH,), prefers_warm=True)
+    settings = replace(settings, paths=settings.paths or (DEFAULT_PATH,), prefers_warm=True)
     specs = settings.specs(models)
     if target is None:
         return compare_paths(
             "kernels", specs, settings, default_passes(_SECONDS_A_PATH, True, trials=False)
         )
     chips = [one_of(CHIPS, name, "target") for name in split_names(target, "--target")]
-    if others := [path for path in settings.paths if path != _GENERATED_PATH]:
+    if others := [path for path in settings.paths if path != DEFAULT_PATH]:
         raise CrosspathError(
             f"--target generates Inductor's default kernels, and not those of {others[0]}.",
             "Leave --paths out.",
@@ -109,7 +109,7 @@ def jobs_for_chips(
 ) -> list[Job[RunResult]]:
     settings, path = (
         replace(session.settings, quantize=None, ranks=1),
-        known_paths()[_GENERATED_PATH],
+        known_paths()[DEFAULT_PATH],
     )
     cases = (settings.case(spec, path, chip) for spec in specs for chip in dict.fromkeys(chips))
     jobs = make_jobs(session, cases, RunResult)

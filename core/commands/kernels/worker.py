@@ -22,27 +22,26 @@ from crosspath.models.workload.module_state import read_slots, write_slot
 from crosspath.models.workload.tree import map_tensors
 from crosspath.models.workload.workload import Workload
 from crosspath.paths.contract import Target
-from crosspath.records.checks import StageListener
 from crosspath.records.chips import CHIPS, Chip
 from crosspath.verify import precision
-from crosspath.worker.builder import Builder
+from crosspath.worker.builder import BuiltModel
+from crosspath.worker.context import WorkerContext
 
 _NEEDS_GPU = re.compile(r"autotune|tuning|benchmark|cudagraph|freezing")
 _GPU = torch.device("cuda", 0)
 
 
-def open_cross_compiler(enter: StageListener, request: OpenCrossCompiler) -> Builder:
+def open_cross_compiler(context: WorkerContext, request: OpenCrossCompiler) -> None:
     options = CompileOptions(request.case.compile_options).inductor
     if timed := [key for key, value in options.items() if value and _NEEDS_GPU.search(key)]:
         raise CrosspathError(
             f"the compile option {timed[0]} needs a GPU, which --target does without.",
             "Leave one of them out.",
         )
-    return Builder(enter, request.case)
 
 
-def cross_compile(builder: Builder, request: CrossCompile) -> Generated:
-    builder.enter("compile")
+def cross_compile(built: BuiltModel, request: CrossCompile) -> Generated:
+    built.enter("compile")
     if not torch.version.cuda:
         raise Unsupported(
             "this torch was built without CUDA, which Inductor needs even to generate code; "
@@ -54,11 +53,11 @@ def cross_compile(builder: Builder, request: CrossCompile) -> Generated:
         )
     from crosspath.capture.internals import fake_gpu
 
-    chip, wrappers = CHIPS[builder.case.device], list[Wrapper]()
+    chip, wrappers = CHIPS[built.case.device], list[Wrapper]()
     attention, findings = AssumedAttention(chip), KernelTrace()
     with fake_gpu.fake_device(chip, lambda source: wrappers.append(Wrapper(source))):
         with attention.in_force():
-            tracing, notices = _trace(builder)
+            tracing, notices = _trace(built)
         for number, wrapper in enumerate(wrappers, 1):
             findings.builders += wrapper.all_builders()
             wrapper.add_to(findings, number)
@@ -73,10 +72,10 @@ def cross_compile(builder: Builder, request: CrossCompile) -> Generated:
     return found
 
 
-def _trace(builder: Builder) -> tuple[Tracing, list[Notice]]:
+def _trace(built: BuiltModel) -> tuple[Tracing, list[Notice]]:
     from crosspath.capture.internals import fake_gpu
 
-    case, workload, dtype = builder.case, builder.workload, builder.model.dtype
+    case, workload, dtype = built.case, built.workload, built.info.dtype
     notices = []
     precision.configure_torch("cpu", dtype)
     options = CompileOptions(case.compile_options)

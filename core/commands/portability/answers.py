@@ -12,13 +12,16 @@ from crosspath.commands.portability.records import Answer
 from crosspath.records.checks import RAN
 from crosspath.records.kernels import Kernel
 from crosspath.records.measurements import RunResult
+from crosspath.records.path_info import DEFAULT_PATH, EAGER
 from crosspath.reports import formatting as figures
 from crosspath.reports.kernel_format import places
 from crosspath.reports.notices import sentence
 
 TRITON_ONLY = "inductor:triton-only"
 VENDOR = "vendor libraries"
-_SHARED_OUT = ("eager", "inductor", "xla")
+# The answer gives the last of the first two that has kernels, and the third is evidence.
+_ANSWERING = (EAGER, DEFAULT_PATH)
+_SHARED_OUT = (*_ANSWERING, "xla")
 _VENDORS = ("cuBLAS", "cuDNN", "NCCL")
 _FUSED_ATTENTION = re.compile(r"attention|fmha|sdpa", re.IGNORECASE)
 ROUTES = {
@@ -60,17 +63,17 @@ class Evidence:
             if row.kernels and row.path in _SHARED_OUT:
                 shares = answer.figures[row.path] = _shares(row.kernels, "time_ms")
                 answer.evidence.append(f"{row.path}: {_percentages(shares)}")
-                if row.path != "xla":
+                if row.path in _ANSWERING:
                     answer.answer = f"{shares.get(VENDOR, 0):.0%} in {VENDOR} on {row.path}"
         for row in () if answer.answer else self._generated[:1]:
             if shares := _shares(row.kernels or [], "flops"):
                 counted = f"of the FLOPs generated for {row.device}, counted and not timed"
                 answer.evidence.append(f"{counted}: {_percentages(shares)}")
-        return self._or_unmeasured(answer, "inductor")
+        return self._or_unmeasured(answer, DEFAULT_PATH)
 
     def _cost_of_triton(self) -> Answer:
         answer = Answer(key="triton_only", question="What does it cost to give those libraries up?")
-        only, default = self._rows.get(TRITON_ONLY), self._rows.get("inductor")
+        only, default = self._rows.get(TRITON_ONLY), self._rows.get(DEFAULT_PATH)
         if only and default and only.is_correct and only.latency_ms and default.latency_ms:
             ratio = stats.speedup(default.samples_ms, only.samples_ms, bool(only.interleaved))
             answer.figures["latency_ratio"] = ratio.median

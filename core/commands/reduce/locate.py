@@ -17,16 +17,16 @@ from crosspath.engine.jobs import Job, fill
 from crosspath.engine.schedule import Comparison
 from crosspath.records.checks import Trial
 from crosspath.records.measurements import Located, RunResult
+from crosspath.records.path_info import EAGER
 from crosspath.runtime.protocol import Failure, Reply, Request
 
 FAULTY = ("wrong", "failed", "crashed", "timeout")
-_OPSET = 23
 
 
 def fault_of(job: Job[RunResult], in_full: bool) -> Fault | None:
     """On the example if it has one there, and otherwise on the first trial that has."""
     row = job.row
-    if job.error or row.compiler == "eager" or row.notice("eager-overflows"):
+    if job.error or row.compiler == EAGER or row.notice("eager-overflows"):
         return None
     own = Trial("", status=row.status, reason=row.reason)
     if row.notice("eager-raises") and own.status != "wrong":
@@ -36,8 +36,7 @@ def fault_of(job: Job[RunResult], in_full: bool) -> Fault | None:
         return None
     inputs = job.artifacts.trials.inputs if job.artifacts.trials else []
     trial = next((each for each in inputs if each.name == found.name), None)
-    opset = row.details.get("opset", _OPSET)
-    return Fault(job.artifacts, found.status, found.reason or "", trial, in_full, opset)
+    return Fault(job.artifacts, found.status, found.reason or "", trial, in_full, row.details)
 
 
 def locate(comparison: Comparison[RunResult]) -> None:

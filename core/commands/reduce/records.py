@@ -1,6 +1,7 @@
 """The row and requests of `reduce`. A request tries one candidate, so a crash loses nothing."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from crosspath.records.artifacts import Artifacts, TrialInput
 from crosspath.records.checks import Status
@@ -38,7 +39,8 @@ class Fault:
     trial: TrialInput | None
     # Whether to shrink the inputs as well, and write a script.
     in_full: bool
-    opset: int
+    # What the path said of how it ran.
+    details: dict[str, Any]
 
 
 class OpenReduction(Open, frozen=True):

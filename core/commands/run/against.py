@@ -81,13 +81,13 @@ def _measure_both(
         before.run.environment["versions"] = installation.versions
     other = {r: revision_of(r, label, checkout, installation) for r in specs}
     ours = make_cases(specs, settings, partial(choose_paths, settings.paths))
-    theirs = (replace(case, origin=other[case.spec]) for case in ours)
+    theirs = (replace(case, revision=other[case.spec]) for case in ours)
     old, new = make_jobs(before, theirs, RunResult), make_jobs(after, ours, RunResult)
     before.run.results, after.run.results = ([job.row for job in side] for side in (old, new))
 
     def built(case: Case, model: ModelInfo) -> None:
-        if checkout and case.origin:
-            refuse_shared_code(case.origin, checkout, model)
+        if checkout and case.revision:
+            refuse_shared_code(case.revision, checkout, model)
 
     conclude = [_conclude_each_side, _time_in_new_processes]
     passes = replace(default_passes(_SECONDS_A_PATH), conclude=conclude, built=built)
@@ -96,8 +96,8 @@ def _measure_both(
 
 
 def _conclude_each_side(comparison: Comparison[RunResult]) -> None:
-    for origin in {job.case.origin for job in comparison.jobs}:
-        compute_speedups(comparison.from_origin(origin))
+    for revision in {job.case.revision for job in comparison.jobs}:
+        compute_speedups(comparison.from_revision(revision))
 
 
 def _time_in_new_processes(comparison: Comparison[RunResult]) -> None:

@@ -25,6 +25,7 @@ from crosspath.engine.schedule import Comparison, Passes
 from crosspath.engine.trials import try_inputs
 from crosspath.records.checks import RAN
 from crosspath.records.measurements import RunResult
+from crosspath.records.path_info import EAGER
 from crosspath.runtime.protocol import Failure
 
 
@@ -33,14 +34,14 @@ def find_exportable(comparison: Comparison[RunResult]) -> None:
         job
         for job in comparison.jobs
         if job.row.stage == "export" and job.row.status not in RAN
-        if job.case.ranks == 1 and not (job.case.origin or job.case.quantize or job.row.train)
+        if job.case.ranks == 1 and not (job.case.revision or job.case.quantize or job.row.train)
     ]
     if not refused or refused[0].row.notice("eager-raises") or refused[0].case.spec.decoding:
         return
     first, settings = refused[0], comparison.session.settings
     comparison.show("looking for parts that export")
     eagers = (
-        j for j in comparison.alive if j.artifacts is first.artifacts and j.row.compiler == "eager"
+        j for j in comparison.alive if j.artifacts is first.artifacts and j.row.compiler == EAGER
     )
     spare = first.in_eager()
     if (asked := next(eagers, spare)) is spare:

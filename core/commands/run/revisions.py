@@ -12,12 +12,13 @@ from pathlib import Path
 from crosspath.base.errors import CrosspathError
 from crosspath.base.frames import our_folders
 from crosspath.commands.run.checkout import Checkout
+from crosspath.engine.path_registry import path_packages
 from crosspath.records.case import ModelSpec, Revision
 from crosspath.runtime.pool import search_path
 
 _ASK_FOR_VERSIONS = (
-    "import json, cloudpickle, msgspec; from crosspath.runtime import machine; "
-    "print(json.dumps(machine.versions()))"
+    "import json, sys, cloudpickle, msgspec; from crosspath.runtime import machine; "
+    "print(json.dumps(machine.versions(sys.argv[1:])))"
 )
 
 
@@ -43,7 +44,7 @@ def find_installation(python: str, scratch: Path) -> Installation:
     search = (str(lent.parent), *(str(Path(folder).absolute()) for folder in given))
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(search)}
     python = str(Path(found).absolute())  # not resolved: the link is what names its environment
-    command = [python, "-P", "-c", _ASK_FOR_VERSIONS]
+    command = [python, "-P", "-c", _ASK_FOR_VERSIONS, *path_packages()]
     done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
     versions = json.loads(done.stdout) if done.stdout.startswith('{"python"') else {}
     if "torch" not in versions:

@@ -22,9 +22,9 @@ _BUILD_FILES = ("setup.py", "CMakeLists.txt", "Makefile", "meson.build", "Cargo.
 _SAME_CODE = "so both sides would run the same code"
 
 
-def refuse_shared_code(origin: Revision, checkout: Checkout, model: ModelInfo) -> None:
+def refuse_shared_code(revision: Revision, checkout: Checkout, model: ModelInfo) -> None:
     """`model` is the other side's."""
-    files = [(origin.folder / name).resolve() for name in model.sources]
+    files = [(revision.folder / name).resolve() for name in model.sources]
     for name in _names_under(checkout.root, files):
         if name in checkout.changed or (name in checkout.tracked and name.endswith(".py")):
             raise CrosspathError(

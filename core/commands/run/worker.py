@@ -15,17 +15,17 @@ from crosspath.models.workload.submodules import first_inputs
 from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.export import flatten
 from crosspath.verify.side_effects import find_effects
-from crosspath.worker.runner import LoadedCase
+from crosspath.worker.context import WorkerContext
+from crosspath.worker.runner import loaded_model
 
 _BUDGET_S = 20.0
 _LEAST_SHARE = 0.01
 _TIMED_CALLS = 3
 
 
-def find(loaded: LoadedCase, request: FindExportable) -> tuple[dict[str, float], bool] | None:
-    if not hasattr(loaded, "workload"):
-        loaded.load(request.artifacts)
-    whole, target = loaded.pristine(request.artifacts), replace(loaded.target, enter=lambda _: None)
+def find(context: WorkerContext, request: FindExportable) -> tuple[dict[str, float], bool] | None:
+    loaded = loaded_model(context, request.artifacts)
+    whole, target = loaded.pristine(), replace(loaded.target, enter=lambda _: None)
 
     def call(workload: Workload, inputs: Inputs) -> None:
         with torch.no_grad(), target.mixed_precision():

@@ -3,18 +3,19 @@
 from crosspath.commands.shapes.records import SendSweep, Swept
 from crosspath.records.checks import WORST_FIRST, Step, worst_status
 from crosspath.verify.check_call import check_calls, check_replays
-from crosspath.worker.runner import LoadedCase
+from crosspath.worker.context import WorkerContext
+from crosspath.worker.measure import start_runner
 
 
-def sweep(loaded: LoadedCase, request: SendSweep) -> Swept:
-    loaded.load(request.artifacts)
-    waited, compiles, found = loaded.prepare(), 0, Swept()
-    compiled, reference = loaded.compiled, loaded.reference()
-    calls = zip(request.artifacts.model.step_labels, check_calls(loaded, reference), strict=True)
+def sweep(context: WorkerContext, request: SendSweep) -> Swept:
+    runner = start_runner(context, request.artifacts)
+    waited, compiles, found = runner.prepare_s, 0, Swept()
+    compiled, reference = runner.compiled, runner.model.reference()
+    calls = zip(request.artifacts.model.step_labels, check_calls(runner, reference), strict=True)
     for index, (label, call) in enumerate(calls):
         if call.exception and not (index or compiled.compiles() or call.result.raised):
             raise call.exception  # it compiles nothing at all, which is the row's failure
-        loaded.bound[index] = call.bound
+        runner.bound[index] = call.bound
         step = Step(label=label, **vars(call.result))
         step.fell_back, step.stall_s = call.facts.fell_back, 0.0
         if compiled.compiles() > compiles:
@@ -25,7 +26,7 @@ def sweep(loaded: LoadedCase, request: SendSweep) -> Swept:
         waited, compiles = 0.0, compiled.compiles()
     found.notices = compiled.facts().all_notices()
     found.compiles, found.stall_s = compiles, sum(step.stall_s or 0 for step in found.steps)
-    for step, call in zip(found.steps, check_replays(loaded, reference), strict=False):
+    for step, call in zip(found.steps, check_replays(runner, reference), strict=False):
         if WORST_FIRST.index(call.result.status) < WORST_FIRST.index(step.status):
             vars(step).update(vars(call.result))
     found.status, found.reason = worst_status(step.status for step in found.steps), None
@@ -33,6 +34,6 @@ def sweep(loaded: LoadedCase, request: SendSweep) -> Swept:
         first, *others = (step for step in found.steps if step.status == found.status)
         count = f"{1 + len(others)} of {len(found.steps)} calls"
         found.reason = f"{count}, first {first.label}: {first.reason}"
-    if loaded.workload.effects.python_state:
+    if runner.workload.effects.python_state:
         found.missing["latency_ms"] = "Python state differs on each call, so none can be repeated"
     return found

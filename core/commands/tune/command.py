@@ -32,13 +32,11 @@ from crosspath.engine.path_registry import choose_paths, known_paths
 from crosspath.engine.prepare import one_model, prepare_with_calls
 from crosspath.engine.resume import WORTH_A_RETRY, run_to_resume
 from crosspath.engine.session import Session, open_session
-from crosspath.records.path_info import PathInfo
+from crosspath.records.path_info import DEFAULT_PATH, EAGER, PathInfo
 from crosspath.records.run import Run
 from crosspath.reports.pages.tune import standing
 
 USUAL_BUDGET_S = 300.0
-# In the order in which they are first tried.
-_USUAL_PATHS = ("inductor", "eager", "onnx", "inductor:aot", "xla")
 _BUDGET = Flag(f"How long it may take. Default: {USUAL_BUDGET_S:g}.", "SECONDS", float)
 _ALLOW_ERROR = Flag("Admit lower precisions whose relative error is within this.", "E", float)
 _TO = Flag("Export the winner to this folder.", "DIR", Path)
@@ -77,7 +75,7 @@ def tune(
     if folder:
         refuse(options, ("train",), "--to")
         refuse_other_files(folder, settings.out)
-    baselines = [Candidate(known_paths()[name]) for name in ("inductor", "eager")]
+    baselines = [Candidate(known_paths()[name]) for name in (DEFAULT_PATH, EAGER)]
     default = settings.case(spec, baselines[0].path, device)
     time = Budget(settings.started, seconds, settings.jobs, bool(folder))
     with open_session("tune", settings) as session:
@@ -115,8 +113,9 @@ def tune(
     return session.run
 
 
-def _usual_paths(trains: bool) -> tuple[str, ...]:
-    return tuple(name for name in _USUAL_PATHS if not (trains and name in ("onnx", "inductor:aot")))
+def _usual_paths(trains: bool) -> list[str]:
+    able = (path for path in known_paths().values() if path.trains or not trains)
+    return [name for _, name in sorted((p.tune_order, p.name) for p in able if p.tune_order)]
 
 
 def _resume(field: CandidatePool, planner: Planner, paths: list[PathInfo]) -> None:

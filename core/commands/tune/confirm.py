@@ -80,7 +80,7 @@ def _exported(field: CandidatePool, job: TuneJob, to: Path) -> bool:
 
 def _load_from_folder(job: TuneJob, to: Path | None) -> None:
     """For a graph that plain PyTorch would not give: XLA's, or one that carries state."""
-    if job.case.path.ships == "stand-alone":
+    if job.case.path.export_kind == "stand-alone":
         job.row.snippet = _FROM_FOLDER.format(
             hint="" if to else _HINT, loader=str(Path(to or "exported", "loader.py"))
         )

@@ -1,9 +1,12 @@
-"""What `tune` can change about a path, where each change applies, and what it may gain."""
+"""What `tune` can change about a path: the knobs that paths share, and those that one declares."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
 
+import msgspec
+
+from crosspath.base.errors import CrosspathError, first_line, one_of
 from crosspath.commands.tune.records import TuneResult
 from crosspath.records.artifacts import ModelTraits
 from crosspath.records.case import Case
@@ -17,24 +20,31 @@ _FIXES_FOR_BREAKS = {
 }
 
 
+Condition = Literal[
+    "cpu", "gpu", "cuda", "inference", "convolutions", "linear-layers", "float32", "full-precision",
+    "no-torch-export", "may-quantize",
+]  # fmt: skip
+
+
 @dataclass(frozen=True)
 class Knob:
     name: str
     # For planning only: the share of the time under each limit that it may save, and how long it
     # takes to compile beside the path without it. At 0, it uses the same graph.
-    saves: Mapping[Limit, float] = field(hash=False)
+    saves: Mapping[Limit, float] = field(default_factory=dict, hash=False)
     effort: float = 1.0
-    # One change of a group replaces another.
+    # One knob of a group replaces another.
     group: str = ""
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     transforms: Mapping[str, Any] = field(default_factory=dict, hash=False)
     threads: int | None = None
     autotunes: bool = False
-
-    @property
-    def bits(self) -> int | None:
-        """For a quantization, those that it keeps of each weight."""
-        return {"int8": 8, "fp8": 8, "int4": 4}.get(self.name)
+    # It makes another graph, though at no more effort.
+    recompiles: bool = False
+    # For a quantization, those that it keeps of each weight.
+    bits: int | None = None
+    # It is tried only where all of these hold.
+    needs: tuple[Condition, ...] = ()
 
     @property
     def is_lossy(self) -> bool:
@@ -57,41 +67,72 @@ class SearchContext:
 
 def knobs_for(path: PathInfo, at: SearchContext) -> dict[str, Knob]:
     """In the order in which a row's name lists them."""
-    own = _BY_COMPILER.get(path.compiler)
-    found = list(own(path, at)) if own else []
-    if path.compiler != "xla":  # its thread count is the whole process's, so no loader may set it
-        found += _threads(at)
-    if own and at.allows_error:
-        found += _precisions(path, at)
-    return {change.name: change for change in found}
+    holding = _conditions(path, at)
+    knobs = (knob for declared in path.knobs for knob in _expanded(declared, path, at))
+    return {
+        knob.name: knob
+        for knob in knobs
+        if holding.issuperset(knob.needs) and (at.allows_error or not knob.is_lossy)
+    }
 
 
-def _eager(path: PathInfo, at: SearchContext) -> Iterator[Knob]:
-    if at.case.device.startswith("cuda") and not at.case.spec.train:
-        yield Knob("captured", {"launches": 0.95}, group="graphs", transforms={"captured": True})
-    if at.traits.has_convolutions:
-        yield Knob("channels-last", {"compute": 0.15}, transforms={"channels_last": True})
+def _expanded(declared: str | dict[str, Any], path: PathInfo, at: SearchContext) -> list[Knob]:
+    """Fields given with a shared knob's name replace its own, but add to its needs."""
+    given = {"name": declared} if isinstance(declared, str) else declared
+    try:
+        own = msgspec.convert(given, Knob)
+        for key in given:
+            one_of([each.name for each in fields(Knob)], key, "field")
+        shared = _shared(path, at)
+        if isinstance(declared, str):
+            one_of(shared, declared, "shared knob")
+    except (CrosspathError, msgspec.ValidationError) as error:
+        raise CrosspathError(
+            f"a knob of {path.name} is not declared rightly: {first_line(error)}",
+            f"Mend KNOBS in {path.module}.",
+        ) from error
+    if own.name not in shared:
+        return [own]
+    changed = {key: getattr(own, key) for key in given.keys() - {"name", "needs"}}
+    return [replace(knob, **changed, needs=knob.needs + own.needs) for knob in shared[own.name]]
 
 
-def _inductor(path: PathInfo, at: SearchContext) -> Iterator[Knob]:
-    on_cuda, trains = at.case.device.startswith("cuda"), at.case.spec.train
-    if not path.exports:
-        yield from _dynamo(at)
-        if on_cuda:
-            options: dict[str, Any] = {"mode": "reduce-overhead"}
-            yield Knob("cudagraphs", {"launches": 0.75}, group="graphs", options=options)
-    yield from (c for c in _eager(path, at) if not (path.exports and c.group == "graphs"))
-    if not trains:
-        saves: dict[Limit, float] = {"compute": 0.15, "memory": 0.2, "launches": 0.1}
-        yield Knob("freezing", saves, options={"freezing": True})
-    # On the CPU, Inductor has matmul templates only for frozen weights.
-    options = {"max_autotune": True} | ({} if at.case.on_gpu else {"freezing": True})
-    if at.case.on_gpu or not trains:
-        saves = {"compute": 0.2, "memory": 0.1}
-        yield Knob("autotune", saves, 4, options=options, autotunes=True)
-    if at.case.on_gpu:
-        options = {"coordinate_descent_tuning": True}
-        yield Knob("coordinate-descent", {"memory": 0.25}, 2, options=options, autotunes=True)
+def _conditions(path: PathInfo, at: SearchContext) -> set[Condition]:
+    case = at.case
+    holds: dict[Condition, bool] = {
+        "cpu": not case.on_gpu,
+        "gpu": case.on_gpu,
+        "cuda": case.device.startswith("cuda"),
+        "inference": not case.spec.train,
+        "convolutions": at.traits.has_convolutions,
+        "linear-layers": at.traits.has_linear_layers,
+        "float32": at.dtype == "float32",
+        "full-precision": at.dtype in ("float32", "tf32"),
+        "no-torch-export": not path.uses_torch_export,
+        # The layers that torch's paths quantize with are ours, so only a graph can be shipped.
+        "may-quantize": path.uses_torch_export or not at.exports,
+    }
+    return {condition for condition, is_true in holds.items() if is_true}
+
+
+def _shared(path: PathInfo, at: SearchContext) -> dict[str, list[Knob]]:
+    captured = Knob(
+        "captured",
+        {"launches": 0.95},
+        group="graphs",
+        transforms={"captured": True},
+        needs=("cuda", "inference", "no-torch-export"),
+    )
+    channels_last = Knob(
+        "channels-last",
+        {"compute": 0.15},
+        transforms={"channels_last": True},
+        needs=("convolutions",),
+    )
+    return {knob.name: [knob] for knob in (captured, channels_last, *_precisions(at))} | {
+        "dynamo": [] if path.uses_torch_export else list(_dynamo(at)),
+        "threads": list(_threads(at)),
+    }
 
 
 def _dynamo(at: SearchContext) -> Iterator[Knob]:
@@ -110,15 +151,6 @@ def _dynamo(at: SearchContext) -> Iterator[Knob]:
         yield Knob("static", saves, len(at.traits.labels) / 2, options={"dynamic": False})
 
 
-def _onnx(path: PathInfo, at: SearchContext) -> Iterator[Knob]:
-    saves: dict[Limit, float] = {"launches": 0.4, "memory": 0.3}
-    if at.traits.has_linear_layers:
-        yield Knob("fusions", saves, options={"transformer_fusions": True})
-    for level in ("extended", "basic"):
-        options = {"optimization_level": level}
-        yield Knob(level, {"compute": 0.08, "memory": 0.08}, 0, "level", options)
-
-
 def _threads(at: SearchContext) -> Iterator[Knob]:
     """Short kernels can take longer to hand out than to run."""
     most = 1 if at.case.on_gpu else at.case.threads
@@ -127,39 +159,22 @@ def _threads(at: SearchContext) -> Iterator[Knob]:
         yield Knob(f"threads={count}", saves, 0, "threads", threads=count)
 
 
-def _precisions(path: PathInfo, at: SearchContext) -> Iterator[Knob]:
-    def change(name: str, compute: float, memory: float, **what: Any) -> Knob:
-        return Knob(name, {"compute": compute, "memory": memory}, group="precision", **what)
+def _precisions(at: SearchContext) -> Iterator[Knob]:
+    def knob(name: str, compute: float, memory: float, *needs: Condition, **more: Any) -> Knob:
+        saves: dict[Limit, float] = {"compute": compute, "memory": memory}
+        more.setdefault("transforms", {"precision": name})
+        return Knob(name, saves, group="precision", needs=needs, **more)
 
-    on_gpu, trains, is_onnx = at.case.on_gpu, at.case.spec.train, path.compiler == "onnx"
-    if at.dtype == "float32" and at.case.device.startswith("cuda"):
-        yield change("tf32", 0.7, 0, transforms={"precision": "tf32"})
-    for half in ("float16", "bfloat16") if at.dtype in ("float32", "tf32") else ():
-        # On the CPU only torch multiplies in a half type, and ONNX Runtime lacks bfloat16 kernels.
-        is_native = on_gpu or (half == "bfloat16" and path.compiler in ("eager", "inductor"))
-        if is_native and not (is_onnx and half == "bfloat16"):
-            gain = 0.85 if on_gpu else 0.7
-            if not trains:  # training keeps its weights in float32
-                yield change(half, gain, 0.5, transforms={"precision": half})
-            if path.compiler in ("eager", "inductor") and not path.exports:
-                transforms = {"precision": half, "autocast": True}
-                yield change(f"autocast-{half}", gain - 0.15, 0.2, transforms=transforms)
-    # The layers that torch's paths quantize with are ours, so only a graph can be shipped.
-    if at.traits.has_linear_layers and not trains and (path.exports or not at.exports):
-        for bits in (8, 4):
-            how = (
-                {"options": {"weight_bits": bits}, "effort": 0}
-                if is_onnx
-                else {"transforms": {"precision": f"int{bits}"}}
-            )
-            yield change(f"int{bits}", 0.5 if bits == 8 else 0.2, 0.6 if bits == 8 else 0.4, **how)
-        if on_gpu and not is_onnx:
-            yield change("fp8", 0.4, 0.5, transforms={"precision": "fp8"})
-
-
-_BY_COMPILER: dict[str, Callable[[PathInfo, SearchContext], Iterator[Knob]]] = {
-    "eager": _eager,
-    "inductor": _inductor,
-    "onnx": _onnx,
-    "xla": lambda path, at: iter(()),
-}
+    yield knob("tf32", 0.7, 0, "float32", "cuda")
+    gain = 0.85 if at.case.on_gpu else 0.7
+    for half in ("float16", "bfloat16"):
+        native: tuple[Condition, ...] = ("gpu",) if half == "float16" else ()
+        # Training keeps its weights in float32.
+        yield knob(half, gain, 0.5, "full-precision", "inference", *native)
+        autocast = {"precision": half, "autocast": True}
+        needs: tuple[Condition, ...] = ("full-precision", "no-torch-export", *native)
+        yield knob(f"autocast-{half}", gain - 0.15, 0.2, *needs, transforms=autocast)
+    needs = ("linear-layers", "inference", "may-quantize")
+    yield knob("int8", 0.5, 0.6, *needs, bits=8)
+    yield knob("int4", 0.2, 0.4, *needs, bits=4)
+    yield knob("fp8", 0.4, 0.5, *needs, "gpu", bits=8)

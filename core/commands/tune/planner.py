@@ -39,9 +39,7 @@ class Candidate:
     @property
     def graph(self) -> "Candidate":
         """Candidates with the same graph share the file that it is compiled to."""
-        same = (
-            c for c in self.changes if c.effort or (c.threads and self.path.compiler == "inductor")
-        )
+        same = (knob for knob in self.changes if knob.effort or knob.recompiles)
         return Candidate(self.path, tuple(same))
 
     @property

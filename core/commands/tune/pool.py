@@ -23,6 +23,7 @@ from crosspath.engine.session import Session
 from crosspath.engine.trials import prepare_trials, try_inputs
 from crosspath.records.artifacts import Artifacts
 from crosspath.records.case import Case, ModelTransforms
+from crosspath.records.path_info import EAGER
 from crosspath.reports import notices
 from crosspath.runtime.protocol import Failure
 from crosspath.runtime.requests import Verify
@@ -79,7 +80,7 @@ class CandidatePool:
         row.path, row.base_path, row.changes = candidate.label, path.name, candidate.names
         row.threads, row.is_default = case.threads, is_default
         row.is_lossy = any(change.is_lossy for change in candidate.changes)
-        if self._exports and not path.ships:
+        if self._exports and not path.export_kind:
             row.missing["exported"] = "this path has no files to export"
         job.row, job.folder = earlier or row, self._caches
         self.jobs[candidate] = job
@@ -100,7 +101,9 @@ class CandidatePool:
         finally:
             row.cost_s = time.monotonic() - started
         row.complexity += len(row.changes) + _LOSSY * row.is_lossy
-        row.complexity += _NEEDS_CODE * (self._exports and job.case.path.ships != "stand-alone")
+        row.complexity += _NEEDS_CODE * (
+            self._exports and job.case.path.export_kind != "stand-alone"
+        )
         if row.is_lossy:
             self._hold_to_allowed_error(job)
         else:
@@ -200,10 +203,10 @@ class CandidatePool:
         if error > _NO_ROUNDING or None in errors:  # a NaN, or another shape
             return False
         transforms = ModelTransforms(job.case.transforms.precision, job.case.transforms.autocast)
-        if not transforms.precision or job.case.path.compiler == "eager":  # eager has no such twin
+        if not transforms.precision or job.case.path.is_eager:  # eager has no such twin
             return True
         if transforms not in self._errors_of_eager:
-            spare = job.spare(path=known_paths()["eager"], transforms=transforms, open_axes=False)
+            spare = job.spare(path=known_paths()[EAGER], transforms=transforms, dynamic_dims=False)
             try:
                 self._errors_of_eager[transforms] = rerun(spare, passes.verify_on_all_calls)[
                     ""

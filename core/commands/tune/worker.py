@@ -5,14 +5,14 @@ from torch.nn import functional as F
 
 from crosspath.commands.export.worker import setup_lines
 from crosspath.commands.tune.records import DescribeCandidate, Described
-from crosspath.worker.runner import LoadedCase
+from crosspath.worker.runner import Runner
 
 
-def describe(loaded: LoadedCase, request: DescribeCandidate) -> Described:
-    found, compiled = Described(snippet=_snippet(loaded)), loaded.compiled
+def describe(runner: Runner, request: DescribeCandidate) -> Described:
+    found, compiled = Described(snippet=_snippet(runner)), runner.compiled
     compiled.reset()
-    got = compiled.read(compiled.call(compiled.bind(loaded.workload.inputs.fresh())))
-    truth = loaded.reference().expected(1).truth
+    got = compiled.read(compiled.call(compiled.bind(runner.workload.inputs.fresh())))
+    truth = runner.model.reference().expected(1).truth
     for name, value in got.items():
         right = truth.get(name)
         if not (
@@ -25,14 +25,17 @@ def describe(loaded: LoadedCase, request: DescribeCandidate) -> Described:
             if usable.any():
                 ours, theirs = value[usable].double(), right[usable].double()
                 found.cosine_similarity = float(F.cosine_similarity(ours, theirs, -1, 0).min())
-            if _are_scores(name, value, loaded.workload.module):
+            if _are_scores(name, value, runner.workload.module):
                 found.top1_agreement = float((value.argmax(-1) == right.argmax(-1)).double().mean())
             break
     return found
 
 
-def _snippet(loaded: LoadedCase) -> str | None:
-    lines, where = setup_lines(loaded), f"on {loaded.case.device}, in {loaded.dtype}"
+def _snippet(runner: Runner) -> str | None:
+    lines, where = (
+        setup_lines(runner),
+        f"on {runner.case.device}, in {runner.model.artifacts.model.dtype}",
+    )
     return f"# Given model, args and kwargs {where}:\nimport torch\n{lines}" if lines else None
 
 

@@ -66,7 +66,7 @@ def test_reading_commands_never_import_a_compiler(arguments):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported and not imported & {"torch", "jax", "onnxruntime"}
-    assert "llama" in done.stdout or "Commands" in done.stdout
+    assert "llama" in done.stdout or "Tune and ship:" in done.stdout
 
 
 def test_doctor_tries_each_tool_and_names_the_fix(project):

@@ -117,9 +117,9 @@ def test_shared_code_is_refused_only_where_it_hides_a_change(
 ):
     def refusal(**loaded):
         checkout = checked_out()
-        origin = Revision("at HEAD", sys.executable, checkout.copy, (), None)
+        revision = Revision("at HEAD", sys.executable, checkout.copy, (), None)
         try:
-            refuse_shared_code(origin, checkout, ModelInfo(None, {}, "float32", "eval", **loaded))
+            refuse_shared_code(revision, checkout, ModelInfo(None, {}, "float32", "eval", **loaded))
         except crosspath.CrosspathError as error:
             return error.cause
         return None

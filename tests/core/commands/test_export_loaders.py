@@ -12,7 +12,7 @@ import torch
 import transformers as hf
 
 from crosspath.base.errors import PathError, Unsupported
-from crosspath.commands.export import worker as shipping
+from crosspath.commands.export import worker
 from crosspath.commands.export.folder import for_export
 from crosspath.commands.export.records import Export
 from crosspath.engine.model_specs import parse_specs
@@ -28,9 +28,10 @@ from crosspath.runtime.requests import (
     Verify,
 )
 from crosspath.worker import calls
-from crosspath.worker.builder import Builder, build, make_reference
+from crosspath.worker.builder import BuiltModel, build, make_reference
+from crosspath.worker.context import WorkerContext
 from crosspath.worker.measure import verify
-from crosspath.worker.runner import LoadedCase
+from crosspath.worker.runner import Runner
 
 VOCABULARY = 20
 NET = """
@@ -84,24 +85,30 @@ def export(project):
     def run(name, path, sweep=None, **params):
         spec = for_export(*parse_specs(name, params))
         case = Case(spec, known_paths()["eager"], threads=torch.get_num_threads())
-        builder = Builder(lambda _: None, case)
-        build(builder, Build(("cpu",), scratch / "snapshot", with_calls=True, sweep=sweep))
-        survey = calls.find_traits(builder, FindTraits(True))
+        building = WorkerContext(case, lambda _: None)
+        build(building, Build(("cpu",), scratch / "snapshot", with_calls=True, sweep=sweep))
+        built = building.get(BuiltModel)
+        traits = calls.find_traits(built, FindTraits(True))
         artifacts = calls.make_example_reference(
-            builder, MakeExampleReference("cpu", scratch / "example.pt")
+            built, MakeExampleReference("cpu", scratch / "example.pt")
         )
-        make_reference(builder, MakeReference("cpu", reference := scratch / "calls.pt"))
-        how = {"threads": case.threads, "open_axes": bool(survey.dynamic_axes), "for_export": True}
-        loaded = LoadedCase(lambda _: None, Case(spec, known_paths()[path], **how))
-        results = [verify(loaded, Verify(artifacts))]
-        if survey.labels:
-            results += calls.send_calls(loaded, SendCalls(reference, survey.labels)).steps
+        make_reference(built, MakeReference("cpu", reference := scratch / "calls.pt"))
+        how = {
+            "threads": case.threads,
+            "dynamic_dims": bool(traits.dynamic_axes),
+            "for_export": True,
+        }
+        running = WorkerContext(Case(spec, known_paths()[path], **how), lambda _: None)
+        results = [verify(running, Verify(artifacts))]
+        runner = running.get(Runner)
+        if traits.labels:
+            results += calls.send_calls(runner, SendCalls(reference, traits.labels)).steps
         for result in (result for result in results if result.status not in ("ok", "unverified")):
             raise Unsupported(result.reason)
-        request = Export(artifacts, folder, reference if survey.labels else None, {"device": "cpu"})
-        said = " ".join(map(sentence, shipping.export(loaded, request)))
+        request = Export(folder, reference if traits.labels else None, {"device": "cpu"})
+        said = " ".join(map(sentence, worker.export(runner, request)))
         load = runpy.run_path(str(folder / "loader.py"))["load"]
-        return load() if loaded.case.path.exports else load, said
+        return load() if runner.case.path.uses_torch_export else load, said
 
     with torch.no_grad():
         yield run

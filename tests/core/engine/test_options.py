@@ -102,7 +102,9 @@ def test_an_option_for_workers_reaches_one_or_is_refused(project, monkeypatch, n
             function_for(name, project.root)(**{"jobs": 99} | options)
         return sent
 
-    monkeypatch.setattr(machine, "versions", dict)  # slow, and asked for hundreds of times
+    monkeypatch.setattr(
+        machine, "versions", lambda packages: {}
+    )  # slow, and asked for hundreds of times
     numpy.savez("x.npz", x=numpy.ones(2))
     plain = cases_sent()
     for option, value in FOR_WORKERS.items():

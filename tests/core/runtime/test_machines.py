@@ -12,14 +12,13 @@ import torch
 import crosspath
 from crosspath.analysis.comparability import hardware_name
 from crosspath.capture.kernels import launches
-from crosspath.commands.doctor.worker import openmp_includes
 from crosspath.engine import timing
 from crosspath.models.workload.quantised import has_fp8
 from crosspath.paths.contract import Target
 from crosspath.paths.onnx.providers import choose_provider
+from crosspath.paths.toolchain import openmp_includes
 from crosspath.paths.xla.rules.attention import has_cudnn_attention
 from crosspath.runtime import machine
-from crosspath.runtime import machine as cgroups
 from crosspath.verify.devices import name_of
 
 GB = 10**9
@@ -44,8 +43,8 @@ LIMITS = {
 def test_a_schedulers_limits_are_kept(project, monkeypatch, membership):
     for name, text in LIMITS[membership].items():
         project.write(name, str(text), prelude="")
-    monkeypatch.setattr(cgroups, "ROOT", project.root)
-    monkeypatch.setattr(cgroups, "MEMBERSHIP", project.write("own", membership, prelude=""))
+    monkeypatch.setattr(machine, "CGROUP_ROOT", project.root)
+    monkeypatch.setattr(machine, "CGROUP_MEMBERSHIP", project.write("own", membership, prelude=""))
     monkeypatch.setattr(machine, "allowed_cpus", lambda: list(range(64)))
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=512 * GB))
     assert (machine.usable_cores(), machine.available_memory()) == (4, 3 * GB)
@@ -181,9 +180,8 @@ def test_generating_for_a_chip_says_so_if_triton_is_missing(monkeypatch):
     from crosspath.base.errors import Unsupported
     from crosspath.commands.kernels.records import CrossCompile
     from crosspath.commands.kernels.worker import cross_compile
-    from crosspath.worker.builder import Builder
 
     monkeypatch.setattr("torch.version.cuda", "13.0")
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(Unsupported, match="Triton is not installed"):
-        cross_compile(Builder(lambda _: None, None), CrossCompile(stages=False))
+        cross_compile(SimpleNamespace(enter=print), CrossCompile(stages=False))

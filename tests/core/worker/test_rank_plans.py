@@ -14,7 +14,9 @@ from crosspath.engine.path_registry import known_paths
 from crosspath.models import llama, llama_tp
 from crosspath.runtime.requests import Build, MakeReference
 from crosspath.verify.devices import check_gpu
-from crosspath.worker import builder as building
+from crosspath.worker import builder
+from crosspath.worker.builder import BuiltModel
+from crosspath.worker.context import WorkerContext
 
 TWO_LAYERS = """
 class Net(nn.Sequential):
@@ -40,9 +42,11 @@ def plan_for(project, monkeypatch):
         project.write("split_net.py", TWO_LAYERS.format(plan=plan, given=given))
         settings = read_options({"ranks": ranks, "device": "cpu"})
         case = settings.case(*settings.specs("split_net.py"), known_paths()["eager"], "cpu")
-        builder = building.Builder(lambda stage: None, case)
-        building.build(builder, Build(snapshot=project.root / "snapshot"))
-        return building.make_reference(builder, MakeReference("cpu", project.root / "reference"))
+        context = WorkerContext(case, lambda stage: None)
+        builder.build(context, Build(snapshot=project.root / "snapshot"))
+        return builder.make_reference(
+            context.get(BuiltModel), MakeReference("cpu", project.root / "reference")
+        )
 
     with torch.no_grad():
         yield build

@@ -29,16 +29,9 @@ from crosspath.paths.transforms import precision
 from crosspath.records.checks import OutputCheck
 from crosspath.verify.check_call import check_call
 from crosspath.verify.judge import Expected
-from crosspath.worker.runner import LoadedCase
+from crosspath.worker.runner import Runner
 
 _MASK_FILL = -1e4
-# What each kind's check has to do without, besides crosspath and the user's own modules.
-_NOT_NEEDED = {
-    "onnx": ("torch", "jax", "transformers", "onnx"),
-    "jax": ("torch", "onnxruntime", "transformers"),
-    "aot": ("jax", "onnxruntime", "transformers"),
-    "torch": (),
-}
 _RUN_WITHOUT = (
     "import runpy, sys; sys.modules.update(dict.fromkeys(sys.argv[1:])); "
     "runpy.run_path('check.py', run_name='__main__')"
@@ -53,55 +46,60 @@ class _Sample:
     checks: list[OutputCheck]
 
 
-def export(loaded: LoadedCase, request: Export) -> list[Notice]:
-    folder, workload, samples = request.folder, loaded.workload, _samples(loaded, request.calls)
+def export(runner: Runner, request: Export) -> list[Notice]:
+    folder, workload, samples = request.folder, runner.workload, _samples(runner, request.calls)
     calls = [sample.inputs for sample in samples]
     io_spec = make_io_spec(replace(workload, calls=calls), [sample.outcome for sample in samples])
-    if loaded.case.path.exports:
-        refuse_frozen_state(loaded)
-    loaded.enter("export")
-    package = loaded.compiled.ship(folder, io_spec)
-    loaded.enter("run")
+    if runner.case.path.uses_torch_export:
+        refuse_frozen_state(runner)
+    runner.target.enter("export")
+    package = runner.compiled.export(folder, io_spec)
+    runner.target.enter("run")
     names = [port.name for port in io_spec.inputs]
-    guards = verified_limits(loaded, request.artifacts, package.guards, calls)
+    guards = verified_limits(runner, package.guards, calls)
     sizes = [guard.text.format(*names) for guard in guards]
     limits = _write_samples(samples, io_spec, folder / "samples.npz")
-    loader = standalone.source(f"{package.kind}_loader")
-    if package.kind == "torch":
+    loader = standalone.source(package.loader)
+    if runner.case.path.export_kind == "settings":
         loader = loader.removesuffix("    return model\n") + textwrap.indent(
-            f"{setup_lines(loaded)}return fast\n", "    "
+            f"{setup_lines(runner)}return fast\n", "    "
         )
-        pristine = loaded.pristine(request.artifacts)
+        pristine = runner.model.pristine()
         example_pickle.write(pristine, calls, io_spec.observed, folder / "example.pkl")
     else:
         state = zip(io_spec.state, flatten.state_of(workload), strict=True)
         numpy.savez(folder / "state.npz", **{port.name: _array(value) for port, value in state})  # type: ignore[arg-type]
     manifest = request.about | {"kind": package.kind, "settings": package.settings}
     manifest |= {key: value for key, value in vars(io_spec).items() if key != "observed"}
-    baked = flatten.baked_inputs(workload, workload.inputs) if loaded.case.path.exports else {}
+    baked = (
+        flatten.baked_inputs(workload, workload.inputs)
+        if runner.case.path.uses_torch_export
+        else {}
+    )
     manifest |= {"baked_in": baked, "samples": limits}
     manifest["limits"] = {"sizes": sizes, "values": package.value_checks}
     texts = {
         "loader.py": loader,
-        "check.py": standalone.source("check"),
+        "check.py": standalone.source(standalone.file_of("check")),
         "manifest.json": json.dumps(msgspec.to_builtins(manifest, enc_hook=repr)),
     }
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8")
-    _run_check(folder, package.kind, loaded.target.on_gpu)
+    is_stand_alone = runner.case.path.export_kind == "stand-alone"
+    _run_check(folder, package.without, fresh_caches=runner.target.on_gpu and is_stand_alone)
     said = [*sizes, *package.value_checks]
     return [notice("export-limits", limits=said)] if said else []
 
 
-def _samples(loaded: LoadedCase, calls: Path | None) -> list[_Sample]:
+def _samples(runner: Runner, calls: Path | None) -> list[_Sample]:
     """The model's calls, or else its example: twice if that shows the state being carried."""
-    workload, compiled, reference = loaded.workload, loaded.compiled, loaded.reference(calls)
+    workload, compiled, reference = runner.workload, runner.compiled, runner.model.reference(calls)
     repeats = 2 if workload.effects.state and not workload.effects.inputs else 1
     compiled.reset()
     samples = []
     for number, inputs in enumerate(workload.calls if calls else [workload.inputs] * repeats, 1):
         if not (expected := reference.expected(number)).raises:
-            call = check_call(loaded, inputs, expected, number=number)
+            call = check_call(runner, inputs, expected, number=number)
             if call.exception:
                 raise call.exception
             samples.append(_Sample(inputs, call.outcome, expected, call.checks))
@@ -123,11 +121,13 @@ def _write_samples(samples: list[_Sample], io_spec: IOSpec, file: Path) -> list[
     return limits
 
 
-def setup_lines(loaded: LoadedCase) -> str:
-    own, target = loaded.compiled.snippet(), loaded.target
+def setup_lines(runner: Runner) -> str:
+    own, target = runner.compiled.snippet(), runner.target
     if own is None:
         return ""
-    changes = precision.transform_lines(target.transforms, target.device, loaded.dtype)
+    changes = precision.transform_lines(
+        target.transforms, target.device, runner.model.artifacts.model.dtype
+    )
     return precision.autocast_line(target) + changes + own
 
 
@@ -160,15 +160,13 @@ def _array(tensor: Tensor) -> numpy.ndarray:
     return wide.detach().cpu().contiguous().numpy()
 
 
-def _run_check(folder: Path, kind: str, on_gpu: bool) -> None:
+def _run_check(folder: Path, without: tuple[str, ...], fresh_caches: bool) -> None:
     own = {name.partition(".")[0] for name in example_pickle.own_modules()} - {"loader"}
     with tempfile.TemporaryDirectory() as scratch:
         # A GPU's kernels are files of their own, which a package must not find in our caches.
         caches = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR")
-        environment = os.environ | dict.fromkeys(
-            caches if on_gpu and kind != "torch" else (), scratch
-        )
-        command = [sys.executable, "-P", "-B", "-c", _RUN_WITHOUT, *own, *_NOT_NEEDED[kind]]
+        environment = os.environ | dict.fromkeys(caches if fresh_caches else (), scratch)
+        command = [sys.executable, "-P", "-B", "-c", _RUN_WITHOUT, *own, *without]
         done = subprocess.run(
             command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace"
         )

@@ -9,29 +9,29 @@ from crosspath.base.errors import Unsupported
 from crosspath.base.frames import is_model_code, library_of
 from crosspath.models.workload.module_state import Checkpoint
 from crosspath.verify.check_call import check_call
-from crosspath.worker.runner import LoadedCase
+from crosspath.worker.runner import Runner
 
 # A few random bits can agree by chance.
 _CALLS_IF_RANDOM = 8
 
 
-def refuse_frozen_state(loaded: LoadedCase) -> None:
-    if counter := _changing_number(loaded):
+def refuse_frozen_state(runner: Runner) -> None:
+    if counter := _changing_number(runner):
         raise Unsupported(
             f"{counter} changes from call to call in Python, and the file would freeze it"
         )
-    if output := _frozen_output(loaded):
+    if output := _frozen_output(runner):
         raise Unsupported(
             f"{output} differs from run to run in eager, and the graph gives the same each time"
         )
 
 
-def _changing_number(loaded: LoadedCase) -> str | None:
+def _changing_number(runner: Runner) -> str | None:
     """One that a second call changes too, unlike the size of a lazy cache."""
-    workload, seen = loaded.workload, []
+    workload, seen = runner.workload, []
     start = Checkpoint(workload.module, workload.effects.state)
     for _ in range(2):
-        workload.step(workload.module, workload.inputs.fresh(), loaded.target.mixed_precision())
+        workload.step(workload.module, workload.inputs.fresh(), runner.target.mixed_precision())
         start.restore()
         seen.append(_shared_numbers(workload.module))
     return next((name for name, value in seen[0].items() if seen[1].get(name) != value), None)
@@ -53,13 +53,13 @@ def _shared_numbers(module: nn.Module) -> dict[str, str]:
     }
 
 
-def _frozen_output(loaded: LoadedCase) -> str | None:
+def _frozen_output(runner: Runner) -> str | None:
     """As when the model draws from Python's or NumPy's generator."""
-    expected, outcomes = loaded.reference().expected(1), []
+    expected, outcomes = runner.model.reference().expected(1), []
     for _ in range(_CALLS_IF_RANDOM if expected.random else 0):
-        loaded.compiled.reset()
-        outcomes.append(check_call(loaded, loaded.workload.inputs.fresh(), expected).outcome)
-    loaded.compiled.reset()
+        runner.compiled.reset()
+        outcomes.append(check_call(runner, runner.workload.inputs.fresh(), expected).outcome)
+    runner.compiled.reset()
     for name in sorted(expected.random):
         first, *others = (outcome.get(name) for outcome in outcomes)
         if all(_is_same(first, other) for other in others):

@@ -11,31 +11,28 @@ from crosspath.commands.export.worker.size_probes import SizeProbes, at_least, r
 from crosspath.models.workload.module_state import Checkpoint
 from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.export import dynamic_shapes
-from crosspath.records.artifacts import Artifacts
 from crosspath.verify.check_call import check_call
 from crosspath.verify.judge import Expected, overflows
 from crosspath.verify.near_ties import WatchingWrites
 from crosspath.verify.oracle import Oracle
-from crosspath.worker.runner import LoadedCase
+from crosspath.worker.runner import Runner
 
 # A probe's outputs are held in float64 too, so they get this many elements or twice the example's.
 _OUTPUT_ELEMENTS = 2**23
 
 
-def verified_limits(
-    loaded: LoadedCase, artifacts: Artifacts, guards: list[Guard], calls: list[Inputs]
-) -> list[Guard]:
+def verified_limits(runner: Runner, guards: list[Guard], calls: list[Inputs]) -> list[Guard]:
     """`calls` are verified already. Raises if the graph is wrong at a size that it should take."""
-    axes = dynamic_shapes.dims_to_mark(loaded.workload, loaded.target)
-    if not axes:
+    if not runner.target.dynamic_dims:
         return []
+    axes = dynamic_shapes.require_dynamic_axes(runner.workload)
     named = [dynamic_shapes.shapes_of(call) for call in calls]
-    example = dynamic_shapes.best_example(replace(loaded.workload, calls=calls), axes)
+    example = dynamic_shapes.best_example(replace(runner.workload, calls=calls), axes)
     probes = SizeProbes(guards, axes, named, dynamic_shapes.shapes_of(example))
-    given = [resized(example, shapes) for shapes in probes.shapes(_most_elements(loaded))]
+    given = [resized(example, shapes) for shapes in probes.shapes(_most_elements(runner))]
     lifted = {guard for shapes in named for guard in probes.broken(shapes)}
     narrowed: list[Guard] = []
-    for inputs, fault in _faults(loaded, artifacts, given):
+    for inputs, fault in _faults(runner, given):
         shapes = dynamic_shapes.shapes_of(inputs)
         if not all(dynamic_shapes.holds(guard, shapes) for guard in narrowed):
             continue
@@ -45,7 +42,7 @@ def verified_limits(
         elif broken:
             narrowed.append(Guard(" or ".join(guard.text for guard in broken), "op"))
         else:
-            forms = zip(loaded.workload.input_names(inputs), shapes, strict=True)
+            forms = zip(runner.workload.input_names(inputs), shapes, strict=True)
             where = ", ".join(f"{name}={list(shape)}" for name, shape in forms)
             raise PathError(f"it is wrong at a size that nobody named, {where}: {fault}")
     kept = [guard for guard in probes.doubtful if guard not in lifted]
@@ -57,43 +54,41 @@ def verified_limits(
     return limits
 
 
-def _most_elements(loaded: LoadedCase) -> float:
+def _most_elements(runner: Runner) -> float:
     """For a probe's inputs, taking the outputs to grow in step with them."""
-    results = loaded.reference().expected(1).eager.items()
+    results = runner.model.reference().expected(1).eager.items()
     outputs = sum(x.numel() for n, x in results if n.startswith("output") and isinstance(x, Tensor))
-    inputs = sum(tensor.numel() for tensor in loaded.workload.inputs.tensors())
+    inputs = sum(tensor.numel() for tensor in runner.workload.inputs.tensors())
     return inputs * max(_OUTPUT_ELEMENTS / max(outputs, 1), 2)
 
 
-def _faults(
-    loaded: LoadedCase, artifacts: Artifacts, probes: list[Inputs]
-) -> Iterator[tuple[Inputs, str | None]]:
+def _faults(runner: Runner, probes: list[Inputs]) -> Iterator[tuple[Inputs, str | None]]:
     """For each probe that the graph answers and eager can judge, what is wrong, if anything."""
     # The graph goes first: on a GPU, an index that eager refuses would end the device's context.
-    answered = [inputs for inputs in probes if _answers(loaded, inputs)]
+    answered = [inputs for inputs in probes if _answers(runner, inputs)]
     if not answered:
         return
-    eager = loaded.pristine(artifacts)
-    is_defined = [_is_defined(eager, loaded, inputs) for inputs in answered]
-    oracle = Oracle(eager, artifacts.snapshot, loaded.target)
-    references = oracle.on_other_inputs(answered, loaded.reference(), lambda _: None)
+    eager = runner.model.pristine()
+    is_defined = [_is_defined(eager, runner, inputs) for inputs in answered]
+    oracle = Oracle(eager, runner.model.artifacts.snapshot, runner.target)
+    references = oracle.on_other_inputs(answered, runner.model.reference(), lambda _: None)
     for inputs, defined, expected in zip(answered, is_defined, references, strict=True):
         if (defined or expected.raises) and not overflows(expected):
-            yield inputs, _fault(loaded, inputs, expected)
-    loaded.compiled.reset()
+            yield inputs, _fault(runner, inputs, expected)
+    runner.compiled.reset()
 
 
-def _answers(loaded: LoadedCase, inputs: Inputs) -> bool:
+def _answers(runner: Runner, inputs: Inputs) -> bool:
     """Where it raises, so does its loader, which is no silent difference."""
-    loaded.compiled.reset()
-    return check_call(loaded, inputs.fresh(), Expected({}, {})).exception is None
+    runner.compiled.reset()
+    return check_call(runner, inputs.fresh(), Expected({}, {})).exception is None
 
 
-def _is_defined(eager: Workload, loaded: LoadedCase, inputs: Inputs) -> bool:
+def _is_defined(eager: Workload, runner: Runner, inputs: Inputs) -> bool:
     """Stretching repeats indices, and PyTorch does not say which of two writes stays."""
     start, given = Checkpoint(eager.module, eager.effects.state), inputs.fresh()
     try:
-        with WatchingWrites(), loaded.target.mixed_precision():
+        with WatchingWrites(), runner.target.mixed_precision():
             eager.module(*given.args, **given.kwargs)
     except Exception:
         return False
@@ -102,7 +97,7 @@ def _is_defined(eager: Workload, loaded: LoadedCase, inputs: Inputs) -> bool:
     return True
 
 
-def _fault(loaded: LoadedCase, inputs: Inputs, expected: Expected) -> str | None:
-    loaded.compiled.reset()
-    result = check_call(loaded, inputs.fresh(), expected).result
+def _fault(runner: Runner, inputs: Inputs, expected: Expected) -> str | None:
+    runner.compiled.reset()
+    result = check_call(runner, inputs.fresh(), expected).result
     return result.reason if result.is_finding and not result.like_rounding else None

@@ -11,7 +11,8 @@ from torch import Tensor
 from crosspath.base.errors import CrosspathError, describe
 from crosspath.base.notices import Notice, notice
 from crosspath.models.workload import snapshot
-from crosspath.models.workload.prompts import Prompts, continuing
+from crosspath.models.workload.loader import ModelLoader
+from crosspath.models.workload.prompts import continuing
 from crosspath.models.workload.workload import Effects, Workload
 from crosspath.paths.contract import Target
 from crosspath.records.case import ModelSpec
@@ -38,8 +39,9 @@ class TextReference(Reference):
 
 
 def text_reference(
-    workload: Workload, spec: ModelSpec, prompts: Prompts, file: Path, target: Target
+    loader: ModelLoader, workload: Workload, file: Path, target: Target
 ) -> TextReference:
+    spec, prompts = loader.spec, loader.prompts
     assert spec.decoding
     step: Any = workload.module
     count, lengths = spec.decoding.new_tokens, spec.decoding.lengths

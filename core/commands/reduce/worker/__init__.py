@@ -1,17 +1,18 @@
 """`reduce` and `--locate`: finds the ops that hold a fault, and the stage that is to blame."""
 
 import contextlib
-import copy
 import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from crosspath.base.errors import Unsupported, raised_at, reason_for
 from crosspath.base.frames import short_path
@@ -32,15 +33,18 @@ from crosspath.commands.reduce.worker.tracing_fault import LineValues
 from crosspath.models.workload import snapshot
 from crosspath.models.workload.training import GRADIENT
 from crosspath.models.workload.workload import Workload
-from crosspath.paths import stages
-from crosspath.paths.contract import Compiled, Target
-from crosspath.records.checks import OutputCheck, StageListener
+from crosspath.paths.contract import CannotTell, Compiled, CompilerStage, Repro, Stages, Target
+from crosspath.paths.dynamo import dynamo_stage
+from crosspath.paths.export.graph import graph_stage
+from crosspath.records.checks import OutputCheck
 from crosspath.records.measurements import Location
-from crosspath.verify.check_call import check_call
+from crosspath.records.path_info import PathInfo
+from crosspath.verify.check_call import CompiledWorkload, check_call
 from crosspath.verify.devices import still_works
 from crosspath.verify.judge import FLOORS, Expected, overflows
 from crosspath.verify.oracle import Oracle
-from crosspath.worker.runner import LoadedCase
+from crosspath.worker.context import WorkerContext
+from crosspath.worker.runner import LoadedModel
 from crosspath.worker.trials import load_trial
 
 Prepare = Callable[[Workload, Target], Compiled]
@@ -53,37 +57,33 @@ _VANISHED = (
 class Reduction:
     """What a worker holds between requests about one fault."""
 
-    def __init__(self, loaded: LoadedCase, fault: Fault) -> None:
-        self.loaded, self.fault, self.divergence = (
-            loaded,
-            fault,
-            LineValues(FLOORS[fault.artifacts.model.dtype]),
-        )
-        self.expected = self.reload()
-        workload = loaded.workload
+    def __init__(self, context: WorkerContext, fault: Fault) -> None:
+        self._context, self.fault = context, fault
+        self.line_values = LineValues(FLOORS[fault.artifacts.model.dtype])
+        self.loaded, self.expected = self.load()
+        loaded, workload = self.loaded, self.loaded.workload
         torch.manual_seed(0)  # as before each later run, so that random ops draw alike
         whole = record(
-            workload, workload.inputs.fresh(), loaded.target, self.divergence.saw_in_eager
+            workload, workload.inputs.fresh(), loaded.target, self.line_values.saw_in_eager
         )
-        self.ops_in_all, self._search, self._answered = (
-            len(whole.ops),
-            search(whole, fault.in_full),
-            0,
-        )
+        self.ops_in_all = len(whole.ops)
+        self._search, self._answered = search(whole, fault.in_full), 0
         self.candidate: OpProgram | None = next(self._search, None)
         self.smallest: OpProgram | None = None
         # What was wrong with it, if this worker saw that.
         self.checks: list[OutputCheck] = []
         self.shares_memory = False
+        # Of the latest call that `faults` made.
+        self.error: Exception | None = None
+        self.shared: dict[str, str] = {}
 
-    def reload(self) -> Expected:
-        """Loads the model with the faulty inputs, and returns what they should give."""
-        loaded = self.loaded
-        loaded.load(self.fault.artifacts)
+    def load(self) -> tuple[LoadedModel, Expected]:
+        """The model with the faulty inputs, and what they should give."""
+        loaded = LoadedModel(self._context, self.fault.artifacts)
         if not self.fault.trial:
-            return loaded.reference().expected(1)
+            return loaded, loaded.reference().expected(1)
         loaded.workload.inputs, expected = load_trial(self.fault.trial)
-        return expected
+        return loaded, expected
 
     def catch_up(self, answers: Sequence[bool]) -> None:
         for has_fault in answers[self._answered :]:
@@ -104,16 +104,16 @@ class Reduction:
 
     def faults(self, prepare: Prepare, workload: Workload, expected: Expected) -> list[OutputCheck]:
         """Only those of the kind that is being looked for."""
-        self.error: Exception | None = None
-        self.shared: dict[str, str] = {}
-        candidate = copy.copy(self.loaded)
+        self.error, self.shared, loaded = None, {}, self.loaded
         try:
-            candidate.workload, candidate.compiled = workload, prepare(workload, candidate.target)
+            compiled = prepare(workload, loaded.target)
         except Exception as error:
-            if not still_works(candidate.target.device):
+            if not still_works(loaded.target.device):
                 raise
             return self._failures(error)
-        with contextlib.closing(candidate.compiled):
+        exported = loaded.case.path.uses_torch_export
+        candidate = CompiledWorkload(workload, loaded.target, compiled, loaded.tolerance, exported)
+        with contextlib.closing(compiled):
             torch.manual_seed(0)
             call = check_call(candidate, workload.inputs, expected)
         if call.exception:
@@ -128,7 +128,7 @@ class Reduction:
         return wrong if self.fault.status == "wrong" else []
 
     def _failures(self, error: Exception) -> list[OutputCheck]:
-        if isinstance(error, stages.CannotTell):
+        if isinstance(error, CannotTell):
             raise error
         self.error, reason = error, reason_for(error)
         is_same = _kind_of(reason) == _kind_of(self.fault.reason)
@@ -136,17 +136,17 @@ class Reduction:
         return [OutputCheck("", 1, "failed", reason)] if is_fault else []
 
 
-def open_reduction(enter: StageListener, request: OpenReduction) -> Reduction:
-    return Reduction(LoadedCase(enter, request.case), request.fault)
+def open_reduction(context: WorkerContext, request: OpenReduction) -> None:
+    context.hold(Reduction(context, request.fault))
 
 
 def check_tracing(reduction: Reduction, request: CheckTracing) -> Reduced | None:
     loaded = reduction.loaded
-    stage = stages.first_stage(loaded.case.path, reduction.divergence.run_graph)
+    stage = _first_stage(loaded.case.path, reduction.line_values.run_graph)
     if stage is None or reduction.expected.raises:
         return None
     if loaded.workload.effects.state or loaded.workload.effects.python_state:
-        reduction.reload()
+        loaded = reduction.loaded = reduction.load()[0]
     if not reduction.faults(stage.prepare, loaded.workload, reduction.expected):
         return None
     found = Reduced(culprit=stage.name, ops_in_model=reduction.ops_in_all)
@@ -161,7 +161,7 @@ def check_tracing(reduction: Reduction, request: CheckTracing) -> Reduced | None
         found.location = _location(
             "", (file, int(line)) if file else None, f"{stage.name} fails here"
         )
-    elif origin := reduction.divergence.first():
+    elif origin := reduction.line_values.first():
         detail = f"this line gives another value under {stage.name} than in eager"
         found.location = _location(origin.module or "", origin.site, detail)
     else:
@@ -181,7 +181,7 @@ def try_next(reduction: Reduction, request: TryNext) -> bool | None:
             raise
         return False
     is_alike = bool(expected.raises) == bool(reduction.expected.raises) and not overflows(expected)
-    checks = reduction.faults(loaded.path_module.prepare, workload, expected) if is_alike else []
+    checks = reduction.faults(loaded.path.prepare, workload, expected) if is_alike else []
     if checks:
         reduction.checks, reduction.shares_memory = checks, checks[0].name in reduction.shared
     return bool(checks)
@@ -211,16 +211,11 @@ def describe(reduction: Reduction, request: DescribeFault) -> Reduced:
         atol = max(sizes, default=0) * (check.max_allowed or 4 * FLOORS[loaded.target.dtype])
         verb = "is wrong" if fault.status == "wrong" else "fails"
         title = f"{found.culprit or loaded.case.path.name} {verb} on {', '.join(found.ops[:5])}."
-        found.script = write_script(
-            program,
-            workload,
-            loaded.case.path,
-            loaded.target,
-            title,
-            atol,
-            fault.opset,
-            reduction.shares_memory,
-        )
+        if repro := _repro(loaded, workload, fault):
+            exported, shares = loaded.case.path.uses_torch_export, reduction.shares_memory
+            found.script = write_script(
+                program, workload, repro, exported, loaded.target, title, atol, shares
+            )
         if found.script is None:
             found.missing["script"] = "only crosspath can call this path in this way"
         elif request.check_stages and fault.status != "timeout" and not _shows_fault(found.script):
@@ -232,17 +227,38 @@ def _find_culprit(
     reduction: Reduction, workload: Workload, expected: Expected, found: Reduced
 ) -> None:
     path = reduction.loaded.case.path
-    later, last = stages.later_stages(path, reduction.fault.opset)
+    declared = getattr(reduction.loaded.path, "stages", None)
+    stages = declared(reduction.fault.details) if declared else Stages([], path.name)
+    checked, last = list(filter(None, [_first_stage(path), *stages.checked])), stages.last
     try:
-        if workload.train and path.exports and all(GRADIENT in c.name for c in reduction.checks):
-            raise stages.CannotTell("the stages have no backward pass of their own")
-        checked = filter(None, [stages.first_stage(path), *later])
+        if (
+            workload.train
+            and path.uses_torch_export
+            and all(GRADIENT in c.name for c in reduction.checks)
+        ):
+            raise CannotTell("the stages have no backward pass of their own")
         faulty = (
             stage.name for stage in checked if reduction.faults(stage.prepare, workload, expected)
         )
         found.culprit = next(faulty, last)
-    except stages.CannotTell as error:
-        found.missing["culprit"] = f"it is {later[-1].name} or {last}, but {error}"
+    except CannotTell as error:
+        found.missing["culprit"] = f"it is {checked[-1].name} or {last}, but {error}"
+
+
+def _first_stage(
+    path: PathInfo, run_graph: Callable[..., Any] = fx.GraphModule.__call__
+) -> CompilerStage | None:
+    """The one that reads the model's Python. None if the path does not declare one."""
+    if path.uses_torch_export:
+        return graph_stage("torch.export", lambda graph, given: run_graph(graph.module(), *given))
+    if path.takes_compile_options:
+        return dynamo_stage("Dynamo", lambda graph, _: partial(run_graph, graph))
+    return None
+
+
+def _repro(loaded: LoadedModel, workload: Workload, fault: Fault) -> Repro | None:
+    declared = getattr(loaded.path, "repro", None)
+    return declared(workload, loaded.target, fault.details) if declared else None
 
 
 def _blamed(program: OpProgram, wrong: str) -> RecordedOp:

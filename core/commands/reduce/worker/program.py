@@ -52,7 +52,10 @@ class OpProgram:
             *(op.statement for op in self.ops),
             f"return [{', '.join([*self.returned, *also_returns])}]",
         ]
-        own = (NAME.sub(lambda m: "self." * (m[0] in self.constants) + m[0], line) for line in body)
+        own = (
+            NAME.sub(lambda m: f"self.{m[0]}" if m[0] in self.constants else m[0], line)
+            for line in body
+        )
         parameters = ", ".join(["self", *self.arguments])
         head = f"class Model(torch.nn.Module):\n    def forward({parameters}):\n"
         return head + "".join(f"        {line}\n" for line in own)

@@ -79,7 +79,14 @@ class _Recorder(TorchFunctionMode):
         self.ops.append(
             RecordedOp(name, call, reads, (), reads[0] if in_place and reads else None, *place)
         )
-        result = func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except Exception:
+            if not in_place:  # with no result it would be dead code, which any compiler drops
+                self._count += 1
+                never = f"t{self._count}"
+                self.ops[-1] = RecordedOp(name, f"{never} = {call}", reads, (never,), None, *place)
+            raise
         made = [result] if isinstance(result, Tensor) else result
         if in_place:
             self._on_value(args[0])
@@ -91,9 +98,9 @@ class _Recorder(TorchFunctionMode):
             and all(isinstance(each, Tensor) for each in made)
         ):
             results = tuple(map(self._new_name, made))
-            targets = ", ".join(results) + "," * (
-                len(results) == 1 and not isinstance(result, Tensor)
-            )
+            targets = ", ".join(results)
+            if len(results) == 1 and not isinstance(result, Tensor):
+                targets += ","
             self.ops.append(RecordedOp(name, f"{targets} = {call}", reads, results, None, *place))
             for each in made:
                 self._on_value(each)

@@ -6,12 +6,8 @@ import io
 import torch
 from torch import Tensor
 
-from crosspath.capture.internals.compile_options import CompileOptions
 from crosspath.commands.reduce.worker.program import OpProgram
-from crosspath.paths.contract import Target, Workload
-from crosspath.paths.export import flatten
-from crosspath.paths.stages import as_jax_function
-from crosspath.records.path_info import PathInfo
+from crosspath.paths.contract import Repro, Target, Workload
 
 DIFFERENT = "They differ."
 _MOST_LITERALS = 400
@@ -47,38 +43,22 @@ except (AssertionError, TypeError):
 def write_script(
     program: OpProgram,
     workload: Workload,
-    path: PathInfo,
+    repro: Repro,
+    uses_torch_export: bool,
     target: Target,
     title: str,
     atol: float,
-    opset: int,
     shares_memory: bool,
-) -> str | None:
-    """None for a path that only crosspath can call."""
+) -> str:
     changed = [program.arguments[index] for index in workload.effects.inputs]
-    imports, packages = (
-        ["import sys", "from importlib.metadata import version", "import torch"],
-        ["torch"],
-    )
-    if path.takes_compile_options:
-        compiled = _torch_compile(path, target)
-    elif path.compiler == "onnx":
-        imports[0] = 'import os, sys\nos.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")'
-        imports[-1], packages = (
-            "import onnxruntime, onnxscript, torch",
-            ["torch", "onnxscript", "onnxruntime"],
-        )
-        compiled = [
-            f"onnx = torch.onnx.export(model, inputs, opset_version={opset}, verbose=False)",
-            "return onnx(*inputs)",
-        ]
-    elif path.compiler == "xla" and not workload.train:
-        imports[-1], packages = "import base64, jax, torch", ["torch", "jax"]
-        compiled = _stablehlo(workload, target)
-    else:
-        return None
+    imports = [
+        "import sys",
+        "from importlib.metadata import version",
+        *repro.imports,
+        "import torch",
+    ]
     results, arguments = f"function({', '.join(program.arguments)})", ", ".join(program.arguments)
-    more = "" if path.exports else "".join(f", {name}" for name in changed)
+    more = "" if uses_torch_export else "".join(f", {name}" for name in changed)
     if shares_memory:
         shares = (
             f"r.untyped_storage() is t.untyped_storage() for r in results for t in [{arguments}]"
@@ -93,7 +73,7 @@ def write_script(
         )
         values.append(f"sources = [t.requires_grad_() for t in [{sources}]]")
         more += ", *torch.autograd.grad(sum(r.sin().sum() for r in results), sources)"
-    model = program.source(changed if path.exports else ())
+    model = program.source(changed if uses_torch_export else ())
     if target.autocast:
         model = model.replace(
             "    def ",
@@ -109,46 +89,15 @@ def write_script(
         title=title.replace("\\", "/").replace('"', "'"),
         imports="\n".join(imports),
         model=model,
-        compiled="\n".join(f"    {line}" for line in compiled),
+        compiled="\n".join(f"    {line}" for line in repro.lines),
         values="\n".join(f"    {line}" for line in values),
         results=results,
         more=more,
         mode="train()" if workload.train else "eval()",
-        packages=packages,
+        packages=["torch", *repro.packages],
         atol=atol,
         different=DIFFERENT,
     )
-
-
-def _torch_compile(path: PathInfo, target: Target) -> list[str]:
-    if path.compiler == "inductor":
-        from crosspath.paths.inductor.path import options_of
-
-        first, call = options_of(target).as_source(None)
-    else:
-        first, call = CompileOptions(target.compile_options).as_source(target.variant)
-    return [*first, f"return {call}(*inputs)"]
-
-
-def _stablehlo(workload: Workload, target: Target) -> list[str]:
-    import jax
-
-    from crosspath.paths.xla.arrays import to_jax
-    from crosspath.paths.xla.path import find_device
-
-    device = find_device(target.device)
-    function = as_jax_function(flatten.export(workload, workload.inputs, target)[0], device)
-    module = jax.export.export(jax.jit(function))(
-        *(to_jax(t, device) for t in workload.inputs.tensors())
-    )
-    return [
-        "# The model as StableHLO, frozen as crosspath lowered it.",
-        f"module = base64.b64decode({base64.b64encode(module.serialize())!r})",
-        'jax.config.update("jax_enable_x64", True)',
-        "function = jax.export.deserialize(bytearray(module)).call",
-        "arrays = function(*map(jax.dlpack.from_dlpack, inputs))",
-        "return [torch.from_dlpack(array) for array in arrays]",
-    ]
 
 
 def _values(program: OpProgram) -> list[str]:
