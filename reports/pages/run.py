@@ -9,6 +9,7 @@ from crosspath.base.text import assignments, listing, plural
 from crosspath.records.checks import RAN
 from crosspath.records.kernels import Collective
 from crosspath.records.measurements import RunResult
+from crosspath.records.path_info import EAGER
 from crosspath.records.run import Run
 from crosspath.reports import charts, formatting
 from crosspath.reports.document import Block, ByFormat, Panel, Paragraph, Table
@@ -48,7 +49,7 @@ def page(run: Run) -> list[Block]:
 
 
 def _compile_times(title: str, rows: Sequence[RunResult]) -> Iterator[Panel]:
-    compiled = [row for row in rows if row.compiler != formatting.EAGER and row.compile_s != 0]
+    compiled = [row for row in rows if row.compiler != EAGER and row.compile_s != 0]
     if compiled:
         chart = ByFormat([charts.compile_time(compiled)])
         remarks = formatting.remarks(compiled, _no_break_even)
@@ -156,7 +157,7 @@ def _remarks(row: RunResult) -> Iterator[str]:
     elif "location" in row.missing:
         yield row.missing["location"]
     elif (
-        row.compiler != formatting.EAGER
+        row.compiler != EAGER
         and not row.notice("eager-overflows")
         and "wrong" in (row.status, *(t.status for t in row.trials))
     ):

@@ -11,6 +11,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from crosspath.base.text import listing, plural, printable
+from crosspath.records.path_info import EAGER
 from crosspath.records.run import Run
 from crosspath.reports import formatting
 from crosspath.reports.across_runs import Column
@@ -45,7 +46,7 @@ def _page(**contents: Any) -> str:
 
 def _render(name: str, **contents: Any) -> str:
     # A path keeps its colour and mark in every chart of a page.
-    numbers: dict[str, int] = {formatting.EAGER: 0}
+    numbers: dict[str, int] = {EAGER: 0}
 
     def series(path: str) -> int:
         return numbers.setdefault(path, len(numbers))
