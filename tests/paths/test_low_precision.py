@@ -43,7 +43,8 @@ def test_a_quantized_row_stands_beside_its_own_and_says_what_ran(project):
     assert eager4.weight_bytes < eager.weight_bytes / 7
     assert eager4.error < 1e-5 < 0.01 < eager4.quantization_error == xla4.quantization_error
     assert (eager4.low_precision_share, xla4.low_precision_share) == (1, 0)
-    xla4.speedup_by_quantizing = type(xla4.latency_ms)(0.5, 0.4, 0.6)
+    xla4.latency_ms = xla4.speedup_by_quantizing = type(xla4.latency_ms)(0.5, 0.4, 0.6)
+    xla4.notices = []  # a disturbed timing would hide the ratio
     assert "xla+int4 the model is smaller and slower: its weights are upcast" in " ".join(
         str(run).split()
     )
