@@ -13,7 +13,6 @@ from markupsafe import Markup, escape
 from crosspath.base.text import listing, plural, printable
 from crosspath.records.path_info import EAGER
 from crosspath.records.run import Run
-from crosspath.reports import formatting
 from crosspath.reports.across_runs import Column
 from crosspath.reports.document import CODE_SPAN, Block, plain
 from crosspath.reports.web.sections import sections
