@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from crosspath.base.errors import NotMeasured
-from crosspath.capture.kernel_builder import KernelBuilder, KernelTrace, SourceOp
+from crosspath.capture.kernel_builder import KernelBuilder, KernelTrace, PlacedOps, SourceOp
 
 BEGIN, END, _NOTES = "# crosspath begin ", "# crosspath end", "\n# crosspath notes "
 # These differ from run to run, and would spoil a diff.
@@ -16,11 +16,7 @@ _UNSTABLE = re.compile(r"^\s*# (crosspath |kernel path:|AOT ID:).*\n?", re.MULTI
 
 
 @dataclass
-class GraphAnnotations:
-    builders: list[KernelBuilder] = field(default_factory=list)
-    placed: int = 0
-    unplaced: list[SourceOp] = field(default_factory=list)
-    folded: list[SourceOp] = field(default_factory=list)
+class GraphAnnotations(PlacedOps):
     not_fused: list[tuple[int, int, str]] = field(default_factory=list)
     graph: str = ""
     failure: str | None = None
@@ -57,10 +53,8 @@ class Wrapper:
     def builder(self, index: int, module: str = "") -> KernelBuilder:
         """`module` is the one that Dynamo traced, from which the graph names the others."""
         builder = self._latest[index] = self.notes.builders[index].copy()
-        builder.computes, builder.serves = (
-            _within(module, builder.computes),
-            _within(module, builder.serves),
-        )
+        builder.computes = _within(module, builder.computes)
+        builder.serves = _within(module, builder.serves)
         if source := self.sources.get(builder.kernel.name):
             builder.code = {"source": source}
         return builder

@@ -8,7 +8,7 @@ from pathlib import Path
 from crosspath.base.frames import short_path
 from crosspath.capture.sites import site_at
 from crosspath.records.kernels import Collective, Kernel, LooseOp, NotFused, SourceLine
-from crosspath.records.measurements import Listed
+from crosspath.records.measurements import KernelList
 
 _SUFFIXES = {"triton": "py", "cpp": "cpp", "hlo": "hlo", "onnx": "txt"}
 _LONGEST_FILE_NAME = 100
@@ -44,16 +44,22 @@ class KernelBuilder:
 
 
 @dataclass
-class KernelTrace:
+class PlacedOps:
+    """Kernels, and what became of each op of the graph."""
+
     builders: list[KernelBuilder] = field(default_factory=list)
     placed: int = 0
     unplaced: list[SourceOp] = field(default_factory=list)
     folded: list[SourceOp] = field(default_factory=list)
+
+
+@dataclass
+class KernelTrace(PlacedOps):
     not_fused: list[tuple[KernelBuilder, KernelBuilder, str]] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def listing(self) -> Listed:
+    def listing(self) -> KernelList:
         numbers = {builder: number for number, builder in enumerate(self.builders, 1)}
         files = dict(self.files)
         kernels = [_finish(builder, numbers, files) for builder in self.builders]
@@ -65,7 +71,7 @@ class KernelTrace:
             for kind, size in builder.exchanges
             if builder.part_of is None
         ]
-        return Listed(
+        return KernelList(
             kernels=kernels,
             placed_ops=self.placed,
             loose_ops=[LooseOp(o.op, o.line, o.module, folded) for o, folded in loose],

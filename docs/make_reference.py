@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
 import typer.main
 
@@ -21,6 +21,7 @@ from crosspath.cli.app import make_app
 from crosspath.commands import COMMANDS
 from crosspath.engine.model_specs import FORMS
 from crosspath.records import checks
+from crosspath.records.row import key_types, record_of_key, records_of
 
 PAGE = Path(__file__).with_name("reference.md")
 _OWN_PANELS = ("Arguments", "Options", None)
@@ -99,10 +100,10 @@ class Key(NamedTuple):
 
 def keys_of(record: type) -> list[Key]:
     """The keys of a row's or a record's JSON, in order."""
-    hints = get_type_hints(record)
+    records, holders = records_of(record), record_of_key(record)
     return [
-        Key(field.name, hints[field.name], _meaning(record, field.name))
-        for field in dataclasses.fields(record)
+        Key(name, kind, _meaning(records[holders[name]] if name in holders else record, name))
+        for name, kind in key_types(record).items()
     ]
 
 

@@ -93,11 +93,9 @@ class LlamaStep(DecodeStep):
 
     def last_logits(self, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
         model = self.model
-        x, cos, sin = (
-            model.embedding(tokens),
-            model.cos[positions][:, None],
-            model.sin[positions][:, None],
-        )
+        x = model.embedding(tokens)
+        cos = model.cos[positions][:, None]
+        sin = model.sin[positions][:, None]
         for layer, cache in zip(model.layers, self.caches, strict=True):
             h = layer.attention_norm(x)
             q = rope(split_heads(layer.query(h), layer.heads), cos, sin)

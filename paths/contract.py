@@ -10,7 +10,7 @@ A path only compiles, calls and waits. It never times or judges itself. Its modu
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -183,6 +183,25 @@ class Compiled(ABC):
     def gpu_memory(self, bound: Any) -> tuple[int, str]:
         """The most GPU memory that a call needs beyond the weights, and how that was found."""
         raise NotMeasured("this path does not report its GPU memory")
+
+
+class QueuesCalls(Compiled):
+    """A path whose `call` waits for the device only while `waits` is set."""
+
+    waits = True
+
+    @abstractmethod
+    def wait(self) -> None:
+        """For all calls so far."""
+
+    @contextlib.contextmanager
+    def pipelined(self) -> Iterator[None]:
+        self.waits = False
+        try:
+            yield
+        finally:
+            self.waits = True
+        self.wait()
 
 
 class StandIn(nn.Module):

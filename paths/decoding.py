@@ -26,7 +26,7 @@ class Decoder(ABC):
         """[batch, count] tokens, on the CPU."""
 
     @abstractmethod
-    def logits_along(self, tokens: Tensor) -> Iterator[Tensor]:
+    def teacher_forced_logits(self, tokens: Tensor) -> Iterator[Tensor]:
         """The logits of each step, when the text is made to be `tokens`."""
 
 
@@ -57,7 +57,7 @@ class StepDecoder(Decoder):
         lengths = (self._prompt != PAD).sum(1, keepdim=True).cpu()
         return text.gather(1, lengths + lengths.new_tensor(range(self._count)))
 
-    def logits_along(self, tokens: Tensor) -> Iterator[Tensor]:
+    def teacher_forced_logits(self, tokens: Tensor) -> Iterator[Tensor]:
         compiled, bound = self._compiled, self._prefill
         for column in tokens.to(self._prompt.device).split(1, 1):
             logits = compiled.read(compiled.call(bound))["output"]

@@ -1,7 +1,6 @@
 """PyTorch as written, one op at a time."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from crosspath.paths.contract import (
     Compiled,
     KernelCount,
     KernelListing,
+    QueuesCalls,
     StandIn,
     Target,
     Unsupported,
@@ -61,12 +61,12 @@ KNOBS = (
 )
 
 
-class TorchCallable(Compiled):
+class TorchCallable(QueuesCalls):
     """Anything that is called like the module and keeps its state in the module."""
 
     def __init__(self, workload: Workload, target: Target, function: Callable[..., Any]) -> None:
         self.workload, self.target, self.function = workload, target, function
-        self._on_gpu = self._waits = target.on_gpu
+        self._on_gpu = target.on_gpu
         if target.transforms.captured:
             self.function = _graph_captured(function, workload)
         effects = workload.effects
@@ -87,17 +87,11 @@ class TorchCallable(Compiled):
                 self._as_bound.restore()
             self._is_used = True
         output = self.workload.step(self.function, bound, self.target.mixed_precision())
-        if self._waits:
-            torch.accelerator.synchronize()
+        if self.waits:
+            self.wait()
         return output, bound
 
-    @contextlib.contextmanager
-    def pipelined(self) -> Iterator[None]:
-        self._waits = False
-        try:
-            yield
-        finally:
-            self._waits = self._on_gpu
+    def wait(self) -> None:
         if self._on_gpu:
             torch.accelerator.synchronize()
 

@@ -63,7 +63,7 @@ class HFGenerate(Dynamo, Decoder):
     def written(self) -> Tensor:
         return self._text[:, -self._count :].cpu()
 
-    def logits_along(self, tokens: Tensor) -> Iterator[Tensor]:
+    def teacher_forced_logits(self, tokens: Tensor) -> Iterator[Tensor]:
         columns = iter(tokens.to(self._prompt.device).split(1, 1))
 
         def force(_: Tensor, scores: Tensor) -> Tensor:

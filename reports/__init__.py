@@ -81,7 +81,7 @@ def render_run(run: Run, format: str) -> str:
 def _to_json(runs: Sequence[Run], warnings: list[str]) -> str:
     if len(runs) == 1:
         return to_json(runs[0])
-    return f"[{','.join(to_json(vars(run) | {'across_runs': warnings}) for run in runs)}]\n"
+    return f"[{','.join(to_json(run, across_runs=warnings) for run in runs)}]\n"
 
 
 def _page(run: Run, view: View, wanted: str | None) -> list[document.Block]:

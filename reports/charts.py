@@ -100,15 +100,15 @@ def why_missing(row: RunResult, figure: str) -> str:
 
 
 def latency(rows: Sequence[RunResult]) -> Bars:
-    bars = [Bar(row.path, _latency(row), row.latency_ms, not row.is_correct) for row in rows]
+    bars = [Bar(row.path, _latency(row), row.timing.latency_ms, not row.is_correct) for row in rows]
     return Bars("Median latency of a call, with its 95% interval. Shorter is better.", bars)
 
 
 def _latency(row: RunResult) -> str:
-    if (found := row.latency_ms) is None:
+    if (found := row.timing.latency_ms) is None:
         return f"missing: {why_missing(row, 'latency_ms')}"
     said = [f"{significant(found.median)} ms ({significant(found.low)}–{significant(found.high)})"]
-    if row.speedup and formatting.is_comparable(row):
+    if row.speedups.speedup and formatting.is_comparable(row):
         said.append(formatting.speed_of(row))
     if row.status != "ok":
         said.append(row.status)
@@ -121,17 +121,19 @@ def compile_time(rows: Sequence[RunResult]) -> Bars:
     bars = []
     for row in rows:
         text, extent = f"missing: {why_missing(row, 'compile_s')}", None
-        if seconds := row.compile_s:
+        if seconds := row.compilation.compile_s:
             text, extent = formatting.compile_time(row), Interval(seconds, seconds, seconds)
-        if row.payback_calls and formatting.is_comparable(row):
-            text += f", break-even after about {row.payback_calls:,} calls"
+        if row.speedups.payback_calls and formatting.is_comparable(row):
+            text += f", break-even after about {row.speedups.payback_calls:,} calls"
         bars.append(Bar(row.path, text, extent, row.status != "ok"))
     return Bars("Compile time. Break-even is an estimate: that over what each call saves.", bars)
 
 
 def roofline(rows: Sequence[RunResult]) -> Chart | None:
-    device = next((row.roofline for row in rows if row.roofline), None)
-    placed = [(row, [(k, *at) for k in row.kernels or () if (at := _rates(k))]) for row in rows]
+    device = next((row.bottleneck.roofline for row in rows if row.bottleneck.roofline), None)
+    placed = [
+        (row, [(k, *at) for k in row.listing.kernels or () if (at := _rates(k))]) for row in rows
+    ]
     everything = [found for _, kernels in placed for found in kernels]
     if device is None or not everything:
         return None
@@ -140,7 +142,7 @@ def roofline(rows: Sequence[RunResult]) -> Chart | None:
     foot = across.low * device.bytes_per_s
     up = LogScale([foot, device.flops_per_s, *(rate for *_, rate in everything)])
     roof = ((across.low, foot), (ridge, device.flops_per_s), (across.high, device.flops_per_s))
-    left_out = sum(len(row.kernels or ()) for row in rows) - len(everything)
+    left_out = sum(len(row.listing.kernels or ()) for row in rows) - len(everything)
     caption = "Each mark is a kernel, and the line is the device's limit. Both axes are estimates."
     if left_out:
         caption += f" Not shown, for want of FLOPs, bytes or a time: {plural(left_out, 'kernel')}."
@@ -166,11 +168,11 @@ def _about(row: RunResult, kernel: Kernel) -> str:
 
 
 def sweep(rows: Sequence[ShapesResult]) -> Chart | None:
-    timed = [step.latency_ms for row in rows for step in row.steps if step.latency_ms]
+    timed = [step.latency_ms for row in rows for step in row.sweep.steps if step.latency_ms]
     if not timed:
         return None
     up = LogScale([end for interval in timed for end in (interval.low, interval.high)])
-    labels = max(([step.label for step in row.steps] for row in rows), key=len)
+    labels = max(([step.label for step in row.sweep.steps] for row in rows), key=len)
     # Side by side within each step, so that one interval does not hide another.
     shifts = [0.3 * (index + 0.5) / len(rows) + 0.35 for index in range(len(rows))]
     lines = [
@@ -184,10 +186,11 @@ def sweep(rows: Sequence[ShapesResult]) -> Chart | None:
                     step.compiled,
                     (up(found.low), up(found.high)),
                 )
-                for index, step in enumerate(row.steps)
+                for index, step in enumerate(row.sweep.steps)
                 if (found := step.latency_ms)
             ],
-            row.path + ("" if row.compiles is None else f" ({plural(row.compiles, 'compile')})"),
+            row.path
+            + ("" if row.sweep.compiles is None else f" ({plural(row.sweep.compiles, 'compile')})"),
             is_joined=True,
         )
         for row, shift in zip(rows, shifts, strict=True)

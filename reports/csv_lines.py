@@ -1,10 +1,9 @@
 """Records as CSV: one line a row, a step of `shapes` or a kernel, with its numbers unrounded."""
 
 import csv
-import functools
 import io
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, get_args, get_origin
 
 import msgspec
 
@@ -17,7 +16,7 @@ from crosspath.commands.watch.records import CompileEvent
 from crosspath.records.checks import OutputCheck, Step
 from crosspath.records.kernels import Kernel, SourceLine
 from crosspath.records.measurements import RunResult
-from crosspath.records.row import Result
+from crosspath.records.row import Result, key_types
 from crosspath.records.run import Run
 from crosspath.reports.formatting import by_workload
 
@@ -42,7 +41,6 @@ _PAIRS = {
     "break_counts": "breaks",
     "compile_counts": "compiles",
 }
-_field_types = functools.cache(get_type_hints)
 
 
 def to_csv(runs: Sequence[Run], marks: Mapping[int, dict[str, str]] | None = None) -> str:
@@ -64,7 +62,7 @@ def to_csv(runs: Sequence[Run], marks: Mapping[int, dict[str, str]] | None = Non
 
 
 def _lines(result: Result, command: str) -> list[dict[str, Any]]:
-    row = msgspec.to_builtins(result, enc_hook=repr)
+    row = msgspec.to_builtins(result.flat(), enc_hook=repr)
     key, prefix = COMMANDS[command].csv_lines
     parts = [
         {prefix + name: value for name, value in flatten(values, type(part)).items()}
@@ -85,11 +83,12 @@ def table_to_csv(rows: Sequence[dict[str, Any]]) -> str:
     return stream.getvalue()
 
 
-def flatten(values: Mapping[str, Any], record: type = object) -> dict[str, Any]:
+def flatten(values: Mapping[str, Any], record: type | None = None) -> dict[str, Any]:
     """The types of the record's fields say which columns each gets."""
     flat: dict[str, Any] = {}
+    hints = key_types(record) if record else {}
     for name, value in values.items():
-        hint = _field_types(record).get(name)
+        hint = hints.get(name)
         inside = set(_types_in(hint))
         if inside & _TOO_DEEP or name in _CODE:
             continue

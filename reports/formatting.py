@@ -10,6 +10,7 @@ from crosspath.base import stats
 from crosspath.base.stats import Interval
 from crosspath.base.text import assignments, listing, plural
 from crosspath.commands.shapes.records import ShapesResult
+from crosspath.records.breaks import GraphBreak
 from crosspath.records.checks import CallResult, Status
 from crosspath.records.measurements import RunResult
 from crosspath.records.row import Result
@@ -64,12 +65,12 @@ def latency(interval: Interval | None) -> str:
 
 
 def is_noisy(row: RunResult) -> bool:
-    return row.latency_ms is not None and not is_comparable(row)
+    return row.timing.latency_ms is not None and not is_comparable(row)
 
 
 def speed_of(row: RunResult) -> str:
     """Against eager. A run from an earlier release can hold a ratio that was disturbed."""
-    return speed(row.speedup if is_comparable(row) else None)
+    return speed(row.speedups.speedup if is_comparable(row) else None)
 
 
 def speed(ratio: Interval | None) -> str:
@@ -88,14 +89,18 @@ def percent(share: float | None) -> str:
 
 def compile_time(row: RunResult | ShapesResult) -> str:
     """`overlap_footnote` explains its star."""
-    took = row.stall_s if isinstance(row, ShapesResult) else row.compile_s
+    took = row.sweep.stall_s if isinstance(row, ShapesResult) else row.compilation.compile_s
     if not took:
         return MISSING
-    return f"{seconds(took)}*" if row.compile_overlapped else seconds(took)
+    return f"{seconds(took)}*" if _overlapped(row) else seconds(took)
+
+
+def _overlapped(row: RunResult | ShapesResult) -> bool:
+    return bool((row if isinstance(row, ShapesResult) else row.compilation).compile_overlapped)
 
 
 def overlap_footnote(rows: Iterable[RunResult | ShapesResult]) -> Paragraph:
-    is_needed = any(row.compile_overlapped and compile_time(row) != MISSING for row in rows)
+    is_needed = any(_overlapped(row) and compile_time(row) != MISSING for row in rows)
     return Paragraph(_OVERLAPPED if is_needed else "")
 
 
@@ -237,6 +242,13 @@ def error(value: float | None) -> str:
 
 def error_of(row: RunResult) -> str:
     """Against the model as it was written, so that a quantized row never looks the more exact."""
-    if row.quantize and row.error is not None:
-        return error(row.quantization_error and max(row.quantization_error, row.error))
-    return error(row.error)
+    if row.quantize and row.correctness.error is not None:
+        return error(
+            row.correctness.quantization_error
+            and max(row.correctness.quantization_error, row.correctness.error)
+        )
+    return error(row.correctness.error)
+
+
+def break_in_words(found: GraphBreak) -> str:
+    return f"in {found.function} ({found.kind}): {found.source}"

@@ -63,22 +63,27 @@ def limit_name(row: RunResult, limit: Limit) -> str:
 
 def bound_by(row: RunResult) -> str | None:
     """It rests on the latency. A run from an earlier release can hold it though disturbed."""
-    return limit_name(row, row.bound_by) if row.bound_by and is_comparable(row) else None
+    return (
+        limit_name(row, row.bottleneck.bound_by)
+        if row.bottleneck.bound_by and is_comparable(row)
+        else None
+    )
 
 
 def bound(row: RunResult) -> str | None:
-    if not (row.bound_by and bound_by(row)):
+    if not (row.bottleneck.bound_by and bound_by(row)):
         return None
     where = {
         "compute": "in kernels that the matmul rate limits",
         "memory": "in kernels that bandwidth limits",
         "launches": "between kernels, or in ones too small to fill the device",
-    }[row.bound_by]
-    return f"bound by {bound_by(row)}: {row.time_by_limit[row.bound_by]:.0%} of a call is {where}"
+    }[row.bottleneck.bound_by]
+    share = row.bottleneck.time_by_limit[row.bottleneck.bound_by]
+    return f"bound by {bound_by(row)}: {share:.0%} of a call is {where}"
 
 
 def above_latency(row: RunResult, total_ms: float | None) -> Iterator[str]:
-    if total_ms and row.latency_ms and total_ms > row.latency_ms.median:
+    if total_ms and row.timing.latency_ms and total_ms > row.timing.latency_ms.median:
         yield (
             "its kernels' times add up to more than a call's latency, since they are taken later, "
             "while each kernel is watched"
@@ -90,22 +95,22 @@ def remarks(row: RunResult) -> Iterator[str]:
         yield problem(row)
     yield from row.warnings
     yield from row.notes
-    yield from row.kernel_notes
-    yield from above_latency(row, sum(kernel.time_ms or 0 for kernel in row.kernels or ()))
+    yield from row.listing.kernel_notes
+    yield from above_latency(row, sum(kernel.time_ms or 0 for kernel in row.listing.kernels or ()))
     if is_noisy(row):
         yield NOT_DERIVED
-    if row.kernels is None and row.status == "ok":
+    if row.listing.kernels is None and row.status == "ok":
         yield f"no kernels: {row.missing.get('kernels', 'they were not captured')}"
-    if outside := sum(kernel.outside_graphs for kernel in row.kernels or ()):
+    if outside := sum(kernel.outside_graphs for kernel in row.listing.kernels or ()):
         yield f"{plural(outside, 'kernel')} ran in eager, outside any graph"
-    if unplaced := [op for op in row.loose_ops if not op.folded]:
+    if unplaced := [op for op in row.listing.loose_ops if not op.folded]:
         yield f"could not be placed in a kernel: {_loose(unplaced)}"
-    if folded := [op for op in row.loose_ops if op.folded]:
+    if folded := [op for op in row.listing.loose_ops if op.folded]:
         yield f"in no kernel and depending on no input, so folded or rewritten: {_loose(folded)}"
 
 
 def roofline(rows: Sequence[RunResult]) -> str:
-    found = next((row.roofline for row in rows if row.roofline), None)
+    found = next((row.bottleneck.roofline for row in rows if row.bottleneck.roofline), None)
     if found is None:
         return ""
     bandwidth, rate = (size(int(n)) for n in (found.bytes_per_s, found.flops_per_s))

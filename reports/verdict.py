@@ -103,15 +103,19 @@ def _finding(row: RunResult) -> str:
 def _as_shapes_change(row: ShapesResult, swept: Sequence[ShapesResult]) -> str:
     able = [each.path for each in swept if each.compiler == row.compiler and each.status == "ok"]
     instead = f"; {able[0]} is right on all of them" if able else ""
-    return f"As shapes change, {row.path} {on_calls(row.steps)}{instead}."
+    return f"As shapes change, {row.path} {on_calls(row.sweep.steps)}{instead}."
 
 
 def _choice(found: Recommendation) -> Iterator[str]:
     best, figures = found.best, {}
     if best:
-        calls = best.payback_calls
+        calls = best.speedups.payback_calls
         break_even = f", with break-even after {calls:,} calls" if calls else ""
-        figures = {"path": best.path, "speed": speed(best.speedup), "break_even": break_even}
+        figures = {
+            "path": best.path,
+            "speed": speed(best.speedups.speedup),
+            "break_even": break_even,
+        }
     yield _CHOICES[found.reason].format(**figures)
     if others := listing([row.path for row in found.tied if row is not best]):
         yield f"It ties with {others}{'' if best is found.tied[0] else ', and is simpler'}."

@@ -185,7 +185,7 @@ class Tracing(contextlib.ExitStack):
             statement_line=site.statement_line,
             cost=worst.cost,
             message=first.message,
-            fix=first.fix + UNTIL_THEN * is_stuck,
+            fix=first.fix + UNTIL_THEN if is_stuck else first.fix,
             costs_function=site_at(top.filename, top.lineno or 0, _unresumed(top.name)).function,
             origin=first.origin,
             torch_id=registry().get(stop.label, (None,))[0],

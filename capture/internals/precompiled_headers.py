@@ -67,10 +67,11 @@ class PrecompiledHeaders(contextlib.ExitStack):
         ):
             fcntl.flock(lock, fcntl.LOCK_EX)
             # A worker was killed here, and Inductor would take its half-written file as whole.
-            for file in built() if busy.exists() else ():
-                if file.stat().st_mtime_ns >= busy.stat().st_mtime_ns:
-                    file.unlink()
-                    before.discard(file)
+            if busy.exists():
+                for file in built():
+                    if file.stat().st_mtime_ns >= busy.stat().st_mtime_ns:
+                        file.unlink()
+                        before.discard(file)
             busy.touch()
             found = original(*args, **kwargs)
             busy.unlink()

@@ -59,8 +59,9 @@ class Instruction:
         """The instructions of a fusion, through any nested ones; otherwise itself."""
         if self.opcode not in ("fusion", "call"):
             yield self
-        for body in self.bodies if self.opcode in ("fusion", "call") else ():
-            yield from (inner for member in body.instructions for inner in member.within())
+        if self.opcode in ("fusion", "call"):
+            for body in self.bodies:
+                yield from (inner for member in body.instructions for inner in member.within())
 
 
 @dataclass(eq=False)

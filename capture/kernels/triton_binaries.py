@@ -66,26 +66,23 @@ def _read(binary: Binary, stages: bool) -> tuple[Resources, dict[str, str]]:
             int, re.findall(r"\.local .*__local_depot\d+\[(\d+)\]", files["ptx"].read_text())
         )
         local = _number("STACK", usage) + _number("LOCAL", usage)
-        registers, spilled = (
-            _number("REG", usage),
-            max(0, local - sum(-(-n // 8) * 8 for n in frames)),
-        )
+        registers = _number("REG", usage)
+        spilled = max(0, local - sum(-(-n // 8) * 8 for n in frames))
     else:
         text = files["amdgcn"].read_text()
         registers, spilled = _number("vgpr_count", text), 4 * _number("vgpr_spill_count", text)
     arch = str(about["target"]["arch"])
-    chip, shared, warps = (
-        CHIPS.get(arch) or CHIPS.get(f"sm_{arch}"),
-        about["shared"],
-        about["num_warps"],
-    )
+    chip = CHIPS.get(arch) or CHIPS.get(f"sm_{arch}")
+    shared = about["shared"]
+    warps = about["num_warps"]
     occupancy = chip.occupancy(registers, shared, warps) if chip else None
     texts = {}
-    for stage in STAGES[1:] if stages else ():
-        if stage == "sass" and "cubin" in files:
-            texts[stage] = _instructions(_cuobjdump("-sass", files["cubin"]))
-        elif stage in files:
-            texts[stage] = _stable(files[stage].read_text())
+    if stages:
+        for stage in STAGES[1:]:
+            if stage == "sass" and "cubin" in files:
+                texts[stage] = _instructions(_cuobjdump("-sass", files["cubin"]))
+            elif stage in files:
+                texts[stage] = _stable(files[stage].read_text())
     return Resources(registers, spilled, shared, warps, occupancy, binary.block_sizes), texts
 
 

@@ -80,4 +80,8 @@ def _software(entry: RowInRun) -> dict[str, str]:
 
 def is_comparable(row: RunResult) -> bool:
     """With one of its cores taken, a pool of spinning threads can lose a factor of ten."""
-    return row.latency_ms is not None and stats.is_steady(row.latency_ms) and not row.disturbed
+    return (
+        row.timing.latency_ms is not None
+        and stats.is_steady(row.timing.latency_ms)
+        and not row.disturbed
+    )

@@ -39,9 +39,9 @@ def recommend(rows: Sequence[RunResult], swept: Sequence[ShapesResult] = ()) -> 
     candidates = [row for row in rows if not row.quantize and row.path not in ruled_out]
     if any(row.notice("eager-overflows") for row in candidates):
         return Recommendation("overflows")
-    right = [row for row in candidates if row.is_correct and row.latency_ms]
-    eligible = [row for row in right if row.took_effect]
-    without_effect = [row for row in right if not row.took_effect]
+    right = [row for row in candidates if row.is_correct and row.timing.latency_ms]
+    eligible = [row for row in right if row.compilation.took_effect]
+    without_effect = [row for row in right if not row.compilation.took_effect]
     if not eligible:
         return Recommendation("none-qualifies", without_effect=without_effect)
     if len(rows) == 1:
@@ -51,17 +51,21 @@ def recommend(rows: Sequence[RunResult], swept: Sequence[ShapesResult] = ()) -> 
     if not all(map(is_comparable, eligible)):
         return Recommendation("disturbed")
     eager = next((row for row in eligible if row.is_eager), None)
-    if eager and any(row.versus_eager is None for row in eligible if row is not eager):
+    if eager and any(row.speedups.versus_eager is None for row in eligible if row is not eager):
         return Recommendation("stopped")
-    winners = [row for row in eligible if row.versus_eager == "faster"] if eager else eligible
+    winners = (
+        [row for row in eligible if row.speedups.versus_eager == "faster"] if eager else eligible
+    )
     if not winners:
         return Recommendation("none-faster", eager, without_effect=without_effect)
-    winners.sort(key=lambda row: row.latency_ms.median if row.latency_ms else 0)
+    winners.sort(key=lambda row: row.timing.latency_ms.median if row.timing.latency_ms else 0)
     tied = [row for row in winners if not _beats(winners[0], row)]
-    best = min(tied, key=lambda row: row.complexity)
+    best = min(tied, key=lambda row: row.compilation.complexity)
     return Recommendation("faster" if eager else "none-faster", best, tied, without_effect)
 
 
 def _beats(row: RunResult, other: RunResult) -> bool:
-    ratio = stats.speedup(row.samples_ms, other.samples_ms, bool(row.interleaved))
+    ratio = stats.speedup(
+        row.timing.samples_ms, other.timing.samples_ms, bool(row.timing.interleaved)
+    )
     return stats.verdict(ratio) == "faster"

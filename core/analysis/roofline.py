@@ -6,8 +6,8 @@ from crosspath.records.measurements import RunResult
 
 
 def classify_bound(row: RunResult, roofline: Roofline) -> None:
-    row.roofline = roofline
-    kernels = row.kernels or []
+    row.bottleneck.roofline = roofline
+    kernels = row.listing.kernels or []
     for kernel in kernels:
         _rate(kernel, roofline)
     spent: dict[Limit, float] = {"compute": 0.0, "memory": 0.0, "launches": 0.0}
@@ -16,16 +16,16 @@ def classify_bound(row: RunResult, roofline: Roofline) -> None:
         if limit and kernel.time_ms:
             spent[limit] += kernel.time_ms
     in_kernels = sum(kernel.time_ms or 0 for kernel in kernels)
-    if row.latency_ms is None or not in_kernels or sum(spent.values()) < in_kernels / 2:
+    if row.timing.latency_ms is None or not in_kernels or sum(spent.values()) < in_kernels / 2:
         row.missing["bound_by"] = "too few of its kernels have a time and a count of their work"
         return
     if not is_comparable(row):
         row.missing["bound_by"] = "the timing was disturbed"
         return
-    call = max(row.latency_ms.median, in_kernels)
+    call = max(row.timing.latency_ms.median, in_kernels)
     spent["launches"] += call - in_kernels
-    row.time_by_limit = {limit: time / call for limit, time in spent.items()}
-    row.bound_by = max(spent, key=spent.__getitem__)
+    row.bottleneck.time_by_limit = {limit: time / call for limit, time in spent.items()}
+    row.bottleneck.bound_by = max(spent, key=spent.__getitem__)
 
 
 def _rate(kernel: Kernel, roofline: Roofline) -> None:

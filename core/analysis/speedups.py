@@ -9,9 +9,9 @@ from crosspath.records.measurements import RunResult
 
 
 def compare_with_eager(rows: Sequence[RunResult]) -> None:
-    eager = next((row for row in rows if row.is_eager and row.latency_ms), None)
+    eager = next((row for row in rows if row.is_eager and row.timing.latency_ms), None)
     for row in rows:
-        if row is eager or row.latency_ms is None:
+        if row is eager or row.timing.latency_ms is None:
             continue
         if row.status == "wrong":
             row.missing["versus_eager"] = "a wrong answer is not ranked"
@@ -20,19 +20,25 @@ def compare_with_eager(rows: Sequence[RunResult]) -> None:
         elif not (is_comparable(row) and is_comparable(eager)):
             row.missing["versus_eager"] = "the timing was disturbed"
         else:
-            row.speedup = stats.speedup(row.samples_ms, eager.samples_ms, bool(row.interleaved))
-            row.versus_eager = stats.verdict(row.speedup)
-            if row.versus_eager == "faster" and row.compile_s:
-                saved_ms = row.latency_ms.median * (row.speedup.median - 1)
-                row.payback_calls = math.ceil(1000 * row.compile_s / saved_ms)
+            row.speedups.speedup = stats.speedup(
+                row.timing.samples_ms, eager.timing.samples_ms, bool(row.timing.interleaved)
+            )
+            row.speedups.versus_eager = stats.verdict(row.speedups.speedup)
+            if row.speedups.versus_eager == "faster" and row.compilation.compile_s:
+                saved_ms = row.timing.latency_ms.median * (row.speedups.speedup.median - 1)
+                row.speedups.payback_calls = math.ceil(1000 * row.compilation.compile_s / saved_ms)
             else:
                 row.missing["payback_calls"] = "it is not faster than eager"
 
 
 def compare_with_unquantized(row: RunResult, plain: RunResult) -> None:
     if is_comparable(row) and is_comparable(plain) and row.status != "wrong":
-        paired = bool(row.interleaved)
-        row.speedup_by_quantizing = stats.speedup(row.samples_ms, plain.samples_ms, paired)
-    matmuls = [kernel for kernel in row.kernels or () if kernel.low_precision is not None]
+        paired = bool(row.timing.interleaved)
+        row.speedups.speedup_by_quantizing = stats.speedup(
+            row.timing.samples_ms, plain.timing.samples_ms, paired
+        )
+    matmuls = [kernel for kernel in row.listing.kernels or () if kernel.low_precision is not None]
     if work := sum(kernel.flops or 0 for kernel in matmuls):
-        row.low_precision_share = sum(k.flops or 0 for k in matmuls if k.low_precision) / work
+        row.speedups.low_precision_share = (
+            sum(k.flops or 0 for k in matmuls if k.low_precision) / work
+        )

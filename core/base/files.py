@@ -2,9 +2,9 @@
 
 import contextlib
 import hashlib
+import io
 import json
 import os
-import re
 import secrets
 import tempfile
 import tomllib
@@ -14,12 +14,7 @@ from typing import Any
 
 from crosspath.base.errors import CrosspathError
 
-MOST_LEVELS = 64
 _LARGEST_HASHED_BYTES = 64 * 10**6
-# tomllib takes quadratic time and memory over a long dotted key, so one is looked for first.
-_TOO_DEEP_A_KEY = re.compile(
-    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MOST_LEVELS}}}"""
-)
 
 
 def write_atomically(file: Path, text: str, make_way: Callable[[], None] | None = None) -> None:
@@ -72,15 +67,10 @@ def read_json(file: Path, most_megabytes: int) -> Any:
 
 def read_toml(file: Path, most_megabytes: int) -> Any:
     """Raises ValueError if it is not TOML."""
-
-    def loads() -> Any:
-        text = data.decode(json.detect_encoding(data))
-        if _TOO_DEEP_A_KEY.search(text):
-            raise _too_deep(file)
-        return tomllib.loads(re.sub(r"\r\n?", "\n", text))
-
     data = _read(file, most_megabytes)
-    return _parse(file, loads)
+    return _parse(
+        file, lambda: tomllib.loads(io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read())
+    )
 
 
 def digest(file: str) -> str | None:
@@ -125,30 +115,14 @@ def _read(file: Path, most_megabytes: int) -> bytes:
 
 def _parse(file: Path, loads: Callable[[], Any]) -> Any:
     try:
-        parsed = loads()
+        return loads()
     except RecursionError:
-        raise _too_deep(file) from None
+        raise CrosspathError(
+            f"{file} is nested too deeply.", "Check that it is the right file."
+        ) from None
     except UnicodeDecodeError as error:
         cause = f"{file} is not {error.encoding.upper()} text, or is cut short."
         raise CrosspathError(cause, "Save it whole, as UTF-8.") from error
-    level = [[parsed]]
-    for _ in range(MOST_LEVELS + 1):
-        level = [
-            list(inner.values()) if isinstance(inner, dict) else inner
-            for outer in level
-            for inner in outer
-            if isinstance(inner, (dict, list))
-        ]
-    if level:
-        raise _too_deep(file)
-    return parsed
-
-
-def _too_deep(file: Path) -> CrosspathError:
-    return CrosspathError(
-        f"{file} is nested more than {MOST_LEVELS} levels deep, which is the limit.",
-        "Check that it is the right file.",
-    )
 
 
 def build_once(file: Path, make: Callable[[Path], object]) -> Path:

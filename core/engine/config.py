@@ -66,12 +66,13 @@ def _read_table(file: Path) -> ProjectSettings:
     table = tools.get("crosspath", {}) if isinstance(tools, dict) else {}
     try:
         keys = ProjectSettings.__struct_encode_fields__
-        for key in table if isinstance(table, dict) else ():
-            if key not in keys:
-                raise CrosspathError(
-                    f"{file}: [tool.crosspath] has no key {key!r}.{suggest(key, keys)}",
-                    f"The keys are: {', '.join(keys)}.",
-                )
+        if isinstance(table, dict):
+            for key in table:
+                if key not in keys:
+                    raise CrosspathError(
+                        f"{file}: [tool.crosspath] has no key {key!r}.{suggest(key, keys)}",
+                        f"The keys are: {', '.join(keys)}.",
+                    )
         return msgspec.convert(table, ProjectSettings)
     except msgspec.ValidationError as error:
         raise CrosspathError(f"{file}: in [tool.crosspath], {error}.") from error

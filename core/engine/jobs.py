@@ -16,7 +16,14 @@ from crosspath.engine.session import Session
 from crosspath.records.artifacts import Artifacts, ModelInfo
 from crosspath.records.case import Case, ModelSpec, ModelTransforms
 from crosspath.records.path_info import EAGER, PathInfo
-from crosspath.records.row import Key, Record, Result, StatusInfo
+from crosspath.records.row import (
+    Key,
+    PassResult,
+    Records,
+    Result,
+    records_of,
+    status_of,
+)
 from crosspath.reports import notices
 from crosspath.runtime.process import Worker
 from crosspath.runtime.protocol import Failure, Open, Reply, Request
@@ -54,22 +61,23 @@ def refuse_unused_compile_options(settings: Settings, paths: Iterable[PathInfo])
         )
 
 
-def fill(row: Record, record: Record) -> None:
-    """The one way by which what a pass found gets into a row."""
-    for name in {own.name for own in fields(record)} - {"notices", "missing"}:
-        getattr(row, name)  # a row must have each field of its records
-        setattr(row, name, getattr(record, name))
-    row.missing |= record.missing
-    note(row, *record.notices)
+def fill(row: Result, found: PassResult[*Records]) -> None:
+    """Each record takes the place of the row's own of its type."""
+    places: dict[type, str] = {kind: name for name, kind in records_of(type(row)).items()}
+    for record in found.records:
+        setattr(row, places[type(record)], record)
+    if found.status:
+        vars(row).update(vars(found.status))
+    row.missing |= found.missing
+    note(row, *found.notices)
 
 
-def note(row: Record, *found: Notice) -> None:
+def note(row: Result, *found: Notice) -> None:
     for each in found:
         row.notices.append(each)
-        if isinstance(row, Result) and each.code not in notices.FACTS:
-            (row.warnings if each.code in notices.WARNINGS else row.notes).append(
-                notices.sentence(each)
-            )
+        if each.code not in notices.FACTS:
+            sentences = row.warnings if each.code in notices.WARNINGS else row.notes
+            sentences.append(notices.sentence(each))
 
 
 @dataclass(eq=False)
@@ -98,6 +106,10 @@ class Job(Generic[Row]):
             else None
         )
 
+    @property
+    def is_plain_eager(self) -> bool:
+        return self.case.path.is_eager and self.case.transforms == ModelTransforms()
+
     def spare(self, **changes: Any) -> "Job[Row]":
         """The same with these changes to its case, and a row of its own that no run holds."""
         key = {field.name: getattr(self.row, field.name) for field in fields(Key)}
@@ -106,11 +118,15 @@ class Job(Generic[Row]):
         spare.artifacts = self.artifacts
         return spare
 
-    def in_eager(self) -> "Job[Row]":
+    def eager_among(self, alive: Iterable["Job[Any]"]) -> "Job[Any]":
+        """Eager's own job, whose worker has this model loaded, or else a spare."""
+        eagers = (job for job in alive if job.artifacts is self.artifacts and job.is_plain_eager)
+        return next(eagers, None) or self.in_eager()
+
+    def in_eager(self, **changes: Any) -> "Job[Row]":
         """A spare that runs the model as it was written, in one process."""
-        return self.spare(
-            path=known_paths()[EAGER], transforms=ModelTransforms(), ranks=1, dynamic_dims=False
-        )
+        plain = {"transforms": ModelTransforms(), "ranks": 1, "dynamic_dims": False}
+        return self.spare(**{"path": known_paths()[EAGER]} | plain | changes)
 
     def __enter__(self) -> Self:
         if self.worker is None:
@@ -143,7 +159,7 @@ class Job(Generic[Row]):
 
     def drop(self, failure: Failure) -> None:
         self.close()
-        fill(self.row, failure.record())
+        fill(self.row, failure.result())
         self.show(self.row.status, done=True)
 
     def show(self, activity: str, done: bool = False) -> None:
@@ -163,7 +179,7 @@ class Job(Generic[Row]):
         self.describe(artifacts.model)
         note(self.row, *artifacts.notices)
         if self.calls:
-            axes = self.row.dynamic_axes = artifacts.traits.dynamic_axes  # type: ignore[attr-defined]
+            axes = artifacts.traits.dynamic_axes
             self.case = replace(
                 self.case, dynamic_dims=bool(axes) and self.case.path.uses_torch_export
             )
@@ -175,8 +191,8 @@ class Job(Generic[Row]):
 
     def not_built(self, error: CrosspathError) -> None:
         self.error, trace = error, "\n".join(getattr(error, "__notes__", ())) or None
-        failed = StatusInfo(status="failed", stage="build", reason=error.cause.rstrip("."))
-        fill(self.row, replace(failed, traceback=trace, notices=[notice("not-built")]))
+        failed = replace(status_of("failed", error.cause.rstrip("."), "build"), traceback=trace)
+        fill(self.row, PassResult(status=failed, notices=[notice("not-built")]))
 
 
 def make_jobs(session: Session, cases: Iterable[Case], kind: type[Row]) -> list[Job[Row]]:

@@ -33,7 +33,8 @@ def verify(job: Job[RunResult], request: Request[Any] | None = None) -> None:
     try:
         compile_with(job, request or Verify(job.artifacts))
     finally:
-        row.compile_overlapped, row.complexity = job.overlapped, case.path.complexity
+        row.compilation.compile_overlapped = job.overlapped
+        row.compilation.complexity = case.path.complexity
     row.missing["latency_ms"] = "the run was stopped before this row was timed"
     if case.ranks > 1:
         code = "gpu-ranks" if case.on_gpu else "cpu-ranks"
@@ -55,10 +56,12 @@ def send_calls(job: Job[Any]) -> None:
     if job.calls is None or row.status not in ("ok", "unverified"):
         return
     job.show("sending the other calls")
-    called = job.ask(SendCalls(job.calls, job.artifacts.traits.labels))
-    fill(row, replace(called, took_effect=called.took_effect and row.took_effect))
-    if (status := worst_status(step.status for step in row.steps)) != "ok":
-        step = next(step for step in row.steps if step.status == status)
+    found, took_effect = job.ask(SendCalls(job.calls, job.artifacts.traits))
+    fill(row, found)
+    row.compilation.took_effect &= took_effect
+    steps = found.records[0].steps
+    if (status := worst_status(step.status for step in steps)) != "ok":
+        step = next(step for step in steps if step.status == status)
         row.status, row.reason = status, f"on the call {step.label}: {step.reason}"
 
 
@@ -66,13 +69,14 @@ def time(comparison: Comparison[RunResult], seconds: float) -> None:
     comparison.show("timing")
     for job in comparison.alive:
         del job.row.missing["latency_ms"]
-    for job, timed in time_in_rounds(comparison.alive, seconds).items():
-        timed.interleaved = comparison.interleaved
-        if timed.latency_ms is None:
-            timed.missing["latency_ms"] = "it kept compiling while the clock ran"
+    for job, found in time_in_rounds(comparison.alive, seconds).items():
+        (timing,) = found.records
+        timing.interleaved = comparison.interleaved
+        if timing.latency_ms is None:
+            found.missing["latency_ms"] = "it kept compiling while the clock ran"
         elif tokens := job.artifacts.model.tokens:
-            timed.tokens_per_s = 1000 * tokens / timed.latency_ms.median
-        fill(job.row, timed)
+            timing.tokens_per_s = 1000 * tokens / timing.latency_ms.median
+        fill(job.row, found)
 
 
 def inspect(comparison: Comparison[RunResult]) -> None:
@@ -87,13 +91,13 @@ def list_kernels(comparison: Comparison[RunResult], stages: bool) -> None:
     comparison.show("reading and timing kernels")
     for job in comparison.alive:
         or_missing(job, ListKernels(stages), ("kernels",))
-        if job.case.ranks > 1 and job.row.collectives is None:
+        if job.case.ranks > 1 and job.row.listing.collectives is None:
             unseen = "none was seen in a call, as happens when a CUDA graph replays it"
             job.row.missing["collectives"] = job.row.missing.get("kernels", unseen)
 
 
 def measure_roofline(comparison: Comparison[RunResult]) -> None:
-    if not (listed := [job for job in comparison.alive if job.row.kernels]):
+    if not (listed := [job for job in comparison.alive if job.row.listing.kernels]):
         return
     # Ranks measure it side by side, so theirs is not the device's own.
     keep = not (listed[0].row.disturbed or listed[0].case.ranks > 1)
@@ -109,12 +113,14 @@ def measure_roofline(comparison: Comparison[RunResult]) -> None:
 
 
 def compile_warm(comparison: Comparison[RunResult]) -> None:
-    for job in comparison.jobs if comparison.session.settings.warm_cache else ():
-        if job.row.compile_s:
+    if not comparison.session.settings.warm_cache:
+        return
+    for job in comparison.jobs:
+        if job.row.compilation.compile_s:
             job.show("compiling again, on a warm cache")
             job.start(keep_caches=True)
             try:
-                job.row.warm_compile_s = job.ask(Compile(job.artifacts))
+                job.row.compilation.warm_compile_s = job.ask(Compile(job.artifacts))
             except (Failure, CrosspathError) as error:
                 job.row.missing["warm_compile_s"] = str(error)
             job.close()
@@ -144,14 +150,14 @@ def compute_speedups(comparison: Comparison[RunResult]) -> None:
 def _confirm_no_library(row: RunResult) -> None:
     left = Counter(
         f"{kernel.name} ({', '.join(filter(None, [kernel.library, *kernel.lines[:1]]))})"
-        for kernel in row.kernels or ()
+        for kernel in row.listing.kernels or ()
         if kernel.kind == "library" and not kernel.part_of
     )
-    row.took_effect &= bool(row.kernels) and not left
-    if not row.kernels:
+    row.compilation.took_effect &= bool(row.listing.kernels) and not left
+    if not row.listing.kernels:
         note(row, notice("libraries-unknown"))
     elif left:
         named = ", ".join(f"{count} × {kernel}" for kernel, count in left.items())
         note(row, notice("libraries-left", kernels=named))
     else:
-        note(row, notice("no-libraries", launches=len(row.kernels)))
+        note(row, notice("no-libraries", launches=len(row.listing.kernels)))

@@ -48,7 +48,7 @@ class PreparedModel:
         job.describe(self.model)
         job.error = _error_for(job.case, artifacts)
         if job.case.path.is_eager or artifacts.status == "unsupported":
-            fill(job.row, artifacts.record())
+            fill(job.row, artifacts.result())
         else:
             job.row.reason = f"eager gave nothing to compare with: {artifacts.reason}"
 

@@ -8,11 +8,13 @@ from typing import Any
 
 from crosspath.base.errors import CrosspathError
 from crosspath.engine.jobs import Job
+from crosspath.engine.path_registry import known_paths
 from crosspath.engine.prepare import building_limit
 from crosspath.engine.schedule import Comparison
 from crosspath.engine.trials import try_each
 from crosspath.records.artifacts import TrialInput
 from crosspath.records.checks import RAN, CallResult
+from crosspath.records.path_info import EAGER
 from crosspath.runtime.protocol import Failure
 from crosspath.runtime.requests import Upcast
 
@@ -75,7 +77,8 @@ def rerun(spare: Job[Any], first: FirstPass, trials: Sequence[TrialInput] = ()) 
         if row.status not in RAN:
             raise Failure(row.status, "run", row.reason)
         own = CallResult(status=row.status, error=largest_error(row))
-        return {"": own} | {trial.name: trial for trial in try_each(spare, trials).trials}
+        try_each(spare, trials)
+        return {"": own} | {trial.name: trial for trial in row.trials}
 
 
 def largest_error(row: Any) -> float:
@@ -112,10 +115,7 @@ def _by_plain_sums(job: Job[Any], first: FirstPass, trials: list[TrialInput]) ->
     """Where eager is as far off when it adds as plainly as float32 allows."""
     if job.row.dtype != "float32":
         return {}
-    spare = job.in_eager()
-    spare.case = replace(
-        spare.case, path=replace(spare.case.path, module="crosspath.paths.plain_sums")
-    )
+    spare = job.in_eager(path=replace(known_paths()[EAGER], module="crosspath.paths.plain_sums"))
     try:
         results = rerun(spare, first, trials)
     except (Failure, CrosspathError):

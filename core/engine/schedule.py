@@ -117,7 +117,8 @@ def _run_passes(comparison: Comparison[Row], passes: Passes[Row], budget: int) -
         notices.append(shortage)
         for job in jobs:
             job.close()
-    for turn in [[job] for job in jobs] if shortage else [jobs] * bool(jobs):
+    turns = [[job] for job in jobs] if shortage else [jobs]
+    for turn in filter(None, turns):
         compile_parallel(
             _slowest_first(turn, autotuning=False), passes.first, session.settings.jobs
         )

@@ -11,7 +11,8 @@ from crosspath.base import stats
 from crosspath.base.notices import notice
 from crosspath.engine.calibration import Calibration
 from crosspath.engine.jobs import Job
-from crosspath.records.measurements import Timed
+from crosspath.records.measurements import Timing
+from crosspath.records.row import PassResult
 from crosspath.runtime import machine
 from crosspath.runtime.protocol import Failure, Request
 from crosspath.runtime.requests import TimeBackToBack, TimeRound, WarmUp
@@ -29,7 +30,7 @@ _RETRIES, _LISTENING_S = 1, 0.2
 
 def time_in_rounds(
     jobs: Sequence[Job[Any]], seconds_each: float, step: int | None = None
-) -> dict[Job[Any], Timed]:
+) -> dict[Job[Any], PassResult[Timing]]:
     """A job that fails is dropped, and the others go on. Timing that was disturbed is redone."""
     if jobs:
         seconds_each = jobs[0].session.settings.seconds or seconds_each
@@ -60,8 +61,8 @@ def _most_threads(jobs: Iterable[Job[Any]]) -> int:
 
 def _time_once(
     jobs: Sequence[Job[Any]], seconds_each: float, step: int | None
-) -> dict[Job[Any], Timed]:
-    timed = {job: Timed() for job in jobs}
+) -> dict[Job[Any], PassResult[Timing]]:
+    timed = {job: Timing() for job in jobs}
 
     def ask(job: Job[Any], request: Request[Any]) -> Any:
         try:
@@ -91,27 +92,29 @@ def _time_once(
             for name, milliseconds in calibration.measure().items():
                 fixed_work[name].append(milliseconds)
             end += time.monotonic() - started
-    foreign = load.cores()
-    for job, record in timed.items():
-        record.latency_ms = stats.latency_if_steady(record.samples_ms)
+    foreign, results = load.cores(), {job: PassResult(timing) for job, timing in timed.items()}
+    for job, timing in timed.items():
+        timing.latency_ms = stats.latency_if_steady(timing.samples_ms)
+        timing.calibration_ms = dict(fixed_work)
         if _crowds(foreign, job):
-            record.notices.append(notice("disturbed", cores=foreign))
-        elif record.latency_ms and not stats.is_steady(record.latency_ms):
-            record.notices.append(notice("unsteady"))
-        record.calibration_ms = dict(fixed_work)
+            results[job].notices.append(notice("disturbed", cores=foreign))
+        elif timing.latency_ms and not stats.is_steady(timing.latency_ms):
+            results[job].notices.append(notice("unsteady"))
     if step is None:
-        _time_back_to_back(timed)
-    return timed
+        for job, why in _time_back_to_back(timed).items():
+            results[job].missing["back_to_back_ms"] = why
+    return results
 
 
-def _time_back_to_back(timed: dict[Job[Any], Timed]) -> None:
-    """On the CPU a call returns when it is done, so there is nothing to overlap."""
+def _time_back_to_back(timed: dict[Job[Any], Timing]) -> dict[Job[Any], str]:
+    """Returns why, for those that it could not time. On the CPU there is nothing to overlap."""
+    untimed: dict[Job[Any], str] = {}
     bursts: dict[Job[Any], list[list[float]]] = {
         job: [] for job, record in timed.items() if job.case.on_gpu and record.latency_ms
     }
     for job in [*bursts] * _BURSTS:
         record = timed[job]
-        if "back_to_back_ms" in record.missing or not record.latency_ms:
+        if job in untimed or not record.latency_ms:
             continue
         calls = round(_BURST_MS / record.latency_ms.median)
         try:
@@ -119,13 +122,14 @@ def _time_back_to_back(timed: dict[Job[Any], Timed]) -> None:
         except Failure as failure:
             took = f"measuring it failed: {failure.reason}"
         if isinstance(took, str):
-            record.missing["back_to_back_ms"], record.back_to_back_ms = took, None
+            untimed[job], record.back_to_back_ms = took, None
         else:
             bursts[job].append([took])
             record.back_to_back_ms = stats.latency_if_steady(bursts[job])
+    return untimed
 
 
-def _precise(records: Iterable[Timed], done: int) -> bool:
+def _precise(records: Iterable[Timing], done: int) -> bool:
     """Whether each path's speed relative to the first is pinned down. Asked every few rounds."""
     timed = [record.samples_ms for record in records if any(record.samples_ms)]
     if done % 4 or not timed:

@@ -7,13 +7,12 @@ from typing import Any
 
 from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import notice
-from crosspath.engine.jobs import Job, fill
+from crosspath.engine.jobs import Job, note
 from crosspath.engine.prepare import building_limit
 from crosspath.engine.schedule import Comparison
 from crosspath.records.artifacts import TrialInput, TrialInputs
-from crosspath.records.case import ModelTransforms
 from crosspath.records.checks import Trial
-from crosspath.records.measurements import Tried
+from crosspath.records.measurements import VerifiedResult
 from crosspath.runtime import requests
 from crosspath.runtime.protocol import Failure
 from crosspath.runtime.requests import Compile
@@ -23,18 +22,14 @@ def try_inputs(comparison: Comparison[Any]) -> None:
     """Extreme inputs can end a worker, so this comes after all else that needs one."""
     session, jobs = comparison.session, list[Job[Any]]()
     for job in comparison.alive:
-        if _is_plain_eager(job):
+        if job.is_plain_eager:
             continue
         if why := _why_not(job):
             job.row.missing["trials"] = why
             continue
         if not jobs:
             comparison.show("trying other inputs")
-        # Eager's worker has the model loaded, and is no longer needed.
-        eagers = (
-            j for j in comparison.alive if j.artifacts is job.artifacts and _is_plain_eager(j)
-        )
-        prepare_trials(next(eagers, job.in_eager()))
+        prepare_trials(job.eager_among(comparison.alive))
         jobs.append(job)
     session.pool.each(_try_all, jobs, session.settings.jobs)
 
@@ -62,8 +57,9 @@ def prepare_trials(eager: Job[Any]) -> None:
                 artifacts.trials = TrialInputs(notices=[notice("trials-failed", why=why)])
 
 
-def try_each(job: Job[Any], inputs: Sequence[TrialInput]) -> Tried:
-    found = Tried()
+def try_each(job: Job[Any], inputs: Sequence[TrialInput]) -> None:
+    row: VerifiedResult = job.row
+    row.trials = []
     for each in inputs:
         try:
             if job.worker is None:
@@ -71,15 +67,10 @@ def try_each(job: Job[Any], inputs: Sequence[TrialInput]) -> Tried:
                 job.ask(Compile(job.artifacts))
         except (Failure, CrosspathError) as error:
             why = f"it did not compile again after a trial ended it: {error}"
-            found.notices.append(notice("trials-failed", why=why))
+            note(row, notice("trials-failed", why=why))
             job.close()
-            break
-        found.trials.append(_try(job, each))
-    return found
-
-
-def _is_plain_eager(job: Job[Any]) -> bool:
-    return job.case.path.is_eager and job.case.transforms == ModelTransforms()
+            return
+        row.trials.append(_try(job, each))
 
 
 def _why_not(job: Job[Any]) -> str | None:
@@ -90,9 +81,8 @@ def _why_not(job: Job[Any]) -> str | None:
 
 def _try_all(job: Job[Any]) -> None:
     assert job.artifacts.trials
-    found = try_each(job, job.artifacts.trials.inputs)
-    found.notices[:0] = job.artifacts.trials.notices
-    fill(job.row, found)
+    note(job.row, *job.artifacts.trials.notices)
+    try_each(job, job.artifacts.trials.inputs)
 
 
 def _try(job: Job[Any], each: TrialInput) -> Trial:

@@ -8,7 +8,7 @@ from crosspath.records.breaks import GraphBreak
 from crosspath.records.checks import OutputCheck, Step, Trial
 from crosspath.records.kernels import Collective, KernelListing, Limit, Roofline
 from crosspath.records.path_info import EAGER
-from crosspath.records.row import Record, Result, StatusInfo
+from crosspath.records.row import Record, Result
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,25 @@ class Location:
 
 
 @dataclass(kw_only=True)
-class Verified(StatusInfo):
+class Correctness(Record):
     error: float | None = None
     """The worst relative RMS error."""
     reference: str | None = None
     """What `error` is measured against."""
     outputs: list[OutputCheck] = field(default_factory=list)
     """Each output's errors and limits."""
+    quantization_error: float | None = None
+    """For a quantised row, the error of quantising alone, in float64."""
+
+
+@dataclass(kw_only=True)
+class Compilation(Record):
     compile_s: float | None = None
     """From a loaded model to its first result. 0 for eager."""
+    compile_overlapped: bool | None = None
+    """Whether other paths compiled at the same time."""
+    warm_compile_s: float | None = None
+    """With `--warm-cache`, the compile time in a new process."""
     graphs: int | None = None
     """How many graphs Dynamo made, on paths that use `torch.compile`."""
     compiles: int | None = None
@@ -47,12 +57,12 @@ class Verified(StatusInfo):
     """The path's own facts, such as `provider` and `opset`."""
     weight_bytes: int | None = None
     """The size of the parameters, with tied ones counted once."""
-    quantization_error: float | None = None
-    """For a quantised row, the error of quantising alone, in float64."""
+    complexity: int = 0
+    """How much there is to adopting the path, from 0 for eager. It breaks ties."""
 
 
 @dataclass(kw_only=True)
-class Timed(Record):
+class Timing(Record):
     latency_ms: Interval | None = None
     """The time of one call that is waited for."""
     back_to_back_ms: Interval | None = None
@@ -68,7 +78,7 @@ class Timed(Record):
 
 
 @dataclass(kw_only=True)
-class Inspected(Record):
+class Profile(Record):
     peak_memory_bytes: int | None = None
     """What a call adds to a loaded worker."""
     memory_basis: str | None = None
@@ -84,19 +94,13 @@ class Inspected(Record):
 
 
 @dataclass(kw_only=True)
-class Listed(KernelListing, Record):
+class KernelList(KernelListing, Record):
     collectives: list[Collective] | None = None
     """With `--ranks`, what the ranks exchange in one call."""
 
 
 @dataclass(kw_only=True)
-class Tried(Record):
-    trials: list[Trial] = field(default_factory=list)
-    """The verdict on each further input."""
-
-
-@dataclass(kw_only=True)
-class Located(Record):
+class Blame(Record):
     location: Location | None = None
     """With `--locate` or `reduce`, where the fault is."""
     culprit: str | None = None
@@ -104,42 +108,61 @@ class Located(Record):
 
 
 @dataclass(kw_only=True)
-class RunResult(Located, Tried, Listed, Inspected, Timed, Verified, Result):
-    """A row of `run`, `kernels` or `fusion`. Its own fields set it against something else."""
-
+class Speedups(Record):
     speedup: Interval | None = None
     """How many times faster it is than eager."""
     versus_eager: Versus | None = None
     """None for eager, for a wrong row and for disturbed timing."""
     payback_calls: int | None = None
     """The break-even: after how many calls the compile has paid for itself."""
-    compile_overlapped: bool | None = None
-    """Whether other paths compiled at the same time."""
-    warm_compile_s: float | None = None
-    """With `--warm-cache`, the compile time in a new process."""
     speedup_by_quantizing: Interval | None = None
     """A quantised row's speed over the same path's unquantised row."""
     low_precision_share: float | None = None
     """The share of its matmul FLOPs that are in low-precision kernels."""
+
+
+@dataclass(kw_only=True)
+class Bottleneck(Record):
     roofline: Roofline | None = None
     """The device's measured limits."""
     time_by_limit: dict[Limit, float] = field(default_factory=dict)
     """The share of a call's time that goes to each limit."""
     bound_by: Limit | None = None
     """The largest of those shares."""
+
+
+@dataclass(kw_only=True)
+class CallChecks(Record):
+    steps: list[Step] = field(default_factory=list)
+    """The verdict on each call of `calls()` and `--sweep`."""
+    dynamic_axes: dict[str, list[int]] = field(default_factory=dict)
+    """For each input, the dimensions that change from call to call."""
+
+
+@dataclass(kw_only=True)
+class VerifiedResult(Result):
+    """A row for a path that is compiled, judged and timed."""
+
+    correctness: Correctness = field(default_factory=Correctness)
+    compilation: Compilation = field(default_factory=Compilation)
+    timing: Timing = field(default_factory=Timing)
+    trials: list[Trial] = field(default_factory=list)
+    """The verdict on each further input."""
+
+
+@dataclass(kw_only=True)
+class RunResult(VerifiedResult):
+    """A row of `run`, `kernels` or `fusion`."""
+
+    profile: Profile = field(default_factory=Profile)
+    listing: KernelList = field(default_factory=KernelList)
+    blame: Blame = field(default_factory=Blame)
+    speedups: Speedups = field(default_factory=Speedups)
+    bottleneck: Bottleneck = field(default_factory=Bottleneck)
     generated_only: bool = False
     """With `--target`: `device` is a chip, nothing ran, and `ok` means generated."""
-    complexity: int = 0
-    """How much there is to adopting the path, from 0 for eager. It breaks ties."""
 
     @property
     def is_eager(self) -> bool:
         """Whether the other rows can be set against it."""
         return self.compiler == EAGER and not self.quantize
-
-
-@dataclass(kw_only=True)
-class Called(Record):
-    steps: list[Step] = field(default_factory=list)
-    """The verdict on each call of `calls()` and `--sweep`."""
-    took_effect: bool = True

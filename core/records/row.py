@@ -1,14 +1,17 @@
 """A row: the workload and path that it is for, how it went, and the records of its passes."""
 
+import functools
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVarTuple
 
 from crosspath.base.notices import Notice
 from crosspath.base.text import assignments
 from crosspath.records.checks import Stage, Status, Trial
 
 _MOST_SHAPES = 4
+Records = TypeVarTuple("Records")
 
 
 @dataclass(frozen=True)
@@ -66,11 +69,76 @@ class WorkloadKey:
 
 @dataclass(kw_only=True)
 class Record:
-    """What one pass found."""
+    """A part of a row, which one pass fills. In JSON its fields are the row's own keys."""
+
+
+@dataclass(kw_only=True)
+class StatusInfo:
+    status: Status = "not_run"
+    """How it went on the example. Trials do not change it."""
+    reason: str | None = "the run ended before this row"
+    """Why it is not `ok`."""
+    stage: Stage | None = None
+    """Where it failed."""
+    traceback: str | None = None
+    """The stack behind a failure."""
+
+
+@dataclass(kw_only=True)
+class Key:
+    model: str
+    """The model, as it was named."""
+    path: str
+    """The path, with its variant and any quantisation or tuning changes."""
+    device: str
+    """Where it ran."""
+    dtype: str
+    """The precision that it ran in."""
+    compiler: str = ""
+    """What a path and its variants have in common, such as `inductor`."""
+    params: dict[str, Any] = field(default_factory=dict)
+    """The `--set` values."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """The `--compile-option` values."""
+    autocast: bool = False
+    """Whether the weights stayed in float32 and the ops ran in `dtype`."""
+    mode: str | None = None
+    """`eval` or `train`: the mode that the module was in."""
+    train: bool = False
+    """Whether a call included the backward pass."""
+    quantize: str | None = None
+    """The scheme of a quantised row."""
+    ranks: int = 1
+    """Over how many ranks the model was split."""
+    fingerprint: str | None = None
+    """A hash of the weights and inputs."""
+    submodule: str | None = None
+    """The part that `--submodule` took."""
+    input_shapes: list[list[int]] | None = None
+    """The shapes of the example's tensors. None in a run that was stored without them."""
+    new_tokens: int | None = None
+    """In `generate`, the length of each text."""
+    prompt_digest: str | None = None
+    """In `generate`, a hash of the prompts."""
+
+    @property
+    def workload(self) -> WorkloadKey:
+        return WorkloadKey.of(self)
+
+
+@dataclass(kw_only=True)
+class Result(StatusInfo, Key):
+    """What the rows of every command have: the key, and how it went."""
 
     notices: list[Notice] = field(default_factory=list)
-    # For each figure that is None, why.
+    """Remarks as data. A program should read these, and not `notes` or `warnings`."""
     missing: dict[str, str] = field(default_factory=dict)
+    """For each figure that is None, why."""
+
+    notes: list[str] = field(default_factory=list)
+    """The notices that inform, in words."""
+    warnings: list[str] = field(default_factory=list)
+    """The notices that warn, in words."""
 
     def notice(self, *codes: str) -> Notice | None:
         """The first with one of these codes."""
@@ -80,14 +148,6 @@ class Record:
     def disturbed(self) -> bool:
         """Whether other work was seen on the machine during timing."""
         return self.notice("disturbed") is not None
-
-
-@dataclass(kw_only=True)
-class StatusInfo(Record):
-    status: Status = "not_run"
-    reason: str | None = "the run ended before this row"
-    stage: Stage | None = None
-    traceback: str | None = None
 
     @property
     def findings(self) -> list[Trial]:
@@ -103,40 +163,64 @@ class StatusInfo(Record):
         """The one answer to "is it right?", for every gate, recommendation, export and diff."""
         return self.status == "ok" and self.passes_trials
 
+    def flat(self) -> dict[str, Any]:
+        """By the keys of its JSON."""
+        flat: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            if isinstance(value, Record):
+                flat |= vars(value)
+            elif isinstance(value, list):
+                flat[name] = [item.flat() if isinstance(item, Result) else item for item in value]
+            else:
+                flat[name] = value
+        return flat
 
-@dataclass(kw_only=True)
-class Key:
-    model: str
-    path: str
-    device: str
-    dtype: str
-    # What a path and its variants have in common, such as "inductor".
-    compiler: str = ""
-    params: dict[str, Any] = field(default_factory=dict)
-    options: dict[str, Any] = field(default_factory=dict)
-    autocast: bool = False
-    mode: str | None = None
-    # Whether a call included the backward pass.
-    train: bool = False
-    quantize: str | None = None
-    ranks: int = 1
-    fingerprint: str | None = None
-    submodule: str | None = None
-    # Of the example's tensors. None in a run that was stored without them.
-    input_shapes: list[list[int]] | None = None
-    # For `generate`: the length of each text, and a hash of the prompts.
-    new_tokens: int | None = None
-    prompt_digest: str | None = None
+    # Each key of the JSON is an attribute too. Our own code has to name the record.
+    if not TYPE_CHECKING:
 
-    @property
-    def workload(self) -> WorkloadKey:
-        return WorkloadKey.of(self)
+        def __getattr__(self, name):
+            if record := record_of_key(type(self)).get(name):
+                return getattr(getattr(self, record), name)
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+        def __setattr__(self, name, value):
+            record = record_of_key(type(self)).get(name)
+            object.__setattr__(getattr(self, record) if record else self, name, value)
 
 
-@dataclass(kw_only=True)
-class Result(StatusInfo, Key):
-    """What the rows of every command have: the key, and how it went."""
+def records_of(row_type: type) -> dict[str, type[Record]]:
+    types = {each.name: each.type for each in fields(row_type)}
+    return {n: t for n, t in types.items() if isinstance(t, type) and issubclass(t, Record)}
 
-    # The notices, in words.
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+
+@functools.cache
+def record_of_key(row_type: type) -> dict[str, str]:
+    return {key.name: name for name, kind in records_of(row_type).items() for key in fields(kind)}
+
+
+def key_types(kind: type) -> dict[str, Any]:
+    """The type of each key in the JSON of a row, or of any other dataclass."""
+    types: dict[str, Any] = {}
+    records = records_of(kind)
+    for each in fields(kind):
+        record = records.get(each.name)
+        types |= key_types(record) if record else {each.name: each.type}
+    return types
+
+
+class PassResult(Generic[*Records]):
+    """What a pass adds to a row."""
+
+    def __init__(
+        self,
+        *records: *Records,
+        status: StatusInfo | None = None,
+        notices: Iterable[Notice] = (),
+        missing: Mapping[str, str] | None = None,
+    ) -> None:
+        self.records, self.status = records, status
+        self.notices, self.missing = list(notices), dict(missing or {})
+
+
+def status_of(status: Status, reason: str | None = None, stage: Stage | None = None) -> StatusInfo:
+    return StatusInfo(status=status, reason=reason, stage=stage)

@@ -11,7 +11,7 @@ from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import Notice
 from crosspath.records.case import Case
 from crosspath.records.checks import Stage, Status
-from crosspath.records.row import StatusInfo
+from crosspath.records.row import PassResult, StatusInfo
 
 Reply = TypeVar("Reply")
 
@@ -78,7 +78,8 @@ class Failure(Exception):
     def __str__(self) -> str:
         return self.reason
 
-    def record(self) -> StatusInfo:
-        found = StatusInfo(status=self.status, stage=self.stage, reason=self.reason)
-        found.traceback, found.notices = self.traceback, [self.notice] if self.notice else []
-        return found
+    def result(self) -> PassResult[()]:
+        status = StatusInfo(
+            status=self.status, stage=self.stage, reason=self.reason, traceback=self.traceback
+        )
+        return PassResult(status=status, notices=[self.notice] if self.notice else [])

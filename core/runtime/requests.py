@@ -6,7 +6,8 @@ from typing import Any
 from crosspath.records.artifacts import Artifacts, ModelInfo, ModelTraits, TrialInput, TrialInputs
 from crosspath.records.checks import Trial
 from crosspath.records.kernels import Roofline
-from crosspath.records.measurements import Called, Inspected, Listed, Verified
+from crosspath.records.measurements import CallChecks, Compilation, Correctness, KernelList, Profile
+from crosspath.records.row import PassResult
 from crosspath.runtime.protocol import Open, Request
 
 # In the trials' folder: the name of the one that eager is running.
@@ -66,13 +67,13 @@ class MakeExampleReference(Request[Artifacts], frozen=True):
     reference: Path
 
 
-class SendCalls(Request[Called], frozen=True):
-    """After `Verify`."""
+class SendCalls(Request[tuple[PassResult[CallChecks], bool]], frozen=True):
+    """After `Verify`. It also says whether the path still takes effect."""
 
     handler = "worker.calls:send_calls"
 
     reference: Path
-    labels: list[str]
+    traits: ModelTraits
 
 
 class OpenCase(Open, frozen=True):
@@ -90,7 +91,7 @@ class Compile(Request[float], frozen=True):
     artifacts: Artifacts
 
 
-class Verify(Request[Verified], frozen=True):
+class Verify(Request[PassResult[Correctness, Compilation]], frozen=True):
     handler = "worker.measure:verify"
     artifacts: Artifacts
 
@@ -120,11 +121,11 @@ class TimeBackToBack(Request[float | str], frozen=True):
     calls: int
 
 
-class Inspect(Request[Inspected], frozen=True):
+class Inspect(Request[PassResult[Profile]], frozen=True):
     handler = "worker.measure:inspect"
 
 
-class ListKernels(Request[Listed], frozen=True):
+class ListKernels(Request[PassResult[KernelList]], frozen=True):
     handler = "worker.measure:list_kernels"
     # Whether to keep each Triton kernel's IR and assembly.
     stages: bool

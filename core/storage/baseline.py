@@ -29,11 +29,6 @@ class KnownBreak(msgspec.Struct, order=True, frozen=True):
     kind: str
     cost: BreakCost
 
-    @property
-    def identity(self) -> tuple[str, str, str]:
-        """No line number, which moves, and no kind, which follows Dynamo's wording."""
-        return self.file, self.function, redact(self.statement)
-
 
 class BaselineEntry(msgspec.Struct, omit_defaults=True):
     mode: str

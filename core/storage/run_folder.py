@@ -30,12 +30,13 @@ def kernel_files(run: Run) -> dict[PurePosixPath, str]:
     scripted = (row for row in run.results if getattr(row, "script_file", None))
     files = {PurePosixPath(_safe(row.script_file)): row.script for row in scripted}
     folders: set[PurePosixPath] = set()
-    for row in run.results if run.command in ("kernels", "fusion") else ():
-        folder = PurePosixPath(FOLDER, *map(_safe, (row.model, row.device, row.path)))
-        while folder in folders:  # two models whose names differ only in odd characters
-            folder = folder.with_name(f"{folder.name}+")
-        folders.add(folder)
-        files |= {folder / _safe(name): text for name, text in row.files.items()}
+    if run.command in ("kernels", "fusion"):
+        for row in run.results:
+            folder = PurePosixPath(FOLDER, *map(_safe, (row.model, row.device, row.path)))
+            while folder in folders:  # two models whose names differ only in odd characters
+                folder = folder.with_name(f"{folder.name}+")
+            folders.add(folder)
+            files |= {folder / _safe(name): text for name, text in row.files.items()}
     return files
 
 
@@ -65,9 +66,10 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for folder in () if self._saved else self._created:
-            with contextlib.suppress(OSError):  # left if anything else came to be in it
-                folder.rmdir()
+        if not self._saved:
+            for folder in self._created:
+                with contextlib.suppress(OSError):  # left if anything else came to be in it
+                    folder.rmdir()
         if self._descriptor is not None:
             os.close(self._descriptor)
 
@@ -78,8 +80,9 @@ class RunFolder:
             make_way = None if self._saved else partial(self._set_aside_earlier, self.folder)
             write_atomically(self.folder / RUN_FILE, to_json(run), make_way)
             self._saved = True
-            for name, text in kernel_files(run).items() if run.complete or with_files else ():
-                write_new(self.folder / name, redact(text))
+            if run.complete or with_files:
+                for name, text in kernel_files(run).items():
+                    write_new(self.folder / name, redact(text))
 
     def _claim(self, folder: Path) -> None:
         try:

@@ -15,7 +15,8 @@ from crosspath.base.notices import Notice
 from crosspath.base.secrets import redact, redact_command, redact_command_line, redact_settings
 from crosspath.base.text import CONTROL
 from crosspath.commands import COMMANDS
-from crosspath.records.row import Result
+from crosspath.records.measurements import RunResult
+from crosspath.records.row import Result, key_types, records_of
 from crosspath.records.run import FORMAT, Run
 
 RUN_FILE = "run.json"
@@ -70,9 +71,10 @@ def latest_run() -> Path:
     return DEFAULT_ROOT / runs[-1].relative_to(DEFAULT_ROOT).parts[0]
 
 
-def to_json(run: Run | dict[str, Any]) -> str:
+def to_json(run: Run, **more: Any) -> str:
     """Strict JSON: a NaN or an infinity becomes null, and an object of the user's its repr."""
-    text = msgspec.json.format(msgspec.json.encode(run, enc_hook=repr), indent=1).decode()
+    plain = vars(run) | {"results": [row.flat() for row in run.results]} | more
+    text = msgspec.json.format(msgspec.json.encode(plain, enc_hook=repr), indent=1).decode()
     text = CONTROL.sub(
         lambda found: found[0] if found[0] == "\n" else f"\\u{ord(found[0]):04x}", redact(text)
     )
@@ -125,7 +127,7 @@ def _convert(file: Path, stored: Any) -> Run:
     if not (command and command.row):
         raise ValueError(f"it is from the unknown command {run.command!r}")
     msgspec.convert(run.environment, _Environment)
-    run.results = [_upgraded(msgspec.convert(row, command.row_type)) for row in run.results]
+    run.results = [_upgraded(_row(row, command.row_type)) for row in run.results]
     for row in run.results:
         if row.input_shapes is None:  # it was stored before rows had all of their workload's key
             row.submodule = row.submodule or run.environment.get("settings", {}).get("submodule")
@@ -135,6 +137,19 @@ def _convert(file: Path, stored: Any) -> Run:
         run.environment.setdefault("packages", _PACKAGES_BEFORE_THEY_WERE_STORED)
     _redact_older(run)
     return run
+
+
+def _row(stored: Any, kind: type[Result]) -> Result:
+    def nested(flat: Any, kind: type[Result]) -> Any:
+        """Each record is handed all the keys, and takes its own."""
+        if not isinstance(flat, dict):
+            return flat
+        given = flat | dict.fromkeys(records_of(kind), flat)
+        if "rows" in key_types(kind) and isinstance(flat.get("rows"), list):
+            given["rows"] = [nested(row, RunResult) for row in flat["rows"]]
+        return given
+
+    return msgspec.convert(nested(stored, kind), kind)
 
 
 def _redact_older(run: Run) -> None:

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from crosspath.models.workload.workload import Inputs, Workload
+from crosspath.verify.judge import MASK_FILL
 
 # From a tensor and a source of randomness to its new values, or None to leave it.
 Change = Callable[[Tensor, torch.Generator], Tensor | None]
-_MASK_FILL = -1e4
 
 
 def fuzzed_inputs(workload: Workload, stress: bool, seed: int) -> Iterator[tuple[str, Inputs]]:
@@ -45,7 +45,7 @@ def _kind(name: str, tensor: Tensor) -> str | None:
         return "mask"
     if not tensor.is_floating_point():
         return "index"
-    filled = tensor <= _MASK_FILL
+    filled = tensor <= MASK_FILL
     return "mask" if filled.any() and (filled | (tensor == 0)).all() else "value"
 
 

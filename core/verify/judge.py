@@ -18,7 +18,8 @@ _HALF = ("float16", "bfloat16")
 _MAX_FLOOR_FACTOR = 4
 # Beyond this, eager's own error no longer says what a right answer looks like.
 _MEANINGLESS_ERROR = 0.1
-_MASK_FILL = -1e4
+# A value at or below this is a mask's fill, and not one of the model's.
+MASK_FILL = -1e4
 # Below this size torch uses one thread, which does not stall while other workers compile.
 _CHUNK = 2**15 - 1
 # Rounding alone is not suspected beyond this many times the allowed error, or where a scale and an
@@ -77,14 +78,15 @@ def judge(got: Outcome, expected: Expected, tolerance: Tolerance, call: int) -> 
         ]
     found = (_check(name, got, expected, tolerance, call) for name in {**expected.eager, **got})
     checks = [check for check in found if check]
-    for cause, outcome in expected.explanations.items() if _any_wrong(checks) else ():
-        if not _any_wrong(judge(got, Expected(outcome, outcome), tolerance, call)):
-            return [
-                replace(c, reason=f"{c.reason}; {cause}", like_rounding=False)
-                if c.status == "wrong"
-                else c
-                for c in checks
-            ]
+    if _any_wrong(checks):
+        for cause, outcome in expected.explanations.items():
+            if not _any_wrong(judge(got, Expected(outcome, outcome), tolerance, call)):
+                return [
+                    replace(c, reason=f"{c.reason}; {cause}", like_rounding=False)
+                    if c.status == "wrong"
+                    else c
+                    for c in checks
+                ]
     return checks
 
 
@@ -142,11 +144,9 @@ def _check(
         return None
     if not isinstance(truth, Tensor) or truth.shape != eager.shape:
         truth = eager
-    values, ties, scale = (
-        (value, eager, truth),
-        expected.near_ties.get(name),
-        expected.scales.get(name),
-    )
+    values = (value, eager, truth)
+    ties = expected.near_ties.get(name)
+    scale = expected.scales.get(name)
     if not (value.is_floating_point() or value.is_complex()):
         return OutputCheck(name, call, *_compare_exactly(*values, ties))
     check = _compare_floats(name, call, values, tolerance, scale)
@@ -328,8 +328,8 @@ def _compare_floats(
             eager = eager.where(eager.isfinite(), truth)
             finite = got.isfinite() & truth.isfinite()
             got, eager, truth = got[finite], eager[finite], truth[finite]
-        if lowest <= _MASK_FILL:
-            filled = eager <= min(_MASK_FILL, lowest / 2)
+        if lowest <= MASK_FILL:
+            filled = eager <= min(MASK_FILL, lowest / 2)
             # The lowest number of a dtype, a common fill, is another number in the reference.
             truth = truth.where(~filled | (truth > 2 * eager), eager)
             fills.add(got[filled] / lowest, eager[filled] / lowest, truth[filled] / lowest)
@@ -361,4 +361,4 @@ def _same_class(a: Tensor, b: Tensor) -> Tensor:
 
 def _overflowed(value: Tensor, truth: Tensor) -> Tensor:
     """Two mask fills may add up to -inf, which masks as well."""
-    return ~value.isfinite() & truth.isfinite() & ~(value.isneginf() & (truth <= _MASK_FILL))
+    return ~value.isfinite() & truth.isfinite() & ~(value.isneginf() & (truth <= MASK_FILL))

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from crosspath.base.frames import calling_site, short_path
 from crosspath.models.workload.tree import tensors
+from crosspath.verify.judge import MASK_FILL
 
 _ORDERING = {
     "sort",
@@ -101,7 +102,7 @@ class Perturbation(TorchFunctionMode):
         if not inexact.any():
             return operand
         self.decided = True
-        ordinary = operand.detach()[inexact & (operand > -1e4)]
+        ordinary = operand.detach()[inexact & (operand > MASK_FILL)]
         scale = float(ordinary.square().mean().sqrt().nan_to_num()) or 1.0
         return operand + self._draw(operand).to(operand.dtype) * inexact * (scale * self._size)
 

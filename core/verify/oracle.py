@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from statistics import median_high
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -35,6 +35,7 @@ _SKIPS_PADDING = (
     "in eager alone, nn.TransformerEncoder gives zeros for padding, unless it is built with "
     "enable_nested_tensor=False"
 )
+Results = TypeVar("Results")
 
 
 class Oracle:
@@ -115,38 +116,27 @@ class Oracle:
         return [[first]]
 
     def _truth(self, eager: list[Expected]) -> tuple[str, torch.dtype | None, list[Expected]]:
-        is_half = self._target.dtype in ("float16", "bfloat16")
-        why = ""
-        for dtype in (torch.float64, torch.float32) if is_half else (torch.float64,):
-            name = str(dtype).removeprefix("torch.")
+        def run_in(dtype: torch.dtype) -> list[Expected] | str:
             try:
                 truth = self._run(dtype)
-                failed = next(
-                    (
-                        t.raises
-                        for t, e in zip(truth, eager, strict=True)
-                        if t.raises and not e.raises
-                    ),
-                    None,
-                )
             except MemoryError as error:
-                failed = describe(error)
-            if not failed:
-                return f"{name} ({why})" if why else name, dtype, truth
-            why = why or f"float64 could not run: {failed}"
-        return f"eager in {self._target.dtype} ({why})", None, eager
+                return describe(error)
+            pairs = zip(truth, eager, strict=True)
+            return next((t.raises for t, e in pairs if t.raises and not e.raises), truth)
+
+        return in_the_widest_dtype(run_in, eager, self._target.dtype)
 
     def _find_near_ties(self, calls: list[Expected], upcast: torch.dtype | None) -> None:
         tolerance = Tolerance(self._target.dtype)
         size = tolerance.multiple * FLOORS[self._target.dtype]
         for seed, sign in itertools.product(range(_PERTURBATIONS), (1, -1)):
-            nudging = Perturbation(sign * size, seed)
-            run = self._run(upcast, lambda: nudging)  # noqa: B023
-            if not nudging.decided:
+            perturbation = Perturbation(sign * size, seed)
+            run = self._run(upcast, lambda: perturbation)  # noqa: B023
+            if not perturbation.decided:
                 return
             for call, nudged in zip(calls, run, strict=True):
                 call.decides = True
-                call.flips_at = call.flips_at or next(iter(nudging.flipped_at), None)
+                call.flips_at = call.flips_at or next(iter(perturbation.flipped_at), None)
                 _mark_changes(call, nudged.eager, size)
 
     def _explain(self, calls: list[Expected]) -> None:
@@ -221,6 +211,18 @@ class Oracle:
     def _rng_state(self) -> Tensor:
         gpus = [torch.get_device_module(self._target.device)] if self._target.on_gpu else []
         return torch.cat([source.get_rng_state() for source in (torch, *gpus)])
+
+
+def in_the_widest_dtype(
+    run_in: Callable[[torch.dtype], Results | str], eager: Results, own: str
+) -> tuple[str, torch.dtype | None, Results]:
+    """The reference's name, dtype and results. `run_in` gives results, or why it cannot."""
+    is_half, why = own in ("float16", "bfloat16"), ""
+    for dtype in (torch.float64, torch.float32) if is_half else (torch.float64,):
+        if not isinstance(truth := run_in(dtype), str):
+            return str(dtype).removeprefix("torch.") + why, dtype, truth
+        why = why or f" (float64 could not run: {truth})"
+    return f"eager in {own}{why}", None, eager
 
 
 def _mark_changes(call: Expected, nudged: Outcome, size: float) -> None:

@@ -83,8 +83,9 @@ def build(context: WorkerContext, request: requests.Build) -> ModelInfo:
         workload = loader.make(from_snapshot_of=_MORE_THAN_ANY_SNAPSHOT)
     if request.with_calls and (steps or not workload.calls):  # a sweep adds to the model's own
         workload.calls += loader.listed_calls()
-    for call in workload.calls if workload.train else ():
-        mark_inputs(workload.module, call.tensors())
+    if workload.train:
+        for call in workload.calls:
+            mark_inputs(workload.module, call.tensors())
     sharding = read_sharding(loader, workload, case.ranks) if case.ranks > 1 else None
     if request.with_data:
         _refuse_meta(workload, spec)
@@ -109,10 +110,8 @@ def make_reference(built: BuiltModel, request: requests.MakeReference) -> Artifa
     if model.dtype == "tf32" and request.device == "cpu":
         raise UnsupportedDtype("TF32 exists only on NVIDIA GPUs; use --dtype float32 on the CPU")
     built.enter("run")
-    artifacts, target = (
-        Artifacts(model, built.snapshot, request.reference),
-        built.target_on(request.device),
-    )
+    artifacts = Artifacts(model, built.snapshot, request.reference)
+    target = built.target_on(request.device)
     if model.spec.kind == "pt2":  # its graph has the device written into it
         workload = built.loader.make(str(target.device))
     if target.on_gpu:

@@ -13,7 +13,8 @@ from crosspath.paths.export.dynamic_shapes import input_signature
 from crosspath.paths.transforms.submodules import repeated_blocks
 from crosspath.records.artifacts import Artifacts, ModelTraits
 from crosspath.records.checks import Step
-from crosspath.records.measurements import Called
+from crosspath.records.measurements import CallChecks
+from crosspath.records.row import PassResult
 from crosspath.runtime import requests
 from crosspath.runtime.requests import MakeReference
 from crosspath.verify.check_call import check_calls, check_replays
@@ -36,10 +37,8 @@ def find_traits(built: BuiltModel, request: requests.FindTraits) -> ModelTraits:
     if workload.calls:
         describe_calls(model, workload, ())
         swept = built.info.step_labels
-        found.labels, found.dynamic_axes = (
-            swept + model.step_labels[len(swept) :],
-            model.dynamic_axes,
-        )
+        found.labels = swept + model.step_labels[len(swept) :]
+        found.dynamic_axes = model.dynamic_axes
     layers = list(workload.module.modules())
     found.has_convolutions = any(isinstance(layer, nn.Conv2d) for layer in layers)
     found.has_linear_layers = any(type(x).__name__ in ("Linear", "Conv1D") for x in layers)
@@ -52,20 +51,20 @@ def make_example_reference(built: BuiltModel, request: requests.MakeExampleRefer
     return make_reference(built, MakeReference(request.device, request.reference))
 
 
-def send_calls(runner: Runner, request: requests.SendCalls) -> Called:
-    found, reference = Called(), runner.model.reference(request.reference)
-    found.steps = [Step(label=label) for label in request.labels]
+def send_calls(runner: Runner, request: requests.SendCalls) -> tuple[PassResult[CallChecks], bool]:
+    reference, traits = runner.model.reference(request.reference), request.traits
+    steps = [Step(label=label) for label in traits.labels]
+    found = PassResult(CallChecks(steps=steps, dynamic_axes=traits.dynamic_axes))
     runner.compiled.reset()
     calls = itertools.chain(check_calls(runner, reference), check_replays(runner, reference))
-    for step, call in zip(itertools.cycle(found.steps), calls):
+    for step, call in zip(itertools.cycle(steps), calls):
         vars(step).update(vars(call.result))
         if step.is_finding:
-            return found
+            return found, True
     runner.compiled.reset()
     facts = runner.compiled.facts()
-    found.took_effect = facts.took_effect
     found.notices = [each for each in facts.notices if each.code == "recompile-limit"]
-    return found
+    return found, facts.took_effect
 
 
 def _resized_tokens(workload: Workload) -> list[Inputs]:

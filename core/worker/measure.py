@@ -12,10 +12,10 @@ from crosspath.base.notices import notice
 from crosspath.capture.rank_sync import all_ranks
 from crosspath.models.workload.workload import Outcome
 from crosspath.records.artifacts import Artifacts
-from crosspath.records.checks import WORST_FIRST
+from crosspath.records.checks import WORST_FIRST, OutputCheck
 from crosspath.records.kernels import Roofline
-from crosspath.records.measurements import Inspected, Listed, Verified
-from crosspath.records.row import Record
+from crosspath.records.measurements import Compilation, Correctness, KernelList, Profile
+from crosspath.records.row import PassResult, StatusInfo, status_of
 from crosspath.runtime import memory, requests
 from crosspath.verify.check_call import check_call
 from crosspath.verify.judge import Expected, Tolerance, harmless_aliases, judge, worst_error
@@ -57,7 +57,9 @@ def compile_only(context: WorkerContext, request: requests.Compile) -> float:
     return runner.prepare_s + time.perf_counter() - start
 
 
-def verify(context: WorkerContext, request: requests.Verify) -> Verified:
+def verify(
+    context: WorkerContext, request: requests.Verify
+) -> PassResult[Correctness, Compilation]:
     artifacts = request.artifacts
     runner = start_runner(context, artifacts)
     seconds, calls = runner.prepare_s, []
@@ -72,28 +74,44 @@ def verify(context: WorkerContext, request: requests.Verify) -> Verified:
         bound = None if runner.workload.effects.objects else call.bound
         calls.append(call)
     seconds += calls[0].seconds
-    found = Verified(outputs=[check for call in calls for check in call.checks])
+    checks = [check for call in calls for check in call.checks]
     worst = min((call.result for call in calls), key=lambda each: WORST_FIRST.index(each.status))
-    found.status, found.reason = worst.status, worst.reason
     if runner.workload.effects.python_state:
         with contextlib.suppress(Exception):  # a model may run out of room, as in eager
             for _ in range(_CALLS_TO_SHOW_RECOMPILES - 2):
                 compiled.call(runner.bound[None])
-    facts = compiled.facts()
-    found.error, found.reference = worst_error(found.outputs), runner.model.reference().name
-    if found.error is None:
-        found.missing["error"] = "the outputs could not be compared as numbers"
-    found.compiles = compiled.compiles()
-    found.compile_s = seconds if found.compiles else 0.0
-    found.notices, found.details = facts.all_notices(), facts.details
+    found = verified(runner, checks, seconds, status_of(worst.status, worst.reason))
     aliases = harmless_aliases(calls[0].shared_memory, expected) if worst.status == "ok" else {}
     for name, owner in aliases.items():
         found.notices.append(notice("shares-memory", output=name, owner=owner))
-    found.took_effect, found.graphs, found.breaks = facts.took_effect, facts.graphs, facts.breaks
-    found.weight_bytes, found.quantization_error = (
-        artifacts.model.weight_bytes,
-        artifacts.quantization_error,
+    return found
+
+
+def verified(
+    runner: Runner, checks: list[OutputCheck], seconds: float, status: StatusInfo
+) -> PassResult[Correctness, Compilation]:
+    """`seconds` is the wait for the first result."""
+    facts = runner.compiled.facts()
+    compiles = runner.compiled.compiles()
+    artifacts = runner.model.artifacts
+    correctness = Correctness(
+        error=worst_error(checks),
+        reference=runner.model.reference().name,
+        outputs=checks,
+        quantization_error=artifacts.quantization_error,
     )
+    compilation = Compilation(
+        compile_s=seconds if compiles else 0.0,
+        graphs=facts.graphs,
+        compiles=compiles,
+        breaks=facts.breaks,
+        took_effect=facts.took_effect,
+        details=facts.details,
+        weight_bytes=artifacts.model.weight_bytes,
+    )
+    found = PassResult(correctness, compilation, status=status, notices=facts.all_notices())
+    if correctness.error is None:
+        found.missing["error"] = "the outputs could not be compared as numbers"
     return found
 
 
@@ -119,30 +137,33 @@ def time_back_to_back(runner: Runner, request: requests.TimeBackToBack) -> float
         return str(error)
 
 
-def inspect(runner: Runner, request: requests.Inspect) -> Inspected:
+def inspect(runner: Runner, request: requests.Inspect) -> PassResult[Profile]:
     """Looking changes the program, so this comes after the last round of timing."""
-    found, compiled = Inspected(worker_peak_bytes=memory.peak_bytes()), runner.compiled
-    with _or_missing(found, "peak_memory_bytes"):
+    profile, compiled = Profile(worker_peak_bytes=memory.peak_bytes()), runner.compiled
+    found = PassResult(profile)
+    with _or_missing(found.missing, "peak_memory_bytes"):
         bound = runner.ready()
         if runner.target.on_gpu:
-            found.peak_memory_bytes, found.memory_basis = compiled.gpu_memory(bound)
+            profile.peak_memory_bytes, profile.memory_basis = compiled.gpu_memory(bound)
             if compiled.estimates_gpu_memory:
-                found.notices.append(notice("memory-estimated", basis=found.memory_basis))
+                found.notices.append(notice("memory-estimated", basis=profile.memory_basis))
         else:
             peak = memory.peak_during(lambda: compiled.call(bound))
-            found.peak_memory_bytes = max(0, peak - runner.loaded_bytes)
-            found.memory_basis = "resident memory"
-    with _or_missing(found, "kernel_count"):
+            profile.peak_memory_bytes = max(0, peak - runner.loaded_bytes)
+            profile.memory_basis = "resident memory"
+    with _or_missing(found.missing, "kernel_count"):
         kernels = compiled.count_kernels(runner.ready())
-        found.kernel_count, found.kernel_unit = kernels.count, kernels.unit
-        found.kernel_ms = kernels.milliseconds
+        profile.kernel_count, profile.kernel_unit = kernels.count, kernels.unit
+        profile.kernel_ms = kernels.milliseconds
     return found
 
 
-def list_kernels(runner: Runner, request: requests.ListKernels) -> Listed:
-    found = Listed()
-    with _or_missing(found, "kernels"):
-        return Listed(**vars(runner.compiled.kernels(runner.ready(), request.stages)))
+def list_kernels(runner: Runner, request: requests.ListKernels) -> PassResult[KernelList]:
+    found = PassResult(KernelList())
+    with _or_missing(found.missing, "kernels"):
+        return PassResult(
+            KernelList(**vars(runner.compiled.kernels(runner.ready(), request.stages)))
+        )
     return found
 
 
@@ -151,10 +172,10 @@ def measure_roofline(runner: Runner, request: requests.MeasureRoofline) -> Roofl
 
 
 @contextlib.contextmanager
-def _or_missing(found: Record, figure: str) -> Iterator[None]:
+def _or_missing(missing: dict[str, str], figure: str) -> Iterator[None]:
     try:
         yield
     except NotMeasured as error:
-        found.missing[figure] = str(error)
+        missing[figure] = str(error)
     except Exception as error:
-        found.missing[figure] = f"measuring it raised {describe(error)}"
+        missing[figure] = f"measuring it raised {describe(error)}"

@@ -14,7 +14,8 @@ from typing import Any
 
 from crosspath.records.case import Case, threads_a_rank
 from crosspath.records.checks import WORST_FIRST, StageListener
-from crosspath.records.measurements import Inspected, Verified
+from crosspath.records.measurements import Compilation, Correctness, Profile
+from crosspath.records.row import PassResult, StatusInfo
 from crosspath.runtime.pool import FOLDER_VARIABLE
 from crosspath.runtime.process import Worker
 from crosspath.runtime.protocol import Failure, Request
@@ -91,21 +92,29 @@ def open_group(context: WorkerContext, request: OpenRankGroup) -> None:
     context.hold(RankGroup(context.enter, context.case))
 
 
-def _worst(ranks: list[Verified]) -> Verified:
-    worst = min(ranks, key=lambda rank: (WORST_FIRST.index(rank.status), -(rank.error or 0)))
-    if any(other.status != worst.status for other in ranks):
-        worst.reason = f"rank {ranks.index(worst)}: {worst.reason}"
-    worst.compile_s = max(other.compile_s or 0.0 for other in ranks)
-    return worst
+def _worst(
+    ranks: list[PassResult[Correctness, Compilation]],
+) -> PassResult[Correctness, Compilation]:
+    statuses = [rank.status or StatusInfo() for rank in ranks]
+
+    def badness(number: int) -> tuple[int, float]:
+        return WORST_FIRST.index(statuses[number].status), -(ranks[number].records[0].error or 0)
+
+    worst = min(range(len(ranks)), key=badness)
+    if len({each.status for each in statuses}) > 1:
+        statuses[worst].reason = f"rank {worst}: {statuses[worst].reason}"
+    ranks[worst].records[1].compile_s = max(rank.records[1].compile_s or 0.0 for rank in ranks)
+    return ranks[worst]
 
 
-def _memory_of_all(ranks: list[Inspected], on_gpu: bool) -> Inspected:
+def _memory_of_all(results: list[PassResult[Profile]], on_gpu: bool) -> PassResult[Profile]:
+    ranks = [result.records[0] for result in results]
     first = ranks[0]
     first.worker_peak_bytes = sum(other.worker_peak_bytes or 0 for other in ranks)
     if first.peak_memory_bytes is not None:
         peaks = [other.peak_memory_bytes or 0 for other in ranks]
         first.peak_memory_bytes = max(peaks) if on_gpu else sum(peaks)
-    return first
+    return results[0]
 
 
 def _is_crash(error: Exception) -> bool:

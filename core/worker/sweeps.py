@@ -103,6 +103,6 @@ def room_for_largest(spec: ModelSpec, steps: Sequence[Mapping[str, Any]]) -> dic
     """A block allocates for `max_KEY`. Unless that is set, it is the sweep's largest KEY."""
     return {
         f"max_{key}": max(step[key] for step in steps)
-        for key in (steps[0] if steps else ())
+        for key in next(iter(steps), ())
         if f"max_{key}" in (spec.sizes or ()) and f"max_{key}" not in spec.params
     }

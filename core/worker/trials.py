@@ -142,7 +142,7 @@ def _plausible(
     workload, effects = loaded.workload, loaded.workload.effects
     start = Checkpoint(workload.module, effects.state + effects.python_state)
     elements = sum(value.numel() for value in example.eager.values() if isinstance(value, Tensor))
-    calls = _CALLS_AN_INPUT + _CALLS_FOR_NEAR_TIES * example.decides
+    calls = _CALLS_AN_INPUT + (_CALLS_FOR_NEAR_TIES if example.decides else 0)
     waiting = [
         pair
         for pair in fuzzed_inputs(workload, False, loaded.case.seed)

@@ -156,10 +156,11 @@ def _reach(held: _Held, seen: set[int], depth: int) -> Iterator[_Held]:
 
 def _parts(name: str, value: Any) -> Iterator[_Held]:
     def items(holder: Any, keys: Any, prefix: str = "") -> Iterator[_Held]:
-        for key in keys if len(keys) <= _LONGEST_CONTAINER else ():
-            can_change = hasattr(holder, "__setitem__")
-            put = functools.partial(holder.__setitem__, key) if can_change else _fixed
-            yield _Held(f"{prefix}{key}", holder[key], put)
+        if len(keys) <= _LONGEST_CONTAINER:
+            for key in keys:
+                can_change = hasattr(holder, "__setitem__")
+                put = functools.partial(holder.__setitem__, key) if can_change else _fixed
+                yield _Held(f"{prefix}{key}", holder[key], put)
 
     if inspect.ismethod(value):
         yield from (_Held("model", value.__self__, _fixed), _Held(name, value.__func__, _fixed))

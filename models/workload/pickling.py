@@ -144,8 +144,9 @@ class KeptPickler(_Pruning):
 
     def _write(self, data: Any) -> None:
         """A pickler never splits a string between two writes, and the lengths do not change."""
-        for old, new in self._swaps if isinstance(data, bytes) else ():
-            data = data.replace(old, new)
+        if isinstance(data, bytes):
+            for old, new in self._swaps:
+                data = data.replace(old, new)
         self._file.write(data)
 
 

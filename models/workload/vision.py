@@ -42,7 +42,7 @@ class VisionModel:
         task = self._library.get_model_builder(self._name).__module__.split(".")[2]
         weights = getattr(self._library.get_model_weights(self._name), "DEFAULT", None)
         size = size or getattr(weights and weights.transforms(), "crop_size", [_SIZE])[0]
-        shape = (batch, 3, *[_FRAMES] * (task == "video"), size, size)
+        shape = (batch, 3, _FRAMES, size, size) if task == "video" else (batch, 3, size, size)
         if task == "detection":
             return Inputs(([image.clone() for image in torch.rand(shape)],), {})
         return Inputs(tuple(torch.randn(shape) for _ in range(1 + (task == "optical_flow"))), {})

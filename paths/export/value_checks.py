@@ -133,13 +133,22 @@ def refuse_unchecked_indices(graph: torch.fx.GraphModule) -> None:
 
 
 def _refuse_indices_in(body: Any, kind: str) -> None:
-    for node in body.graph.nodes if isinstance(body, torch.fx.GraphModule) else ():
-        takes_indices = _op_name(node) in (*_LOOKUPS, *_ALONG_A_DIM, "index", "index_put", "take")
-        if takes_indices and any(_is_index(part.meta.get("val")) for part in node.all_input_nodes):
-            raise Unsupported(
-                f"a loader could not check the indices of {_op_name(node)} inside torch.{kind}; "
-                "move that op out of it"
+    if isinstance(body, torch.fx.GraphModule):
+        for node in body.graph.nodes:
+            takes_indices = _op_name(node) in (
+                *_LOOKUPS,
+                *_ALONG_A_DIM,
+                "index",
+                "index_put",
+                "take",
             )
+            if takes_indices and any(
+                _is_index(part.meta.get("val")) for part in node.all_input_nodes
+            ):
+                raise Unsupported(
+                    f"a loader could not check the indices of {_op_name(node)} inside torch.{kind}; "
+                    "move that op out of it"
+                )
 
 
 def _op_name(node: torch.fx.Node) -> str:

@@ -83,8 +83,8 @@ class Aot(TorchCallable):
 
     def call(self, bound: Any) -> Any:
         outputs = self.function(*bound)
-        if self._waits:
-            torch.accelerator.synchronize()
+        if self.waits:
+            self.wait()
         return outputs, bound
 
     def read(self, raw: Any) -> Outcome:

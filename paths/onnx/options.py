@@ -85,7 +85,8 @@ class OnnxOptions:
 
     def snippet(self, opset: int, provider: Provider) -> str:
         lines = f"graph = torch.onnx.export(program, opset_version={opset})\n"
-        lines += _FUSE * self.transformer_fusions + "graph.save('model.onnx')\n"
+        lines += _FUSE if self.transformer_fusions else ""
+        lines += "graph.save('model.onnx')\n"
         lines += _QUANTISE.format(bits=self.weight_bits) if self.weight_bits else ""
         entries = (f"options.add_session_config_entry{e!r}\n" for e in _SESSION_ENTRIES.items())
         return lines + _SESSION.format(

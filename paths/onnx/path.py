@@ -1,10 +1,8 @@
 """ONNX Runtime."""
 
-import contextlib
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,6 +28,7 @@ from crosspath.paths.contract import (
     KernelListing,
     NotMeasured,
     Outcome,
+    QueuesCalls,
     Target,
     Unsupported,
     Workload,
@@ -92,14 +91,14 @@ class Bound:
     spares: list[Any] = field(default_factory=list)
 
 
-class Onnx(Compiled):
+class Onnx(QueuesCalls):
     def __init__(self, workload: Workload, target: Target) -> None:
         if workload.train:
             raise Unsupported("ONNX Runtime only runs inference; it has no backward pass")
         self._workload, self._target = workload, target
         self._provider = choose_provider(target)
         self._notes: list[str] = []
-        self._options, self._waits = OnnxOptions(**target.variant_options), True
+        self._options = OnnxOptions(**target.variant_options)
         self._graph = graph = ExportedGraph(workload, target, dynamic=target.variant == "dynamic")
         self._example = self._latest = graph.example
         self._signature, program = graph.signature, graph.program
@@ -137,20 +136,14 @@ class Onnx(Compiled):
         written, replaced = self._bind_fed_back(bound) if bound.spares else ([], [])
         self._session.run_with_iobinding(bound.binding)
         self._running = bound.binding
-        if self._waits:
+        if self.waits:
             self._provider.wait(bound.binding)
         if replaced:
             self._signature.carry(written, bound.inputs, self._state)
             bound.spares = replaced
         return bound.binding
 
-    @contextlib.contextmanager
-    def pipelined(self) -> Iterator[None]:
-        self._waits = False
-        try:
-            yield
-        finally:
-            self._waits = True
+    def wait(self) -> None:
         self._provider.wait(self._running)
 
     def snippet(self) -> str | None:

@@ -30,7 +30,9 @@ def transform_lines(transforms: ModelTransforms, device: torch.device, dtype: st
         text = template.format(low=low, device=device.type, dtype=dtype.replace("tf32", "float32"))
     elif low and low != "tf32":
         text = f"{_QUANTISE}quantise(model, {low!r})\nprepare_all(model)\n"
-    return text + "model.to(memory_format=torch.channels_last)\n" * transforms.channels_last
+    if transforms.channels_last:
+        text += "model.to(memory_format=torch.channels_last)\n"
+    return text
 
 
 def apply_transforms(

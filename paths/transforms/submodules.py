@@ -1,8 +1,8 @@
 """Which submodules to compile, when the whole model is not to be."""
 
 import copy
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -24,20 +24,26 @@ def find_regions(workload: Workload, target: Target) -> list[str]:
     return found
 
 
-def repeated_blocks(module: nn.Module, prefix: str = "") -> list[str]:
-    """The outermost submodules that have layers of their own, and a sibling of their class."""
-    classes = Counter(type(child) for child in module.children())
-    found = []
+def largest_submodules(
+    module: nn.Module, qualifies: Callable[[str, nn.Module], bool], prefix: str = ""
+) -> Iterator[tuple[str, nn.Module]]:
+    """Those that qualify and lie in none that does, by their dotted names."""
     for name, child in module.named_children():
-        if (
-            classes[type(child)] > 1
-            and _is_written_out(child)
-            and any(True for _ in child.children())
-        ):
-            found.append(prefix + name)
+        if qualifies(prefix + name, child):
+            yield prefix + name, child
         else:
-            found += repeated_blocks(child, f"{prefix}{name}.")
-    return found
+            yield from largest_submodules(child, qualifies, f"{prefix}{name}.")
+
+
+def repeated_blocks(root: nn.Module) -> list[str]:
+    """The outermost submodules that have layers of their own, and a sibling of their class."""
+
+    def is_repeated(name: str, child: nn.Module) -> bool:
+        siblings = root.get_submodule(name.rpartition(".")[0]).children()
+        has_twin = sum(type(each) is type(child) for each in siblings) > 1
+        return has_twin and _is_written_out(child) and bool(list(child.children()))
+
+    return [name for name, _ in largest_submodules(root, is_repeated)]
 
 
 def regions_snippet(module: nn.Module, names: list[str], arguments: str) -> str:
@@ -62,12 +68,8 @@ def _without_breaks(workload: Workload, target: Target) -> list[str]:
     """The largest submodules that trace as one graph, on the inputs that they get in eager."""
     root, effects, seen = workload.module, workload.effects, dict[nn.Module, Any]()
 
-    def traceable(module: nn.Module, prefix: str) -> Iterator[str]:
-        for name, child in module.named_children():
-            if child in seen and _is_written_out(child) and _traces(child, *seen[child]):
-                yield prefix + name
-            else:
-                yield from traceable(child, f"{prefix}{name}.")
+    def is_traceable(_: str, child: nn.Module) -> bool:
+        return child in seen and _traces(child, *seen[child])
 
     def keep(child: nn.Module, args: Any, kwargs: Any) -> None:
         if child not in seen and _is_written_out(child):
@@ -79,7 +81,7 @@ def _without_breaks(workload: Workload, target: Target) -> list[str]:
         root(*inputs.args, **inputs.kwargs)
         for hook in hooks:
             hook.remove()
-        found = list(traceable(root, ""))
+        found = [name for name, _ in largest_submodules(root, is_traceable)]
     start.restore()
     torch.compiler.reset()
     return found

@@ -1,8 +1,7 @@
 """JAX and XLA."""
 
-import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +25,7 @@ from crosspath.paths.contract import (
     KernelListing,
     NotMeasured,
     Outcome,
+    QueuesCalls,
     Target,
     Workload,
 )
@@ -89,7 +89,7 @@ class Bound:
     inputs: list[jax.Array]
 
 
-class Xla(Compiled):
+class Xla(QueuesCalls):
     estimates_gpu_memory = True
 
     def __init__(self, workload: Workload, target: Target) -> None:
@@ -105,7 +105,6 @@ class Xla(Compiled):
         self._key: jax.Array | None = None
         self._form: dict[str, str] = {}
         self._guard: str | None = None
-        self._waits = True
         self.reset()
 
     def bind(self, inputs: Inputs) -> Bound:
@@ -124,7 +123,7 @@ class Xla(Compiled):
         outputs, key = program.executable(
             program.weights, bound.inputs, self._state, program.cotangents, key
         )
-        if self._waits:
+        if self.waits:
             for output in outputs:
                 output.block_until_ready()
         else:
@@ -134,13 +133,7 @@ class Xla(Compiled):
         program.signature.carry(outputs, bound.inputs, self._state)
         return program, outputs
 
-    @contextlib.contextmanager
-    def pipelined(self) -> Iterator[None]:
-        self._waits = False
-        try:
-            yield
-        finally:
-            self._waits = True
+    def wait(self) -> None:
         jax.block_until_ready(self._running)
 
     def read(self, raw: tuple[Executable, list[jax.Array]]) -> Outcome:

@@ -46,26 +46,27 @@ def page(run: Run) -> list[Block]:
 
 def workload(rows: Sequence[BreaksResult], has_verdict: bool = True) -> Iterator[Block]:
     (row,) = rows = rows[:1]
-    is_good, warnings = row.status == "ok" and not row.breaks, formatting.remarks(rows).items
+    is_good, warnings = row.status == "ok" and not row.trace.breaks, formatting.remarks(rows).items
     yield Verdict(summary(row), is_good, "", warnings) if has_verdict else Paragraph(summary(row))
-    yield sites(row.breaks or (), row.settings_tried)
-    if any(found.time_ms is not None for found in row.breaks or ()):
+    yield sites(row.trace.breaks or (), row.settings_tried)
+    if any(found.time_ms is not None for found in row.trace.breaks or ()):
         yield Paragraph(f"The costliest is first. {how_measured('3 calls')}")
     if why := row.missing.get("time_ms"):
         yield Paragraph(f"{formatting.capitalised(why)}.")
     for trial in row.settings_tried:
-        yield _trial(trial, row.uncompiled_share or 0)
+        yield _trial(trial, row.trace.uncompiled_share or 0)
     yield formatting.remarks(rows, lambda row: row.warnings + row.notes)
 
 
 def summary(row: BreaksResult) -> str:
-    if row.breaks is None or row.graphs is None:
+    if row.trace.breaks is None or row.trace.graphs is None:
         return f"Its breaks are unknown: {formatting.problem(row)}."
     gradients = "with gradients" if row.train else "under no_grad"
+    breaks = plural(len(row.trace.breaks), "break")
     return (
-        f"{plural(len(row.breaks), 'break')} and {plural(row.graphs, 'graph')}, in {row.mode} mode "
-        f"{gradients}. {row.ops_outside_graphs} of {plural(row.ops or 0, 'op')} "
-        f"({row.uncompiled_share or 0:.0%}) ran outside any graph."
+        f"{breaks} and {plural(row.trace.graphs, 'graph')}, in {row.mode} mode "
+        f"{gradients}. {row.trace.ops_outside_graphs} of {plural(row.trace.ops or 0, 'op')} "
+        f"({row.trace.uncompiled_share or 0:.0%}) ran outside any graph."
     )
 
 

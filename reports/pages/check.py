@@ -35,15 +35,15 @@ def page(run: Run) -> list[Block]:
 
 
 def _why_it_recompiles(name: str, row: CheckResult) -> list[Block]:
-    if not row.recompiles:
+    if not row.trace.recompiles:
         return []
-    return [Heading(f"Why {name} recompiles"), *recompiles(row.recompiles)]
+    return [Heading(f"Why {name} recompiles"), *recompiles(row.trace.recompiles)]
 
 
 def _cells(row: CheckResult) -> list[str]:
-    breaks = None if row.breaks is None else len(row.breaks)
-    exports = {True: "yes", False: "no", None: None}[row.exports]
-    counts = (breaks, row.graphs, row.compiles, exports, row.kernel_count)
+    breaks = None if row.trace.breaks is None else len(row.trace.breaks)
+    exports = {True: "yes", False: "no", None: None}[row.counts.exports]
+    counts = (breaks, row.trace.graphs, row.counts.compiles, exports, row.counts.kernel_count)
     return ["pass" if row.passed else "FAIL", *(MISSING if c is None else str(c) for c in counts)]
 
 

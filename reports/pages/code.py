@@ -55,13 +55,15 @@ def page(run: Run, wanted: str, stage: str) -> list[Block]:
 
 def first_kernel(row: RunResult) -> list[Block]:
     """Its source without Inductor's preamble, and how its assembly starts."""
-    kernel = next((k for k in row.kernels or () if k.language == "triton" and k.files), None)
+    kernel = next(
+        (k for k in row.listing.kernels or () if k.language == "triton" and k.files), None
+    )
     if kernel is None:
         return []
-    source = row.files[kernel.files["source"]]
+    source = row.listing.files[kernel.files["source"]]
     blocks = [*_about(row, kernel), Code(kernel_format.without_preamble(source), "python")]
     for stage in (stage for stage in ("sass", "amdgcn") if stage in kernel.files):
-        lines = row.files[kernel.files[stage]].splitlines()
+        lines = row.listing.files[kernel.files[stage]].splitlines()
         instructions = [line for line in lines if re.match(r"/\*\w+\*/|\s+[a-z]+_\w+ ", line)]
         blocks += [
             Paragraph(f"Its {stage} has {len(instructions)} instructions, and begins:"),
@@ -71,7 +73,7 @@ def first_kernel(row: RunResult) -> list[Block]:
 
 
 def _named(row: RunResult, wanted: str) -> list[Kernel]:
-    kernels = row.kernels or []
+    kernels = row.listing.kernels or []
     if wanted == "all" or wanted in _WHOLES:
         return kernels if wanted == "all" else []
     if wanted.isdecimal():
@@ -101,9 +103,9 @@ def facts(kernel: Kernel) -> list[str]:
 
 def _about(row: RunResult, kernel: Kernel) -> list[Block]:
     lines = [
-        [kernel_format.places([at]), row.source_lines[at].text]
+        [kernel_format.places([at]), row.listing.source_lines[at].text]
         for at in kernel.lines
-        if at in row.source_lines
+        if at in row.listing.source_lines
     ]
     about = Paragraph(f"Kernel {kernel.number}, {kernel.name}, {listing(facts(kernel))}.")
     return [about, Table(("from", "source"), lines, "lw")] if lines else [about]
@@ -120,7 +122,7 @@ def _stage(row: RunResult, kernel: Kernel, stage: str) -> Block:
 
 
 def _code(row: RunResult, name: str) -> Code:
-    return Code(row.files[name], _LEXERS.get(name.rpartition(".")[2], "text"))
+    return Code(row.listing.files[name], _LEXERS.get(name.rpartition(".")[2], "text"))
 
 
 def _nothing_to_show(run: Run, wanted: str, stage: str) -> CrosspathError:

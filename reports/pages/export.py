@@ -53,17 +53,17 @@ def contents(files: Sequence[str], axes: Mapping[str, Sequence[int]]) -> Iterato
 
 def notes(row: ExportResult | TuneResult) -> list[str]:
     """An earlier release said of the calls in `steps` that they were not tried."""
-    return formatting.without(row, row.notes, "other-calls") if row.steps else row.notes
+    return formatting.without(row, row.notes, "other-calls") if row.calls.steps else row.notes
 
 
 def _cells(row: ExportResult) -> list[str]:
-    counts = Counter(step.status for step in row.steps)
-    answered = len(row.steps) - counts["unsupported"] - counts["not_run"]
+    counts = Counter(step.status for step in row.calls.steps)
+    answered = len(row.calls.steps) - counts["unsupported"] - counts["not_run"]
     return [
         row.path,
         row.status,
-        formatting.error(row.error),
-        *map(formatting.latency, (row.latency_ms, row.back_to_back_ms)),
+        formatting.error(row.correctness.error),
+        *map(formatting.latency, (row.timing.latency_ms, row.timing.back_to_back_ms)),
         f"{counts['ok']} of {answered}" if answered else MISSING,
         str(counts["unsupported"] or MISSING),
     ]
@@ -73,7 +73,7 @@ def _remarks(row: ExportResult) -> Iterator[str]:
     if row.status != "ok":
         yield formatting.problem(row)
     if row.folder:
-        yield from contents(row.files, row.dynamic_axes)
+        yield from contents(row.files, row.calls.dynamic_axes)
     else:
         yield f"not exported: {row.missing.get('files', 'the run was stopped')}"
     yield from row.warnings

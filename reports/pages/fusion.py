@@ -44,14 +44,16 @@ def page(run: Run, side: str = "line") -> list[Block]:
 
 
 def _workload(rows: Sequence[RunResult], side: str) -> Iterator[Block]:
-    if listed := [row for row in rows if row.kernels is not None]:
+    if listed := [row for row in rows if row.listing.kernels is not None]:
         cells = _kernels_by_place(listed, side)
         table = _map_table(cells, listed, side)
         legend = (
             "A cell has the kernels' numbers and their µs. A * means that a kernel also "
             f"holds another {side}, and all its time is shown. A ? is an unplaced op."
         )
-        known = {place: line.text for row in listed for place, line in row.source_lines.items()}
+        known = {
+            place: line.text for row in listed for place, line in row.listing.source_lines.items()
+        }
         sources = [known.get(place, "") for place in cells]
         interactive = FusionMap(table, sources, legend, _script_data(cells, listed))
         yield ByFormat([interactive], [table, Paragraph(legend)])
@@ -66,7 +68,7 @@ def _kernels_by_place(rows: Sequence[RunResult], side: str) -> Map:
     """Places come in the order in which the first path, eager as a rule, reaches them."""
     cells: Map = {}
     for row in rows:
-        for kernel in row.kernels or ():
+        for kernel in row.listing.kernels or ():
             for place in _places(kernel, side):
                 cells.setdefault(place, {}).setdefault(row.path, []).append(kernel)
         for place in _unplaced(row, side):
@@ -79,7 +81,9 @@ def _places(kernel: Kernel, side: str) -> list[str]:
 
 
 def _unplaced(row: RunResult, side: str) -> set[str]:
-    found = (op.line if side == "line" else op.module for op in row.loose_ops if not op.folded)
+    found = (
+        op.line if side == "line" else op.module for op in row.listing.loose_ops if not op.folded
+    )
     return {_NOWHERE if place is None else place for place in found}
 
 
@@ -87,7 +91,12 @@ def _label(place: str, rows: Sequence[RunResult], side: str) -> str:
     if side == "module" or place == _NOWHERE:
         return place or "(the model itself)"
     function = next(
-        (row.source_lines[place].function for row in rows if place in row.source_lines), ""
+        (
+            row.listing.source_lines[place].function
+            for row in rows
+            if place in row.listing.source_lines
+        ),
+        "",
     )
     return f"{kernel_format.places([place])} {function.removesuffix('.forward')}".strip()
 
@@ -124,12 +133,10 @@ def _time(kernels: Sequence[Kernel], split_by: str | None = None) -> float | Non
 
 
 def _totals(row: RunResult, rows: Sequence[RunResult]) -> list[str]:
-    kernels, placed = row.kernels or [], row.placed_ops or 0
+    kernels, placed = row.listing.kernels or [], row.listing.placed_ops or 0
     eager = next((other for other in rows if other.is_eager and other is not row), None)
-    moved, before = (
-        kernel_format.bytes_moved(kernels),
-        eager and kernel_format.bytes_moved(eager.kernels or []),
-    )
+    moved = kernel_format.bytes_moved(kernels)
+    before = eager and kernel_format.bytes_moved(eager.listing.kernels or [])
     saved = MISSING
     if moved is not None and before:
         saved = ("-" if moved > before else "") + formatting.size(abs(before - moved))
@@ -139,7 +146,7 @@ def _totals(row: RunResult, rows: Sequence[RunResult]) -> list[str]:
         kernel_format.microseconds(_time(kernels)),
         formatting.size(moved),
         saved,
-        f"{placed} of {placed + sum(not op.folded for op in row.loose_ops)}",
+        f"{placed} of {placed + sum(not op.folded for op in row.listing.loose_ops)}",
         kernel_format.bound_by(row) or MISSING,
     ]
 
@@ -169,8 +176,8 @@ def _disagreements(cells: Map, rows: Sequence[RunResult], side: str) -> list[Blo
 def _reasons(rows: Sequence[RunResult]) -> list[Block]:
     said: dict[str, None] = {}
     for row in rows:
-        for apart in row.not_fused:
-            pair = [k for k in row.kernels or () if k.number in (apart.first, apart.second)]
+        for apart in row.listing.not_fused:
+            pair = [k for k in row.listing.kernels or () if k.number in (apart.first, apart.second)]
             named = " and ".join(f"#{k.number} ({kernel_format.places(k.lines)})" for k in pair)
             said[f"{row.path}, {named}: {apart.reason}"] = None
     heading = Paragraph("Why Inductor did not fuse, in its words:")
@@ -178,7 +185,7 @@ def _reasons(rows: Sequence[RunResult]) -> list[Block]:
 
 
 def _script_data(cells: Map, rows: Sequence[RunResult]) -> dict[str, Any]:
-    positions = {id(k): index for row in rows for index, k in enumerate(row.kernels or ())}
+    positions = {id(k): index for row in rows for index, k in enumerate(row.listing.kernels or ())}
     with_code = [
         sum(any(k.kind == "generated" and k.files for k in kernels) for kernels in paths.values())
         for paths in cells.values()
@@ -194,14 +201,16 @@ def _script_data(cells: Map, rows: Sequence[RunResult]) -> dict[str, Any]:
 
 
 def _path_data(row: RunResult) -> dict[str, Any]:
-    used = {name for kernel in row.kernels or () for name in kernel.files.values()}
-    files = {name: Code(text, "").printable for name, text in row.files.items() if name in used}
-    kernels = [_kernel_data(kernel, row) for kernel in row.kernels or ()]
+    used = {name for kernel in row.listing.kernels or () for name in kernel.files.values()}
+    files = {
+        name: Code(text, "").printable for name, text in row.listing.files.items() if name in used
+    }
+    kernels = [_kernel_data(kernel, row) for kernel in row.listing.kernels or ()]
     return {"name": printable(row.path), "kernels": kernels, "files": files}
 
 
 def _kernel_data(kernel: Kernel, row: RunResult) -> dict[str, Any]:
-    files = [[stage, name] for stage, name in kernel.files.items() if name in row.files]
+    files = [[stage, name] for stage, name in kernel.files.items() if name in row.listing.files]
     facts = code_page.facts(kernel)
     if len(kernel.lines) > 1:
         facts.append(f"lines {kernel_format.places(kernel.lines)}")

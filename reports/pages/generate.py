@@ -45,13 +45,18 @@ def _workload(run: Run, rows: Sequence[GenerateResult]) -> Iterator[Block]:
     yield Table(_COSTS, [_costs(row, rows) for row in rows], "wrlrrrr")
     if lengths := [cells for row in rows for cells in _lengths(row)]:
         yield Table(_LENGTHS, lengths, "wrlrrr")
-    if writers := [row for row in rows if row.texts]:
+    if writers := [row for row in rows if row.generation.texts]:
         yield from _texts(writers)
     yield formatting.remarks(rows, _remarks)
 
 
 def _speed(row: GenerateResult, has_won: bool) -> list[str]:
-    times = (row.first_token_ms, row.token_ms, row.token_p99_ms, row.tokens_per_s)
+    times = (
+        row.token_latency.first_token_ms,
+        row.token_latency.token_ms,
+        row.token_latency.token_p99_ms,
+        row.timing.tokens_per_s,
+    )
     share = formatting.percent(row.bandwidth_share if is_comparable(row) else None)
     name = f"{row.path} (winner)" if has_won else row.path
     return [name, row.status, *map(formatting.significant, times), formatting.speed_of(row), share]
@@ -59,14 +64,19 @@ def _speed(row: GenerateResult, has_won: bool) -> list[str]:
 
 def _against_eager(row: GenerateResult, rows: Sequence[GenerateResult]) -> str:
     """A quantized row's own reference is quantized too, so it is set against the original."""
-    if not row.tokens:
+    if not row.generation.tokens:
         return MISSING
-    token = row.departure.token if row.departure else None
+    token = row.generation.departure.token if row.generation.departure else None
     if row.quantize:
-        original = next((r for r in rows if r.tokens and not (r.quantize or r.departure)), None)
+        original = next(
+            (r for r in rows if r.generation.tokens and not (r.quantize or r.generation.departure)),
+            None,
+        )
         if original is None:
             return MISSING
-        steps = zip(*(zip(*each.tokens, strict=True) for each in (row, original)), strict=True)
+        steps = zip(
+            *(zip(*each.generation.tokens, strict=True) for each in (row, original)), strict=True
+        )
         token = next((n for n, (ours, theirs) in enumerate(steps, 1) if ours != theirs), None)
     return f"parts at token {token}" if token else "eager's"
 
@@ -77,9 +87,11 @@ def _costs(row: GenerateResult, rows: Sequence[GenerateResult]) -> list[str]:
         formatting.error_of(row),
         _against_eager(row, rows),
         formatting.compile_time(row),
-        MISSING if row.compiles is None else str(row.compiles),
-        formatting.size(row.peak_memory_bytes),
-        MISSING if row.kernel_count is None else f"{row.kernel_count} {row.kernel_unit}",
+        MISSING if row.compilation.compiles is None else str(row.compilation.compiles),
+        formatting.size(row.profile.peak_memory_bytes),
+        MISSING
+        if row.profile.kernel_count is None
+        else f"{row.profile.kernel_count} {row.profile.kernel_unit}",
     ]
 
 
@@ -94,11 +106,15 @@ def _lengths(row: GenerateResult) -> Iterator[list[str]]:
 
 def _texts(rows: Sequence[GenerateResult]) -> Iterator[Block]:
     """Each prompt, and each different text that follows it once."""
-    first, count = rows[0], len(rows[0].texts)
-    longest = next((row.prompt_tokens for row in rows if row.prompt_tokens), None)
+    first, count = rows[0], len(rows[0].generation.texts)
+    longest = next(
+        (row.token_latency.prompt_tokens for row in rows if row.token_latency.prompt_tokens), None
+    )
     length = f" of {'up to ' if count > 1 else ''}{longest} tokens" if longest else ""
-    sizes = f"{plural(count, 'prompt')}{length}, and {len(first.tokens[0])} new ones."
-    if not first.prompts and first.texts[0] == " ".join(map(str, first.tokens[0])):
+    sizes = f"{plural(count, 'prompt')}{length}, and {len(first.generation.tokens[0])} new ones."
+    if not first.prompts and first.generation.texts[0] == " ".join(
+        map(str, first.generation.tokens[0])
+    ):
         yield Paragraph(f"{sizes} Prompts are random tokens; --format json has the ids written.")
         return
     prompts = first.prompts
@@ -110,8 +126,8 @@ def _texts(rows: Sequence[GenerateResult]) -> Iterator[Block]:
         if prompts:
             yield Paragraph(f"Prompt{number}:")
             yield Code(prompts[index], "text", wraps=True)
-        for text in dict.fromkeys(row.texts[index] for row in rows):
-            paths = listing([row.path for row in rows if row.texts[index] == text])
+        for text in dict.fromkeys(row.generation.texts[index] for row in rows):
+            paths = listing([row.path for row in rows if row.generation.texts[index] == text])
             yield Paragraph(f"From {paths}, after prompt{number}:" if number else f"From {paths}:")
             yield (
                 Code(text, "text", wraps=True) if text.strip() else Paragraph("(white space only)")
@@ -123,16 +139,20 @@ def _texts(rows: Sequence[GenerateResult]) -> Iterator[Block]:
 def _remarks(row: GenerateResult) -> Iterator[str]:
     if row.status != "ok":
         yield formatting.problem(row)
-    if found := row.departure:
+    if found := row.generation.departure:
         cause = "a near-tie" if found.near_tie else "a fault"
         yield (
             f"its text leaves eager's at token {found.token} of prompt {found.prompt}, by {cause}: "
             f"the two tokens' logits are {formatting.error(found.gap)} apart"
         )
-    if row.token_growth and row.token_growth > _GROWS and is_comparable(row):
-        yield f"its last tokens take {row.token_growth - 1:.0%} longer than its first"
-    if (row.decode_compiles or 0) > 1:
-        yield f"its decode step took {row.decode_compiles} compiles"
+    if (
+        row.token_latency.token_growth
+        and row.token_latency.token_growth > _GROWS
+        and is_comparable(row)
+    ):
+        yield f"its last tokens take {row.token_latency.token_growth - 1:.0%} longer than its first"
+    if (row.generation.decode_compiles or 0) > 1:
+        yield f"its decode step took {row.generation.decode_compiles} compiles"
     lengths_by_reason: dict[str, list[str]] = {}
     for each in row.lengths:
         if each.reason:
@@ -143,7 +163,7 @@ def _remarks(row: GenerateResult) -> Iterator[str]:
     yield from row.warnings
     yield from row.notes
     if row.notice("memory-estimated"):
-        yield f"memory is an {row.memory_basis}"
+        yield f"memory is an {row.profile.memory_basis}"
     for key, name in _FIGURE_NAMES.items():
         if row.status in RAN and key in row.missing:
             yield f"no {name}: {row.missing[key]}"
@@ -152,16 +172,20 @@ def _remarks(row: GenerateResult) -> Iterator[str]:
 def _chart(rows: Sequence[GenerateResult]) -> charts.Chart | None:
     marks: dict[str, list[charts.Point]] = {}
     for row in rows:
-        if row.status != "ok" or row.latency_ms is None:
+        if row.status != "ok" or row.timing.latency_ms is None:
             continue
         others = [
             (n.prompt_tokens, n.total_ms, n.tokens_per_s) for n in row.lengths if n.status == "ok"
         ]
         for length, ms, rate in [
-            (row.prompt_tokens, row.latency_ms.median, row.tokens_per_s),
+            (
+                row.token_latency.prompt_tokens,
+                row.timing.latency_ms.median,
+                row.timing.tokens_per_s,
+            ),
             *others,
         ]:
-            label = f"{row.model}, {row.path}: batch {len(row.tokens)}, prompt {length}"
+            label = f"{row.model}, {row.path}: batch {len(row.generation.tokens)}, prompt {length}"
             if ms and rate:
                 marks.setdefault(row.path, []).append(charts.Point(ms, rate, label))
     if all(len(own) == 1 for own in marks.values()):

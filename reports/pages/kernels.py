@@ -42,13 +42,13 @@ def page(run: Run) -> list[Block]:
 
 def _workload(rows: Sequence[RunResult]) -> Iterator[Block]:
     if rows[0].generated_only:
-        count = sum(len(row.kernels or ()) for row in rows)
+        count = sum(len(row.listing.kernels or ()) for row in rows)
         is_good = all(row.status == "ok" for row in rows)
         said = f"{plural(count, 'kernel')} generated, none run."
         yield Verdict(said, is_good, warnings=formatting.remarks(rows).items)
     for row in rows:
-        if row.kernels is not None:
-            own = _listing(row, row.kernels)
+        if row.listing.kernels is not None:
+            own = _listing(row, row.listing.kernels)
             if row.generated_only:
                 own += first_kernel(row)
             yield ByFormat([Folded(f"Every kernel of {row.path}", own)], [Heading(row.path), *own])
@@ -60,7 +60,7 @@ def _roofline(rows: Sequence[RunResult]) -> list[Block]:
     def bound(row: RunResult) -> list[str]:
         if formatting.is_noisy(row):
             return [formatting.NOT_DERIVED]
-        why = charts.why_missing(row, "kernels" if row.kernels is None else "bound_by")
+        why = charts.why_missing(row, "kernels" if row.listing.kernels is None else "bound_by")
         return [kernel_format.bound(row) or f"what bounds it is missing: {why}"]
 
     chart = charts.roofline([row for row in rows if not row.disturbed])

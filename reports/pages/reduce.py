@@ -39,20 +39,20 @@ def _fault(row: ReduceResult, folder: str | None) -> list[Block]:
     def or_why(figure: str, text: object) -> list[str]:
         return [figure, str(text or f"none: {row.missing.get(figure, 'it was stopped')}")]
 
-    lines = [["input", row.reduced_input or ""], or_why("culprit", row.culprit)]
-    ops = row.ops or []
-    share = f"{len(ops)} of {plural(row.ops_in_model or 0, 'op')}"
+    lines = [["input", row.reduced_input or ""], or_why("culprit", row.blame.culprit)]
+    ops = row.reduced.ops or []
+    share = f"{len(ops)} of {plural(row.reduced.ops_in_model or 0, 'op')}"
     lines.append(or_why("ops", ops and f"{' '.join(ops[:_MOST_OPS])} ({share})"))
-    if found := row.location:
+    if found := row.blame.location:
         place = f"{found.file}:{found.line}" if found.file else "no line of the model's"
         lines.append(["location", f"{place}, in {found.module or 'the model itself'}"])
         lines += [["source", found.source or ""], ["fault", found.detail]]
     else:
         lines.append(or_why("location", None))
     file = row.script_file and folder and shlex.join(["python", str(Path(folder, row.script_file))])
-    lines.append(or_why("script", file or (row.script and "below")))
+    lines.append(or_why("script", file or (row.reduced.script and "below")))
     table = Table(["path", row.path], lines, "lw")
-    if file or not row.script:
+    if file or not row.reduced.script:
         return [table]
-    shown = (formatting.truncated(line, _LONGEST_LINE) for line in row.script.split("\n"))
+    shown = (formatting.truncated(line, _LONGEST_LINE) for line in row.reduced.script.split("\n"))
     return [table, Folded("The script:", [Code("\n".join(shown), "python")])]

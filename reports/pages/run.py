@@ -49,7 +49,7 @@ def page(run: Run) -> list[Block]:
 
 
 def _compile_times(title: str, rows: Sequence[RunResult]) -> Iterator[Panel]:
-    compiled = [row for row in rows if row.compiler != EAGER and row.compile_s != 0]
+    compiled = [row for row in rows if row.compiler != EAGER and row.compilation.compile_s != 0]
     if compiled:
         chart = ByFormat([charts.compile_time(compiled)])
         remarks = formatting.remarks(compiled, _no_break_even)
@@ -59,16 +59,20 @@ def _compile_times(title: str, rows: Sequence[RunResult]) -> Iterator[Panel]:
 def _no_break_even(row: RunResult) -> Iterator[str]:
     if formatting.is_noisy(row):
         yield formatting.NOT_DERIVED
-    elif row.compile_s and not row.versus_eager:
+    elif row.compilation.compile_s and not row.speedups.versus_eager:
         yield f"no break-even: {charts.why_missing(row, 'versus_eager')}"
-    elif row.compile_s and not row.payback_calls:
+    elif row.compilation.compile_s and not row.speedups.payback_calls:
         yield "no break-even: not faster than eager"
 
 
 def _breaks(title: str, rows: Sequence[RunResult]) -> Iterator[Panel]:
-    if row := next((row for row in rows if row.breaks is not None), None):
-        counts = f"{plural(len(row.breaks or ()), 'break')} and {plural(row.graphs or 0, 'graph')}"
-        blocks = [Paragraph(f"{counts}, on {row.path}."), breaks_page.sites(row.breaks or ())]
+    if row := next((row for row in rows if row.compilation.breaks is not None), None):
+        breaks = plural(len(row.compilation.breaks or ()), "break")
+        counts = f"{breaks} and {plural(row.compilation.graphs or 0, 'graph')}"
+        blocks = [
+            Paragraph(f"{counts}, on {row.path}."),
+            breaks_page.sites(row.compilation.breaks or ()),
+        ]
         yield Panel("breaks", title, blocks, row, is_fallback=True)
 
 
@@ -82,39 +86,43 @@ def tables(rows: Sequence[RunResult]) -> list[Block]:
 
 
 def _cells(row: RunResult) -> list[str]:
-    verdict = f"{row.status}, {plural(len(row.breaks), 'break')}" if row.breaks else row.status
+    verdict = (
+        f"{row.status}, {plural(len(row.compilation.breaks), 'break')}"
+        if row.compilation.breaks
+        else row.status
+    )
     if row.status == "ok" and row.findings:
         verdict = f"ok, {plural(len(row.findings), 'finding')}"
     return [
         row.path,
         verdict,
         formatting.error_of(row),
-        formatting.latency(row.latency_ms),
+        formatting.latency(row.timing.latency_ms),
         formatting.speed_of(row),
         formatting.compile_time(row),
         _break_even(row),
-        formatting.size(row.peak_memory_bytes),
+        formatting.size(row.profile.peak_memory_bytes),
         _kernels(row),
     ]
 
 
 def _throughput(rows: Sequence[RunResult]) -> list[Block]:
-    served = [row for row in rows if row.tokens_per_s and row.status != "wrong"]
-    lines = [[row.path, f"{row.tokens_per_s:,.0f}", *_bandwidth(row)] for row in served]
+    served = [row for row in rows if row.timing.tokens_per_s and row.status != "wrong"]
+    lines = [[row.path, f"{row.timing.tokens_per_s:,.0f}", *_bandwidth(row)] for row in served]
     header = ("path", "tokens/s", "moved", "of bandwidth", "kernel ms", "while in kernels")
-    shown = len(header) if any(row.kernel_ms for row in served) else 4
+    shown = len(header) if any(row.profile.kernel_ms for row in served) else 4
     table = Table(header[:shown], [line[:shown] for line in lines], "lrrrrr"[:shown])
     return [table] if lines else []
 
 
 def _bandwidth(row: RunResult) -> list[str]:
-    moved = bytes_moved(row.kernels) if row.kernels else None
+    moved = bytes_moved(row.listing.kernels) if row.listing.kernels else None
     whole = in_kernels = None
-    if moved and row.roofline and row.latency_ms and is_comparable(row):
-        least_ms = 1000 * moved / row.roofline.bytes_per_s
-        whole = least_ms / row.latency_ms.median
-        in_kernels = least_ms / row.kernel_ms if row.kernel_ms else None
-    kernel_ms = formatting.significant(row.kernel_ms or None)
+    if moved and row.bottleneck.roofline and row.timing.latency_ms and is_comparable(row):
+        least_ms = 1000 * moved / row.bottleneck.roofline.bytes_per_s
+        whole = least_ms / row.timing.latency_ms.median
+        in_kernels = least_ms / row.profile.kernel_ms if row.profile.kernel_ms else None
+    kernel_ms = formatting.significant(row.profile.kernel_ms or None)
     return [
         formatting.size(moved),
         formatting.percent(whole),
@@ -124,20 +132,20 @@ def _bandwidth(row: RunResult) -> list[str]:
 
 
 def _kernels(row: RunResult) -> str:
-    if row.kernel_count is None:
+    if row.profile.kernel_count is None:
         return MISSING
-    unit = row.kernel_unit or ""
-    if row.kernel_count == 1:
+    unit = row.profile.kernel_unit or ""
+    if row.profile.kernel_count == 1:
         unit = unit.replace("launches", "launch").removesuffix("s")
-    return f"{row.kernel_count} {unit}"
+    return f"{row.profile.kernel_count} {unit}"
 
 
 def _break_even(row: RunResult) -> str:
     if not is_comparable(row):
         return MISSING
-    calls = row.payback_calls
+    calls = row.speedups.payback_calls
     if calls is None:
-        return "never" if row.compile_s and row.versus_eager else MISSING
+        return "never" if row.compilation.compile_s and row.speedups.versus_eager else MISSING
     if calls >= 999_500:
         return f"{calls / 1e6:.1f}M"
     return f"{calls / 1e3:.0f}k" if calls >= 10_000 else str(calls)
@@ -149,9 +157,9 @@ def _remarks(row: RunResult) -> Iterator[str]:
     else:
         for trial in row.findings[:_MOST_NAMED]:
             yield f"on {trial.name}, {trial.status}: {trial.reason}"
-    if found := row.location:
+    if found := row.blame.location:
         line = f", at {found.file}:{found.line} ({found.source})" if found.file else ""
-        whose = f"; the culprit is {row.culprit}" if row.culprit else ""
+        whose = f"; the culprit is {row.blame.culprit}" if row.blame.culprit else ""
         module = found.module or "the model itself"
         yield f"first goes wrong in {module}{line}: {found.detail}{whose}"
     elif "location" in row.missing:
@@ -162,19 +170,21 @@ def _remarks(row: RunResult) -> Iterator[str]:
         and "wrong" in (row.status, *(t.status for t in row.trials))
     ):
         yield "`crosspath reduce` finds the op and whose fault it is"
-    yield from above_latency(row, row.kernel_ms)
+    yield from above_latency(row, row.profile.kernel_ms)
     yield from row.warnings
-    if row.graphs is not None and row.breaks is not None:
-        sites = [f"{b.file}:{b.line} ({b.kind})" for b in row.breaks[:_MOST_NAMED]]
+    if row.compilation.graphs is not None and row.compilation.breaks is not None:
+        sites = [f"{b.file}:{b.line} ({b.kind})" for b in row.compilation.breaks[:_MOST_NAMED]]
         where = f": {', '.join(sites)}; `crosspath breaks` says more" if sites else ""
-        yield f"{plural(row.graphs, 'graph')}, {plural(len(row.breaks), 'break')}{where}"
+        graphs = plural(row.compilation.graphs, "graph")
+        yield f"{graphs}, {plural(len(row.compilation.breaks), 'break')}{where}"
     yield from row.notes
     if row.options:
         yield f"compiled with {assignments(row.options)}"
-    if row.warm_compile_s is not None:
-        yield f"compiles in {formatting.seconds(row.warm_compile_s)} in a new process, caches warm"
+    if row.compilation.warm_compile_s is not None:
+        took = formatting.seconds(row.compilation.warm_compile_s)
+        yield f"compiles in {took} in a new process, caches warm"
     if row.notice("memory-estimated"):
-        yield f"memory is an {row.memory_basis}"
+        yield f"memory is an {row.profile.memory_basis}"
     for key, name in _FIGURE_NAMES.items():
         if row.status in RAN and key in row.missing:
             yield f"no {name}: {row.missing[key]}"
@@ -184,12 +194,12 @@ def _quantized(rows: Sequence[RunResult]) -> list[Block]:
     quantized = [row for row in rows if row.quantize and row.status in RAN]
     if not quantized:
         return []
-    before = next((row.weight_bytes for row in rows if not row.quantize), None)
+    before = next((row.compilation.weight_bytes for row in rows if not row.quantize), None)
     table = Table(_QUANTIZED, [_quantized_cells(row) for row in quantized], "lrrrrw")
     sentences = [f"Unquantized, the weights take {formatting.size(before)}."]
     slower: dict[str, list[str]] = {}
     for row in quantized:
-        ratio, share = _gain(row), row.low_precision_share
+        ratio, share = _gain(row), row.speedups.low_precision_share
         if ratio and stats.verdict(ratio) == "slower" and share is not None:
             why = "its low-precision kernels lose" if share else "its weights are upcast again"
             slower.setdefault(why, []).append(row.path)
@@ -199,17 +209,17 @@ def _quantized(rows: Sequence[RunResult]) -> list[Block]:
 
 
 def _gain(row: RunResult) -> Interval | None:
-    return row.speedup_by_quantizing if is_comparable(row) else None
+    return row.speedups.speedup_by_quantizing if is_comparable(row) else None
 
 
 def _quantized_cells(row: RunResult) -> list[str]:
-    share = row.low_precision_share
+    share = row.speedups.low_precision_share
     matmuls = f"{share:.0%} low-precision" if share else "upcast"
     return [
         row.path,
-        formatting.size(row.weight_bytes),
-        formatting.error(row.quantization_error),
-        formatting.error(row.error),
+        formatting.size(row.compilation.weight_bytes),
+        formatting.error(row.correctness.quantization_error),
+        formatting.error(row.correctness.error),
         formatting.speed(_gain(row)),
         MISSING if share is None else matmuls,
     ]
@@ -223,7 +233,7 @@ def _collectives(rows: Sequence[RunResult]) -> list[Block]:
 def _collective_lines(row: RunResult) -> list[list[str]]:
     """A stack of layers repeats its collectives, so those that are alike share a line."""
     alike: dict[tuple[str, int, str | None], list[Collective]] = {}
-    for found in row.collectives or ():
+    for found in row.listing.collectives or ():
         alike.setdefault((found.kind, found.bytes, found.line), []).append(found)
     return [
         [row.path, kind, str(len(group)), formatting.size(size), _total_ms(group), line or MISSING]

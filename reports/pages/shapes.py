@@ -25,7 +25,7 @@ def page(run: Run) -> list[Block]:
 
 
 def _workload(rows: Sequence[ShapesResult]) -> list[Block]:
-    steps = [cells for row in rows if row.compiles is not None for cells in _steps(row)]
+    steps = [cells for row in rows if row.sweep.compiles is not None for cells in _steps(row)]
     return [
         _verdict(rows),
         Paragraph(f"Dynamic dimensions: {notices.axes_in_words(rows[0].dynamic_axes) or 'none'}."),
@@ -39,10 +39,10 @@ def _workload(rows: Sequence[ShapesResult]) -> list[Block]:
 def _verdict(rows: Sequence[ShapesResult]) -> Verdict:
     paths_by_outcome: dict[str, list[str]] = {}
     for row in sorted(rows, key=lambda row: row.status != "ok"):
-        outcome = formatting.on_calls(row.steps)
+        outcome = formatting.on_calls(row.sweep.steps)
         if row.status == "ok":
             outcome = "is right on every call"
-        elif row.compiles is None:
+        elif row.sweep.compiles is None:
             outcome = f"has no result ({row.status.replace('_', ' ')})"
         paths_by_outcome.setdefault(outcome, []).append(row.path)
     said = [
@@ -56,19 +56,20 @@ def _verdict(rows: Sequence[ShapesResult]) -> Verdict:
 
 def _summary(row: ShapesResult) -> list[str]:
     key = [row.path, row.strategy, row.status]
-    if row.compiles is None:
+    if row.sweep.compiles is None:
         return key + [MISSING] * (len(_SUMMARY) - len(key))
-    refused = sum(step.status == "unsupported" for step in row.steps)
-    right = f"{sum(step.status == 'ok' for step in row.steps)} of {len(row.steps) - refused}"
+    refused = sum(step.status == "unsupported" for step in row.sweep.steps)
+    passed = sum(step.status == "ok" for step in row.sweep.steps)
+    right = f"{passed} of {len(row.sweep.steps) - refused}"
     price = MISSING
     if row.price and not row.disturbed:
         price = "tie" if 1 / MARGIN <= row.price <= MARGIN else f"{1 / row.price:.2f}×"
-    return [*key, right, str(refused), str(row.compiles), formatting.compile_time(row), price]
+    return [*key, right, str(refused), str(row.sweep.compiles), formatting.compile_time(row), price]
 
 
 def _steps(row: ShapesResult) -> Iterator[list[str]]:
     path, above = row.path, ""
-    for step in row.steps:
+    for step in row.sweep.steps:
         stall = formatting.seconds(step.stall_s) if step.stall_s else MISSING
         why = _DITTO if above and _why(step) == above else _why(step)
         yield [path, step.label, step.status, stall, formatting.latency(step.latency_ms), why]
@@ -83,7 +84,7 @@ def _why(step: Step) -> str:
 
 
 def _remarks(row: ShapesResult) -> Iterator[str]:
-    if row.stage or row.compiles is None:  # otherwise the steps say it
+    if row.stage or row.sweep.compiles is None:  # otherwise the steps say it
         yield formatting.problem(row)
     yield from row.warnings
     yield from row.notes

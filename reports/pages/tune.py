@@ -37,23 +37,25 @@ def page(run: Run) -> list[Block]:
 
 
 def standing(rows: Sequence[TuneResult]) -> str:
-    best = next((row for row in rows if row.chosen), None)
+    best = next((row for row in rows if row.standing.chosen), None)
     if best is None:
         return "nothing is verified so far"
     return f"best so far, of {len(rows)}: {best.path}, {_against_default(best, rows)}"
 
 
 def _workload(rows: Sequence[TuneResult], about: About) -> Iterator[Block]:
-    best = next((row for row in rows if row.chosen), None)
+    best = next((row for row in rows if row.standing.chosen), None)
     yield _verdict(best, rows, about)
     yield _candidates(rows, about)
     yield Paragraph(" ".join(_on_the_search(rows, about)))
-    if lossy := [row for row in rows if row.is_lossy and row.error is not None]:
+    if lossy := [
+        row for row in rows if row.candidate.is_lossy and row.correctness.error is not None
+    ]:
         yield formatting.without_empty_columns(Table(_LOSSY, [*map(_precision, lossy)], "wrrr"))
     yield formatting.remarks(rows, _remarks)
-    if best and best.snippet:
+    if best and best.summary.snippet:
         yield Paragraph(f"The lines for {best.path}:")
-        yield Code(best.snippet, "python")
+        yield Code(best.summary.snippet, "python")
     elif best and "snippet" in best.missing:
         yield Paragraph(f"There are no lines to copy: {best.missing['snippet']}.")
     if best and best.folder:
@@ -65,7 +67,7 @@ def _workload(rows: Sequence[TuneResult], about: About) -> Iterator[Block]:
 def _verdict(best: TuneResult | None, rows: Sequence[TuneResult], about: About) -> Verdict:
     if best is None:
         return Verdict("No candidate can be recommended: none was both verified and timed.", False)
-    if not best.confirmed:
+    if not best.standing.confirmed:
         said = f"The {standing(rows)}. It has not been timed again; --resume goes on."
         return Verdict(said, False)
     if not _has_won(best, rows):
@@ -86,8 +88,8 @@ def _verdict(best: TuneResult | None, rows: Sequence[TuneResult], about: About) 
 
 
 def _has_won(row: TuneResult, rows: Sequence[TuneResult]) -> bool:
-    finalists = [each for each in rows if each.confirmed and each.latency_ms]
-    return row.chosen and row.confirmed and all(map(is_comparable, finalists))
+    finalists = [each for each in rows if each.standing.confirmed and each.timing.latency_ms]
+    return row.standing.chosen and row.standing.confirmed and all(map(is_comparable, finalists))
 
 
 def _why_it_won(about: About) -> Iterator[str]:
@@ -110,13 +112,13 @@ def _why_it_won(about: About) -> Iterator[str]:
 
 def _ratio(row: TuneResult, rows: Sequence[TuneResult]) -> Interval | None:
     """A run from an earlier release can hold one that was disturbed."""
-    pair = [row, *(each for each in rows if each.is_default)]
+    pair = [row, *(each for each in rows if each.candidate.is_default)]
     is_fair = all(map(is_comparable, pair))
-    return row.speedup_over_default if is_fair and not row.is_default else None
+    return row.standing.speedup_over_default if is_fair and not row.candidate.is_default else None
 
 
 def _against_default(row: TuneResult, rows: Sequence[TuneResult]) -> str:
-    if row.is_default:
+    if row.candidate.is_default:
         return "which is torch.compile as it comes"
     if (ratio := _ratio(row, rows)) is None:
         why = row.missing.get("speedup_over_default", "the timing was disturbed")
@@ -127,11 +129,12 @@ def _against_default(row: TuneResult, rows: Sequence[TuneResult]) -> str:
 
 
 def _accuracy(row: TuneResult) -> str:
-    said = f"Its error against {row.reference} is {formatting.error(row.error)}, "
-    said += "at a lower precision" if row.is_lossy else "with no change of precision"
+    error = formatting.error(row.correctness.error)
+    said = f"Its error against {row.correctness.reference} is {error}, "
+    said += "at a lower precision" if row.candidate.is_lossy else "with no change of precision"
     passed = [
         plural(count, noun)
-        for checks, noun in ((row.steps, "call"), (row.trials, "trial"))
+        for checks, noun in ((row.calls.steps, "call"), (row.trials, "trial"))
         if (count := sum(check.status == "ok" for check in checks))
     ]
     return f"{said}, and it passed {listing(passed)}." if passed else f"{said}."
@@ -139,7 +142,11 @@ def _accuracy(row: TuneResult) -> str:
 
 def _candidates(rows: Sequence[TuneResult], about: About) -> Table:
     def rank(row: TuneResult) -> tuple[bool, bool, float]:
-        return not row.chosen, not row.confirmed, _final_ms(row, about) or math.inf
+        return (
+            not row.standing.chosen,
+            not row.standing.confirmed,
+            _final_ms(row, about) or math.inf,
+        )
 
     ranked = sorted(rows, key=rank)
     lines = [_cells(row, rows, about) for row in ranked]
@@ -149,24 +156,32 @@ def _candidates(rows: Sequence[TuneResult], about: About) -> Table:
 
 def _cells(row: TuneResult, rows: Sequence[TuneResult], about: About) -> list[str]:
     marks = [
-        m for m, is_so in (("winner", _has_won(row, rows)), ("default", row.is_default)) if is_so
+        m
+        for m, is_so in (("winner", _has_won(row, rows)), ("default", row.candidate.is_default))
+        if is_so
     ]
-    status = "no effect" if row.status == "ok" and not row.took_effect else row.status
-    final = (row.latency_ms, row.back_to_back_ms) if row.confirmed else (None, None)
+    status = "no effect" if row.status == "ok" and not row.compilation.took_effect else row.status
+    final = (
+        (row.timing.latency_ms, row.timing.back_to_back_ms)
+        if row.standing.confirmed
+        else (None, None)
+    )
     return [
         f"{row.path} ({', '.join(marks)})" if marks else row.path,
         f"{status}, {plural(len(row.findings), 'finding')}" if row.findings else status,
-        formatting.error(row.error),
-        *map(formatting.latency, (row.search_ms or _figure(row, about), *final)),
+        formatting.error(row.correctness.error),
+        *map(formatting.latency, (row.standing.search_ms or _figure(row, about), *final)),
         formatting.speed(_ratio(row, rows)),
         formatting.compile_time(row),
     ]
 
 
 def _precision(row: TuneResult) -> list[str]:
-    cosine = MISSING if row.cosine_similarity is None else f"{row.cosine_similarity:.6f}"
-    top1 = MISSING if row.top1_agreement is None else f"{row.top1_agreement:.1%}"
-    return [row.path, formatting.error(row.error), cosine, top1]
+    cosine = (
+        MISSING if row.summary.cosine_similarity is None else f"{row.summary.cosine_similarity:.6f}"
+    )
+    top1 = MISSING if row.summary.top1_agreement is None else f"{row.summary.top1_agreement:.1%}"
+    return [row.path, formatting.error(row.correctness.error), cosine, top1]
 
 
 def _on_the_search(rows: Sequence[TuneResult], about: About) -> Iterator[str]:
@@ -180,15 +195,17 @@ def _on_the_search(rows: Sequence[TuneResult], about: About) -> Iterator[str]:
         names = listing(about.get("untried_candidates", []))
         names = names or f"{count} more, whose names the run was stored without"
         yield f"Not tried, for want of time: {names}. --resume goes on."
-    default = next((row for row in rows if row.is_default), None)
-    if default and default.time_by_limit and is_comparable(default):
-        shares = default.time_by_limit.items()
+    default = next((row for row in rows if row.candidate.is_default), None)
+    if default and default.bottleneck.time_by_limit and is_comparable(default):
+        shares = default.bottleneck.time_by_limit.items()
         said = [f"{share:.0%} to {limit_name(default, limit)}" for limit, share in shares]
         yield f"By estimate, the default's time goes {listing(said)}."
 
 
 def _charts(rows: Sequence[TuneResult], about: About) -> Iterator[charts.Chart | None]:
-    timed = [(row, ms.median) for row in rows if (ms := row.search_ms or _figure(row, about))]
+    timed = [
+        (row, ms.median) for row in rows if (ms := row.standing.search_ms or _figure(row, about))
+    ]
     for name, title, axis in (
         ("error", "error", "error"),
         ("compile_s", "compile time", "compile s"),
@@ -208,20 +225,20 @@ def _remarks(row: TuneResult) -> Iterator[str]:
     if "exported" in row.missing:
         yield f"not exported: {row.missing['exported']}"
     if row.folder:
-        yield from export_page.contents(row.exported, row.dynamic_axes)
+        yield from export_page.contents(row.exported, row.calls.dynamic_axes)
     if formatting.is_noisy(row):  # once, and not for each wave
         yield formatting.NOT_DERIVED
     yield from formatting.without(row, row.warnings, "disturbed", "unsteady")
-    if row.chosen:
+    if row.standing.chosen:
         yield from export_page.notes(row)
 
 
 def _is_back_to_back(row: TuneResult, about: About) -> bool:
-    return about.get("for") == "throughput" and row.back_to_back_ms is not None
+    return about.get("for") == "throughput" and row.timing.back_to_back_ms is not None
 
 
 def _figure(row: TuneResult, about: About) -> Interval | None:
-    return row.back_to_back_ms if _is_back_to_back(row, about) else row.latency_ms
+    return row.timing.back_to_back_ms if _is_back_to_back(row, about) else row.timing.latency_ms
 
 
 def _final_ms(row: TuneResult, about: About) -> float | None:

@@ -56,9 +56,11 @@ def page(run: Run) -> list[Block]:
     blocks: list[Block] = [Panel("watch", "", opening)]
     for rows in groups:
         row = rows[0]
-        is_clean = row.status == "ok" and not (row.breaks or row.recompiles or row.skipped)
+        is_clean = row.status == "ok" and not (
+            row.trace.breaks or row.trace.recompiles or row.skipped
+        )
         said = (_ending(run), _summary(row)) if len(groups) == 1 else (_summary(row), "")
-        is_good = exited_well and is_clean and bool(row.graphs)
+        is_good = exited_well and is_clean and bool(row.trace.graphs)
         verdict = Verdict(said[0], is_good, said[1], formatting.remarks([row]).items)
         own = [verdict, *_process(row, about.get("seconds", 0))]
         blocks.append(Panel("watch", _title(rows, run), own))
@@ -71,9 +73,15 @@ def _agreeing(rows: Sequence[WatchResult]) -> list[list[WatchResult]]:
     groups: dict[str, list[WatchResult]] = {}
     for row in rows:
         # A guard can quote a value, such as a loss, that differs between ranks.
-        facts: list[Any] = [row.model, row.status, row.graphs, row.skipped, row.cudagraph_skips]
-        facts.append(sorted((b.file, b.line, b.kind, b.cost) for b in row.breaks or ()))
-        facts.append([(r.file, r.line, r.kind, r.hit_limit) for r in row.recompiles])
+        facts: list[Any] = [
+            row.model,
+            row.status,
+            row.trace.graphs,
+            row.skipped,
+            row.cudagraph_skips,
+        ]
+        facts.append(sorted((b.file, b.line, b.kind, b.cost) for b in row.trace.breaks or ()))
+        facts.append([(r.file, r.line, r.kind, r.hit_limit) for r in row.trace.recompiles])
         groups.setdefault(repr(facts), []).append(row)
     return list(groups.values())
 
@@ -91,18 +99,20 @@ def _title(rows: Sequence[WatchResult], run: Run) -> str:
 
 
 def _summary(row: WatchResult) -> str:
-    if row.breaks is None:
+    if row.trace.breaks is None:
         return f"Its breaks are unknown: {row.reason}."
     if not row.timeline:
         return "Nothing was compiled: no function under torch.compile was called."
-    counts = [plural(len(row.breaks), "break"), plural(len(row.recompiles), "recompile")]
-    said = f"{listing([*counts, plural(row.graphs or 0, 'graph')])}."
-    said = said if row.graphs else f"Nothing was compiled: {said}"
+    counts = [
+        plural(len(row.trace.breaks), "break"),
+        plural(len(row.trace.recompiles), "recompile"),
+    ]
+    said = f"{listing([*counts, plural(row.trace.graphs or 0, 'graph')])}."
+    said = said if row.trace.graphs else f"Nothing was compiled: {said}"
     said += f" Compiling took {formatting.seconds(row.compile_s)}"
-    if row.recompiles:
-        said += (
-            f", {formatting.seconds(sum(r.stall_s for r in row.recompiles))} of it in recompiles"
-        )
+    if row.trace.recompiles:
+        recompiling = formatting.seconds(sum(r.stall_s for r in row.trace.recompiles))
+        said += f", {recompiling} of it in recompiles"
     looked_up = row.cache_hits + row.cache_misses
     cache = f"had {row.cache_hits} of {plural(looked_up, 'graph')}" if looked_up else "was not used"
     return f"{said}. Inductor's cache {cache}."
@@ -114,13 +124,13 @@ def _process(row: WatchResult, lasted: float) -> Iterator[Block]:
         by_function.setdefault(stall.function or stall.phase, []).append(stall)
     if by_function:
         yield ByFormat([_timeline(row, by_function, lasted)], _functions(by_function))
-    if row.breaks:
+    if row.trace.breaks:
         yield Heading("Breaks, the costliest first")
-        yield sites(row.breaks)
+        yield sites(row.trace.breaks)
         yield Paragraph(_how_measured(row))
-    if row.recompiles:
+    if row.trace.recompiles:
         yield Heading("Recompiles")
-        yield from recompiles(row.recompiles)
+        yield from recompiles(row.trace.recompiles)
     skipped: dict[str, list[str]] = {}
     for each in row.skipped:
         skipped.setdefault(each.reason, []).append(f"{each.function} ({each.file}:{each.line})")
@@ -128,13 +138,13 @@ def _process(row: WatchResult, lasted: float) -> Iterator[Block]:
         f"{listing(names)} {'were' if len(names) > 1 else 'was'} not compiled: {reason}"
         for reason, names in skipped.items()
     ]
-    if row.at_recompile_limit:
-        remarks.append(f"{listing(row.at_recompile_limit)} hit the recompile limit")
+    if row.trace.at_recompile_limit:
+        remarks.append(f"{listing(row.trace.at_recompile_limit)} hit the recompile limit")
     remarks += [f"CUDA graphs were skipped: {why}" for why in dict.fromkeys(row.cudagraph_skips)]
     for stall in row.timeline:
         if stall.seconds is None:
             remarks.append(f"The program ended while {stall.function} was being compiled")
-    if row.status != "ok" and row.breaks is not None:
+    if row.status != "ok" and row.trace.breaks is not None:
         remarks.append(f"This is incomplete, because {row.reason}")
     yield Remarks([*remarks, *map(formatting.capitalised, row.warnings + row.notes)])
 
@@ -163,7 +173,7 @@ def _timeline(
     row: WatchResult, by_function: Mapping[str, Sequence[CompileEvent]], lasted: float
 ) -> Timeline:
     end = max(lasted, *(stall.start_s + (stall.seconds or 0) for stall in row.timeline), 1e-9)
-    causes = {again.compile_id: again.cause for again in row.recompiles}
+    causes = {again.compile_id: again.cause for again in row.trace.recompiles}
 
     def bar(stall: CompileEvent) -> tuple[float, float, int, str]:
         seconds = end - stall.start_s if stall.seconds is None else stall.seconds
@@ -192,7 +202,7 @@ def _kind(stall: CompileEvent) -> str:
 
 def _how_measured(row: WatchResult) -> str:
     why = row.missing.get("time_ms")
-    if all(found.time_ms is None for found in row.breaks or ()):
+    if all(found.time_ms is None for found in row.trace.breaks or ()):
         return f"The order is by how much Dynamo gave up. Ops and times are missing: {why}."
     how = how_measured("up to 5 early calls of the compiled function")
     return f"{how} Where they are missing, {why}." if why else how

@@ -59,12 +59,13 @@ def breaks(
 
 def _try_fixes(job: Job[BreaksResult]) -> None:
     """Each setting alone, and then all together, since one line can need two."""
-    found = job.row.breaks or []
+    found = job.row.trace.breaks or []
     advised = [each.setting for each in found] + [c.setting for each in found for c in each.also]
     settings = tuple(dict.fromkeys(filter(None, advised)))
     choices = dict.fromkeys(filter(None, [*zip(settings), settings]))
     requests: list[Any] = [*map(TrySettings, choices)]
-    requests += [TrySubmodules()] * any(b.library and b.kind != "optimiser" for b in found)
+    if any(each.library and each.kind != "optimiser" for each in found):
+        requests.append(TrySubmodules())
     for request in requests:
         job.show("trying a fix")
         try:

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 
 from crosspath.records.breaks import GraphBreak, Recompile, SettingTrial, Uncompiled
-from crosspath.records.row import Result, StatusInfo
+from crosspath.records.row import PassResult, Record, Result
 from crosspath.runtime.protocol import Open, Request
 
 
 @dataclass(kw_only=True)
-class Traced(StatusInfo):
+class BreakTrace(Record):
     graphs: int | None = None
     """How many graphs Dynamo made. None if tracing did not finish."""
     breaks: list[GraphBreak] | None = None
@@ -28,9 +28,10 @@ class Traced(StatusInfo):
 
 
 @dataclass(kw_only=True)
-class BreaksResult(Traced, Result):
+class BreaksResult(Result):
     """A row of `breaks`."""
 
+    trace: BreakTrace = field(default_factory=BreakTrace)
     settings_tried: list[SettingTrial] = field(default_factory=list)
     """The fixes that were tried, and what each left."""
 
@@ -39,7 +40,7 @@ class OpenTracer(Open, frozen=True):
     preload = ("crosspath.commands.breaks.worker",)
 
 
-class FindBreaks(Request[Traced], frozen=True):
+class FindBreaks(Request[PassResult[BreakTrace]], frozen=True):
     handler = "commands.breaks.worker:find_breaks"
 
 

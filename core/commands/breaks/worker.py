@@ -3,7 +3,7 @@
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
@@ -12,17 +12,14 @@ import torch
 from torch import nn
 
 from crosspath.base.errors import reason_for
-from crosspath.base.notices import notice
+from crosspath.base.notices import Notice, notice
 from crosspath.capture.breaks.tracing import Tracing
 from crosspath.capture.internals.compile_options import CompileOptions, dynamo_set_by
-from crosspath.commands.breaks.records import (
-    FindBreaks,
-    Traced,
-    TrySettings,
-    TrySubmodules,
-)
+from crosspath.commands.breaks.records import BreakTrace, FindBreaks, TrySettings, TrySubmodules
 from crosspath.models.workload.workload import Inputs
+from crosspath.paths.transforms.submodules import largest_submodules
 from crosspath.records.breaks import SettingTrial, costliest_first, with_cost
+from crosspath.records.row import PassResult, status_of
 from crosspath.worker.builder import BuiltModel
 from crosspath.worker.context import WorkerContext
 
@@ -34,15 +31,16 @@ class Tracer:
         self.case, self.enter, self.workload = built.case, built.enter, built.workload
         self.target = built.target_on(built.case.device)
         self.options = CompileOptions(built.case.compile_options)
+        self.notices: list[Notice] = []
 
-    def compile(self, backend: str, found: Traced) -> Callable[..., Any]:
+    def compile(self, backend: str) -> Callable[..., Any]:
         self.enter("compile")
         if backend == "inductor":
             from crosspath.paths.toolchain import keep_precompiled_headers
 
             keep_precompiled_headers()
         elif self.options.inductor:
-            found.notices.append(notice("inductor-options-unused"))
+            self.notices.append(notice("inductor-options-unused"))
         return self.options.compile(self.workload.module, backend)
 
     def call(self, function: Callable[..., Any], inputs: Inputs) -> None:
@@ -58,26 +56,28 @@ class FoundBreaks:
     modules: set[nn.Module]
 
 
-def find_breaks(context: WorkerContext, request: FindBreaks) -> Traced:
+def find_breaks(context: WorkerContext, request: FindBreaks) -> PassResult[BreakTrace]:
     tracer = Tracer(context.get(BuiltModel))
-    found, example = Traced(), tracer.workload.inputs
+    example = tracer.workload.inputs
     first, *later = (example.fresh() for _ in range(1 + TIMED_CALLS))
     with tracer.options.applied(), Tracing(count_ops=True) as tracing:
-        compiled = tracer.compile("eager", found)
+        compiled = tracer.compile("eager")
         tracer.call(compiled, first)
-        record_trace(found, tracing)
+        found = trace_of(tracing)
+        (trace,) = found.records
+        later = later if trace.breaks else []
         untimed, costs = tracing.meter.take_costs(), []
         try:
-            for inputs in later if found.breaks else ():
+            for inputs in later:
                 tracer.call(compiled, inputs)
                 costs.append(tracing.meter.take_costs())
         except Exception as error:
             found.missing["time_ms"] = f"times are missing: a later call raised {reason_for(error)}"
             costs = []
-    sites = {(tracing.files[each.file], each.line): each for each in found.breaks or ()}
+    sites = {(tracing.files[each.file], each.line): each for each in trace.breaks or ()}
     reached = {*sites, *tracing.origins()}
     hits, modules = _count_hits(tracer, reached) if sites else (Counter(), set())
-    found.breaks = costliest_first(
+    trace.breaks = costliest_first(
         replace(
             with_cost(each, [cost[site] for cost in costs]),
             ops_outside_graphs=untimed[site].ops,
@@ -85,8 +85,9 @@ def find_breaks(context: WorkerContext, request: FindBreaks) -> Traced:
         )
         for site, each in sites.items()
     )
-    places = [f"{each.file}:{each.line}" for each in found.breaks]
+    places = [f"{each.file}:{each.line}" for each in trace.breaks]
     context.hold(FoundBreaks(tracer, places, modules))
+    found.notices[:0] = tracer.notices
     return found
 
 
@@ -99,7 +100,13 @@ def try_settings(before: FoundBreaks, request: TrySettings) -> SettingTrial:
 def try_submodules(before: FoundBreaks, request: TrySubmodules) -> SettingTrial | None:
     tracer = before.tracer
     model = tracer.workload.module
-    whole = dict(_unbroken(model, "", before.modules)) if model in before.modules else {}
+
+    def is_unbroken(_: str, child: nn.Module) -> bool:
+        is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
+        has_weights = next(child.parameters(), None) is not None
+        return has_weights and not is_container and before.modules.isdisjoint(child.modules())
+
+    whole = dict(largest_submodules(model, is_unbroken)) if model in before.modules else {}
 
     def compile_them() -> nn.Module:
         for module in whole.values():
@@ -110,23 +117,11 @@ def try_submodules(before: FoundBreaks, request: TrySubmodules) -> SettingTrial 
     return _retrace(before, trial, compile_them) if whole else None
 
 
-def _unbroken(
-    module: nn.Module, prefix: str, breaking: set[nn.Module]
-) -> Iterator[tuple[str, nn.Module]]:
-    """The largest submodules that have weights and reach no break."""
-    for name, child in module.named_children():
-        is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
-        if is_container or not breaking.isdisjoint(child.modules()):
-            yield from _unbroken(child, f"{prefix}{name}.", breaking)
-        elif next(child.parameters(), None) is not None:
-            yield prefix + name, child
-
-
 def _retrace(
     before: FoundBreaks, trial: SettingTrial, compiled: Callable[[], Callable[..., Any]]
 ) -> SettingTrial:
     tracer = before.tracer
-    found, inputs = Traced(), tracer.workload.inputs.fresh()
+    inputs = tracer.workload.inputs.fresh()
     torch.compiler.reset()
     try:
         with (
@@ -137,7 +132,7 @@ def _retrace(
             tracer.call(compiled(), inputs)
     except Exception as error:
         return replace(trial, failure=reason_for(error))
-    record_trace(found, tracing)
+    (found,) = trace_of(tracing).records
     left = [f"{each.file}:{each.line}" for each in found.breaks or ()]
     return replace(
         trial,
@@ -180,13 +175,20 @@ def _count_hits(
     return hits, modules
 
 
-def record_trace(found: Traced, tracing: Tracing) -> None:
-    found.status, found.reason = "ok", None
-    found.graphs, found.breaks = tracing.graphs, tracing.breaks()
-    found.ops_outside_graphs, found.ops = tracing.op_counts()
-    found.uncompiled_share = found.ops_outside_graphs / found.ops if found.ops else 0.0
-    found.uncompiled, found.at_recompile_limit = tracing.uncompiled(), tracing.limited_functions()
+def trace_of(tracing: Tracing) -> PassResult[BreakTrace]:
+    outside, ops = tracing.op_counts()
+    trace = BreakTrace(
+        graphs=tracing.graphs,
+        breaks=tracing.breaks(),
+        ops=ops,
+        ops_outside_graphs=outside,
+        uncompiled_share=outside / ops if ops else 0.0,
+        uncompiled=tracing.uncompiled(),
+        at_recompile_limit=tracing.limited_functions(),
+    )
+    found = PassResult(trace, status=status_of("ok"))
     if limit := tracing.limit_notice():
         found.notices.append(limit)
-    if not found.graphs:
+    if not trace.graphs:
         found.notices.append(notice("nothing-compiled"))
+    return found

@@ -37,10 +37,12 @@ class Assertions:
         """One call compiles as a whole."""
         __tracebackhide__ = True
         row = self._trace(module, args, kwargs, None, (), options)
-        lines = [f"{b.file}:{b.line}: {b.source}\n  {b.kind}: {b.fix}" for b in row.breaks or ()]
+        lines = [
+            f"{b.file}:{b.line}: {b.source}\n  {b.kind}: {b.fix}" for b in row.trace.breaks or ()
+        ]
         if lines:
             raise AssertionError("\n".join([f"{row.model} breaks the graph:", *lines]))
-        if not row.graphs:
+        if not row.trace.graphs:
             raise AssertionError(f"nothing of {row.model} was compiled")
 
     def assert_no_recompiles(
@@ -49,11 +51,12 @@ class Assertions:
         """At most `allow` recompiles over `calls`, each of which is args or (args, kwargs)."""
         __tracebackhide__ = True
         row = self._trace(module, (), None, calls, (), options)
-        if not row.graphs:
+        if not row.trace.graphs:
             raise AssertionError(f"nothing of {row.model} was compiled")
-        if len(row.guards) > allow or row.at_recompile_limit:
-            heading = f"{row.model} had {plural(len(row.guards), 'recompile')}; guards that failed:"
-            raise AssertionError("\n  ".join([heading, *row.guards, *row.warnings]))
+        if len(row.counts.guards) > allow or row.trace.at_recompile_limit:
+            count = plural(len(row.counts.guards), "recompile")
+            heading = f"{row.model} had {count}; guards that failed:"
+            raise AssertionError("\n  ".join([heading, *row.counts.guards, *row.warnings]))
 
     def assert_matches_baseline(
         self,

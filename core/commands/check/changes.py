@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+from crosspath.analysis.break_diff import diff_breaks, excuses_more_compiles, one_a_statement
+from crosspath.base.secrets import redact
 from crosspath.base.text import plural
 from crosspath.commands.check.records import CheckResult
-from crosspath.records.breaks import CHEAPEST_FIRST, Change, GraphBreak
-from crosspath.reports.formatting import COSTS, problem
+from crosspath.records.breaks import Change
+from crosspath.reports.formatting import COSTS, break_in_words, problem
 from crosspath.storage.baseline import (
     BaselineEntry,
     KnownBreak,
@@ -29,21 +31,18 @@ def find_changes(row: CheckResult, known: BaselineEntry | None, update_with: str
 
 
 def _break_changes(row: CheckResult, known: BaselineEntry) -> Iterator[Change]:
-    unmatched = list(known.breaks)
-    for current, found in breaks_by_statement(row):
-        same = [b for b in unmatched if b.identity == current.identity]
-        match = current if current in same else next(iter(same), None)
-        where = f"in {found.function} ({found.kind}): {found.source}"
-        if match is None:
-            message = f"new graph break {where}. {found.fix}"
-            yield Change("new-break", True, message, found.file, found.line)
-            continue
-        unmatched.remove(match)
-        if CHEAPEST_FIRST.index(found.cost) > CHEAPEST_FIRST.index(match.cost):
-            cost = COSTS[found.cost].format(found.costs_function)
-            message = f"{cost}, because of the known break {where}"
-            yield Change("uncompiled", True, message, found.file, found.line)
-    for gone in unmatched:
+    # No line number, which moves, and no kind, which follows Dynamo's wording.
+    diff = diff_breaks(
+        known.breaks, row.trace.breaks or (), lambda b: (b.file, b.function, redact(b.statement))
+    )
+    for found in diff.new:
+        message = f"new graph break {break_in_words(found)}. {found.fix}"
+        yield Change("new-break", True, message, found.file, found.line)
+    for found in diff.costlier:
+        cost = COSTS[found.cost].format(found.costs_function)
+        message = f"{cost}, because of the known break {break_in_words(found)}"
+        yield Change("uncompiled", True, message, found.file, found.line)
+    for gone in diff.fixed:
         message = f"fixed: the graph break in {gone.function} ({gone.kind}): {gone.statement}"
         yield Change("fixed-break", False, message, gone.file)
 
@@ -52,7 +51,9 @@ def _uncompiled_changes(
     row: CheckResult, known: BaselineEntry, now: BaselineEntry, reported: list[Change]
 ) -> Iterator[Change]:
     for function in set(now.at_recompile_limit) - set(known.at_recompile_limit):
-        hit = next((r for r in row.recompiles if r.hit_limit and r.function == function), None)
+        hit = next(
+            (r for r in row.trace.recompiles if r.hit_limit and r.function == function), None
+        )
         message = f"{function} now hits the recompile limit"
         if hit:
             yield Change(
@@ -64,7 +65,7 @@ def _uncompiled_changes(
         return
     if now.nothing_compiled and not known.nothing_compiled:
         yield Change("uncompiled", True, "nothing is compiled any more")
-    for part in row.uncompiled:
+    for part in row.trace.uncompiled:
         before = known.uncompiled.get(f"{part.file}:{part.function}", 0)
         if len(part.lines) > before:
             message = (
@@ -89,31 +90,18 @@ def _count_changes(
             message = f"the baseline has no figure for {words}; run `{update_with}`"
             yield Change("missing-baseline", True, message)
         elif name == "exports":
-            message = "it exports now" if after else f"it no longer exports: {row.export_failure}"
+            message = (
+                "it exports now" if after else f"it no longer exports: {row.counts.export_failure}"
+            )
             yield Change(name, not after, message)
         else:
             message = f"{after} {words}, {'up' if after > before else 'down'} from {before}"
-            if name == "compiles" and after > before and row.guards:
-                causes = list(dict.fromkeys(again.cause for again in row.recompiles))
+            if name == "compiles" and after > before and row.counts.guards:
+                causes = list(dict.fromkeys(again.cause for again in row.trace.recompiles))
                 message += f", because {'; '.join(causes[:3])}" if causes else ""
-                message += f"; guards that failed: {'; '.join(row.guards[:3])}"
-            # Code that Dynamo used to skip cannot be compiled without more graphs.
-            excused = name == "compiles" and _skipping_breaks(now) < _skipping_breaks(known)
+                message += f"; guards that failed: {'; '.join(row.counts.guards[:3])}"
+            excused = name == "compiles" and excuses_more_compiles(known.breaks, now.breaks)
             yield Change(name, after > before and not excused, message)
-
-
-def _skipping_breaks(entry: BaselineEntry) -> int:
-    return sum(known.cost != "resumed" for known in entry.breaks)
-
-
-def breaks_by_statement(row: CheckResult) -> list[tuple[KnownBreak, GraphBreak]]:
-    """One a statement: how many of its lines break depends on how it is formatted."""
-    first: dict[tuple[str, int], GraphBreak] = {}
-    for found in sorted(row.breaks or (), key=lambda found: (found.file, found.line)):
-        first.setdefault((found.file, found.statement_line), found)
-    return [
-        (KnownBreak(b.file, b.function, b.statement, b.kind, b.cost), b) for b in first.values()
-    ]
 
 
 def entry_for(row: CheckResult, earlier: BaselineEntry | None = None) -> BaselineEntry:
@@ -121,11 +109,16 @@ def entry_for(row: CheckResult, earlier: BaselineEntry | None = None) -> Baselin
     earlier = earlier or BaselineEntry("")
     return BaselineEntry(
         mode=row.mode or "eval",
-        breaks=sorted(known for known, _ in breaks_by_statement(row)),
-        uncompiled={f"{part.file}:{part.function}": len(part.lines) for part in row.uncompiled},
-        nothing_compiled=not row.graphs,
-        at_recompile_limit=row.at_recompile_limit,
-        compiles=row.compiles,
-        exports=earlier.exports if row.exports is None else row.exports,
-        kernels=earlier.kernels if row.kernel_count is None else row.kernel_count,
+        breaks=sorted(
+            KnownBreak(b.file, b.function, b.statement, b.kind, b.cost)
+            for b in one_a_statement(row.trace.breaks or ())
+        ),
+        uncompiled={
+            f"{part.file}:{part.function}": len(part.lines) for part in row.trace.uncompiled
+        },
+        nothing_compiled=not row.trace.graphs,
+        at_recompile_limit=row.trace.at_recompile_limit,
+        compiles=row.counts.compiles,
+        exports=earlier.exports if row.counts.exports is None else row.counts.exports,
+        kernels=earlier.kernels if row.counts.kernel_count is None else row.counts.kernel_count,
     )

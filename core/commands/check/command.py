@@ -123,7 +123,7 @@ def check(
 def pass_gate(job: Job[CheckResult], root: Path, gates: tuple[str, ...]) -> None:
     row = job.row
     fill(row, job.ask(Gate(root, gates)))
-    if row.compiles is not None or "kernels" in gates:
+    if row.counts.compiles is not None or "kernels" in gates:
         row.path = row.compiler = DEFAULT_PATH
 
 

@@ -3,13 +3,14 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from crosspath.commands.breaks.records import BreaksResult, Traced
+from crosspath.commands.breaks.records import BreaksResult, BreakTrace
 from crosspath.records.breaks import Change
+from crosspath.records.row import PassResult, Record
 from crosspath.runtime.protocol import Request
 
 
 @dataclass(kw_only=True)
-class Gated(Traced):
+class GateCounts(Record):
     compiles: int | None = None
     """Over the model's `calls()`. None if it has none."""
     guards: list[str] = field(default_factory=list)
@@ -23,14 +24,15 @@ class Gated(Traced):
 
 
 @dataclass(kw_only=True)
-class CheckResult(Gated, BreaksResult):
+class CheckResult(BreaksResult):
+    counts: GateCounts = field(default_factory=GateCounts)
     passed: bool = False
     """Whether nothing regressed."""
     changes: list[Change] = field(default_factory=list)
     """Each difference from the baseline."""
 
 
-class Gate(Request[Gated], frozen=True):
+class Gate(Request[PassResult[BreakTrace, GateCounts]], frozen=True):
     handler = "commands.check.worker:gate"
     # Files are named from here.
     root: Path

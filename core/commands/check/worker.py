@@ -1,39 +1,45 @@
 """Counts what the baseline holds: breaks, compiles, kernels, and whether the model exports."""
 
+from dataclasses import replace
+
 from crosspath.base.errors import reason_for
 from crosspath.capture.breaks.tracing import Tracing
-from crosspath.commands.breaks.worker import Tracer, record_trace
-from crosspath.commands.check.records import Gate, Gated
+from crosspath.commands.breaks.records import BreakTrace
+from crosspath.commands.breaks.worker import Tracer, trace_of
+from crosspath.commands.check.records import Gate, GateCounts
+from crosspath.records.row import PassResult
 from crosspath.verify.side_effects import find_effects
 from crosspath.worker.builder import BuiltModel
 
 
-def gate(built: BuiltModel, request: Gate) -> Gated:
+def gate(built: BuiltModel, request: Gate) -> PassResult[BreakTrace, GateCounts]:
     tracer = Tracer(built)
-    found, workload = Gated(), tracer.workload
+    counts, recompiles, workload = GateCounts(), [], tracer.workload
     # Some recompiles come from guards that only Inductor adds.
     backend = "inductor" if workload.calls or "kernels" in request.gates else "eager"
-    compiled = tracer.compile(backend, found)
+    compiled = tracer.compile(backend)
     *calls, example = (inputs.fresh() for inputs in (*workload.calls, workload.inputs))
     with tracer.options.applied():
         with Tracing(request.root, count_ops=True) as tracing:
             for inputs in calls:
                 tracer.call(compiled, inputs)
             if workload.calls:
-                found.compiles, found.guards = tracing.graphs, tracing.recompiles
-                found.recompiles = tracing.explained_recompiles()
+                counts.compiles, counts.guards = tracing.graphs, tracing.recompiles
+                recompiles = tracing.explained_recompiles()
             if tracer.case.spec.kind not in ("live", "captured") or not workload.calls:
                 tracer.call(compiled, example)
-        record_trace(found, tracing)
+        found = trace_of(tracing)
         if "kernels" in request.gates:
             from crosspath.paths.inductor.path import count_kernels
 
             counted = count_kernels(lambda: tracer.call(compiled, example), tracer.target)
-            found.kernel_count = counted.count
+            counts.kernel_count = counted.count
     if "export" in request.gates:
-        found.export_failure = _why_export_fails(tracer)
-        found.exports = found.export_failure is None
-    return found
+        counts.export_failure = _why_export_fails(tracer)
+        counts.exports = counts.export_failure is None
+    trace = replace(found.records[0], recompiles=recompiles)
+    notices = tracer.notices + found.notices
+    return PassResult(trace, counts, status=found.status, notices=notices)
 
 
 def _why_export_fails(tracer: Tracer) -> str | None:

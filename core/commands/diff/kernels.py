@@ -56,12 +56,14 @@ def kernel_changes(before: RunResult, after: RunResult) -> list[Difference]:
 
 def _seen(row: RunResult, is_later: bool) -> Iterator[_Seen]:
     # How many launches a library call takes, and its settings, vary with autotuning.
-    for kernel in (kernel for kernel in row.kernels or () if not kernel.part_of):
+    for kernel in (kernel for kernel in row.listing.kernels or () if not kernel.part_of):
         is_library = kernel.kind == "library"
-        code = "" if is_library else row.files.get(kernel.files.get("source", ""), "")
+        code = "" if is_library else row.listing.files.get(kernel.files.get("source", ""), "")
         code = kernel_format.without_preamble(code)
         work = (kernel.kind, tuple(sorted(kernel.ops)), kernel.outside_graphs, kernel.backward)
-        lines = frozenset(row.source_lines[at] for at in kernel.lines if at in row.source_lines)
+        lines = frozenset(
+            row.listing.source_lines[at] for at in kernel.lines if at in row.listing.source_lines
+        )
         yield _Seen(kernel, is_later, work, lines, code, meaning(code))
 
 
@@ -172,9 +174,10 @@ def code_diff(before: str, after: str) -> str:
     removed, added = Counter(keys[0]) - Counter(keys[1]), Counter(keys[1]) - Counter(keys[0])
     marked: list[str] = []
     for tag, i, i_end, j, j_end in difflib.SequenceMatcher(None, keys[0], keys[1]).get_opcodes():
-        for index in range(i, i_end) if tag != "equal" else ():
-            if _take(removed, keys[0][index]):
-                marked.append(f"-{old[index]}")
+        if tag != "equal":
+            for index in range(i, i_end):
+                if _take(removed, keys[0][index]):
+                    marked.append(f"-{old[index]}")
         for index in range(j, j_end):
             is_new = tag != "equal" and _take(added, keys[1][index])
             marked.append(f"{'+' if is_new else ' '}{new[index]}")

@@ -90,7 +90,9 @@ def judge_latency(old: RowInRun, new: RowInRun, result: DiffResult) -> None:
 
 def _judge_by_rounds(before: RunResult, after: RunResult, result: DiffResult) -> None:
     """The two took turns on the machine, so its drift is in neither's favour."""
-    slowdown = result.slowdown = stats.speedup(before.samples_ms, after.samples_ms, paired=True)
+    slowdown = result.slowdown = stats.speedup(
+        before.timing.samples_ms, after.timing.samples_ms, paired=True
+    )
     said = f"{slowdown.median - 1:+z.0%} in time, between {slowdown.low - 1:+z.0%} and "
     said += f"{slowdown.high - 1:+z.0%}"
     # The ratio is of times, where `verdict` takes one of speeds.
@@ -98,16 +100,16 @@ def _judge_by_rounds(before: RunResult, after: RunResult, result: DiffResult) ->
     if not (is_comparable(before) and is_comparable(after)):
         result.unclear = "other work disturbed the timing"
     elif kind:
-        message = f"{kind}: {said}, over {len(after.samples_ms)} rounds in turn"
+        message = f"{kind}: {said}, over {len(after.timing.samples_ms)} rounds in turn"
         result.changes.append(Difference(kind, kind == "slower", message))
     elif slowdown.high > _MUST_SHOW_IN_TURNS:
         result.unclear = f"its time varied too much to rule a change out: {said}"
 
 
 def _floor(row: RunResult) -> Interval:
-    calls = [call for calls in row.samples_ms for call in calls]
-    assert row.latency_ms
-    return stats.floor(calls) if calls else row.latency_ms
+    calls = [call for calls in row.timing.samples_ms for call in calls]
+    assert row.timing.latency_ms
+    return stats.floor(calls) if calls else row.timing.latency_ms
 
 
 def _interrupted(row: RunResult) -> bool:
@@ -139,8 +141,6 @@ def _drift(old: RowInRun, new: RowInRun, summary: Callable[[Sequence[float]], fl
     bounds = [guess**power for guess in guesses for power in _FELT]
     low, high = min(bounds), max(bounds)
     # A small drift may be none at all, so it can excuse a change and never make one.
-    low, high = (
-        (low if low > _JITTER else min(low, 1)),
-        (high if high < 1 / _JITTER else max(high, 1)),
-    )
+    low = low if low > _JITTER else min(low, 1)
+    high = high if high < 1 / _JITTER else max(high, 1)
     return Interval(guesses[0] ** mean(_FELT), low, high)

@@ -1,10 +1,10 @@
 """Every difference between a row and its earlier self."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from typing import Any
 
+from crosspath.analysis.break_diff import diff_breaks, excuses_more_compiles, one_a_statement
 from crosspath.analysis.comparability import RowInRun
 from crosspath.base.text import plural
 from crosspath.commands.diff.kernels import kernel_changes
@@ -12,11 +12,11 @@ from crosspath.commands.diff.latency import judge_latency
 from crosspath.commands.diff.records import Difference, DiffResult
 from crosspath.commands.portability.records import PortabilityResult
 from crosspath.commands.shapes.records import ShapesResult
-from crosspath.records.breaks import CHEAPEST_FIRST, GraphBreak
+from crosspath.records.breaks import GraphBreak
 from crosspath.records.checks import RAN
 from crosspath.records.measurements import RunResult
 from crosspath.records.row import Result
-from crosspath.reports.formatting import COSTS, problem, trial_problem
+from crosspath.reports.formatting import COSTS, break_in_words, problem, trial_problem
 
 # The other statuses are all as bad as each other.
 _RANK = {"ok": 2, "unverified": 1, "imprecise": 1}
@@ -99,8 +99,9 @@ def _tracing_changes(before: Any, after: Any, result: DiffResult) -> Iterator[Di
         yield from _break_changes(before.breaks, after.breaks)
     was, now = result.compile_counts
     if was is not None and now is not None and was != now:
-        # Code that a break used to leave in eager cannot be compiled without more graphs.
-        excused = _skipping(after) < _skipping(before)
+        excused = excuses_more_compiles(
+            *(getattr(row, "breaks", None) or () for row in (before, after))
+        )
         message = f"{plural(now, 'compile')}, {'up' if now > was else 'down'} from {was}"
         yield Difference("compiles", now > was and not excused, message)
     for function in getattr(after, "at_recompile_limit", ()):
@@ -110,41 +111,27 @@ def _tracing_changes(before: Any, after: Any, result: DiffResult) -> Iterator[Di
         yield Difference("status", True, f"it no longer exports: {after.export_failure}")
 
 
-def _skipping(row: Result) -> int:
-    return sum(found.cost != "resumed" for found in getattr(row, "breaks", None) or ())
-
-
 def _break_changes(
     before: Sequence[GraphBreak], after: Sequence[GraphBreak]
 ) -> Iterator[Difference]:
-    old, new = _by_statement(before), _by_statement(after)
-    for key, found in new.items():
-        where = f"in {found.function} ({found.kind}): {found.source}"
-        if key not in old:
-            yield Difference("new-break", True, f"new graph break {where}", found.file, found.line)
-        elif CHEAPEST_FIRST.index(found.cost) > CHEAPEST_FIRST.index(old[key].cost):
-            cost = COSTS[found.cost].format(found.costs_function)
-            message = f"{cost}, because of the break {where}"
-            yield Difference("uncompiled", True, message, found.file, found.line)
-    for gone in (found for key, found in old.items() if key not in new):
-        message = f"fixed: the graph break in {gone.function} ({gone.kind}): {gone.source}"
+    # No file or line, which differ between checkouts.
+    diff = diff_breaks(one_a_statement(before), after, lambda b: (b.function, b.statement))
+    for found in diff.new:
+        message = f"new graph break {break_in_words(found)}"
+        yield Difference("new-break", True, message, found.file, found.line)
+    for found in diff.costlier:
+        cost = COSTS[found.cost].format(found.costs_function)
+        message = f"{cost}, because of the break {break_in_words(found)}"
+        yield Difference("uncompiled", True, message, found.file, found.line)
+    for gone in diff.fixed:
+        message = f"fixed: the graph break {break_in_words(gone)}"
         yield Difference("fixed-break", False, message, gone.file)
 
 
-def _by_statement(breaks: Sequence[GraphBreak]) -> dict[tuple[str, str, int], GraphBreak]:
-    """No file or line, which differ between checkouts. Equal statements are counted off."""
-    seen: Counter[tuple[str, str]] = Counter()
-    keyed = {}
-    for found in {(found.file, found.statement_line): found for found in breaks}.values():
-        seen[found.function, found.statement] += 1
-        keyed[found.function, found.statement, seen[found.function, found.statement]] = found
-    return keyed
-
-
 def _step_changes(before: ShapesResult, after: ShapesResult) -> Iterator[Difference]:
-    if before.compiles is None or after.compiles is None:
+    if before.sweep.compiles is None or after.sweep.compiles is None:
         return
-    for old, new in zip(before.steps, after.steps, strict=False):
+    for old, new in zip(before.sweep.steps, after.sweep.steps, strict=False):
         if old.label != new.label:
             continue
         yield from _status_changes(old, new, f"the call {new.label}")

@@ -120,4 +120,4 @@ def _why_not(row: ExportResult) -> str | None:
         return "it could not be verified, and the module is in training mode; call .eval() on it"
     if not row.passes_trials:
         return f"it is {formatting.trial_problem(row)}"
-    return None if row.took_effect else "the path did not do what its name says"
+    return None if row.compilation.took_effect else "the path did not do what its name says"

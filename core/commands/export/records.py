@@ -5,25 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from crosspath.base.notices import Notice
-from crosspath.records.measurements import Called, Timed, Tried, Verified
-from crosspath.records.row import Record, Result
+from crosspath.records.measurements import CallChecks, VerifiedResult
 from crosspath.runtime.protocol import Request
 
 
 @dataclass(kw_only=True)
-class Shipped(Record):
-    dynamic_axes: dict[str, list[int]] = field(default_factory=dict)
-    """For each input, the dimensions that change from call to call."""
+class ExportResult(VerifiedResult):
+    calls: CallChecks = field(default_factory=CallChecks)
     folder: str | None = None
     """Where the exported files are."""
-
-
-@dataclass(kw_only=True)
-class ExportResult(Shipped, Called, Tried, Timed, Verified, Result):
-    compile_overlapped: bool | None = None
-    """Whether other paths compiled at the same time."""
-    complexity: int = 0
-    """How much there is to adopting the path, from 0 for eager."""
     files: list[str] = field(default_factory=list)
     """In `folder`. Empty if nothing was exported, and `missing` then says why."""
     passed: bool = False

@@ -30,6 +30,7 @@ from crosspath.engine.schedule import Comparison, Passes, compare
 from crosspath.engine.session import open_session
 from crosspath.records.case import Case, Decoding, ModelSpec
 from crosspath.records.checks import Trial
+from crosspath.records.measurements import Bottleneck
 from crosspath.records.path_info import PathInfo
 from crosspath.records.run import Run
 from crosspath.runtime.protocol import Failure
@@ -164,16 +165,28 @@ def _try_lengths(comparison: Comparison[Any]) -> None:
 
 def _conclude(comparison: Comparison[GenerateResult]) -> None:
     rows = [job.row for job in comparison.jobs]
-    roofline = next((row.roofline for row in rows if row.roofline), None)
+    roofline = next((row.bottleneck.roofline for row in rows if row.bottleneck.roofline), None)
     for row in rows:
         # These set one step's kernels against a whole text's latency.
-        row.bound_by, row.time_by_limit, row.payback_calls = None, {}, None
-        if roofline and row.latency_ms and row.first_token_ms and row.bytes_a_token:
-            step_ms = (row.latency_ms.median - row.first_token_ms) / (len(row.tokens[0]) - 1)
-            row.bandwidth_share = (
-                1000 * row.bytes_a_token / roofline.bytes_per_s / step_ms if step_ms > 0 else None
+        row.bottleneck = Bottleneck(roofline=row.bottleneck.roofline)
+        row.speedups.payback_calls = None
+        if (
+            roofline
+            and row.timing.latency_ms
+            and row.token_latency.first_token_ms
+            and row.token_latency.bytes_a_token
+        ):
+            step_ms = (row.timing.latency_ms.median - row.token_latency.first_token_ms) / (
+                len(row.generation.tokens[0]) - 1
             )
-        whole = row.layer_cache_bytes or 0
-        written = [k.bytes_written or 0 for k in row.kernels or () if k.low_precision is None]
+            row.bandwidth_share = (
+                1000 * row.token_latency.bytes_a_token / roofline.bytes_per_s / step_ms
+                if step_ms > 0
+                else None
+            )
+        whole = row.token_latency.layer_cache_bytes or 0
+        written = [
+            k.bytes_written or 0 for k in row.listing.kernels or () if k.low_precision is None
+        ]
         if copies := [size for size in written if whole and size and not size % whole]:
             note(row, notice("cache-copied", kernels=len(copies), megabytes=sum(copies) / 1e6))

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from crosspath.records.artifacts import Artifacts
 from crosspath.records.checks import CallResult
-from crosspath.records.measurements import RunResult, Verified
-from crosspath.records.row import Record
+from crosspath.records.measurements import Compilation, Correctness, RunResult
+from crosspath.records.row import PassResult, Record
 from crosspath.runtime.protocol import Request
 
 
@@ -22,7 +22,7 @@ class Divergence:
 
 
 @dataclass(kw_only=True)
-class Generation(Verified):
+class Generation(Record):
     text: str | None = None
     """What follows the first prompt."""
     texts: list[str] = field(default_factory=list)
@@ -66,9 +66,11 @@ class TokenLatency(Record):
 
 
 @dataclass(kw_only=True)
-class GenerateResult(TokenLatency, Generation, RunResult):
+class GenerateResult(RunResult):
     """`latency_ms` is a whole text's, and the kernels are those of one decode step."""
 
+    generation: Generation = field(default_factory=Generation)
+    token_latency: TokenLatency = field(default_factory=TokenLatency)
     # As they were given. Empty for random tokens, and None in a run that was stored without them.
     prompts: list[str] | None = None
     bandwidth_share: float | None = None
@@ -77,12 +79,12 @@ class GenerateResult(TokenLatency, Generation, RunResult):
     """With `--sweep seq=…`, the figures for each further length of prompt."""
 
 
-class Generate(Request[Generation], frozen=True):
+class Generate(Request[PassResult[Correctness, Compilation, Generation]], frozen=True):
     handler = "commands.generate.worker:generate"
     artifacts: Artifacts
 
 
-class TimeTokens(Request[TokenLatency], frozen=True):
+class TimeTokens(Request[PassResult[TokenLatency]], frozen=True):
     handler = "commands.generate.worker:time_tokens"
 
 

@@ -107,10 +107,8 @@ def fusion(models: ModelsOrRun, **options: Any) -> Run:
 def jobs_for_chips(
     session: Session, specs: Sequence[ModelSpec], chips: Sequence[str]
 ) -> list[Job[RunResult]]:
-    settings, path = (
-        replace(session.settings, quantize=None, ranks=1),
-        known_paths()[DEFAULT_PATH],
-    )
+    settings = replace(session.settings, quantize=None, ranks=1)
+    path = known_paths()[DEFAULT_PATH]
     cases = (settings.case(spec, path, chip) for spec in specs for chip in dict.fromkeys(chips))
     jobs = make_jobs(session, cases, RunResult)
     for row in (job.row for job in jobs):

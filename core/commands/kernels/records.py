@@ -1,15 +1,10 @@
 """Generating kernels for a chip, which the case has as its device."""
 
-from dataclasses import dataclass
 from typing import ClassVar
 
-from crosspath.records.measurements import Inspected, Listed, Verified
+from crosspath.records.measurements import Compilation, KernelList, Profile
+from crosspath.records.row import PassResult
 from crosspath.runtime.protocol import Open, Request
-
-
-@dataclass(kw_only=True)
-class Generated(Listed, Inspected, Verified):
-    """Nothing ran, so most figures stay empty."""
 
 
 class OpenCrossCompiler(Open, frozen=True):
@@ -19,6 +14,6 @@ class OpenCrossCompiler(Open, frozen=True):
     variables: ClassVar[dict[str, str]] = {"CUDA_VISIBLE_DEVICES": ""}
 
 
-class CrossCompile(Request[Generated], frozen=True):
+class CrossCompile(Request[PassResult[Compilation, Profile, KernelList]], frozen=True):
     handler = "commands.kernels.worker:cross_compile"
     stages: bool

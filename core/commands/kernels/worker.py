@@ -17,12 +17,14 @@ from crosspath.capture.internals.compile_options import CompileOptions
 from crosspath.capture.internals.inductor_annotations import Annotating
 from crosspath.capture.kernel_builder import KernelTrace
 from crosspath.capture.kernels.triton_binaries import Assemblies
-from crosspath.commands.kernels.records import CrossCompile, Generated, OpenCrossCompiler
+from crosspath.commands.kernels.records import CrossCompile, OpenCrossCompiler
 from crosspath.models.workload.module_state import read_slots, write_slot
 from crosspath.models.workload.tree import map_tensors
 from crosspath.models.workload.workload import Workload
 from crosspath.paths.contract import Target
 from crosspath.records.chips import CHIPS, Chip
+from crosspath.records.measurements import Compilation, KernelList, Profile
+from crosspath.records.row import PassResult, status_of
 from crosspath.verify import precision
 from crosspath.worker.builder import BuiltModel
 from crosspath.worker.context import WorkerContext
@@ -40,7 +42,9 @@ def open_cross_compiler(context: WorkerContext, request: OpenCrossCompiler) -> N
         )
 
 
-def cross_compile(built: BuiltModel, request: CrossCompile) -> Generated:
+def cross_compile(
+    built: BuiltModel, request: CrossCompile
+) -> PassResult[Compilation, Profile, KernelList]:
     built.enter("compile")
     if not torch.version.cuda:
         raise Unsupported(
@@ -65,11 +69,13 @@ def cross_compile(built: BuiltModel, request: CrossCompile) -> Generated:
             for kernel in (d for d in findings.builders if d.kernel.language == "triton"):
                 name, source = kernel.kernel.name, kernel.code["source"]
                 assemblies.add(kernel, fake_gpu.assembler(name, source, chip))
-    found = Generated(**vars(findings.listing()), status="ok", reason=None)
-    found.notices = [*notices, *_assumptions(chip, list(attention.chosen))]
-    found.graphs, found.breaks = tracing.graphs, tracing.breaks()
-    found.kernel_count, found.kernel_unit = len(findings.builders), "calls"
-    return found
+    return PassResult(
+        Compilation(graphs=tracing.graphs, breaks=tracing.breaks()),
+        Profile(kernel_count=len(findings.builders), kernel_unit="calls"),
+        KernelList(**vars(findings.listing())),
+        status=status_of("ok"),
+        notices=[*notices, *_assumptions(chip, list(attention.chosen))],
+    )
 
 
 def _trace(built: BuiltModel) -> tuple[Tracing, list[Notice]]:
@@ -91,7 +97,9 @@ def _trace(built: BuiltModel) -> tuple[Tracing, list[Notice]]:
             notices.append(notice("list-stops", place=_stopping_place(error, tracing)))
     if not tracing.graphs:
         raise Unsupported(tracing.why_nothing_compiled())
-    return tracing, notices + [notice("eager-ops-unlisted")] * bool(tracing.breaks())
+    if tracing.breaks():
+        notices.append(notice("eager-ops-unlisted"))
+    return tracing, notices
 
 
 def _stopping_place(error: Exception, tracing: Tracing) -> str | None:

@@ -59,30 +59,46 @@ class Evidence:
 
     def _time_shares(self) -> Answer:
         answer = Answer(key="time_shares", question="Where does a GPU spend its time?")
-        for row in self._rows.values() if self._on_gpu else ():
-            if row.kernels and row.path in _SHARED_OUT:
-                shares = answer.figures[row.path] = _shares(row.kernels, "time_ms")
-                answer.evidence.append(f"{row.path}: {_percentages(shares)}")
-                if row.path in _ANSWERING:
-                    answer.answer = f"{shares.get(VENDOR, 0):.0%} in {VENDOR} on {row.path}"
-        for row in () if answer.answer else self._generated[:1]:
-            if shares := _shares(row.kernels or [], "flops"):
-                counted = f"of the FLOPs generated for {row.device}, counted and not timed"
-                answer.evidence.append(f"{counted}: {_percentages(shares)}")
+        if self._on_gpu:
+            for row in self._rows.values():
+                if row.listing.kernels and row.path in _SHARED_OUT:
+                    shares = answer.figures[row.path] = _shares(row.listing.kernels, "time_ms")
+                    answer.evidence.append(f"{row.path}: {_percentages(shares)}")
+                    if row.path in _ANSWERING:
+                        answer.answer = f"{shares.get(VENDOR, 0):.0%} in {VENDOR} on {row.path}"
+        if not answer.answer:
+            for row in self._generated[:1]:
+                if shares := _shares(row.listing.kernels or [], "flops"):
+                    counted = f"of the FLOPs generated for {row.device}, counted and not timed"
+                    answer.evidence.append(f"{counted}: {_percentages(shares)}")
         return self._or_unmeasured(answer, DEFAULT_PATH)
 
     def _cost_of_triton(self) -> Answer:
         answer = Answer(key="triton_only", question="What does it cost to give those libraries up?")
         only, default = self._rows.get(TRITON_ONLY), self._rows.get(DEFAULT_PATH)
-        if only and default and only.is_correct and only.latency_ms and default.latency_ms:
-            ratio = stats.speedup(default.samples_ms, only.samples_ms, bool(only.interleaved))
+        if (
+            only
+            and default
+            and only.is_correct
+            and only.timing.latency_ms
+            and default.timing.latency_ms
+        ):
+            ratio = stats.speedup(
+                default.timing.samples_ms, only.timing.samples_ms, bool(only.timing.interleaved)
+            )
             answer.figures["latency_ratio"] = ratio.median
             answer.answer = _price(only, default, ratio)
-            answer.answer += "" if only.took_effect else ", with some library kernels left"
+            answer.answer += (
+                "" if only.compilation.took_effect else ", with some library kernels left"
+            )
             answer.evidence = [
-                f"{row.path}: {figures.latency(row.latency_ms)} ms"
-                + (f", {figures.significant(row.kernel_ms)} in kernels" if row.kernel_ms else "")
-                + f", compiled in {figures.seconds(row.compile_s or 0)}"
+                f"{row.path}: {figures.latency(row.timing.latency_ms)} ms"
+                + (
+                    f", {figures.significant(row.profile.kernel_ms)} in kernels"
+                    if row.profile.kernel_ms
+                    else ""
+                )
+                + f", compiled in {figures.seconds(row.compilation.compile_s or 0)}"
                 for row in (default, only)
             ]
             proof = only.notice("no-libraries", "libraries-left", "libraries-unknown")
@@ -95,22 +111,22 @@ class Evidence:
         )
         verdicts = []
         for row in self._generated:
-            if row.kernels is None:
+            if row.listing.kernels is None:
                 answer.evidence.append(f"{row.device}: {figures.problem(row)}")
                 continue
-            triton = [kernel for kernel in row.kernels if kernel.language == "triton"]
+            triton = [kernel for kernel in row.listing.kernels if kernel.language == "triton"]
             built = [(k.name, k.resources) for k in triton if k.resources]
             spills = [f"{name} ({used.spill_bytes} B)" for name, used in built if used.spill_bytes]
             most = max((used.registers for _, used in built), default=0)
             answer.evidence += [
                 f"{row.device}: {len(built)} of {len(triton)} assemble, with at most {most} "
                 f"registers; {'spills in ' + listing(spills) if spills else 'no spills'}",
-                *row.kernel_notes,
+                *row.listing.kernel_notes,
             ]
             verdicts.append(len(built) == len(triton))
         warnings = list(dict.fromkeys(text for row in self._generated for text in row.warnings))
         if verdicts and not any(
-            k.language == "triton" for r in self._generated for k in r.kernels or ()
+            k.language == "triton" for r in self._generated for k in r.listing.kernels or ()
         ):
             answer.answer, answer.evidence = "it has no Triton kernel to assemble", warnings
         elif verdicts and len(verdicts) == len(self._generated):
@@ -142,15 +158,17 @@ class Evidence:
         answer = Answer(key="attention", question="Does each path fuse its attention?")
         fused = {}
         for label, row in self._labelled():
-            found = [k for k in row.kernels or () if _is_fused_attention(k)]
-            if row.kernels is not None:
+            found = [k for k in row.listing.kernels or () if _is_fused_attention(k)]
+            if row.listing.kernels is not None:
                 fused[label if row.generated_only else row.path] = bool(found)
             makers = listing(list(dict.fromkeys(k.library or "Triton" for k in found)))
             said = (
                 f"{plural(len(found), 'fused kernel')}, by {makers}" if found else "no fused kernel"
             )
-            answer.evidence.append(f"{label}: {said if row.kernels is not None else _why_not(row)}")
-        ops = (op for _, row in self._labelled() for k in row.kernels or () for op in k.ops)
+            answer.evidence.append(
+                f"{label}: {said if row.listing.kernels is not None else _why_not(row)}"
+            )
+        ops = (op for _, row in self._labelled() for k in row.listing.kernels or () for op in k.ops)
         if any("attention" in op for op in ops):
             answer.answer = _all_but(fused)
         elif fused:
@@ -164,9 +182,9 @@ class Evidence:
         answer, real = Answer(key="precision", question=question), {}
         for row in (row for row in self._rows.values() if row.quantize == scheme):
             lacks = [sentence(found) for found in row.notices if found.code == "upcasts"]
-            if row.status not in RAN or (scheme and row.low_precision_share is None):
+            if row.status not in RAN or (scheme and row.speedups.low_precision_share is None):
                 lacks = [_why_not(row)]
-            elif scheme and not row.low_precision_share:
+            elif scheme and not row.speedups.low_precision_share:
                 lacks = ["its weights are upcast again"]
             # A path that could not export the model has said nothing about its kernels.
             if row.status in RAN or row.notice("dtype-unsupported"):
@@ -180,14 +198,14 @@ class Evidence:
     def _collectives(self) -> Answer:
         answer = Answer(key="collectives", question="Which collectives does it use?")
         for row in self._rows.values():
-            sizes = Counter((c.kind, c.bytes) for c in row.collectives or ())
+            sizes = Counter((c.kind, c.bytes) for c in row.listing.collectives or ())
             if sizes:
                 each = (
                     f"{n} × {kind} of {figures.size(size)}" for (kind, size), n in sizes.items()
                 )
                 answer.evidence.append(f"{row.path}: {listing(list(each))}")
                 answer.answer = answer.answer or answer.evidence[-1].partition(": ")[2]
-        if not answer.answer and any(row.kernels for row in self._rows.values()):
+        if not answer.answer and any(row.listing.kernels for row in self._rows.values()):
             answer.answer = "none"
             answer.evidence = ["for a sharded model, --ranks N lists them with their sizes"]
         return answer
@@ -195,7 +213,7 @@ class Evidence:
     def _serving(self) -> list[Answer]:
         """For a model that counts tokens, such as a decode step."""
         rows = list(self._rows.values())
-        if not any(row.tokens_per_s for row in rows):
+        if not any(row.timing.tokens_per_s for row in rows):
             return []
         answer = Answer(
             key="serving", question="Which stacks can serve it, at which precision, at what speed?"
@@ -203,13 +221,13 @@ class Evidence:
         for row in rows:
             precision = row.quantize or row.dtype
             precision += ", upcast to float32" if row.notice("upcasts") else ""
-            if row.is_correct and row.tokens_per_s:
+            if row.is_correct and row.timing.tokens_per_s:
                 answer.figures[row.path] = {
                     "precision": precision,
-                    "tokens_per_s": row.tokens_per_s,
+                    "tokens_per_s": row.timing.tokens_per_s,
                 }
                 answer.evidence.append(
-                    f"{row.path}: {row.tokens_per_s:,.0f} tokens/s in {precision}"
+                    f"{row.path}: {row.timing.tokens_per_s:,.0f} tokens/s in {precision}"
                 )
             else:
                 why = (
@@ -238,7 +256,11 @@ class Evidence:
 
 def _price(only: RunResult, default: RunResult, ratio: Interval) -> str:
     """A call that waits for its launches hides what its kernels cost."""
-    in_kernels = only.kernel_ms and default.kernel_ms and only.kernel_ms / default.kernel_ms
+    in_kernels = (
+        only.profile.kernel_ms
+        and default.profile.kernel_ms
+        and only.profile.kernel_ms / default.profile.kernel_ms
+    )
     if in_kernels and in_kernels > max(1, ratio.median) * stats.MARGIN:
         return f"{in_kernels - 1:.0%} more time in kernels, hidden here by launch overhead"
     if not (is_comparable(only) and is_comparable(default)):
@@ -251,7 +273,7 @@ def _price(only: RunResult, default: RunResult, ratio: Interval) -> str:
     return f"{abs(ratio.median - 1):.0%} {side} latency than Inductor"
 
 
-def _loader(kernel: Kernel) -> str:
+def _vendor(kernel: Kernel) -> str:
     if kernel.kind == "generated":
         return "generated Triton" if kernel.language == "triton" else "generated code"
     if kernel.library in _VENDORS:
@@ -266,14 +288,14 @@ def _loader(kernel: Kernel) -> str:
 def _shares(kernels: Sequence[Kernel], figure: str) -> dict[str, float]:
     sums: dict[str, float] = {}
     for kernel in kernels:
-        loader = _loader(kernels[kernel.part_of - 1] if kernel.part_of else kernel)
-        sums[loader] = sums.get(loader, 0) + (getattr(kernel, figure) or 0)
+        vendor = _vendor(kernels[kernel.part_of - 1] if kernel.part_of else kernel)
+        sums[vendor] = sums.get(vendor, 0) + (getattr(kernel, figure) or 0)
     ranked = sorted(sums.items(), key=lambda item: -item[1])
-    return {loader: part / sum(sums.values()) for loader, part in ranked if part}
+    return {vendor: part / sum(sums.values()) for vendor, part in ranked if part}
 
 
 def _percentages(shares: Mapping[str, float]) -> str:
-    return ", ".join(f"{share:.1%} in {loader}" for loader, share in shares.items())
+    return ", ".join(f"{share:.1%} in {vendor}" for vendor, share in shares.items())
 
 
 def _is_fused_attention(kernel: Kernel) -> bool:

@@ -20,7 +20,7 @@ from crosspath.records.case import ModelSpec
 from crosspath.records.checks import RAN
 from crosspath.records.measurements import RunResult
 from crosspath.records.path_info import PathInfo
-from crosspath.records.row import Key, Result, StatusInfo
+from crosspath.records.row import Key, PassResult, Result, status_of
 from crosspath.records.run import Run
 from crosspath.runtime.protocol import Failure
 
@@ -42,7 +42,9 @@ def assess(session: Session, specs: Sequence[ModelSpec], measuring: Session) -> 
     settings = session.settings
 
     def paths_on(device: str) -> list[PathInfo]:
-        usual = [path.name for path in choose_paths((), device)] + [TRITON_ONLY] * (device != "cpu")
+        usual = [path.name for path in choose_paths((), device)]
+        if device != "cpu":
+            usual.append(TRITON_ONLY)
         return choose_paths(settings.paths or usual, device)
 
     def conclude(comparison: Comparison[RunResult]) -> None:
@@ -96,13 +98,13 @@ def _sum_up(result: PortabilityResult) -> None:
         setattr(result, name, getattr(first, name))
     if not any(row.status in RAN for row in rows):
         worst = next((row for row in rows if row.status not in ("unsupported", "not_run")), first)
-        fill(result, StatusInfo(status=worst.status, reason=worst.reason, stage=worst.stage))
+        fill(result, PassResult(status=status_of(worst.status, worst.reason, worst.stage)))
     elif result.answers:
         result.status, result.reason = "ok", None
     note(
         result, *(n for n in first.notices if n.code in ("disturbed", "training-mode", "not-built"))
     )
-    result.rows = [replace(row, files={}) for row in result.rows]
+    result.rows = [replace(row, listing=replace(row.listing, files={})) for row in result.rows]
 
 
 def command_for_gpu(row: Result, settings: Settings) -> str:

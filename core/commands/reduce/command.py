@@ -6,7 +6,7 @@ from functools import partial
 from typing import Annotated, Any
 
 from crosspath.commands.reduce.locate import fault_of, shrink
-from crosspath.commands.reduce.records import Reduced, ReduceResult
+from crosspath.commands.reduce.records import ReducedProgram, ReduceResult
 from crosspath.engine.command import Models, command
 from crosspath.engine.flags import Flag, positive
 from crosspath.engine.jobs import fill, make_cases, make_jobs
@@ -17,6 +17,8 @@ from crosspath.engine.rounding import explain_rounding
 from crosspath.engine.schedule import Comparison, Passes, compare
 from crosspath.engine.session import open_session
 from crosspath.engine.trials import try_inputs
+from crosspath.records.measurements import Blame
+from crosspath.records.row import PassResult
 from crosspath.records.run import Run
 
 _BUDGET = Flag("For shrinking each fault. Default: 300.", "SECONDS", float)
@@ -47,16 +49,15 @@ def reduce(
             job.row.missing["latency_ms"] = "reduce does not time"
         for job in comparison.jobs:
             if fault := fault_of(job, in_full=True):
-                row, found, start = job.row, Reduced(), time.monotonic()
+                row, found, start = job.row, PassResult(Blame(), ReducedProgram()), time.monotonic()
                 row.reduced_input = fault.trial.name if fault.trial else "the example"
                 try:
-                    shrink(job, fault, seconds, found)
+                    for better in shrink(job, fault, seconds):
+                        found = better
                 finally:
                     fill(row, found)
-                    row.reduce_s, row.script_file = (
-                        time.monotonic() - start,
-                        _file_name(row, session.run),
-                    )
+                    row.reduce_s = time.monotonic() - start
+                    row.script_file = _file_name(row, session.run)
                     session.save(with_files=True)
 
     cases = make_cases(settings.specs(models), settings, partial(choose_paths, settings.paths))
@@ -72,4 +73,4 @@ def reduce(
 def _file_name(row: ReduceResult, run: Run) -> str | None:
     earlier = sum(other.script_file is not None for other in run.results)
     suffix = f"-{earlier + 1}-{re.sub(r'[^a-z0-9]+', '-', row.path)}" if earlier else ""
-    return row.script and f"repro{suffix}.py"
+    return row.reduced.script and f"repro{suffix}.py"

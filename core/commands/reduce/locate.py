@@ -1,6 +1,7 @@
 """The pass that shrinks a fault. A candidate that ends its worker is an answer like any other."""
 
 import time
+from collections.abc import Iterator
 
 from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import notice
@@ -11,13 +12,15 @@ from crosspath.commands.reduce.records import (
     Fault,
     OpenReduction,
     Reduced,
+    ReducedProgram,
     TryNext,
 )
 from crosspath.engine.jobs import Job, fill
 from crosspath.engine.schedule import Comparison
 from crosspath.records.checks import Trial
-from crosspath.records.measurements import Located, RunResult
+from crosspath.records.measurements import Blame, RunResult
 from crosspath.records.path_info import EAGER
+from crosspath.records.row import PassResult
 from crosspath.runtime.protocol import Failure, Reply, Request
 
 FAULTY = ("wrong", "failed", "crashed", "timeout")
@@ -36,22 +39,26 @@ def fault_of(job: Job[RunResult], in_full: bool) -> Fault | None:
         return None
     inputs = job.artifacts.trials.inputs if job.artifacts.trials else []
     trial = next((each for each in inputs if each.name == found.name), None)
-    return Fault(job.artifacts, found.status, found.reason or "", trial, in_full, row.details)
+    return Fault(
+        job.artifacts, found.status, found.reason or "", trial, in_full, row.compilation.details
+    )
 
 
 def locate(comparison: Comparison[RunResult]) -> None:
     settings = comparison.session.settings
-    for job in comparison.jobs if settings.locate else ():
+    if not settings.locate:
+        return
+    for job in comparison.jobs:
         if (fault := fault_of(job, in_full=False)) and fault.status in ("wrong", "failed"):
-            found = Reduced()
-            shrink(job, fault, settings.timeout, found)
+            *_, found = shrink(job, fault, settings.timeout)
             missing = {key: why for key, why in found.missing.items() if key == "location"}
-            fill(job.row, Located(location=found.location, culprit=found.culprit, missing=missing))
+            fill(job.row, PassResult(found.records[0], missing=missing))
 
 
-def shrink(job: Job[RunResult], fault: Fault, budget: float, found: Reduced) -> None:
-    """`found` holds the best so far at every moment, so that Ctrl-C loses nothing."""
+def shrink(job: Job[RunResult], fault: Fault, budget: float) -> Iterator[Reduced]:
+    """Yields the best so far as it goes, so that Ctrl-C loses nothing."""
     end, answers = time.monotonic() + budget, list[bool]()
+    found, notices = PassResult(Blame(), ReducedProgram()), []
 
     def ask(request: Request[Reply]) -> Reply:
         if job.worker is None:
@@ -62,34 +69,38 @@ def shrink(job: Job[RunResult], fault: Fault, budget: float, found: Reduced) -> 
             job.close()
             raise
 
+    def next_has_the_fault() -> bool | None:
+        try:
+            return ask(TryNext(tuple(answers)))
+        except Failure as failure:  # an exception comes as an answer, so this is a crash or a hang
+            return failure.status == fault.status and fault.status != "failed"
+
     job.close()
     job.show("checking how it is traced")
     try:
         if traced := ask(CheckTracing()):
-            fill(found, traced)
+            yield traced
             return
         while time.monotonic() < end:
-            try:
-                tried = ask(TryNext(tuple(answers)))
-            except Failure as failure:
-                tried = failure.status == fault.status != "failed"
-            if tried is None:
+            if (has_fault := next_has_the_fault()) is None:
                 break
-            answers.append(tried)
-            if tried and fault.in_full:
-                fill(found, ask(DescribeFault(tuple(answers), check_stages=False)))
-            job.show(
-                f"reducing: {len(answers)} tried"
-                + (f", down to {plural(len(found.ops), 'op')}" if found.ops else "")
-            )
+            answers.append(has_fault)
+            if has_fault and fault.in_full:
+                yield (found := ask(DescribeFault(tuple(answers), check_stages=False)))
+            ops = found.records[1].ops
+            left = f", down to {plural(len(ops), 'op')}" if ops else ""
+            job.show(f"reducing: {len(answers)} tried{left}")
         else:
-            found.notices.append(notice("out-of-budget", seconds=budget))
+            notices.append(notice("out-of-budget", seconds=budget))
         job.show("checking each stage")
-        fill(found, ask(DescribeFault(tuple(answers), check_stages=True)))
+        found = ask(DescribeFault(tuple(answers), check_stages=True))
     except (Failure, CrosspathError) as error:
+        figures = vars(found.records[0]) | vars(found.records[1])
         for figure in ("culprit", "ops", "location", "script"):
-            if getattr(found, figure) is None:
+            if figures[figure] is None:
                 found.missing[figure] = f"reducing it stopped: {error}"
     finally:
         job.close()
         job.show(job.row.status, done=True)
+    found.notices += notices
+    yield found

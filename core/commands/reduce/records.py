@@ -1,17 +1,18 @@
 """The row and requests of `reduce`. A request tries one candidate, so a crash loses nothing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from crosspath.records.artifacts import Artifacts, TrialInput
 from crosspath.records.checks import Status
-from crosspath.records.measurements import Located, RunResult
+from crosspath.records.measurements import Blame, RunResult
+from crosspath.records.row import PassResult, Record
 from crosspath.runtime.protocol import Open, Request
 from crosspath.runtime.requests import OpenCase
 
 
 @dataclass(kw_only=True)
-class Reduced(Located):
+class ReducedProgram(Record):
     ops: list[str] | None = None
     """The fewest ops that still have the fault."""
     ops_in_model: int | None = None
@@ -21,13 +22,17 @@ class Reduced(Located):
 
 
 @dataclass(kw_only=True)
-class ReduceResult(Reduced, RunResult):
+class ReduceResult(RunResult):
+    reduced: ReducedProgram = field(default_factory=ReducedProgram)
     reduced_input: str | None = None
     """`the example`, or a trial's name. None if the row had no fault."""
     reduce_s: float | None = None
     """How long reducing took."""
     script_file: str | None = None
     """The script's name in the run's folder."""
+
+
+Reduced = PassResult[Blame, ReducedProgram]
 
 
 @dataclass(frozen=True)

@@ -39,8 +39,9 @@ _SHORTEST_CHECKOUT_S = 60.0
 def run_against(
     specs: Sequence[ModelSpec], settings: Settings, ref: str | None, python: str | None
 ) -> Run:
-    for spec in specs if ref else ():
-        if spec.kind == "block" or (spec.is_from_library and spec.source[0] != "/"):
+    for spec in specs:
+        is_elsewhere = spec.kind == "block" or (spec.is_from_library and spec.source[0] != "/")
+        if ref and is_elsewhere:
             raise CrosspathError(
                 f"{spec.name} is not in your repository, so it is the same at every commit.",
                 "Name your own file or module, or use --against-python.",
@@ -71,7 +72,7 @@ def _measure_both(
     limit = max(settings.timeout, _SHORTEST_CHECKOUT_S)
     checkout = check_out(ref, scratch, limit, after.progress.say) if ref else None
     installation = find_installation(python, scratch) if python else None
-    label = " ".join([*[f"at {ref}"] * bool(ref), *[f"under {python}"] * bool(python)])
+    label = " ".join(filter(None, [ref and f"at {ref}", python and f"under {python}"]))
     before.run.environment["origin"] = label
     before.run.environment["rounds"] = after.run.environment["rounds"] = secrets.token_hex(8)
     if checkout:
@@ -103,7 +104,7 @@ def _conclude_each_side(comparison: Comparison[RunResult]) -> None:
 def _time_in_new_processes(comparison: Comparison[RunResult]) -> None:
     pairs = zip(comparison.jobs[::2], comparison.jobs[1::2], strict=True)
     jobs = [job for pair in pairs if _is_doubtful(*(job.row for job in pair)) for job in pair]
-    timings = [[job.row.samples_ms for job in jobs]]
+    timings = [[job.row.timing.samples_ms for job in jobs]]
     for _ in range(_MORE_PROCESSES if jobs else 0):
         comparison.show("timing again, in new processes")
         # They stand in for the jobs, so that a failure here costs no row.
@@ -113,7 +114,7 @@ def _time_in_new_processes(comparison: Comparison[RunResult]) -> None:
         compile_parallel(spares, _compile_again, comparison.session.settings.jobs)
         timed = time_in_rounds([spare for spare in spares if spare.worker], _SECONDS_AGAIN)
         if len(timed) == len(jobs) and not any(record.notices for record in timed.values()):
-            timings.append([timed[spare].samples_ms for spare in spares])
+            timings.append([timed[spare].records[0].samples_ms for spare in spares])
         for spare in spares:
             spare.close()
     for job, *own in zip(jobs, *timings, strict=True):
@@ -123,9 +124,9 @@ def _time_in_new_processes(comparison: Comparison[RunResult]) -> None:
 
 
 def _is_doubtful(old: RunResult, new: RunResult) -> bool:
-    if not (is_comparable(old) and is_comparable(new) and old.interleaved):
+    if not (is_comparable(old) and is_comparable(new) and old.timing.interleaved):
         return False
-    ratio = stats.speedup(old.samples_ms, new.samples_ms, paired=True).median
+    ratio = stats.speedup(old.timing.samples_ms, new.timing.samples_ms, paired=True).median
     return _DOUBTFUL[0] < max(ratio, 1 / ratio) < _DOUBTFUL[1]
 
 

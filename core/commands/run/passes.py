@@ -25,7 +25,6 @@ from crosspath.engine.schedule import Comparison, Passes
 from crosspath.engine.trials import try_inputs
 from crosspath.records.checks import RAN
 from crosspath.records.measurements import RunResult
-from crosspath.records.path_info import EAGER
 from crosspath.runtime.protocol import Failure
 
 
@@ -40,12 +39,9 @@ def find_exportable(comparison: Comparison[RunResult]) -> None:
         return
     first, settings = refused[0], comparison.session.settings
     comparison.show("looking for parts that export")
-    eagers = (
-        j for j in comparison.alive if j.artifacts is first.artifacts and j.row.compiler == EAGER
-    )
-    spare = first.in_eager()
-    if (asked := next(eagers, spare)) is spare:
-        spare.start()
+    asked = first.eager_among(comparison.alive)
+    if is_spare := asked.worker is None:
+        asked.start()
     try:
         answer = asked.ask(FindExportable(first.artifacts))
     except (Failure, CrosspathError) as error:
@@ -53,7 +49,8 @@ def find_exportable(comparison: Comparison[RunResult]) -> None:
         asked.close()
         for job in refused:
             job.row.missing["exportable"] = f"looking for parts that export stopped: {error}"
-    spare.close()
+    if is_spare:
+        asked.close()
     if answer is None or not answer[0]:
         return
     outer = f"{settings.submodule}." if settings.submodule else ""

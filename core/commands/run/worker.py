@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -14,6 +14,7 @@ from crosspath.commands.run.records import FindExportable
 from crosspath.models.workload.submodules import first_inputs
 from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.export import flatten
+from crosspath.paths.transforms.submodules import largest_submodules
 from crosspath.verify.side_effects import find_effects
 from crosspath.worker.context import WorkerContext
 from crosspath.worker.runner import loaded_model
@@ -43,30 +44,21 @@ def find(context: WorkerContext, request: FindExportable) -> tuple[dict[str, flo
     if exports(whole):
         return None
     shares = _shares(whole.module, lambda: call(whole, whole.inputs.fresh()), target.on_gpu)
-    found, waiting = {}, deque(_called_below(whole.module, "", shares))
-    end = time.monotonic() + _BUDGET_S
-    while waiting and time.monotonic() < end:
-        module = whole.module.get_submodule(name := waiting.popleft())
+    end, untried = time.monotonic() + _BUDGET_S, []
+
+    def is_exportable(name: str, module: nn.Module) -> bool:
+        if shares.get(name, 0) < _LEAST_SHARE:  # or it is never called, as a list is not
+            return False
+        if time.monotonic() > end:
+            untried.append(name)
+            return False
         with first_inputs({name: module}) as given:
             call(whole, whole.inputs.fresh())
-        if name in given and exports(Workload(module, given[name])):
-            found[name] = shares[name]
-        else:
-            waiting += _called_below(module, f"{name}.", shares)
-    return dict(sorted(found.items(), key=lambda pair: -pair[1])), not waiting
+        return name in given and exports(Workload(module, given[name]))
 
-
-def _called_below(module: nn.Module, prefix: str, shares: dict[str, float]) -> list[str]:
-    """Its children that take time. One that is never called, as a list is, stands for its own."""
-    return [
-        name
-        for key, child in module.named_children()
-        for name in (
-            [prefix + key] * (shares[prefix + key] >= _LEAST_SHARE)
-            if prefix + key in shares
-            else _called_below(child, f"{prefix}{key}.", shares)
-        )
-    ]
+    found = [name for name, _ in largest_submodules(whole.module, is_exportable)]
+    found.sort(key=shares.__getitem__, reverse=True)
+    return {name: shares[name] for name in found}, not untried
 
 
 def _shares(root: nn.Module, call: Callable[[], None], on_gpu: bool) -> dict[str, float]:

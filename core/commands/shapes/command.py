@@ -67,10 +67,8 @@ def sweep_specs(
 
 def _send_calls(job: Job[ShapesResult]) -> None:
     row, model = job.row, job.artifacts.model
-    row.steps, row.dynamic_axes = (
-        [Step(label=name) for name in model.step_labels],
-        model.dynamic_axes,
-    )
+    row.sweep.steps = [Step(label=name) for name in model.step_labels]
+    row.dynamic_axes = model.dynamic_axes
     compile_with(job, SendSweep(job.artifacts))
     row.compile_overlapped = job.overlapped
 
@@ -79,10 +77,15 @@ def _time_steps(comparison: Comparison[ShapesResult]) -> None:
     for index, label in enumerate(comparison.jobs[0].artifacts.model.step_labels):
         comparison.show(f"timing {label}")
         steady = [job for job in comparison.alive if "latency_ms" not in job.row.missing]
-        ran = [job for job in steady if (s := job.row.steps[index]).status in RAN and not s.raised]
+        ran = [
+            job
+            for job in steady
+            if (s := job.row.sweep.steps[index]).status in RAN and not s.raised
+        ]
         for job, timed in time_in_rounds(ran, _SECONDS_A_STEP, index).items():
             step = job.row.steps[index]
-            step.samples_ms, step.latency_ms = timed.samples_ms, timed.latency_ms
+            (timing,) = timed.records
+            step.samples_ms, step.latency_ms = timing.samples_ms, timing.latency_ms
             note(job.row, *(each for each in timed.notices if not job.row.notice(each.code)))
         comparison.session.save()
 
@@ -93,7 +96,7 @@ def _set_prices(comparison: Comparison[ShapesResult]) -> None:
         (row.compiler, row.quantize): row for row in reversed(rows) if row.strategy == "static"
     }
     for row in rows:
-        if row.compiles is None:
+        if row.sweep.compiles is None:
             row.missing["compiles"] = f"the row is {row.status}"
         if (static := statics.get((row.compiler, row.quantize))) and static is not row:
             row.price = None if row.disturbed else _price(row, static)
@@ -108,7 +111,7 @@ def _set_prices(comparison: Comparison[ShapesResult]) -> None:
 def _price(row: ShapesResult, static: ShapesResult) -> float | None:
     ratios = [
         ours.latency_ms.median / theirs.latency_ms.median
-        for ours, theirs in zip(row.steps, static.steps, strict=True)
+        for ours, theirs in zip(row.sweep.steps, static.sweep.steps, strict=True)
         if ours.latency_ms and theirs.latency_ms
         if all(step.status == "ok" and not step.fell_back for step in (ours, theirs))
     ]

@@ -6,12 +6,12 @@ from crosspath.records.artifacts import Artifacts
 from crosspath.records.checks import (
     Step,
 )
-from crosspath.records.row import Result, StatusInfo
+from crosspath.records.row import PassResult, Record, Result
 from crosspath.runtime.protocol import Request
 
 
 @dataclass(kw_only=True)
-class Swept(StatusInfo):
+class SweepSteps(Record):
     steps: list[Step] = field(default_factory=list)
     """One for each call."""
     compiles: int | None = None
@@ -21,7 +21,8 @@ class Swept(StatusInfo):
 
 
 @dataclass(kw_only=True)
-class ShapesResult(Swept, Result):
+class ShapesResult(Result):
+    sweep: SweepSteps = field(default_factory=SweepSteps)
     strategy: str = "default"
     """How the path meets new shapes."""
     dynamic_axes: dict[str, list[int]] = field(default_factory=dict)
@@ -32,6 +33,6 @@ class ShapesResult(Swept, Result):
     """Steady latency over that of the same compiler's static kernels, as a geometric mean."""
 
 
-class SendSweep(Request[Swept], frozen=True):
+class SendSweep(Request[PassResult[SweepSteps]], frozen=True):
     handler = "commands.shapes.worker:sweep"
     artifacts: Artifacts

@@ -1,15 +1,16 @@
 """One row of `shapes`."""
 
-from crosspath.commands.shapes.records import SendSweep, Swept
+from crosspath.commands.shapes.records import SendSweep, SweepSteps
 from crosspath.records.checks import WORST_FIRST, Step, worst_status
+from crosspath.records.row import PassResult, status_of
 from crosspath.verify.check_call import check_calls, check_replays
 from crosspath.worker.context import WorkerContext
 from crosspath.worker.measure import start_runner
 
 
-def sweep(context: WorkerContext, request: SendSweep) -> Swept:
+def sweep(context: WorkerContext, request: SendSweep) -> PassResult[SweepSteps]:
     runner = start_runner(context, request.artifacts)
-    waited, compiles, found = runner.prepare_s, 0, Swept()
+    waited, compiles, found = runner.prepare_s, 0, SweepSteps()
     compiled, reference = runner.compiled, runner.model.reference()
     calls = zip(request.artifacts.model.step_labels, check_calls(runner, reference), strict=True)
     for index, (label, call) in enumerate(calls):
@@ -24,16 +25,17 @@ def sweep(context: WorkerContext, request: SendSweep) -> Swept:
         step.cause = call.facts.cause
         found.steps.append(step)
         waited, compiles = 0.0, compiled.compiles()
-    found.notices = compiled.facts().all_notices()
+    notices = compiled.facts().all_notices()
     found.compiles, found.stall_s = compiles, sum(step.stall_s or 0 for step in found.steps)
     for step, call in zip(found.steps, check_replays(runner, reference), strict=False):
         if WORST_FIRST.index(call.result.status) < WORST_FIRST.index(step.status):
             vars(step).update(vars(call.result))
-    found.status, found.reason = worst_status(step.status for step in found.steps), None
-    if found.status != "ok":
-        first, *others = (step for step in found.steps if step.status == found.status)
+    status = status_of(worst_status(step.status for step in found.steps))
+    if status.status != "ok":
+        first, *others = (step for step in found.steps if step.status == status.status)
         count = f"{1 + len(others)} of {len(found.steps)} calls"
-        found.reason = f"{count}, first {first.label}: {first.reason}"
+        status.reason = f"{count}, first {first.label}: {first.reason}"
+    result = PassResult(found, status=status, notices=notices)
     if runner.workload.effects.python_state:
-        found.missing["latency_ms"] = "Python state differs on each call, so none can be repeated"
-    return found
+        result.missing["latency_ms"] = "Python state differs on each call, so none can be repeated"
+    return result

@@ -31,8 +31,8 @@ class Budget:
 
     def for_search(self, rows: Sequence[TuneResult], waiting: int, timing_s: float) -> float:
         """`waiting` rows have yet to be timed, which last took `timing_s` a row."""
-        default_s = next((row.cost_s for row in rows if row.is_default), None)
-        eager_s = next((row.cost_s for row in rows if row.is_eager), None)
+        default_s = next((row.standing.cost_s for row in rows if row.candidate.is_default), None)
+        eager_s = next((row.standing.cost_s for row in rows if row.is_eager), None)
         if default_s is None or eager_s is None:
             return self.left_s - _UNKNOWN_RESERVE * self.seconds
         load_s = min(eager_s, default_s)
@@ -40,7 +40,8 @@ class Budget:
         # The two leaders and the default start again, and so does eager, which only loads.
         restarts_s = max(warm_s, (3 * warm_s + load_s) / self.at_once)
         timing_s = max(timing_s, _TIMING_S) * (waiting + _FINALISTS)
-        return self.left_s - restarts_s - timing_s - warm_s * self.exports
+        export_s = warm_s if self.exports else 0
+        return self.left_s - restarts_s - timing_s - export_s
 
 
 @contextlib.contextmanager

@@ -121,7 +121,7 @@ def _usual_paths(trains: bool) -> list[str]:
 def _resume(field: CandidatePool, planner: Planner, paths: list[PathInfo]) -> None:
     by_name = {path.name: path for path in paths}
     for row in _earlier_rows(field.session):
-        if candidate := planner.candidate(by_name[row.base_path], row.changes):
+        if candidate := planner.candidate(by_name[row.candidate.base_path], row.candidate.changes):
             field.add(candidate, row)
 
 
@@ -154,5 +154,7 @@ def _earlier_rows(session: Session) -> list[TuneResult]:
 
 
 def _is_finished(row: TuneResult) -> bool:
-    is_untimed = row.status == "ok" and row.took_effect and row.latency_ms is None
+    is_untimed = (
+        row.status == "ok" and row.compilation.took_effect and row.timing.latency_ms is None
+    )
     return row.status not in ("not_run", *WORTH_A_RETRY) and not is_untimed

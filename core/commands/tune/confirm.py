@@ -26,8 +26,8 @@ _HINT = "# Only crosspath can make this graph. Add `--to exported` to the comman
 def decide(field: CandidatePool, judge: Ranking, budget: Budget, to: Path | None) -> None:
     """If the winner cannot be exported, the next best gets its turn."""
     rows = list(field.rows.values())
-    for row in (row for row in rows if row.latency_ms):
-        row.search_ms = judge.figure(row)
+    for row in (row for row in rows if row.timing.latency_ms):
+        row.standing.search_ms = judge.figure(row)
     finalists: list[TuneResult] = []
     while True:
         chosen = judge.pick(finalists)
@@ -40,18 +40,18 @@ def decide(field: CandidatePool, judge: Ranking, budget: Budget, to: Path | None
         else:
             finalists = []
     mark_chosen(field, judge, chosen)
-    if chosen and chosen.snippet is None:
+    if chosen and chosen.summary.snippet is None:
         _load_from_folder(field.job_of(chosen), to)
 
 
 def _confirm(field: CandidatePool, judge: Ranking, budget: Budget) -> list[TuneResult]:
     rows = list(field.rows.values())
-    baselines = [r for r in rows if r.is_default or r.is_eager]
-    chosen = [*judge.leaders(rows), *(row for row in baselines if row.latency_ms)]
+    baselines = [r for r in rows if r.candidate.is_default or r.is_eager]
+    chosen = [*judge.leaders(rows), *(row for row in baselines if row.timing.latency_ms)]
     jobs = list(dict.fromkeys(map(field.job_of, chosen)))
     for job in field.jobs.values():
         job.close()
-        job.row.confirmed = False
+        job.row.standing.confirmed = False
     field.session.progress.say(
         f"timing again in fresh processes: {', '.join(j.row.path for j in jobs)}"
     )
@@ -59,7 +59,7 @@ def _confirm(field: CandidatePool, judge: Ranking, budget: Budget) -> list[TuneR
     field.time(jobs, _TIMING_S, lambda: budget.left_s > _SPARE_S)
     finalists = [job.row for job in jobs if job.worker]
     for row in finalists:
-        row.confirmed = True
+        row.standing.confirmed = True
     field.try_leaders(lambda: judge.leaders(finalists)[:1])
     compare_with_eager(finalists)
     mark_chosen(field, judge, judge.pick(finalists))
@@ -81,7 +81,7 @@ def _exported(field: CandidatePool, job: TuneJob, to: Path) -> bool:
 def _load_from_folder(job: TuneJob, to: Path | None) -> None:
     """For a graph that plain PyTorch would not give: XLA's, or one that carries state."""
     if job.case.path.export_kind == "stand-alone":
-        job.row.snippet = _FROM_FOLDER.format(
+        job.row.summary.snippet = _FROM_FOLDER.format(
             hint="" if to else _HINT, loader=str(Path(to or "exported", "loader.py"))
         )
     else:

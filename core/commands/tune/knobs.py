@@ -137,10 +137,14 @@ def _shared(path: PathInfo, at: SearchContext) -> dict[str, list[Knob]]:
 
 def _dynamo(at: SearchContext) -> Iterator[Knob]:
     default = at.default()
-    kinds = {each.kind for each in default.breaks or ()}
+    kinds = {each.kind for each in default.compilation.breaks or ()}
     if fixes := {setting: True for kind, setting in _FIXES_FOR_BREAKS.items() if kind in kinds}:
         yield Knob("fewer-breaks", {"launches": 0.5, "memory": 0.3}, options=fixes)
-    is_troubled = bool(kinds) or default.status not in ("ok", "not_run") or not default.took_effect
+    is_troubled = (
+        bool(kinds)
+        or default.status not in ("ok", "not_run")
+        or not default.compilation.took_effect
+    )
     saves: dict[Limit, float] = {"launches": 0.3, "memory": 0.3} if is_troubled else {}
     if at.traits.has_blocks:
         yield Knob("blocks", saves, 0.3, "regions", transforms={"regions": "blocks"})

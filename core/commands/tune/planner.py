@@ -92,7 +92,9 @@ class Planner:
         """The most gain for each second first."""
         default = self._at.default()
         best_ms = min((self._judge.ms(r) for r in rows.values() if is_eligible(r)), default=None)
-        found = [Proposal(c, 1.0, default.cost_s or 0) for c in self.opening() if not c.changes]
+        found = [
+            Proposal(c, 1.0, default.standing.cost_s or 0) for c in self.opening() if not c.changes
+        ]
         for path in self._paths:
             own = {c: row for c, row in rows.items() if c.path == path}
             found += self._from_leader(own, best_ms) if own else ()
@@ -118,7 +120,7 @@ class Planner:
             candidate = self.candidate(base.path, [*kept, change.name])
             if change in base.changes or not candidate or self._has_lost(change, base, rows):
                 continue
-            cost_s = (rows[base].cost_s or 0) * (change.effort or _REUSING)
+            cost_s = (rows[base].standing.cost_s or 0) * (change.effort or _REUSING)
             if leader and best_ms:
                 hoped_ms = self._hoped_ms(self._judge.ms(leader), change)
                 if hoped_ms * MARGIN < best_ms:
@@ -149,8 +151,8 @@ class Planner:
 
     def _hoped_ms(self, ms: float, change: Knob) -> float:
         default = self._at.default()
-        shares = default.time_by_limit or _USUAL_SHARES[self._at.case.on_gpu]
-        default_ms = self._judge.ms(default) if default.latency_ms else ms
+        shares = default.bottleneck.time_by_limit or _USUAL_SHARES[self._at.case.on_gpu]
+        default_ms = self._judge.ms(default) if default.timing.latency_ms else ms
         # Paths differ most in their overhead, so the kernels are taken to be the default's.
         in_kernels = 1 - shares["launches"]
         kernel_ms = min(ms, default_ms * in_kernels) if self._at.case.on_gpu else ms * in_kernels

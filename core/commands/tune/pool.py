@@ -1,7 +1,6 @@
 """The candidates' jobs, and the passes that `tune` takes them through."""
 
 import contextlib
-import copy
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,14 +15,13 @@ from crosspath.commands.tune.planner import Candidate
 from crosspath.commands.tune.records import DescribeCandidate, TuneResult
 from crosspath.engine import passes
 from crosspath.engine.jobs import Job, fill, make_jobs, note
-from crosspath.engine.path_registry import known_paths
 from crosspath.engine.rounding import AS_FAR_OFF, largest_error, rerun, tell_rounding_from_faults
 from crosspath.engine.schedule import Comparison
 from crosspath.engine.session import Session
 from crosspath.engine.trials import prepare_trials, try_inputs
 from crosspath.records.artifacts import Artifacts
 from crosspath.records.case import Case, ModelTransforms
-from crosspath.records.path_info import EAGER
+from crosspath.records.measurements import KernelList
 from crosspath.reports import notices
 from crosspath.runtime.protocol import Failure
 from crosspath.runtime.requests import Verify
@@ -77,9 +75,11 @@ class CandidatePool:
         (job,) = make_jobs(self.session, [case], TuneResult)
         job.take(self._artifacts)
         row, path = job.row, candidate.path
-        row.path, row.base_path, row.changes = candidate.label, path.name, candidate.names
-        row.threads, row.is_default = case.threads, is_default
-        row.is_lossy = any(change.is_lossy for change in candidate.changes)
+        row.path = candidate.label
+        row.candidate.base_path = path.name
+        row.candidate.changes = candidate.names
+        row.candidate.threads, row.candidate.is_default = case.threads, is_default
+        row.candidate.is_lossy = any(change.is_lossy for change in candidate.changes)
         if self._exports and not path.export_kind:
             row.missing["exported"] = "this path has no files to export"
         job.row, job.folder = earlier or row, self._caches
@@ -96,20 +96,20 @@ class CandidatePool:
         row, started = job.row, time.monotonic()
         try:
             passes.verify_on_all_calls(job)
-            if row.error is not None:
+            if row.correctness.error is not None:
                 fill(row, job.ask(DescribeCandidate()))
         finally:
-            row.cost_s = time.monotonic() - started
-        row.complexity += len(row.changes) + _LOSSY * row.is_lossy
-        row.complexity += _NEEDS_CODE * (
-            self._exports and job.case.path.export_kind != "stand-alone"
-        )
-        if row.is_lossy:
+            row.standing.cost_s = time.monotonic() - started
+        row.compilation.complexity += len(row.candidate.changes)
+        if self._exports and job.case.path.export_kind != "stand-alone":
+            row.compilation.complexity += _NEEDS_CODE
+        if row.candidate.is_lossy:
+            row.compilation.complexity += _LOSSY
             self._hold_to_allowed_error(job)
         else:
             tell_rounding_from_faults(job, passes.verify_on_all_calls)
         self._charge_for_shared_graph(job)
-        if row.status != "ok" or not row.took_effect:
+        if row.status != "ok" or not row.compilation.took_effect:
             row.missing["latency_ms"] = "it cannot be chosen, so it was not timed"
             job.close()
 
@@ -117,8 +117,8 @@ class CandidatePool:
         """A fresh process, which is verified again but leaves the row its first compile's time."""
         job.show("starting again")
         job.start(keep_caches=True)
-        again = job.ask(Verify(job.artifacts))
-        if again.status != "ok":
+        again = job.ask(Verify(job.artifacts)).status
+        if again and again.status != "ok":
             job.row.status, job.row.reason = again.status, f"in a second process: {again.reason}"
         passes.send_calls(job)
 
@@ -134,18 +134,17 @@ class CandidatePool:
     @contextlib.contextmanager
     def keeping_quiet_times(self, jobs: Sequence[TuneJob]) -> Iterator[None]:
         """A disturbed timing does not replace one that was not."""
-        quiet = [
-            (j.row, copy.copy(j.row)) for j in jobs if j.row.latency_ms and not j.row.disturbed
-        ]
+        rows = (job.row for job in jobs if job.row.timing.latency_ms and not job.row.disturbed)
+        quiet = [(row, row.timing, row.standing.timed_in) for row in rows]
         yield
-        for row, earlier in (pair for pair in quiet if pair[0].disturbed):
-            _forget_disturbance(row)
-            for name in ("latency_ms", "back_to_back_ms", "samples_ms", "tokens_per_s", "timed_in"):
-                setattr(row, name, getattr(earlier, name))
+        for row, timing, timed_in in quiet:
+            if row.disturbed:
+                _forget_disturbance(row)
+                row.timing, row.standing.timed_in = timing, timed_in
 
     def _time_once(self, jobs: Sequence[TuneJob], seconds_each: float) -> None:
         comparison = self.comparison(jobs)
-        number = 1 + max(row.timed_in or 0 for row in self.rows.values())
+        number = 1 + max(row.standing.timed_in or 0 for row in self.rows.values())
         for row in (job.row for job in comparison.alive):
             row.timed_in, row.missing["latency_ms"] = number, "the run was stopped"
             _forget_disturbance(row)
@@ -166,7 +165,7 @@ class CandidatePool:
             self._preparing.result()
             try_inputs(self.comparison(jobs))
             for job in jobs:
-                if not job.row.is_lossy:
+                if not job.row.candidate.is_lossy:
                     tell_rounding_from_faults(job, passes.verify_on_all_calls)
 
     def profile(self, job: TuneJob) -> None:
@@ -174,13 +173,7 @@ class CandidatePool:
         comparison, row = self.comparison([job]), job.row
         passes.list_kernels(comparison, stages=False)
         passes.measure_roofline(comparison)
-        row.kernels, row.files, row.source_lines, row.loose_ops, row.not_fused = (
-            None,
-            {},
-            {},
-            [],
-            [],
-        )
+        row.listing = KernelList()
         job.close()
 
     def comparison(self, jobs: Sequence[TuneJob]) -> Comparison[Any]:
@@ -198,15 +191,15 @@ class CandidatePool:
     def _precision_explains(self, job: TuneJob, error: float) -> bool:
         """Whether eager is as far off at that precision."""
         row = job.row
-        errors = [check.rms_error for check in row.outputs if check.status == "wrong"]
-        errors += [step.error for step in row.steps if step.status == "wrong"]
+        errors = [check.rms_error for check in row.correctness.outputs if check.status == "wrong"]
+        errors += [step.error for step in row.calls.steps if step.status == "wrong"]
         if error > _NO_ROUNDING or None in errors:  # a NaN, or another shape
             return False
         transforms = ModelTransforms(job.case.transforms.precision, job.case.transforms.autocast)
         if not transforms.precision or job.case.path.is_eager:  # eager has no such twin
             return True
         if transforms not in self._errors_of_eager:
-            spare = job.spare(path=known_paths()[EAGER], transforms=transforms, dynamic_dims=False)
+            spare = job.in_eager(transforms=transforms)
             try:
                 self._errors_of_eager[transforms] = rerun(spare, passes.verify_on_all_calls)[
                     ""
@@ -217,9 +210,13 @@ class CandidatePool:
 
     def _charge_for_shared_graph(self, job: TuneJob) -> None:
         sharing = (j for j in self.jobs.values() if j.case.artifact_dir == job.case.artifact_dir)
-        first = next(itertools.dropwhile(lambda each: each.row.compile_s is None, sharing)).row
-        if first is not job.row and (first.compile_s or 0) > (job.row.compile_s or 0):
-            job.row.compile_s = first.compile_s
+        first = next(
+            itertools.dropwhile(lambda each: each.row.compilation.compile_s is None, sharing)
+        ).row
+        if first is not job.row and (first.compilation.compile_s or 0) > (
+            job.row.compilation.compile_s or 0
+        ):
+            job.row.compilation.compile_s = first.compilation.compile_s
             note(job.row, notice("shared-compile"))
 
 

@@ -13,8 +13,8 @@ GOALS = ("latency", "throughput")
 def is_eligible(row: TuneResult) -> bool:
     return (
         row.is_correct
-        and row.took_effect
-        and row.latency_ms is not None
+        and row.compilation.took_effect
+        and row.timing.latency_ms is not None
         and "exported" not in row.missing
     )
 
@@ -25,21 +25,26 @@ class Ranking:
 
     def figure(self, row: TuneResult) -> Interval:
         """Without a back-to-back time, a row is taken to gain nothing from not waiting."""
-        assert row.latency_ms
-        return (row.back_to_back_ms if self.goal == "throughput" else None) or row.latency_ms
+        assert row.timing.latency_ms
+        return (
+            row.timing.back_to_back_ms if self.goal == "throughput" else None
+        ) or row.timing.latency_ms
 
     def ms(self, row: TuneResult) -> float:
         return self.figure(row).median
 
     def speedup(self, row: TuneResult, other: TuneResult) -> Interval:
-        if self.figure(row) is row.latency_ms and self.figure(other) is other.latency_ms:
-            paired = row.timed_in == other.timed_in
-            return stats.speedup(row.samples_ms, other.samples_ms, paired)
+        if (
+            self.figure(row) is row.timing.latency_ms
+            and self.figure(other) is other.timing.latency_ms
+        ):
+            paired = row.standing.timed_in == other.standing.timed_in
+            return stats.speedup(row.timing.samples_ms, other.timing.samples_ms, paired)
         return stats.ratio(self.figure(other), self.figure(row))
 
     def beats(self, row: TuneResult, other: TuneResult) -> bool:
         """Two processes can differ by luck, so a win in fresh ones has to repeat the search's."""
-        ours, theirs = row.search_ms, other.search_ms
+        ours, theirs = row.standing.search_ms, other.standing.search_ms
         if ours and theirs and theirs.median <= stats.MARGIN * ours.median:
             return False
         return stats.verdict(self.speedup(row, other)) == "faster"
@@ -47,7 +52,7 @@ class Ranking:
     def pick(self, rows: Sequence[TuneResult]) -> TuneResult | None:
         """The simplest that the fastest does not beat."""
         tied = self._tied(self._contenders(rows))
-        return min(tied, key=lambda row: (row.complexity, self.ms(row)), default=None)
+        return min(tied, key=lambda row: (row.compilation.complexity, self.ms(row)), default=None)
 
     def rivals(self, chosen: TuneResult, rows: Sequence[TuneResult]) -> dict[str, str]:
         """Why each of the other eligible rows lost: "tied", "slower" or "no_gain"."""
@@ -60,13 +65,15 @@ class Ranking:
     def _contenders(self, rows: Sequence[TuneResult]) -> list[TuneResult]:
         """To be less simple than the default, a row has to beat it."""
         eligible = [row for row in rows if is_eligible(row)]
-        default = next((row for row in eligible if row.is_default), None)
+        default = next((row for row in eligible if row.candidate.is_default), None)
         if default is None:
             return eligible
         return [
             row
             for row in eligible
-            if row is default or row.complexity < default.complexity or self.beats(row, default)
+            if row is default
+            or row.compilation.complexity < default.compilation.complexity
+            or self.beats(row, default)
         ]
 
     def _tied(self, rows: Sequence[TuneResult]) -> list[TuneResult]:

@@ -3,14 +3,13 @@
 from dataclasses import dataclass, field
 
 from crosspath.base.stats import Interval
-from crosspath.commands.export.records import Shipped
-from crosspath.records.measurements import Called, RunResult
-from crosspath.records.row import Record
+from crosspath.records.measurements import CallChecks, RunResult
+from crosspath.records.row import PassResult, Record
 from crosspath.runtime.protocol import Request
 
 
 @dataclass(kw_only=True)
-class Described(Record):
+class CandidateSummary(Record):
     snippet: str | None = None
     """The lines of Python that give this row."""
     cosine_similarity: float | None = None
@@ -20,9 +19,7 @@ class Described(Record):
 
 
 @dataclass(kw_only=True)
-class TuneResult(Shipped, Described, Called, RunResult):
-    """One candidate: a path, and the changes that were made to it."""
-
+class CandidateInfo(Record):
     base_path: str = ""
     """The path that was changed."""
     changes: list[str] = field(default_factory=list)
@@ -33,6 +30,10 @@ class TuneResult(Shipped, Described, Called, RunResult):
     """It is default `torch.compile`."""
     is_lossy: bool = False
     """It changes the precision, under `--allow-error`."""
+
+
+@dataclass(kw_only=True)
+class Standing(Record):
     chosen: bool = False
     """It is the winner."""
     confirmed: bool = False
@@ -45,13 +46,25 @@ class TuneResult(Shipped, Described, Called, RunResult):
     """Rows with the same number were timed in the same rounds."""
     cost_s: float | None = None
     """From starting its worker to having verified it."""
+
+
+@dataclass(kw_only=True)
+class TuneResult(RunResult):
+    """One candidate: a path, and the changes that were made to it."""
+
+    candidate: CandidateInfo = field(default_factory=CandidateInfo)
+    standing: Standing = field(default_factory=Standing)
+    calls: CallChecks = field(default_factory=CallChecks)
+    summary: CandidateSummary = field(default_factory=CandidateSummary)
+    folder: str | None = None
+    """Where the exported files are."""
     exported: list[str] = field(default_factory=list)
     """With `--to`, the names of its files."""
 
     @property
     def is_eager(self) -> bool:
-        return super().is_eager and not self.changes
+        return super().is_eager and not self.candidate.changes
 
 
-class DescribeCandidate(Request[Described], frozen=True):
+class DescribeCandidate(Request[PassResult[CandidateSummary]], frozen=True):
     handler = "commands.tune.worker:describe"

@@ -11,7 +11,7 @@ from crosspath.commands.tune.ranking import Ranking, is_eligible
 from crosspath.commands.tune.records import TuneResult
 from crosspath.engine import memory_budget
 from crosspath.engine.jobs import compile_parallel, fill
-from crosspath.records.row import StatusInfo
+from crosspath.records.row import PassResult, status_of
 from crosspath.reports.pages.tune import standing
 from crosspath.runtime.protocol import Failure
 
@@ -122,23 +122,23 @@ class Search:
                     raise
         if stopped.is_set():
             job.close()
-            fill(job.row, StatusInfo(status="timeout", stage="compile", reason=_OUT_OF_BUDGET))
+            fill(job.row, PassResult(status=status_of("timeout", _OUT_OF_BUDGET, "compile")))
 
 
 def mark_chosen(field: CandidatePool, judge: Ranking, chosen: TuneResult | None) -> None:
     """Also sets each row against the default, as far as they were timed at the same stage."""
     rows = field.rows.values()
-    default = next(row for row in rows if row.is_default)
-    if chosen and chosen.confirmed:
-        finalists = [row for row in rows if row.confirmed]
+    default = next(row for row in rows if row.candidate.is_default)
+    if chosen and chosen.standing.confirmed:
+        finalists = [row for row in rows if row.standing.confirmed]
         field.session.run.environment["tuning"]["rivals"] = judge.rivals(chosen, finalists)
     for row in rows:
-        row.chosen = row is chosen
-        if default.latency_ms is None:
+        row.standing.chosen = row is chosen
+        if default.timing.latency_ms is None:
             row.missing["speedup_over_default"] = "the default was not timed"
-        elif is_eligible(row) and row.confirmed == default.confirmed:
-            row.speedup_over_default = None
+        elif is_eligible(row) and row.standing.confirmed == default.standing.confirmed:
+            row.standing.speedup_over_default = None
             row.missing["speedup_over_default"] = "the timing was disturbed"
             if is_comparable(row) and is_comparable(default):
-                row.speedup_over_default = judge.speedup(row, default)
+                row.standing.speedup_over_default = judge.speedup(row, default)
                 del row.missing["speedup_over_default"]

@@ -4,12 +4,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from crosspath.commands.export.worker import setup_lines
-from crosspath.commands.tune.records import DescribeCandidate, Described
+from crosspath.commands.tune.records import CandidateSummary, DescribeCandidate
+from crosspath.records.row import PassResult
 from crosspath.worker.runner import Runner
 
 
-def describe(runner: Runner, request: DescribeCandidate) -> Described:
-    found, compiled = Described(snippet=_snippet(runner)), runner.compiled
+def describe(runner: Runner, request: DescribeCandidate) -> PassResult[CandidateSummary]:
+    found, compiled = CandidateSummary(snippet=_snippet(runner)), runner.compiled
     compiled.reset()
     got = compiled.read(compiled.call(compiled.bind(runner.workload.inputs.fresh())))
     truth = runner.model.reference().expected(1).truth
@@ -28,19 +29,18 @@ def describe(runner: Runner, request: DescribeCandidate) -> Described:
             if _are_scores(name, value, runner.workload.module):
                 found.top1_agreement = float((value.argmax(-1) == right.argmax(-1)).double().mean())
             break
-    return found
+    return PassResult(found)
 
 
 def _snippet(runner: Runner) -> str | None:
-    lines, where = (
-        setup_lines(runner),
-        f"on {runner.case.device}, in {runner.model.artifacts.model.dtype}",
-    )
+    lines = setup_lines(runner)
+    where = f"on {runner.case.device}, in {runner.model.artifacts.model.dtype}"
     return f"# Given model, args and kwargs {where}:\nimport torch\n{lines}" if lines else None
 
 
 def _are_scores(name: str, output: Tensor, module: nn.Module) -> bool:
     """Logits, or the result of a last layer that maps to another size, as a classifier's does."""
     last = [layer for layer in module.modules() if hasattr(layer, "out_features")][-1:]
-    heads = [layer for layer in last if layer.in_features != layer.out_features == output.shape[-1]]
+    resizing = [layer for layer in last if layer.in_features != layer.out_features]
+    heads = [layer for layer in resizing if layer.out_features == output.shape[-1]]
     return "logit" in name or (output.ndim == 2 and bool(heads))

@@ -28,11 +28,13 @@ class ProgramGate:
     def settle(self, run: Run, ending: Ending, still_running: Sequence[int]) -> None:
         """The processes are judged as one, since which of them does what can vary."""
         rows: list[WatchResult] = run.results
-        whole = replace(
-            max(rows, key=lambda row: (row.status != "ok", row.compiles or 0)),
-            breaks=[found for row in rows for found in row.breaks or ()],
-            at_recompile_limit=sorted({name for row in rows for name in row.at_recompile_limit}),
+        worst = max(rows, key=lambda row: (row.status != "ok", row.counts.compiles or 0))
+        trace = replace(
+            worst.trace,
+            breaks=[found for row in rows for found in row.trace.breaks or ()],
+            at_recompile_limit=sorted({n for row in rows for n in row.trace.at_recompile_limit}),
         )
+        whole = replace(worst, trace=trace)
         if why := _why_not_judged(rows, ending, still_running):
             whole.changes = [Change("untraceable", True, f"the program {why}, so it is not judged")]
             whole.passed = False

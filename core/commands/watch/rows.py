@@ -41,20 +41,22 @@ def _row(name: str, process: Process | None, log: Sequence[Event], cost: bool) -
         row.pid, row.rank = process.pid, process.rank
     row.rank = next((event.rank for event in reversed(log) if event.rank is not None), row.rank)
     breaks = {(b.file, b.line): b for event in log if (b := event.graph_break)}
-    row.breaks = costliest_first(breaks.values())
+    row.trace.breaks = costliest_first(breaks.values())
     row.timeline = list({c.start_s: c for event in log if (c := event.compile)}.values())
     row.captured = list({m.folder: m for event in log if (m := event.captured)}.values())
-    row.recompiles = [event.recompile for event in log if event.recompile]
+    row.trace.recompiles = [event.recompile for event in log if event.recompile]
     row.skipped = list(dict.fromkeys(event.skipped for event in log if event.skipped))
     row.cudagraph_skips = [event.cudagraph_skip for event in log if event.cudagraph_skip]
-    row.guards = [again.guard for again in row.recompiles]
-    row.at_recompile_limit = sorted({again.function for again in row.recompiles if again.hit_limit})
-    row.graphs = row.compiles = sum(stall.made_graph for stall in row.timeline)
+    row.counts.guards = [again.guard for again in row.trace.recompiles]
+    row.trace.at_recompile_limit = sorted(
+        {again.function for again in row.trace.recompiles if again.hit_limit}
+    )
+    row.trace.graphs = row.counts.compiles = sum(stall.made_graph for stall in row.timeline)
     row.compile_s = sum(stall.seconds or 0.0 for stall in row.timeline)
     row.cache_hits = sum(stall.cache_hits for stall in row.timeline)
     row.cache_misses = sum(stall.cache_misses for stall in row.timeline)
     row.missing = dict.fromkeys(("ops", "uncompiled_share"), "`breaks` counts a model's ops")
-    if any(found.time_ms is None for found in row.breaks):
+    if any(found.time_ms is None for found in row.trace.breaks):
         row.missing["time_ms"] = (
             "no call that reached it was sampled: each was a first call, or compiled"
             if cost
@@ -68,4 +70,4 @@ def _row(name: str, process: Process | None, log: Sequence[Event], cost: bool) -
 def mark_incomplete(row: WatchResult, why: str) -> None:
     row.status, row.reason, row.passed = "failed", f"it could not be watched: {why}", False
     if not row.timeline:
-        row.breaks = row.graphs = row.compiles = None
+        row.trace.breaks = row.trace.graphs = row.counts.compiles = None

@@ -77,7 +77,7 @@ class Finder:
                 self.agent = agent.WatchAgent(write, **self.plan["agent"])
             self.agent.follow(name)
         except Exception as error:
-            old = " (crosspath needs Python 3.11)" * (sys.version_info[:2] < (3, 11))
+            old = " (crosspath needs Python 3.11)" if sys.version_info[:2] < (3, 11) else ""
             write({"failure": f"{type(error).__name__}: {error}{old}"})
 
 

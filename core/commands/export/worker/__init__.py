@@ -28,10 +28,9 @@ from crosspath.paths.io_spec import IOSpec, make_io_spec
 from crosspath.paths.transforms import precision
 from crosspath.records.checks import OutputCheck
 from crosspath.verify.check_call import check_call
-from crosspath.verify.judge import Expected
+from crosspath.verify.judge import MASK_FILL, Expected
 from crosspath.worker.runner import Runner
 
-_MASK_FILL = -1e4
 _RUN_WITHOUT = (
     "import runpy, sys; sys.modules.update(dict.fromkeys(sys.argv[1:])); "
     "runpy.run_path('check.py', run_name='__main__')"
@@ -150,7 +149,7 @@ def _expected(name: str, outcome: Outcome, expected: Expected) -> Tensor:
     assert isinstance(got, Tensor)
     if not (got.is_floating_point() and isinstance(truth, Tensor) and truth.shape == got.shape):
         return got
-    is_fill = (got <= _MASK_FILL) & (truth <= 2 * got.double())
+    is_fill = (got <= MASK_FILL) & (truth <= 2 * got.double())
     kept = truth.where(got.isfinite() & truth.isfinite() & ~is_fill, got.to(truth.dtype))
     return kept.to(torch.promote_types(got.dtype, torch.float32))
 

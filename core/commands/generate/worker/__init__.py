@@ -24,9 +24,12 @@ from crosspath.models.workload import quantised
 from crosspath.models.workload.prompts import continuing, left_padded
 from crosspath.paths.decoding import Decoder, StepDecoder
 from crosspath.records.checks import OutputCheck
+from crosspath.records.measurements import Compilation, Correctness
+from crosspath.records.row import PassResult, StatusInfo, status_of
 from crosspath.verify.check_call import result_of_checks, result_of_raising
-from crosspath.verify.judge import Expected, judge, overall, worst_error
+from crosspath.verify.judge import Expected, judge, overall
 from crosspath.worker.context import WorkerContext
+from crosspath.worker.measure import verified
 from crosspath.worker.runner import LoadedModel, Runner
 
 _STREAMS = 5
@@ -83,46 +86,55 @@ class DecodeRunner(Runner):
         return [sum(times)]
 
 
-def generate(context: WorkerContext, request: Generate) -> Generation:
+def generate(
+    context: WorkerContext, request: Generate
+) -> PassResult[Correctness, Compilation, Generation]:
     runner = context.hold(DecodeRunner(LoadedModel(context, request.artifacts)))
-    found = _compile(runner)
-    reference, decoder = _reference(runner), runner.decoder
+    decoder, start = runner.decoder, time.perf_counter()
+    by_steps = isinstance(decoder, StepDecoder)
+    # By the second token, both prefill and decode have compiled.
+    decoder.start(runner.prompt)
+    decoder.write(2 if by_steps else runner.new_tokens)
+    seconds = runner.prepare_s + time.perf_counter() - start
+    # One compile is the prefill's, unless one graph serves both.
+    prefill_compiles = 1 if runner.compiled.compiles() > 1 else 0
+
+    reference = _reference(runner)
     runner.target.enter("run")
     decoder.start(runner.prompt)
-    steps = zip(decoder.logits_along(reference.tokens), reference.calls, strict=True)
-    found.outputs = [_check(runner, *pair, number) for number, pair in enumerate(steps, 1)]
+    steps = zip(decoder.teacher_forced_logits(reference.tokens), reference.calls, strict=True)
+    checks = [_check(runner, *pair, number) for number, pair in enumerate(steps, 1)]
     decoder.start(runner.prompt)
     decoder.write(runner.new_tokens)
     tokens = decoder.written()
-    found.tokens, found.departure = tokens.tolist(), _divergence(tokens, reference, found.outputs)
-    found.texts = [runner.model.loader.prompts.text_of(row) for row in found.tokens]
-    found.text, (found.status, found.reason) = found.texts[0], overall(found.outputs, False)
-    if first := next(
-        (check for check in found.outputs if check.status == found.status != "ok"), None
-    ):
-        found.reason = f"at token {first.call}, {found.reason}"
-    elif found.departure and not found.departure.near_tie:
-        found.status = "wrong"
-        found.reason = (
-            f"its logits are right, but token {found.departure.token} is not their largest"
-        )
-    facts = runner.compiled.facts()
-    found.notices = [each for each in facts.all_notices() if each.code != "recompiled"]
-    found.details, found.took_effect, found.breaks = facts.details, facts.took_effect, facts.breaks
-    found.error, found.reference, found.graphs = (
-        worst_error(found.outputs),
-        reference.name,
-        facts.graphs,
+
+    texts = [runner.model.loader.prompts.text_of(row) for row in tokens.tolist()]
+    generation = Generation(
+        text=texts[0],
+        texts=texts,
+        tokens=tokens.tolist(),
+        departure=_divergence(tokens, reference, checks),
+        decode_compiles=runner.compiled.compiles() - prefill_compiles if by_steps else None,
     )
-    if found.decode_compiles is not None:
-        found.decode_compiles += runner.compiled.compiles() - (found.compiles or 0)
-    found.compiles = runner.compiled.compiles()
-    found.weight_bytes = request.artifacts.model.weight_bytes
-    found.quantization_error = request.artifacts.quantization_error
-    return found
+    found = verified(runner, checks, seconds, _status(checks, generation.departure))
+    notices = [each for each in found.notices if each.code != "recompiled"]
+    return PassResult(
+        *found.records, generation, status=found.status, notices=notices, missing=found.missing
+    )
 
 
-def time_tokens(runner: DecodeRunner, request: TimeTokens) -> TokenLatency:
+def _status(checks: list[OutputCheck], divergence: Divergence | None) -> StatusInfo:
+    status, reason = overall(checks, False)
+    if status != "ok":
+        first = next(check for check in checks if check.status == status)
+        return status_of(status, f"at token {first.call}, {reason}")
+    if divergence and not divergence.near_tie:
+        why = f"its logits are right, but token {divergence.token} is not their largest"
+        return status_of("wrong", why)
+    return status_of("ok", reason)
+
+
+def time_tokens(runner: DecodeRunner, request: TimeTokens) -> PassResult[TokenLatency]:
     streams = (
         runner.streams[-_STREAMS:]
         if runner.streams
@@ -131,10 +143,8 @@ def time_tokens(runner: DecodeRunner, request: TimeTokens) -> TokenLatency:
     found = TokenLatency(prompt_tokens=max(map(len, runner.model.loader.prompts.rows)))
     found.first_token_ms = median(stream[0] for stream in streams)
     steps = [ms for stream in streams for ms in stream[1:]]
-    found.token_ms, found.token_p99_ms = (
-        median(steps),
-        quantiles(steps, n=100, method="inclusive")[-1],
-    )
+    found.token_ms = median(steps)
+    found.token_p99_ms = quantiles(steps, n=100, method="inclusive")[-1]
     quarter = max(1, runner.new_tokens // 4)
     early, late = (
         median(ms for s in streams for ms in s[part])
@@ -150,7 +160,7 @@ def time_tokens(runner: DecodeRunner, request: TimeTokens) -> TokenLatency:
     )
     # What is inspected next is one decode step.
     runner.bound[None] = runner.compiled.bind(continuing(runner.prompt))
-    return found
+    return PassResult(found)
 
 
 def try_lengths(runner: DecodeRunner, request: TryLengths) -> list[PromptLength]:
@@ -161,19 +171,6 @@ def _reference(runner: DecodeRunner) -> TextReference:
     reference = runner.model.reference()
     assert isinstance(reference, TextReference)
     return reference
-
-
-def _compile(runner: DecodeRunner) -> Generation:
-    """The time is that to the second token, by which both prefill and decode have compiled."""
-    compiled, start = runner.compiled, time.perf_counter()
-    by_steps = isinstance(runner.decoder, StepDecoder)
-    runner.decoder.start(runner.prompt)
-    runner.decoder.write(2 if by_steps else runner.new_tokens)
-    seconds, compiles = runner.prepare_s + time.perf_counter() - start, compiled.compiles()
-    found = Generation(compiles=compiles, compile_s=seconds if compiles else 0.0)
-    if by_steps:  # one compile is the prefill's, unless one graph serves both
-        found.decode_compiles = compiles - 1 if compiles > 1 else compiles
-    return found
 
 
 def _check(runner: DecodeRunner, logits: Tensor, expected: Expected, number: int) -> OutputCheck:
@@ -214,10 +211,8 @@ def _weights_read(module: nn.Module) -> int:
 
 
 def _at_length(runner: DecodeRunner, length: int, expected: Expected) -> PromptLength:
-    prompt, compiles = (
-        left_padded(runner.model.loader.prompts.random(length)).to(runner.target.device),
-        runner.compiled.compiles(),
-    )
+    prompt = left_padded(runner.model.loader.prompts.random(length)).to(runner.target.device)
+    compiles = runner.compiled.compiles()
     try:
         start = time.perf_counter()
         runner.time_text(prompt, streaming=False)
@@ -227,7 +222,7 @@ def _at_length(runner: DecodeRunner, length: int, expected: Expected) -> PromptL
         first_ms = median(runner.time_text(prompt, True)[0] for _ in range(_REPEATS_A_LENGTH))
         runner.decoder.start(prompt)
         forced = prompt.new_zeros(len(prompt), runner.new_tokens)
-        check = _check(runner, next(runner.decoder.logits_along(forced)), expected, 1)
+        check = _check(runner, next(runner.decoder.teacher_forced_logits(forced)), expected, 1)
     except Exception as error:
         return PromptLength(prompt_tokens=length, **vars(result_of_raising(error, expected)))
     found = PromptLength(prompt_tokens=length, **vars(result_of_checks([check])))

@@ -18,6 +18,7 @@ from crosspath.paths.contract import Target
 from crosspath.records.case import ModelSpec
 from crosspath.runtime import machine
 from crosspath.verify.judge import Expected, Tolerance, judge
+from crosspath.verify.oracle import in_the_widest_dtype
 from crosspath.verify.reference import Reference
 
 LOGITS = "logits"
@@ -66,17 +67,17 @@ def text_reference(
             for each in (*torch.cat(rows).unbind(1), *(m[:, 0] for m in more))
         ]
 
-    with target.mixed_precision():
-        eager = truth = plain()
-    name, why = f"eager in {target.dtype}", ""
-    for dtype in (torch.float64, torch.float32)[: 1 + (target.dtype in ("float16", "bfloat16"))]:
+    def run_in(dtype: torch.dtype) -> list[Tensor] | str:
         try:
             _upcast(workload, dtype, target)
-            truth, name = plain(), str(dtype).removeprefix("torch.")
-            break
+            return plain()
         except (MemoryError, RuntimeError) as error:
-            why = why or f" (float64 could not run: {describe(error)})"
             snapshot.load_snapshot(workload, file, str(target.device))
+            return describe(error)
+
+    with target.mixed_precision():
+        eager = plain()
+    name, _, truth = in_the_widest_dtype(run_in, eager, target.dtype)
     expected = [Expected({LOGITS: e}, {LOGITS: t}) for e, t in zip(eager, truth, strict=True)]
     _keep_the_scale(expected[:count], truth[:count])
     _refuse_another_model(spec, stepped, expected, target)
@@ -85,7 +86,7 @@ def text_reference(
     )
     effects = Effects(state=tuple(sorted(changing)), accumulates=True)
     return TextReference(
-        name + why,
+        name,
         effects,
         expected[:count],
         tokens,

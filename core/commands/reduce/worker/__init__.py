@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ from crosspath.commands.reduce.records import (
     Fault,
     OpenReduction,
     Reduced,
+    ReducedProgram,
     TryNext,
 )
 from crosspath.commands.reduce.worker.program import OpProgram, RecordedOp, search
@@ -37,8 +37,9 @@ from crosspath.paths.contract import CannotTell, Compiled, CompilerStage, Repro,
 from crosspath.paths.dynamo import dynamo_stage
 from crosspath.paths.export.graph import graph_stage
 from crosspath.records.checks import OutputCheck
-from crosspath.records.measurements import Location
+from crosspath.records.measurements import Blame, Location
 from crosspath.records.path_info import PathInfo
+from crosspath.records.row import PassResult
 from crosspath.verify.check_call import CompiledWorkload, check_call
 from crosspath.verify.devices import still_works
 from crosspath.verify.judge import FLOORS, Expected, overflows
@@ -149,7 +150,8 @@ def check_tracing(reduction: Reduction, request: CheckTracing) -> Reduced | None
         loaded = reduction.loaded = reduction.load()[0]
     if not reduction.faults(stage.prepare, loaded.workload, reduction.expected):
         return None
-    found = Reduced(culprit=stage.name, ops_in_model=reduction.ops_in_all)
+    blame = Blame(culprit=stage.name)
+    found = PassResult(blame, ReducedProgram(ops_in_model=reduction.ops_in_all))
     why = (
         "the fault is in how the model's Python is traced, so it cannot be shown without that code"
     )
@@ -158,12 +160,12 @@ def check_tracing(reduction: Reduction, request: CheckTracing) -> Reduced | None
         file, _, line = (
             raised_at(reduction.error.__cause__ or reduction.error) or ":0"
         ).rpartition(":")
-        found.location = _location(
+        blame.location = _location(
             "", (file, int(line)) if file else None, f"{stage.name} fails here"
         )
     elif origin := reduction.line_values.first():
         detail = f"this line gives another value under {stage.name} than in eager"
-        found.location = _location(origin.module or "", origin.site, detail)
+        blame.location = _location(origin.module or "", origin.site, detail)
     else:
         found.missing["location"] = "no line's value in the graph could be told from eager's"
     return found
@@ -190,17 +192,20 @@ def try_next(reduction: Reduction, request: TryNext) -> bool | None:
 def describe(reduction: Reduction, request: DescribeFault) -> Reduced:
     loaded, fault = reduction.loaded, reduction.fault
     reduction.catch_up(request.answers)
-    found = Reduced(ops_in_model=reduction.ops_in_all)
+    blame, reduced = Blame(), ReducedProgram(ops_in_model=reduction.ops_in_all)
+    found = PassResult(blame, reduced)
     if (program := reduction.smallest) is None:
         why = (
             _VANISHED if reduction.candidate is None else "no part with the fault was found in time"
         )
-        return replace(found, missing=dict.fromkeys(("culprit", "ops", "location", "script"), why))
+        return PassResult(
+            blame, reduced, missing=dict.fromkeys(("culprit", "ops", "location", "script"), why)
+        )
     workload, expected = reduction.in_eager(program)
     check = next(iter(reduction.checks), OutputCheck("", 1, fault.status, fault.reason))
     op = _blamed(program, check.name)
-    found.ops = [each.name for each in program.ops]
-    found.location = _location(op.module, op.site, f"{op.name}: {check.reason}")
+    reduced.ops = [each.name for each in program.ops]
+    blame.location = _location(op.module, op.site, f"{op.name}: {check.reason}")
     if request.check_stages:
         _find_culprit(reduction, workload, expected, found)
     if fault.in_full:
@@ -210,15 +215,17 @@ def describe(reduction: Reduction, request: DescribeFault) -> Reduced:
         sizes = (float(v.double().nan_to_num(0, 0, 0).abs().max()) for v in floats if v.numel())
         atol = max(sizes, default=0) * (check.max_allowed or 4 * FLOORS[loaded.target.dtype])
         verb = "is wrong" if fault.status == "wrong" else "fails"
-        title = f"{found.culprit or loaded.case.path.name} {verb} on {', '.join(found.ops[:5])}."
+        title = f"{blame.culprit or loaded.case.path.name} {verb} on {', '.join(reduced.ops[:5])}."
         if repro := _repro(loaded, workload, fault):
             exported, shares = loaded.case.path.uses_torch_export, reduction.shares_memory
-            found.script = write_script(
+            reduced.script = write_script(
                 program, workload, repro, exported, loaded.target, title, atol, shares
             )
-        if found.script is None:
+        if reduced.script is None:
             found.missing["script"] = "only crosspath can call this path in this way"
-        elif request.check_stages and fault.status != "timeout" and not _shows_fault(found.script):
+        elif (
+            request.check_stages and fault.status != "timeout" and not _shows_fault(reduced.script)
+        ):
             found.notices.append(notice("script-passes"))
     return found
 
@@ -240,7 +247,7 @@ def _find_culprit(
         faulty = (
             stage.name for stage in checked if reduction.faults(stage.prepare, workload, expected)
         )
-        found.culprit = next(faulty, last)
+        found.records[0].culprit = next(faulty, last)
     except CannotTell as error:
         found.missing["culprit"] = f"it is {checked[-1].name} or {last}, but {error}"
 

@@ -157,9 +157,9 @@ class _Recorder(TorchFunctionMode):
             return f"slice{self._written((value.start, value.stop, value.step))}"
         if isinstance(value, list | tuple):
             items = ", ".join(map(self._written, value))
-            return (
-                f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
-            )
+            if isinstance(value, list):
+                return f"[{items}]"
+            return f"({items},)" if len(value) == 1 else f"({items})"
         if isinstance(value, _AS_WRITTEN) and not NAME.search(repr(value)):
             return "..." if value is ... else repr(value)
         raise _NoSource

@@ -102,7 +102,7 @@ def write_script(
 
 def _values(program: OpProgram) -> list[str]:
     values = program.values
-    names = ["model." * (name in program.constants) + name for name in values]
+    names = [f"model.{name}" if name in program.constants else name for name in values]
     storages = {value.untyped_storage().data_ptr() for value in values.values()}
     are_plain = len(storages) == len(values) and all(v.is_contiguous() for v in values.values())
     if are_plain and sum(value.numel() for value in values.values()) <= _MOST_LITERALS:

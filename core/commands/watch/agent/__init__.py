@@ -40,7 +40,10 @@ class WatchAgent(contextlib.ExitStack):
         if module in self._followed:
             return
         self._followed.add(module)
-        self._follow_torch() if module == "torch" else self._follow_dynamo()
+        if module == "torch":
+            self._follow_torch()
+        else:
+            self._follow_dynamo()
 
     def tell(self, event: Event) -> None:
         self._write({k: v for k, v in dataclasses.asdict(event).items() if v is not None})
