@@ -106,15 +106,15 @@ class OnnxKernels:
 
     def _lend_lines(self, builders: dict[int, KernelBuilder]) -> None:
         """A change of layout that the runtime added works for the node that it was added to."""
-        loader: dict[str, list[SourceOp]] = {}
+        made_by: dict[str, list[SourceOp]] = {}
         reader: dict[str, list[SourceOp]] = {}
         for position, builder in builders.items():
             if origins := builder.computes or builder.serves:
-                loader |= dict.fromkeys(self._optimised[position].output, origins)
+                made_by |= dict.fromkeys(self._optimised[position].output, origins)
                 reader |= dict.fromkeys(self._optimised[position].input, origins)
         for position, builder in builders.items():
             node = self._optimised[position]
-            beside = [*map(reader.get, node.output), *map(loader.get, node.input)]
+            beside = [*map(reader.get, node.output), *map(made_by.get, node.input)]
             if "output" in node.name.lower():
                 beside.reverse()
             builder.serves = builder.serves or next(filter(None, beside), [])

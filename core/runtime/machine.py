@@ -125,7 +125,7 @@ def cpu_name() -> str:
         ask = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
         return subprocess.run(ask, capture_output=True, text=True).stdout.strip()
     facts = dict(re.findall(r"^(.*?)\s*: (.*)", _read(CPU_INFO), re.MULTILINE))
-    # Arm has only numbers, for the loader and the core.
+    # Arm has only numbers, for the maker and the core.
     numbers = [f"{key} {facts[key]}" for key in ("CPU implementer", "CPU part") if key in facts]
     return facts.get("model name") or ", ".join([platform.machine(), *numbers])
 
