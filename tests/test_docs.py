@@ -161,15 +161,17 @@ def test_the_example_path_runs_the_example_model(project):
     assert row["missing"]["kernel_count"] == "this path does not count its kernels"
 
 
-def test_the_example_command_takes_three_files(project, package_copy):
+def test_the_example_command_works_as_written(project, package_copy):
     files = re.findall(
-        r"```python\n# core/(\S+)\n(.*?)```", (DOCS / "contributing.md").read_text(), re.S
+        r"```python\n# (?:core/)?(\S+\.py)\n(.*?)```", (DOCS / "contributing.md").read_text(), re.S
     )
-    assert len(files) == 3
+    assert len(files) == 5
     for name, source in files:
-        (package_copy / name).write_text(source)
+        (package_copy / name).parent.mkdir(exist_ok=True)
+        with (package_copy / name).open("a") as file:
+            file.write(source)
     env = {"PYTHONPATH": str(package_copy.parent)}
-    flags = ("--sleep", "0.1", "--paths", "eager", "--device", "cpu", "--out", "kept")
+    flags = ("--paths", "eager", "--device", "cpu", "--out", "kept")
     done = project.spawn("warmup", "rmsnorm", *flags, "--format", "json", env=env)
     (row,) = json.loads(done.stdout)["results"]
     assert row["status"] == "ok" and row["after_sleep_ms"] > 0

@@ -15,6 +15,7 @@ import msgspec
 import pytest
 
 import crosspath
+from crosspath.records.row import records_of
 
 DATA, GOLDEN = Path(__file__).parent / "data", Path(__file__).parent / "golden"
 RELEASED = json.loads((DATA / "released-c5e2052.json").read_text())
@@ -49,6 +50,9 @@ def keys_of(kind, prefix=""):
     """Every key that the JSON of such a record can hold, at any depth."""
     if isinstance(kind, msgspec.inspect.DataclassType):
         for field in kind.fields:
+            if field.name in records_of(kind.cls):  # its keys are the row's own
+                yield from keys_of(field.type, prefix)
+                continue
             yield prefix + field.name
             yield from keys_of(field.type, f"{prefix}{field.name}.")
     inner = (getattr(kind, name, None) for name in ("item_type", "value_type"))

@@ -34,7 +34,7 @@ class Correctness(Record):
     outputs: list[OutputCheck] = field(default_factory=list)
     """Each output's errors and limits."""
     quantization_error: float | None = None
-    """For a quantised row, the error of quantising alone, in float64."""
+    """For a quantized row, the error of quantizing alone, in float64."""
 
 
 @dataclass(kw_only=True)
@@ -116,7 +116,7 @@ class Speedups(Record):
     payback_calls: int | None = None
     """The break-even: after how many calls the compile has paid for itself."""
     speedup_by_quantizing: Interval | None = None
-    """A quantised row's speed over the same path's unquantised row."""
+    """A quantized row's speed over the same path's unquantized row."""
     low_precision_share: float | None = None
     """The share of its matmul FLOPs that are in low-precision kernels."""
 

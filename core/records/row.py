@@ -89,7 +89,7 @@ class Key:
     model: str
     """The model, as it was named."""
     path: str
-    """The path, with its variant and any quantisation or tuning changes."""
+    """The path, with its variant and any quantization or tuning changes."""
     device: str
     """Where it ran."""
     dtype: str
@@ -107,7 +107,7 @@ class Key:
     train: bool = False
     """Whether a call included the backward pass."""
     quantize: str | None = None
-    """The scheme of a quantised row."""
+    """The scheme of a quantized row."""
     ranks: int = 1
     """Over how many ranks the model was split."""
     fingerprint: str | None = None

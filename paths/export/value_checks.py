@@ -145,8 +145,8 @@ def _refuse_indices_in(body: Any, kind: str) -> None:
             given = (part.meta.get("val") for part in node.all_input_nodes)
             if takes_indices and any(map(_is_index, given)):
                 raise Unsupported(
-                    f"a loader could not check the indices of {_op_name(node)} inside torch.{kind}; "
-                    "move that op out of it"
+                    f"a loader could not check the indices of {_op_name(node)} inside "
+                    f"torch.{kind}; move that op out of it"
                 )
 
 

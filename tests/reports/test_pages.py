@@ -15,6 +15,7 @@ from crosspath.analysis.roofline import classify_bound
 from crosspath.base.notices import notice
 from crosspath.engine.jobs import note
 from crosspath.records.checks import Step, Trial
+from planted_rows import changed
 
 DATA = Path(__file__).parent.parent / "data"
 
@@ -111,7 +112,7 @@ def test_token_ids_and_plots_stay_out_of_the_terminal(stored):
 def test_watch_shows_how_the_program_ended_above_all_its_processes(read, stored, code, said):
     run = stored("cpu-watch")
     run.results[0].exit_code = code
-    run.results.append(replace(run.results[0], pid=1, breaks=[]))
+    run.results.append(changed(run.results[0], pid=1, breaks=[]))
     page = read(run)
     assert page.count(said) == 1 and page.index(said) < page.index("recompiles")
 
@@ -155,7 +156,7 @@ def test_the_only_path_that_qualifies_gets_no_bound_from_disturbed_timing(read, 
     run = disturb(stored("cpu-quiet"))
     run.results[1].status = "wrong"
     assert "Use eager, the only path that qualifies.\n" in read(run)
-    classify_bound(row := replace(run.results[0], bound_by=None), row.roofline)
+    classify_bound(row := changed(run.results[0], bound_by=None), row.roofline)
     assert row.bound_by is None and row.missing["bound_by"] == "the timing was disturbed"
 
 
@@ -196,7 +197,7 @@ def test_only_what_was_ok_counts_as_passed(read, stored):
 
 def with_five_rows(run):
     row = run.results[-1]
-    run.results += [replace(row, path=f"other{n}", notices=[], warnings=[]) for n in range(4)]
+    run.results += [changed(row, path=f"other{n}", notices=[], warnings=[]) for n in range(4)]
     for each in run.results:
         note(each, notice("random-weights"), notice("training-mode"))
     run.verdicts = []

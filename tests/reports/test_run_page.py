@@ -16,6 +16,7 @@ from crosspath.records.measurements import RunResult
 from crosspath.records.run import Run
 from crosspath.reports import FORMATS
 from crosspath.reports.verdict import advise
+from planted_rows import row_of
 
 STORED = Path(__file__).parent.parent / "data" / "run-format-1.json"
 HOSTILE = "=1+1 </script> | [red] `x` \x1b[2J\n# end"
@@ -26,8 +27,14 @@ def timed(path, milliseconds, status="ok", **more):
     latency = Interval(milliseconds, milliseconds, milliseconds)
     key = {"model": "m", "path": path, "device": "cpu", "dtype": "float32", "interleaved": True}
     key["compiler"] = path.split()[0]
-    return RunResult(
-        **key, status=status, samples_ms=rounds, latency_ms=latency, compile_s=2.0, **more
+    return row_of(
+        RunResult,
+        **key,
+        status=status,
+        samples_ms=rounds,
+        latency_ms=latency,
+        compile_s=2.0,
+        **more,
     )
 
 
@@ -85,8 +92,8 @@ def test_every_format_has_the_verdict_and_it_draws_on_shapes():
     key = {"model": "m", "device": "cpu", "dtype": "float32", "compiler": "onnx"}
     steps = [Step(label="", status=status) for status in ("ok", "unsupported", "unsupported")]
     swept = [
-        ShapesResult(**key, path="onnx", status="unsupported", steps=steps),
-        ShapesResult(**key, path="onnx:dynamic", status="ok", steps=steps[:1] * 3),
+        row_of(ShapesResult, **key, path="onnx", status="unsupported", steps=steps),
+        row_of(ShapesResult, **key, path="onnx:dynamic", status="ok", steps=steps[:1] * 3),
     ]
     runs = [
         Run(command=c, environment={}, results=r) for c, r in (("run", rows), ("shapes", swept))

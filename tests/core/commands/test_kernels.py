@@ -11,6 +11,7 @@ from crosspath.analysis.roofline import classify_bound
 from crosspath.base.stats import Interval
 from crosspath.records.kernels import Kernel, Roofline
 from crosspath.records.measurements import RunResult
+from planted_rows import row_of
 
 FORWARD = """
 def forward(self, x):
@@ -150,8 +151,8 @@ def test_generating_says_where_values_were_needed(project):
     ],
 )
 def test_the_largest_part_of_a_call_names_its_bound(flops, moved, latency, limit, share):
-    row = RunResult(
-        model="m", path="p", device="cpu", dtype="", latency_ms=Interval(*[latency] * 3)
+    row = row_of(
+        RunResult, model="m", path="p", device="cpu", dtype="", latency_ms=Interval(*[latency] * 3)
     )
     row.kernels = [
         Kernel(

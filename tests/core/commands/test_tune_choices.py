@@ -18,6 +18,7 @@ from crosspath.records.artifacts import ModelTraits
 from crosspath.records.breaks import GraphBreak
 from crosspath.records.case import Case, ModelSpec
 from crosspath.records.checks import Trial
+from planted_rows import row_of
 
 INDUCTOR = known_paths()["inductor"]
 
@@ -27,7 +28,9 @@ def row(path, ms, complexity=2, **fields):
     samples = [[ms * noise.uniform(0.99, 1.01)] for _ in range(12)]
     key = {"model": "m", "path": path, "device": "cpu", "dtype": "float32", "status": "ok"}
     timed = {"samples_ms": samples, "latency_ms": stats.latency(samples), "cost_s": 10}
-    return TuneResult(**key | timed | fields, complexity=complexity, is_default=path == "default")
+    return row_of(
+        TuneResult, **key | timed | fields, complexity=complexity, is_default=path == "default"
+    )
 
 
 def exactly(ms):

@@ -9,12 +9,16 @@ from pathlib import Path
 
 import pytest
 
+import crosspath
 from crosspath import CrosspathError, load, report
+from crosspath.reports import FORMATS
+from crosspath.storage.baseline import read_baseline
 from crosspath.storage.run_folder import RunFolder
 from crosspath.storage.runs import load_all, to_json
 
 DATA = Path(__file__).parents[2] / "data"
 STORED = DATA / "run-format-1.json"
+RELEASED_RUNS = sorted([*DATA.glob("*-format-*.json"), *DATA.glob("runs-a8b5fc8/*.json")])
 
 
 def holds_all(new, old):
@@ -26,11 +30,21 @@ def holds_all(new, old):
     return new == old
 
 
-@pytest.mark.parametrize("file", sorted(DATA.glob("*-format-*.json")), ids=lambda file: file.name)
+@pytest.mark.parametrize("file", RELEASED_RUNS, ids=lambda file: file.name)
 def test_a_run_from_a_release_opens_whole(file):
     stored, reopened = json.loads(file.read_text()), json.loads(to_json(load(file)))
-    assert stored["environment"] == reopened["environment"]
+    assert holds_all(reopened["environment"], stored["environment"])
     assert holds_all(reopened["results"], stored["results"])
+    run = load(file)
+    for row, keys in zip(run.results, stored["results"], strict=True):
+        assert all(hasattr(row, key) for key in keys)
+    assert all(crosspath.report(run, format=format) for format in FORMATS)
+
+
+def test_a_baseline_from_a8b5fc8_passes_on_the_code_that_it_was_made_from(project):
+    shutil.copytree(DATA / "baseline-a8b5fc8", project.root, dirs_exist_ok=True)
+    assert project.cli("check", "net.py").returncode == 0
+    assert read_baseline(project.root / "crosspath-baseline.json").programs
 
 
 def test_json_is_strict():
