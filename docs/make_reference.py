@@ -272,7 +272,7 @@ class _Json:
             return "object" if parts[1] is Any else f"object of {self._type(parts[1])}"
         if hint in self._rows:
             return _link(self._title(hint), "row")
-        if dataclasses.is_dataclass(hint):
+        if isinstance(hint, type) and dataclasses.is_dataclass(hint):
             if hint not in self._records:
                 self._records.append(hint)
             return _link(hint.__name__)
