@@ -163,7 +163,7 @@ def test_a_mac_is_searched_for_openmp_where_inductor_searches(project, monkeypat
 
 def test_a_rank_profiles_again_when_another_has_to(monkeypatch):
     asked, votes = [], iter([True, False])
-    monkeypatch.setattr(launches, "agreed", lambda own: own and next(votes))
+    monkeypatch.setattr(launches, "all_ranks", lambda own: own and next(votes))
     one = launches.Launch("kernel", 1.0)
     monkeypatch.setattr(launches, "_launches", lambda _, n: asked.append(n) or [one] * n)
     launches._profiled_calls(None)
