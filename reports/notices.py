@@ -50,7 +50,7 @@ WARNINGS: dict[str, Wording] = {
     "script-passes": "the script does not show the fault on its own, so the fault needs something "
     "that the model's code or crosspath sets up",
     "out-of-budget": "shrinking stopped after {seconds:g} s (--budget), so it may get smaller yet",
-    "cache-copied": "it copies its cache on each step: {kernels} kernels write {megabytes:.2g} MB "
+    "cache-copied": "it copies its cache on each step: its kernels write {megabytes:.2g} MB "
     "in whole layers' keys or values",
     "unsteady": "its time varied too much from round to round for a ratio",
     "ranks-wait": "there are more ranks than threads, so ranks wait for a core",

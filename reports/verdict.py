@@ -30,6 +30,7 @@ _CHOICES: dict[Reason, str] = {
     "stopped": "There is no winner: the run ended before the paths were compared.",
     "only": "Use {path}, the only path that qualifies.",
     "none-faster": "Use {path}: no path that is right is clearly faster.",
+    "fastest": "Use {path}, the fastest of those that are right.",
     "faster": "Use {path}: {speed} eager's speed{break_even}.",
 }
 _TIMED_BY = ("run", "kernels", "fusion", "generate")

@@ -11,7 +11,15 @@ from crosspath.records.measurements import RunResult
 
 # The last three come with a path.
 Reason = Literal[
-    "overflows", "none-qualifies", "alone", "disturbed", "stopped", "only", "none-faster", "faster"
+    "overflows",
+    "none-qualifies",
+    "alone",
+    "disturbed",
+    "stopped",
+    "only",
+    "none-faster",
+    "fastest",
+    "faster",
 ]
 
 
@@ -61,7 +69,7 @@ def recommend(rows: Sequence[RunResult], swept: Sequence[ShapesResult] = ()) -> 
     winners.sort(key=lambda row: row.timing.latency_ms.median if row.timing.latency_ms else 0)
     tied = [row for row in winners if not _beats(winners[0], row)]
     best = min(tied, key=lambda row: row.compilation.complexity)
-    return Recommendation("faster" if eager else "none-faster", best, tied, without_effect)
+    return Recommendation("faster" if eager else "fastest", best, tied, without_effect)
 
 
 def _beats(row: RunResult, other: RunResult) -> bool:

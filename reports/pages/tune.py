@@ -194,7 +194,7 @@ def _on_the_search(rows: Sequence[TuneResult], about: About) -> Iterator[str]:
     if count := about.get("untried"):
         names = listing(about.get("untried_candidates", []))
         names = names or f"{count} more, whose names the run was stored without"
-        yield f"Not tried, for want of time: {names}. --resume goes on."
+        yield f"Not tried, as they were estimated not to fit what was left: {names}. --resume goes on."
     default = next((row for row in rows if row.candidate.is_default), None)
     if default and default.bottleneck.time_by_limit and is_comparable(default):
         shares = default.bottleneck.time_by_limit.items()

@@ -17,7 +17,7 @@ from crosspath.engine.path_registry import known_paths
 from crosspath.models.workload.workload import Inputs, Workload, to_outcome
 from crosspath.paths import snippets
 from crosspath.paths.contract import Target
-from crosspath.paths.export import flatten
+from crosspath.paths.export.graph import ExportedGraph
 from crosspath.paths.io_spec import make_io_spec
 from crosspath.paths.onnx import export as shipping
 from crosspath.paths.transforms import precision, submodules
@@ -136,7 +136,8 @@ def test_the_lines_give_the_paths_own_result(prepared, path, transforms, options
 def test_aotinductors_lines_leave_the_axis_open_and_its_kernels_are_listed(prepared):
     module, other = Net().eval(), inputs(7)
     _, workload, target = prepared("eager", module)
-    lines = snippets.exporting(workload, flatten.Signature(), [[1], []], [])
+    workload.calls = [workload.inputs, other]
+    lines = snippets.exporting(workload, ExportedGraph(workload, target, dynamic=True))
     lines += snippets.calling_a_package(aot.snippet(ONE_COMPILE, None), target)
     with aot.Recording() as recording:
         fast = run_lines(lines, module, workload.inputs)
