@@ -3,6 +3,7 @@
 A path only compiles, calls and waits. It never times or judges itself. Its module may also have:
 
 - `CAPABILITIES`, `VARIANTS` and `KNOBS`: literals, whose keys are the fields of `PathInfo`
+- `startup_lines(workload, target, remedy) -> str`, for `tune --for startup`
 - `probe(device) -> str`, for `doctor`
 - `stages(details) -> Stages` and `repro(workload, target, details) -> Repro | None`, for `reduce`.
   `details` are those of its `Facts`.
@@ -172,6 +173,10 @@ class Compiled(ABC):
     def latest_call(self) -> CallFacts:
         """Asked once after each call that is judged."""
         return CallFacts()
+
+    def host_time(self, ready: Callable[[], Any]) -> tuple[float, float, float]:
+        """Seconds in guards, in Python and in graphs. `ready` gives bound inputs for one call."""
+        raise NotMeasured("only torch.compile with Inductor is taken apart")
 
     def count_kernels(self, bound: Any) -> KernelCount:
         raise NotMeasured("this path does not count its kernels")

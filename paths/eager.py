@@ -38,6 +38,7 @@ VARIANTS = {
         "default_on": ("cpu", "cuda"),
         "generates_on": ("cpu", "cuda"),
         "tune_order": 2,
+        "remedies": {"": "files"},
         "probes": {
             "cpu": "Run `pip install torch`.",
             "cuda": "It needs an NVIDIA GPU, its driver and a CUDA build of torch.",
@@ -174,3 +175,7 @@ def probe(device: str) -> str:
         raise PathError("torch sees no GPU" if torch.version.cuda else "torch has no CUDA")
     torch.ones(4, device="cuda").sum().item()
     return f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
+
+
+def startup_lines(workload: Workload, target: Target, remedy: str) -> str:
+    return snippets.calling("model", workload, target)

@@ -7,6 +7,7 @@ also makes them hold in any thread.
 import keyword
 import textwrap
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -17,8 +18,10 @@ from crosspath.models.workload.tree import form
 from crosspath.models.workload.workload import positional_names
 from crosspath.paths import standalone
 from crosspath.paths.contract import Target, Workload
-from crosspath.paths.export.graph import ExportedGraph
 from crosspath.runtime import machine
+
+if TYPE_CHECKING:  # it loads Dynamo, which a start-up that is being timed has to do itself
+    from crosspath.paths.export import ExportedGraph
 
 # Read now, before a worker is held to fewer cores.
 _ALL_THREADS = machine.default_threads()
@@ -72,10 +75,15 @@ def calling_a_package(compiling: str, target: Target) -> str:
     return lines + _FAST.format(first=first, scopes=f"lock, {entered}", function="package")
 
 
-def exporting(workload: Workload, graph: ExportedGraph) -> str | None:
+def exporting(workload: Workload, graph: "ExportedGraph") -> str | None:
+    parts = exporting_parts(workload, graph)
+    return "".join(parts) if parts else None
+
+
+def exporting_parts(workload: Workload, graph: "ExportedGraph") -> tuple[str, str] | None:
     """Makes `program` with plain `torch.export`, if that would give this graph.
 
-    It also defines `as_exported`, which puts a call's arguments into the program's order.
+    The second part defines `as_exported`, which puts a call's arguments into the program's order.
     """
     inputs, signature, axes = workload.inputs, graph.signature, graph.axes
     places = {f"args[{index}]": value for index, value in enumerate(inputs.args)}
@@ -99,7 +107,7 @@ def exporting(workload: Workload, graph: ExportedGraph) -> str | None:
     lines.append(
         f"with torch.no_grad():\n    program = torch.export.export(model, args, kwargs{shapes})"
     )
-    return "\n".join(lines) + "\n" + _as_exported(workload, axes, graph.shapes.guards)
+    return "\n".join(lines) + "\n", _as_exported(workload, axes, graph.shapes.guards)
 
 
 def _as_exported(workload: Workload, axes: list[list[int]] | None, guards: list[Guard]) -> str:

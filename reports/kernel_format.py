@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 
 from crosspath.analysis.comparability import is_comparable
-from crosspath.base.text import plural
+from crosspath.base.text import listing, plural
 from crosspath.records.kernels import Kernel, Limit, LooseOp
 from crosspath.records.measurements import RunResult
 from crosspath.reports.formatting import MISSING, NOT_DERIVED, is_noisy, problem, size
@@ -124,3 +124,18 @@ def _loose(listed: Sequence[LooseOp]) -> str:
     named = list(dict.fromkeys(f"{o.op} ({places([o.line])})" if o.line else o.op for o in listed))
     more = len(named) - _MOST_OPS_NAMED
     return ", ".join(named[:_MOST_OPS_NAMED]) + (f" and {more} more" if more > 0 else "")
+
+
+def host_parts(row: RunResult) -> str | None:
+    """None unless the host is what binds."""
+    host = row.host
+    if not (host.host_share and host.host_share > 0.5 and is_comparable(row)):
+        return None
+    own = {
+        "guards": host.guard_ms,
+        "Python around the graph": host.python_ms,
+        "launches": host.launch_ms,
+    }
+    on_host = sum(ms or 0 for ms in own.values())
+    parts = own | {"kernels": on_host / host.host_share - on_host}
+    return listing([f"{microseconds(ms or 0)} µs in {name}" for name, ms in parts.items()])

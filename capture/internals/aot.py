@@ -1,6 +1,7 @@
 """AOTInductor, whose entry points and schedule are private."""
 
 import contextlib
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
@@ -31,6 +32,17 @@ def snippet(settings: dict[str, Any], device_index: int | None) -> str:
         "from torch._inductor import aoti_compile_and_package, aoti_load_package\n"
         f"aoti_compile_and_package(program, package_path='model.pt2'{configs})\n"
         f"package = aoti_load_package('model.pt2'{device})\n"
+    )
+
+
+def snippet_once(exporting: str, device_index: int | None) -> str:
+    """The same, but `exporting` and compiling are left out once there is a package."""
+    *compiling, loading = snippet({}, device_index).splitlines(keepends=True)
+    return (
+        f"import os\n{compiling[0]}"
+        "if not os.path.exists('model.pt2'):  # it holds the weights; delete it after any change\n"
+        + textwrap.indent(exporting + compiling[1], "    ")
+        + loading
     )
 
 

@@ -4,8 +4,9 @@ import contextlib
 import logging
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch._dynamo import aot_compile, callback, eval_frame
@@ -19,6 +20,8 @@ _PHASES = {
     "TRITON_AUTOTUNING": "autotuning",
     "CUDAGRAPH_RECORDING": "cuda-graph",
 }
+_CALL_IMPL = "_compiled_call_impl"
+_current_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _CUDAGRAPH_LOGS = ("__perf_hints", "__cudagraphs")  # which one it is depends on the release
 # Given the function and its arguments, it may return a context to hold for that call.
 CallListener = Callable[[Any, Any, Any], contextlib.AbstractContextManager[Any] | None]
@@ -135,3 +138,44 @@ def _as_given(function: Any) -> Any:
     owner = getattr(function, "__self__", None)
     calls = ("forward", "__call__", "_call_impl", "_wrapped_call_impl")
     return owner if isinstance(owner, torch.nn.Module) and function.__name__ in calls else function
+
+
+class UncompiledCalls(contextlib.ExitStack):
+    """Tells of each call of a module that was given to `torch.compile`, made outside it.
+
+    A hook would be traced, and an attribute of the module would go into its copies. But
+    `Module.__call__` first reads `_compiled_call_impl`, so a descriptor on the class sees it.
+    """
+
+    def __init__(self, listener: Callable[[torch.nn.Module], None]) -> None:
+        super().__init__()
+        self._listener = listener
+        self._modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def __enter__(self) -> Self:
+        if _CALL_IMPL not in vars(torch.nn.Module):
+            raise TorchInternalsChanged(f"Module.{_CALL_IMPL}")
+        for code in (UncompiledCalls.__get__.__code__, UncompiledCalls._on_compile.__code__):
+            eval_frame.skip_code(code)
+        self.enter_context(wrapped(eval_frame.OptimizedModule, "__init__", self._on_compile))
+        return self
+
+    def __get__(self, module: Any, owner: Any = None) -> None:
+        if torch.compiler.is_compiling():  # first, since Dynamo can trace this
+            return
+        is_outside = id(module) in self._modules and not _current_callback()
+        if is_outside and sys._getframe(1).f_code.co_name == "_wrapped_call_impl":
+            self._listener(module)
+
+    def __reduce__(self) -> Any:
+        """A class that is pickled by value gets torch's own None."""
+        return type(None), ()
+
+    def _on_compile(self, original: Any, compiled: Any, module: Any, context: Any) -> None:
+        original(compiled, module, context)
+        if isinstance(context, eval_frame.DisableContext):
+            return
+        self._modules[id(module)] = module
+        if getattr(kind := type(module), _CALL_IMPL) is None and _CALL_IMPL not in vars(kind):
+            setattr(kind, _CALL_IMPL, self)
+            self.callback(delattr, kind, _CALL_IMPL)

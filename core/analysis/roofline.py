@@ -39,3 +39,17 @@ def _rate(kernel: Kernel, roofline: Roofline) -> None:
     kernel.limit = max(least_ms, key=least_ms.__getitem__)
     if kernel.time_ms:
         kernel.share_of_limit = least_ms[kernel.limit] / kernel.time_ms
+
+
+def share_out_host_time(row: RunResult) -> None:
+    host, times = row.host, [kernel.time_ms or 0 for kernel in row.listing.kernels or ()]
+    if host.guard_ms is None or host.python_ms is None or host.graph_ms is None:
+        return
+    if not any(times):
+        row.missing["host_share"] = "its kernels have no times"
+        return
+    # A GPU's kernels run beside the host, and the CPU's inside its graphs.
+    kernels_ms = min(sum(times), host.graph_ms) if row.device == "cpu" else sum(times)
+    host.launch_ms = host.graph_ms - kernels_ms if row.device == "cpu" else host.graph_ms
+    on_host = host.guard_ms + host.python_ms + host.launch_ms
+    host.host_share = on_host / (on_host + kernels_ms)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from crosspath.analysis.roofline import classify_bound
+from crosspath.analysis.roofline import classify_bound, share_out_host_time
 from crosspath.analysis.speedups import compare_with_eager, compare_with_unquantized
 from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import notice
@@ -22,6 +22,7 @@ from crosspath.runtime.requests import (
     ListKernels,
     MeasureRoofline,
     SendCalls,
+    SplitHostTime,
     Verify,
 )
 
@@ -79,6 +80,12 @@ def time(comparison: Comparison[RunResult], seconds: float) -> None:
         fill(job.row, found)
 
 
+def split_host_time(comparison: Comparison[RunResult]) -> None:
+    for job in comparison.alive:
+        if job.case.ranks == 1:  # ranks would have to agree on each call
+            or_missing(job, SplitHostTime(), ("guard_ms",))
+
+
 def inspect(comparison: Comparison[RunResult]) -> None:
     comparison.show("counting kernels and memory")
     # On a GPU this times kernels, and so is done alone.
@@ -91,6 +98,7 @@ def list_kernels(comparison: Comparison[RunResult], stages: bool) -> None:
     comparison.show("reading and timing kernels")
     for job in comparison.alive:
         or_missing(job, ListKernels(stages), ("kernels",))
+        share_out_host_time(job.row)
         if job.case.ranks > 1 and job.row.listing.collectives is None:
             unseen = "none was seen in a call, as happens when a CUDA graph replays it"
             job.row.missing["collectives"] = job.row.missing.get("kernels", unseen)

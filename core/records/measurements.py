@@ -132,6 +132,20 @@ class Bottleneck(Record):
 
 
 @dataclass(kw_only=True)
+class HostTime(Record):
+    guard_ms: float | None = None
+    """On Inductor, a call's time in Dynamo's guards."""
+    python_ms: float | None = None
+    """In Python around its graphs, with any op that a break leaves there."""
+    graph_ms: float | None = None
+    """The host's time in its graphs. On a GPU that is launching, and on the CPU kernels too."""
+    launch_ms: float | None = None
+    """The part of that which is in no kernel."""
+    host_share: float | None = None
+    """Guards, Python and launches over those and the kernels. Above 0.5, the host binds."""
+
+
+@dataclass(kw_only=True)
 class CallChecks(Record):
     steps: list[Step] = field(default_factory=list)
     """The verdict on each call of `calls()` and `--sweep`."""
@@ -156,6 +170,7 @@ class RunResult(VerifiedResult):
 
     profile: Profile = field(default_factory=Profile)
     listing: KernelList = field(default_factory=KernelList)
+    host: HostTime = field(default_factory=HostTime)
     blame: Blame = field(default_factory=Blame)
     speedups: Speedups = field(default_factory=Speedups)
     bottleneck: Bottleneck = field(default_factory=Bottleneck)

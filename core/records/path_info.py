@@ -54,6 +54,9 @@ class PathInfo:
     forbids_libraries: bool = False
     # What `export` writes: files that run without the model's code, or settings to apply to it.
     export_kind: Literal["stand-alone", "settings"] | None = None
+    # For `tune --for startup`: each remedy that its `startup_lines` has, where "" is the path as
+    # it comes, and whether a warm start keeps the compilers' caches or only the remedy's own files.
+    remedies: dict[str, Literal["caches", "files"]] = field(default_factory=dict, hash=False)
     # What `tune` may change: the name of a shared knob, or the fields of one.
     knobs: tuple[str | dict[str, Any], ...] = field(default=("threads",), hash=False)
     # For a variant from `[tool.crosspath.variants]`, or from `tune`.

@@ -1,12 +1,19 @@
 """What any command can ask of a worker. A command keeps its own requests in its records.py."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from crosspath.records.artifacts import Artifacts, ModelInfo, ModelTraits, TrialInput, TrialInputs
 from crosspath.records.checks import Trial
 from crosspath.records.kernels import Roofline
-from crosspath.records.measurements import CallChecks, Compilation, Correctness, KernelList, Profile
+from crosspath.records.measurements import (
+    CallChecks,
+    Compilation,
+    Correctness,
+    HostTime,
+    KernelList,
+    Profile,
+)
 from crosspath.records.row import PassResult
 from crosspath.runtime.protocol import Open, Request
 
@@ -78,7 +85,10 @@ class SendCalls(Request[tuple[PassResult[CallChecks], bool]], frozen=True):
 
 class OpenCase(Open, frozen=True):
     handler = "worker.measure:open_case"
-    preload = ("crosspath.worker.measure", "crosspath.paths.export.flatten")
+    preload: ClassVar[tuple[str, ...]] = (
+        "crosspath.worker.measure",
+        "crosspath.paths.export.flatten",
+    )
     # For one process among ranks: its number, and the file through which they meet.
     rank: tuple[int, Path] | None = None
 
@@ -119,6 +129,10 @@ class TimeBackToBack(Request[float | str], frozen=True):
     handler = "worker.measure:time_back_to_back"
 
     calls: int
+
+
+class SplitHostTime(Request[PassResult[HostTime]], frozen=True):
+    handler = "worker.measure:host_time"
 
 
 class Inspect(Request[PassResult[Profile]], frozen=True):

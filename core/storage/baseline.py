@@ -40,6 +40,9 @@ class BaselineEntry(msgspec.Struct, omit_defaults=True):
     compiles: int | None = None
     exports: bool | None = None
     kernels: int | None = None
+    # For a program: those of `torch.compile`, and the functions that bypass a cache.
+    backends: list[str] = []
+    uncacheable: list[str] = []
 
 
 class Baseline(msgspec.Struct, omit_defaults=True):

@@ -14,7 +14,7 @@ from crosspath.models.workload.workload import Outcome
 from crosspath.records.artifacts import Artifacts
 from crosspath.records.checks import WORST_FIRST, OutputCheck
 from crosspath.records.kernels import Roofline
-from crosspath.records.measurements import Compilation, Correctness, KernelList, Profile
+from crosspath.records.measurements import Compilation, Correctness, HostTime, KernelList, Profile
 from crosspath.records.row import PassResult, StatusInfo, status_of
 from crosspath.runtime import memory, requests
 from crosspath.verify.check_call import check_call
@@ -135,6 +135,14 @@ def time_back_to_back(runner: Runner, request: requests.TimeBackToBack) -> float
         return runner.time_back_to_back(request.calls)
     except NotMeasured as error:
         return str(error)
+
+
+def host_time(runner: Runner, request: requests.SplitHostTime) -> PassResult[HostTime]:
+    found = PassResult(HostTime())
+    with _or_missing(found.missing, "guard_ms"):
+        guards, python, graphs = (1000 * s for s in runner.compiled.host_time(runner.ready))
+        return PassResult(HostTime(guard_ms=guards, python_ms=python, graph_ms=graphs))
+    return found
 
 
 def inspect(runner: Runner, request: requests.Inspect) -> PassResult[Profile]:

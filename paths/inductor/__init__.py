@@ -10,6 +10,14 @@ KNOBS = (
         "needs": ["cuda", "no-torch-export"],
     },
     "captured",
+    {
+        "name": "cpp-wrapper",
+        "saves": {"launches": 0.4},
+        "effort": 2,
+        "group": "graphs",
+        "options": {"cpp_wrapper": True},
+        "needs": ["no-torch-export"],
+    },
     "channels-last",
     {
         "name": "freezing",

@@ -34,7 +34,7 @@ from crosspath.paths.export.graph import ExportedGraph, stand_in
 from crosspath.paths.inductor.path import repro, stages
 from crosspath.paths.io_spec import IOSpec, Package
 
-__all__ = ["prepare", "repro", "stages"]
+__all__ = ["prepare", "repro", "stages", "startup_lines"]
 
 CAPABILITIES = {
     "compiler": "inductor",
@@ -51,6 +51,7 @@ VARIANTS = {
     "inductor:aot": {
         "summary": "AOTInductor: the exported graph as a shared library",
         "tune_order": 4,
+        "remedies": {"": "files"},
         "strategy": "one shape",
     }
 }
@@ -65,7 +66,7 @@ class Aot(TorchCallable):
         if workload.train:
             raise Unsupported("AOTInductor only runs inference; it has no backward pass")
         self._settings = _inductor_settings(target)
-        self._graph = graph = ExportedGraph(workload, target, in_place=True, portable=False)
+        self.graph = graph = ExportedGraph(workload, target, in_place=True, portable=False)
         target.enter("compile")
         self._folder, self._recording = tempfile.TemporaryDirectory(), aot.Recording()
         self._cannot_list: str | None = None
@@ -78,7 +79,7 @@ class Aot(TorchCallable):
 
     def bind(self, inputs: Inputs) -> Any:
         """The package checks neither sizes nor strides, and would read past a tensor's end."""
-        self._graph.shapes.check(inputs)
+        self.graph.shapes.check(inputs)
         return [*map(_dense_copy, inputs.tensors()), *self._state]
 
     def call(self, bound: Any) -> Any:
@@ -88,13 +89,13 @@ class Aot(TorchCallable):
         return outputs, bound
 
     def read(self, raw: Any) -> Outcome:
-        return self._graph.signature.outcome(self._results(raw)[1])
+        return self.graph.signature.outcome(self._results(raw)[1])
 
     def as_module(self) -> nn.Module:
-        return stand_in(self, self.workload, self.target, self._results, self._graph)
+        return stand_in(self, self.workload, self.target, self._results, self.graph)
 
     def _results(self, raw: Any) -> tuple[flatten.Signature, list[Tensor]]:
-        (outputs, bound), signature = raw, self._graph.signature
+        (outputs, bound), signature = raw, self.graph.signature
         return signature, [*outputs, *(bound[at] for at in signature.fed_back)]
 
     def shared_memory(self, raw: Any) -> dict[str, str]:
@@ -105,13 +106,13 @@ class Aot(TorchCallable):
             tensor.copy_(start)
 
     def facts(self) -> Facts:
-        facts = Facts(notes=self._graph.notes(), notices=toolchain.notices())
+        facts = Facts(notes=self.graph.notes(), notices=toolchain.notices())
         if self._settings.get("freezing"):
             facts.notices.append(notice("frozen"))
         return facts
 
     def snippet(self) -> str | None:
-        target, lines = self.target, snippets.exporting(self.workload, self._graph)
+        target, lines = self.target, snippets.exporting(self.workload, self.graph)
         if lines is None or not all(x.is_contiguous() for x in self.workload.inputs.tensors()):
             return None
         compiling = aot.snippet(self._settings, target.device.index)
@@ -127,7 +128,7 @@ class Aot(TorchCallable):
             "inductor": self._settings,
         }
         without = ("jax", "onnxruntime", "transformers")
-        return self._graph.package("aot", standalone.file_of("aot_loader"), settings, without)
+        return self.graph.package("aot", standalone.file_of("aot_loader"), settings, without)
 
     def count_kernels(self, bound: Any) -> KernelCount:
         if self.target.on_gpu:
@@ -181,3 +182,23 @@ def _inductor_settings(target: Target) -> dict[str, Any]:
 def prepare(workload: Workload, target: Target) -> Compiled:
     toolchain.keep_precompiled_headers()
     return Aot(workload, target)
+
+
+def startup_lines(workload: Workload, target: Target, remedy: str) -> str:
+    if workload.train:
+        raise Unsupported("AOTInductor only runs inference; it has no backward pass")
+    # Compiling can assume more of a dynamic dimension, which the lines then have to check.
+    if target.dynamic_dims:
+        toolchain.keep_precompiled_headers()
+        graph = Aot(workload, target).graph
+    else:
+        graph = ExportedGraph(workload, target, in_place=True, portable=False)
+    parts = snippets.exporting_parts(workload, graph)
+    if parts is None or not all(x.is_contiguous() for x in workload.inputs.tensors()):
+        raise Unsupported(
+            "plain torch.export would not give this graph; `crosspath export` writes it"
+        )
+    exporting, checking = parts
+    return checking + snippets.calling_a_package(
+        aot.snippet_once(exporting, target.device.index), target
+    )

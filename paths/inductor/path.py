@@ -1,6 +1,8 @@
 """`torch.compile` with TorchInductor: Triton on a GPU, C++ on the CPU."""
 
+import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 from crosspath.base.notices import Notice, notice
 from crosspath.capture.internals import inductor_hooks
 from crosspath.capture.internals.compile_options import KEEPING_GRAPHED_OUTPUTS, CompileOptions
+from crosspath.capture.internals.host_time import host_seconds
 from crosspath.capture.internals.inductor_annotations import Annotating
 from crosspath.capture.internals.patching import TorchInternalsChanged
 from crosspath.capture.kernels import launches
@@ -31,6 +34,7 @@ from crosspath.paths.dynamo import Dynamo, calling_torch_compile, dynamo_stage
 from crosspath.paths.inductor.triton_only import plain_convolutions, triton_attention
 from crosspath.paths.io_spec import IOSpec, Package
 from crosspath.paths.transforms import submodules
+from crosspath.records.case import ModelTransforms
 
 CAPABILITIES = {
     "compiler": "inductor",
@@ -52,6 +56,12 @@ VARIANTS = {
         "default_on": ("cpu", "cuda"),
         "generates_on": ("cpu",),
         "tune_order": 1,
+        "remedies": {
+            "": "caches",
+            "blocks": "caches",
+            "precompile": "caches",
+            "saved-caches": "files",
+        },
         "probes": {
             "cpu": "Install g++ or clang++, and Python's headers (python3-dev).",
             "cuda": "Install torch's wheel for your GPU, which brings Triton.",
@@ -97,6 +107,19 @@ _VARIANT_OPTIONS: dict[str, dict[str, Any]] = {
         "max_autotune_gemm_backends": "TRITON",
         "max_autotune_conv_backends": "TRITON",
     },
+}
+
+
+_BEFORE_COMPILING = {
+    "precompile": "torch._dynamo.config.caching_precompile = True  # for the whole process\n",
+    "saved-caches": """\
+from pathlib import Path
+saved = Path('cache.bin').absolute()
+if saved.exists():
+    torch.compiler.load_cache_artifacts(saved.read_bytes())
+def save():  # once, after the warm-up calls; then ship cache.bin
+    saved.write_bytes(torch.compiler.save_cache_artifacts()[0])
+""",
 }
 
 
@@ -196,6 +219,17 @@ class Inductor(Dynamo):
         if self._options.inductor.get("max_autotune") and compiled_here and not effects.autotuned:
             yield notice("not-autotuned")
 
+    def host_time(self, ready: Callable[[], Inputs]) -> tuple[float, float, float]:
+        if self.workload.effects.python_state or self.tracing.limited_functions():
+            raise NotMeasured("its guards choose among graphs, so they cannot be skipped")
+
+        def after_the_last() -> Callable[[], object]:
+            self.wait()
+            return functools.partial(self.call, ready())
+
+        with self.pipelined():
+            return host_seconds(after_the_last)
+
     def count_kernels(self, bound: Inputs) -> KernelCount:
         return count_kernels(lambda: self.call(bound), self.target)
 
@@ -240,3 +274,13 @@ def stages(details: dict[str, Any]) -> Stages:
 
 def repro(workload: Workload, target: Target, details: dict[str, Any]) -> Repro:
     return calling_torch_compile(options_of(target), None)
+
+
+def startup_lines(workload: Workload, target: Target, remedy: str) -> str:
+    compiling = "compiled = torch.compile(model)\n"
+    if remedy == "blocks":
+        transforms = ModelTransforms(regions="blocks")
+        blocks = submodules.find_regions(workload, replace(target, transforms=transforms))
+        compiling = submodules.regions_snippet(workload.module, blocks, "") + "compiled = model\n"
+    calling = snippets.calling("compiled", workload, target)
+    return _BEFORE_COMPILING.get(remedy, "") + compiling + calling

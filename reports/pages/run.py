@@ -14,7 +14,7 @@ from crosspath.records.run import Run
 from crosspath.reports import charts, formatting
 from crosspath.reports.document import Block, ByFormat, Panel, Paragraph, Table
 from crosspath.reports.formatting import MISSING
-from crosspath.reports.kernel_format import above_latency, bytes_moved
+from crosspath.reports.kernel_format import above_latency, bytes_moved, host_parts
 from crosspath.reports.pages import breaks as breaks_page
 
 _HEADER = (
@@ -170,6 +170,8 @@ def _remarks(row: RunResult) -> Iterator[str]:
         and "wrong" in (row.status, *(t.status for t in row.trials))
     ):
         yield "`crosspath reduce` finds the op and whose fault it is"
+    if parts := host_parts(row):
+        yield f"the host binds, with {parts}; `crosspath tune` tries the cures"
     yield from above_latency(row, row.profile.kernel_ms)
     yield from row.warnings
     if row.compilation.graphs is not None and row.compilation.breaks is not None:

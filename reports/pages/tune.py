@@ -12,9 +12,9 @@ from crosspath.base.text import listing, plural
 from crosspath.commands.tune.records import TuneResult
 from crosspath.records.run import Run
 from crosspath.reports import charts, formatting
-from crosspath.reports.document import Block, ByFormat, Code, Paragraph, Table, Verdict
+from crosspath.reports.document import Block, ByFormat, Code, Folded, Paragraph, Table, Verdict
 from crosspath.reports.formatting import MISSING
-from crosspath.reports.kernel_format import limit_name
+from crosspath.reports.kernel_format import host_parts, limit_name
 from crosspath.reports.pages import export as export_page
 
 _HEADER = (
@@ -26,12 +26,27 @@ _LEGEND = (
     "Final times are from fresh processes, and decide. A ratio beside no final time is from the "
     "search. Candidates share their caches, so later ones compile warm."
 )
+_STARTUP_HEADER = (
+    "remedy",
+    "verdict",
+    "error",
+    "cold start",
+    "warm start",
+    "steady ms",
+    "vs default",
+)
+_STARTUP_LEGEND = (
+    "A start is from a loaded model to its first result, once, in a fresh process. A warm start "
+    "has the caches that the cold one left, or only the remedy's own file if it saves one. HTML "
+    "and JSON have every remedy's lines."
+)
 # The run's `environment["tuning"]`.
 About = Mapping[str, Any]
 
 
 def page(run: Run) -> list[Block]:
-    workload = partial(_workload, about=run.environment.get("tuning", {}))
+    about = run.environment.get("tuning", {})
+    workload = partial(_for_startup if about.get("for") == "startup" else _workload, about=about)
     panels = formatting.panels(run, "tune", workload)
     return [*panels, formatting.overlap_footnote(run.results), formatting.footer(run)]
 
@@ -62,6 +77,54 @@ def _workload(rows: Sequence[TuneResult], about: About) -> Iterator[Block]:
         yield from export_page.checks([best.folder])
     yield ByFormat([*_charts(rows, about)])
     yield Paragraph(_LEGEND)
+
+
+def _for_startup(rows: Sequence[TuneResult], about: About) -> Iterator[Block]:
+    best = next((row for row in rows if row.standing.chosen), None)
+    yield _startup_verdict(best, rows)
+    ranked = sorted(
+        rows, key=lambda r: (not r.standing.chosen, r.compilation.warm_compile_s or math.inf)
+    )
+    lines = []
+    for row in ranked:
+        name, status, error, _, steady, _, against, _ = _cells(row, rows, about)
+        starts = (row.compilation.compile_s, row.compilation.warm_compile_s)
+        times = [MISSING if took is None else _start(took) for took in starts]
+        lines.append([name, status, error, *times, steady, against])
+    yield Table(_STARTUP_HEADER, lines, "wlrrrrr", 0 if _has_won(ranked[0], rows) else None)
+    if names := listing(about.get("untried_candidates", [])):
+        yield Paragraph(f"Not tried, as they were estimated not to fit the budget: {names}.")
+    yield formatting.remarks(rows, _remarks)
+    if best and best.summary.snippet:
+        yield Paragraph(f"The lines for {best.path}:")
+        yield Code(best.summary.snippet, "python")
+    others = [row for row in ranked if row.is_correct and row.summary.snippet and row is not best]
+    yield ByFormat(
+        [
+            Folded(f"The lines for {r.path}", [Code(r.summary.snippet or "", "python")])
+            for r in others
+        ]
+    )
+    yield Paragraph(_STARTUP_LEGEND)
+
+
+def _start(seconds: float) -> str:
+    return f"{formatting.significant(seconds)} s"
+
+
+def _startup_verdict(best: TuneResult | None, rows: Sequence[TuneResult]) -> Verdict:
+    if best is None:
+        return Verdict("No remedy can be recommended: none was both verified and timed.", False)
+    if not _has_won(best, rows):
+        said = "There is no winner: the timing was disturbed. Run it again on a quiet machine."
+        return Verdict(said, False)
+    own = best.compilation.warm_compile_s or math.inf
+    said = f"Use {best.path}: its first result comes after {_start(own)} on a warm start"
+    default = next((r.compilation.warm_compile_s for r in rows if r.candidate.is_default), None)
+    if default and not best.candidate.is_default:
+        said += f", {default / own:.1f}× sooner than default torch.compile's"
+    why = "It is the soonest of those whose later calls are not clearly slower than the default's."
+    return Verdict(f"{said}.", True, f"{why} {_accuracy(best)}")
 
 
 def _verdict(best: TuneResult | None, rows: Sequence[TuneResult], about: About) -> Verdict:
@@ -194,12 +257,14 @@ def _on_the_search(rows: Sequence[TuneResult], about: About) -> Iterator[str]:
     if count := about.get("untried"):
         names = listing(about.get("untried_candidates", []))
         names = names or f"{count} more, whose names the run was stored without"
-        yield f"Not tried, as they were estimated not to fit what was left: {names}. --resume goes on."
+        yield f"Not tried, as they would not have fitted, by estimate: {names}. --resume goes on."
     default = next((row for row in rows if row.candidate.is_default), None)
     if default and default.bottleneck.time_by_limit and is_comparable(default):
         shares = default.bottleneck.time_by_limit.items()
         said = [f"{share:.0%} to {limit_name(default, limit)}" for limit, share in shares]
         yield f"By estimate, the default's time goes {listing(said)}."
+    if default and (parts := host_parts(default)):
+        yield f"The host binds it, with {parts}."
 
 
 def _charts(rows: Sequence[TuneResult], about: About) -> Iterator[charts.Chart | None]:

@@ -25,9 +25,14 @@ from crosspath.reports.document import (
     Verdict,
 )
 from crosspath.reports.pages import check as check_page
+from crosspath.reports.pages import startup
 from crosspath.reports.pages.breaks import how_measured, recompiles, sites
 
 _FILLER = "the text in its calls is not saved; filler of the same length stands in for it"
+_ROUND_THE_MODEL = (
+    "torch.compile(model) compiles only calls of what it returns; model.compile() compiles every "
+    "call of the model"
+)
 _FUNCTIONS = ("function", "graphs", "recompiles", "first at", "compiling")
 _MOST_FUNCTIONS = 10
 # Each kind of stall, with the number of its colour.
@@ -57,7 +62,7 @@ def page(run: Run) -> list[Block]:
     for rows in groups:
         row = rows[0]
         is_clean = row.status == "ok" and not (
-            row.trace.breaks or row.trace.recompiles or row.skipped
+            row.trace.breaks or row.trace.recompiles or row.skipped or row.uncompiled_calls
         )
         said = (_ending(run), _summary(row)) if len(groups) == 1 else (_summary(row), "")
         is_good = exited_well and is_clean and bool(row.trace.graphs)
@@ -102,14 +107,14 @@ def _summary(row: WatchResult) -> str:
     if row.trace.breaks is None:
         return f"Its breaks are unknown: {row.reason}."
     if not row.timeline:
-        return "Nothing was compiled: no function under torch.compile was called."
+        return f"Nothing was compiled: no function under torch.compile was called.{_in_eager(row)}"
     counts = [
         plural(len(row.trace.breaks), "break"),
         plural(len(row.trace.recompiles), "recompile"),
     ]
     said = f"{listing([*counts, plural(row.trace.graphs or 0, 'graph')])}."
     said = said if row.trace.graphs else f"Nothing was compiled: {said}"
-    said += f" Compiling took {formatting.seconds(row.compile_s)}"
+    said += f"{_in_eager(row)} Compiling took {formatting.seconds(row.compile_s)}"
     if row.trace.recompiles:
         recompiling = formatting.seconds(sum(r.stall_s for r in row.trace.recompiles))
         said += f", {recompiling} of it in recompiles"
@@ -118,12 +123,25 @@ def _summary(row: WatchResult) -> str:
     return f"{said}. Inductor's cache {cache}."
 
 
+def _in_eager(row: WatchResult) -> str:
+    """What did not run compiled, though no break says so."""
+    said = ""
+    if limited := row.trace.at_recompile_limit:
+        said += f" {listing(limited)} hit the recompile limit, so further cases run in eager."
+    if row.uncompiled_calls:
+        in_evaluation = not any(each.training for each in row.uncompiled_modules)
+        calls = plural(row.uncompiled_calls, "evaluation call" if in_evaluation else "call")
+        said += f" {calls} went round the compiled model, and ran in eager."
+    return said
+
+
 def _process(row: WatchResult, lasted: float) -> Iterator[Block]:
     by_function: dict[str, list[CompileEvent]] = {}
     for stall in row.timeline:
         by_function.setdefault(stall.function or stall.phase, []).append(stall)
     if by_function:
         yield ByFormat([_timeline(row, by_function, lasted)], _functions(by_function))
+        yield from startup.explanation(row.timeline)
     if row.trace.breaks:
         yield Heading("Breaks, the costliest first")
         yield sites(row.trace.breaks)
@@ -132,14 +150,20 @@ def _process(row: WatchResult, lasted: float) -> Iterator[Block]:
         yield Heading("Recompiles")
         yield from recompiles(row.trace.recompiles)
     skipped: dict[str, list[str]] = {}
-    for each in row.skipped:
-        skipped.setdefault(each.reason, []).append(f"{each.function} ({each.file}:{each.line})")
+    for frame in row.skipped:
+        skipped.setdefault(frame.reason, []).append(f"{frame.function} ({frame.file}:{frame.line})")
     remarks = [
         f"{listing(names)} {'were' if len(names) > 1 else 'was'} not compiled: {reason}"
         for reason, names in skipped.items()
     ]
-    if row.trace.at_recompile_limit:
-        remarks.append(f"{listing(row.trace.at_recompile_limit)} hit the recompile limit")
+    for each in row.uncompiled_modules:
+        where = f" at {each.site}" if each.site else ""
+        mode = "training" if each.training else "evaluation"
+        remarks.append(
+            f"{each.module} itself had {plural(each.calls, 'call')}{where}, in {mode} mode"
+        )
+    if row.uncompiled_modules:
+        remarks.append(_ROUND_THE_MODEL)
     remarks += [f"CUDA graphs were skipped: {why}" for why in dict.fromkeys(row.cudagraph_skips)]
     for stall in row.timeline:
         if stall.seconds is None:
@@ -179,6 +203,8 @@ def _timeline(
         seconds = end - stall.start_s if stall.seconds is None else stall.seconds
         said = f"{stall.phase} {stall.compile_id}: {formatting.seconds(seconds)}"
         said += f", from {formatting.seconds(stall.start_s)}"
+        for name, took in startup.seconds_by_phase([stall]).items():
+            said += f"; {name} {took:.2f} s"
         if stall.is_recompile and stall.compile_id in causes:
             said += f"; {causes[stall.compile_id]}"
         return stall.start_s / end, max(seconds / end, 0.003), _COLOURS[_kind(stall)], said

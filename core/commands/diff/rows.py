@@ -1,5 +1,6 @@
 """Every difference between a row and its earlier self."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from typing import Any
@@ -12,14 +13,18 @@ from crosspath.commands.diff.latency import judge_latency
 from crosspath.commands.diff.records import Difference, DiffResult
 from crosspath.commands.portability.records import PortabilityResult
 from crosspath.commands.shapes.records import ShapesResult
+from crosspath.commands.watch.records import CompileEvent, WatchResult
 from crosspath.records.breaks import GraphBreak
 from crosspath.records.checks import RAN
 from crosspath.records.measurements import RunResult
 from crosspath.records.row import Result
 from crosspath.reports.formatting import COSTS, break_in_words, problem, trial_problem
+from crosspath.reports.pages.startup import seconds_by_phase
 
 # The other statuses are all as bad as each other.
 _RANK = {"ok": 2, "unverified": 1, "imprecise": 1}
+# A phase of compiling is named if it doubled or halved, and by this much.
+_NOTABLE_S = 1.0
 _NOT_KEY = ("notices", "notes", "warnings", "missing", "traceback")
 
 
@@ -49,6 +54,8 @@ def compare_rows(old: RowInRun | None, new: RowInRun | None) -> DiffResult:
         result.changes += kernel_changes(old.row, new.row)
     elif isinstance(new.row, ShapesResult):
         result.changes += _step_changes(old.row, new.row)
+    elif isinstance(new.row, WatchResult):
+        result.changes += _startup_changes(old.row, new.row)
     elif isinstance(new.row, PortabilityResult):
         result.changes += _portability_changes(old.row, new.row)
     for name, counts in (("kernels", result.kernel_counts), ("breaks", result.break_counts)):
@@ -140,6 +147,35 @@ def _step_changes(before: ShapesResult, after: ShapesResult) -> Iterator[Differe
             yield Difference("recompile", False, f"the call {new.label} now compiles{why}")
         if new.fell_back and not old.fell_back:
             yield Difference("uncompiled", True, f"the call {new.label} now runs uncompiled")
+
+
+def _startup_changes(before: WatchResult, after: WatchResult) -> Iterator[Difference]:
+    """A miss can be the machine's doing, and a time its load's. Only a bypass is the code's."""
+    earlier = _by_graph(before)
+    for graph, new in _by_graph(after).items():
+        if (old := earlier.get(graph)) and old.cache != new.cache:
+            name = new.function if new.phase == "frame" else f"{new.function}'s {new.phase}"
+            why = f": {new.cache_reason}" if new.cache_reason else ""
+            message = f"{name} was a cache {old.cache}, and is now a {new.cache}{why}"
+            yield Difference("cache", new.cache == "bypass", message)
+    was, now = (seconds_by_phase(row.timeline) for row in (before, after))
+    for phase in was | now:
+        old_s, new_s = was.get(phase, 0.0), now.get(phase, 0.0)
+        if was and now and abs(new_s - old_s) > max(_NOTABLE_S, min(old_s, new_s)):
+            yield Difference(
+                "startup", False, f"{new_s:.1f} s in {phase}, where it was {old_s:.1f} s"
+            )
+    if before.uncompiled_calls == 0 and after.uncompiled_calls:
+        message = f"{plural(after.uncompiled_calls, 'call')} now went round the compiled model"
+        yield Difference("uncompiled", True, message)
+
+
+def _by_graph(row: WatchResult) -> dict[tuple[str, str, int], CompileEvent]:
+    seen, graphs = Counter[tuple[str, str]](), {}
+    for stall in (stall for stall in row.timeline if stall.cache):
+        seen[stall.function, stall.phase] += 1
+        graphs[stall.function, stall.phase, seen[stall.function, stall.phase]] = stall
+    return graphs
 
 
 def _portability_changes(

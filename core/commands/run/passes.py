@@ -17,6 +17,7 @@ from crosspath.engine.passes import (
     inspect,
     list_kernels,
     measure_roofline,
+    split_host_time,
     time,
     verify,
 )
@@ -78,7 +79,12 @@ def default_passes(
 ) -> Passes[RunResult]:
     """With `stages`, each Triton kernel's IR and assembly are kept."""
     timing, listing = partial(time, seconds=seconds_a_path), partial(list_kernels, stages=stages)
-    measure: list[Callable[[Comparison[RunResult]], None]] = [timing, inspect, listing]
+    measure: list[Callable[[Comparison[RunResult]], None]] = [
+        timing,
+        split_host_time,
+        inspect,
+        listing,
+    ]
     measure += [measure_roofline, find_exportable]
     if trials:
         measure.append(try_inputs)

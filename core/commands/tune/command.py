@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +16,7 @@ from crosspath.commands.tune.pool import CandidatePool
 from crosspath.commands.tune.ranking import GOALS, Ranking
 from crosspath.commands.tune.records import TuneResult
 from crosspath.commands.tune.search import Search
+from crosspath.commands.tune.startup import tune_startup
 from crosspath.engine.command import ModelName, Models, Sweep, command
 from crosspath.engine.flags import Flag, positive, sweep_steps
 from crosspath.engine.options import (
@@ -40,7 +42,11 @@ USUAL_BUDGET_S = 300.0
 _BUDGET = Flag(f"How long it may take. Default: {USUAL_BUDGET_S:g}.", "SECONDS", float)
 _ALLOW_ERROR = Flag("Admit lower precisions whose relative error is within this.", "E", float)
 _TO = Flag("Export the winner to this folder.", "DIR", Path)
-_FOR = Flag("latency, or throughput: the time of calls back to back.", "GOAL", name="--for")
+_FOR = Flag(
+    "latency; throughput, the time of calls back to back; or startup, to the first result.",
+    "GOAL",
+    name="--for",
+)
 
 
 @command(
@@ -68,10 +74,22 @@ def tune(
     settings, steps = replace(read_options(options), all_trials=True), sweep_steps(sweep or {})
     seconds = positive(USUAL_BUDGET_S if budget is None else budget, "--budget")
     allowed = None if allow_error is None else positive(allow_error, "--allow-error")
-    judge, folder = Ranking(one_of(GOALS, for_ or GOALS[0], "goal")), Path(to) if to else None
+    ranking, folder = Ranking(one_of(GOALS, for_ or GOALS[0], "goal")), Path(to) if to else None
+    is_for_startup = ranking.goal == "startup"
+    if is_for_startup:
+        refuse(options, ("cache", "resume"), "--for startup")
+        if folder or allowed:
+            flag = "--to" if folder else "--allow-error"
+            raise CrosspathError(f"{flag} does not go with --for startup.", f"Leave {flag} out.")
+        settings = replace(
+            settings, cache=None
+        )  # that of the environment would make a cold start warm
     spec, device = one_model(models, settings, steps, "tune"), settings.device[0]
     spec = for_export(spec) if folder else spec
     paths = list(dict.fromkeys(choose_paths(settings.paths or _usual_paths(spec.train), device)))
+    if is_for_startup and settings.paths and (lacking := [p.name for p in paths if not p.remedies]):
+        able = ", ".join(name for name, path in known_paths().items() if path.remedies)
+        raise CrosspathError(f"{lacking[0]} has no lines for start-up.", f"These have: {able}.")
     if folder:
         refuse(options, ("train",), "--to")
         refuse_other_files(folder, settings.out)
@@ -86,31 +104,36 @@ def tune(
             "sources": model.sources,
             "calls": traits.labels,
             "allow_error": allowed,
-            "for": judge.goal,
+            "for": ranking.goal,
             "exports": bool(folder),
             "budget_s": seconds,
         }
-        field = CandidatePool(session, artifacts, default, allowed, bool(folder))
-
-        def default_row() -> TuneResult:
-            return field.rows.get(baselines[0]) or TuneResult(
-                model="", path="", device="", dtype=""
-            )
-
-        at = SearchContext(default, model.dtype, traits, bool(allowed), bool(folder), default_row)
-        planner = Planner(paths, at, judge)
-        _resume(field, planner, [*paths, *(each.path for each in baselines)])
-        try:
-            untried = Search(field, planner, judge, time, baselines).run()
+        if is_for_startup:
+            untried = tune_startup(session, artifacts, default, paths, time)
             about |= {"untried": len(untried), "untried_candidates": untried}
-            confirm.decide(field, judge, time, folder)
-        except KeyboardInterrupt:
-            _say_how_to_go_on(field)
-            raise
+        else:
+            pool = CandidatePool(session, artifacts, default, allowed, bool(folder))
+            default_row = partial(_row_so_far, pool, baselines[0])
+            at = SearchContext(
+                default, model.dtype, traits, bool(allowed), bool(folder), default_row
+            )
+            planner = Planner(paths, at, ranking)
+            _resume(pool, planner, [*paths, *(each.path for each in baselines)])
+            try:
+                untried = Search(pool, planner, ranking, time, baselines).run()
+                about |= {"untried": len(untried), "untried_candidates": untried}
+                confirm.decide(pool, ranking, time, folder)
+            except KeyboardInterrupt:
+                _say_how_to_go_on(pool)
+                raise
         about["took_s"] = seconds - time.left_s
     if folder and not any(row.exported for row in session.run.results):
         raise _nothing_exported(session.run)
     return session.run
+
+
+def _row_so_far(pool: CandidatePool, candidate: Candidate) -> TuneResult:
+    return pool.rows.get(candidate) or TuneResult(model="", path="", device="", dtype="")
 
 
 def _usual_paths(trains: bool) -> list[str]:
@@ -118,15 +141,15 @@ def _usual_paths(trains: bool) -> list[str]:
     return [name for _, name in sorted((p.tune_order, p.name) for p in able if p.tune_order)]
 
 
-def _resume(field: CandidatePool, planner: Planner, paths: list[PathInfo]) -> None:
+def _resume(pool: CandidatePool, planner: Planner, paths: list[PathInfo]) -> None:
     by_name = {path.name: path for path in paths}
-    for row in _earlier_rows(field.session):
+    for row in _earlier_rows(pool.session):
         if candidate := planner.candidate(by_name[row.candidate.base_path], row.candidate.changes):
-            field.add(candidate, row)
+            pool.add(candidate, row)
 
 
-def _say_how_to_go_on(field: CandidatePool) -> None:
-    session = field.session
+def _say_how_to_go_on(pool: CandidatePool) -> None:
+    session = pool.session
     if (out := session.settings.out) and any(row.chosen for row in session.run.results):
         session.progress.say(standing(session.run.results))
         session.progress.say(f"to go on, add: --resume --out {shlex.quote(str(out))}")

@@ -23,55 +23,55 @@ fast = runpy.run_path({loader!r})['load']()
 _HINT = "# Only crosspath can make this graph. Add `--to exported` to the command to write it.\n"
 
 
-def decide(field: CandidatePool, judge: Ranking, budget: Budget, to: Path | None) -> None:
+def decide(pool: CandidatePool, ranking: Ranking, budget: Budget, to: Path | None) -> None:
     """If the winner cannot be exported, the next best gets its turn."""
-    rows = list(field.rows.values())
+    rows = list(pool.rows.values())
     for row in (row for row in rows if row.timing.latency_ms):
-        row.standing.search_ms = judge.figure(row)
+        row.standing.search_ms = ranking.figure(row)
     finalists: list[TuneResult] = []
     while True:
-        chosen = judge.pick(finalists)
+        chosen = ranking.pick(finalists)
         if chosen is None and not any(map(is_eligible, rows)):
             break
         if chosen is None:
-            finalists = _confirm(field, judge, budget)
-        elif to is None or _exported(field, field.job_of(chosen), to):
+            finalists = _confirm(pool, ranking, budget)
+        elif to is None or _exported(pool, pool.job_of(chosen), to):
             break
         else:
             finalists = []
-    mark_chosen(field, judge, chosen)
+    mark_chosen(pool, ranking, chosen)
     if chosen and chosen.summary.snippet is None:
-        _load_from_folder(field.job_of(chosen), to)
+        _load_from_folder(pool.job_of(chosen), to)
 
 
-def _confirm(field: CandidatePool, judge: Ranking, budget: Budget) -> list[TuneResult]:
-    rows = list(field.rows.values())
+def _confirm(pool: CandidatePool, ranking: Ranking, budget: Budget) -> list[TuneResult]:
+    rows = list(pool.rows.values())
     baselines = [r for r in rows if r.candidate.is_default or r.is_eager]
-    chosen = [*judge.leaders(rows), *(row for row in baselines if row.timing.latency_ms)]
-    jobs = list(dict.fromkeys(map(field.job_of, chosen)))
-    for job in field.jobs.values():
+    chosen = [*ranking.leaders(rows), *(row for row in baselines if row.timing.latency_ms)]
+    jobs = list(dict.fromkeys(map(pool.job_of, chosen)))
+    for job in pool.jobs.values():
         job.close()
         job.row.standing.confirmed = False
-    field.session.progress.say(
+    pool.session.progress.say(
         f"timing again in fresh processes: {', '.join(j.row.path for j in jobs)}"
     )
-    compile_parallel(jobs, field.restart, budget.at_once)
-    field.time(jobs, _TIMING_S, lambda: budget.left_s > _SPARE_S)
+    compile_parallel(jobs, pool.restart, budget.at_once)
+    pool.time(jobs, _TIMING_S, lambda: budget.left_s > _SPARE_S)
     finalists = [job.row for job in jobs if job.worker]
     for row in finalists:
         row.standing.confirmed = True
-    field.try_leaders(lambda: judge.leaders(finalists)[:1])
+    pool.try_leaders(lambda: ranking.leaders(finalists)[:1])
     compare_with_eager(finalists)
-    mark_chosen(field, judge, judge.pick(finalists))
-    field.session.save()
+    mark_chosen(pool, ranking, ranking.pick(finalists))
+    pool.session.save()
     return finalists
 
 
-def _exported(field: CandidatePool, job: TuneJob, to: Path) -> bool:
+def _exported(pool: CandidatePool, job: TuneJob, to: Path) -> bool:
     try:
         if job.case.lists_kernels or job.worker is None:
             job.case = replace(job.case, lists_kernels=False)
-            field.restart(job)
+            pool.restart(job)
         job.row.exported = export_to(job, to)
     except Failure as failure:
         job.row.missing["exported"], job.row.traceback = failure.reason, failure.traceback

@@ -70,9 +70,9 @@ class Proposal:
 
 
 class Planner:
-    def __init__(self, paths: Sequence[PathInfo], at: SearchContext, judge: Ranking) -> None:
+    def __init__(self, paths: Sequence[PathInfo], at: SearchContext, ranking: Ranking) -> None:
         """`paths` are those to search, which the default and eager need not be among."""
-        self._paths, self._at, self._judge = paths, at, judge
+        self._paths, self._at, self._ranking = paths, at, ranking
 
     def candidate(self, path: PathInfo, names: Sequence[str]) -> Candidate | None:
         """None if one of the changes does not apply."""
@@ -91,7 +91,7 @@ class Planner:
     def proposals(self, rows: Mapping[Candidate, TuneResult]) -> list[Proposal]:
         """The most gain for each second first."""
         default = self._at.default()
-        best_ms = min((self._judge.ms(r) for r in rows.values() if is_eligible(r)), default=None)
+        best_ms = min((self._ranking.ms(r) for r in rows.values() if is_eligible(r)), default=None)
         found = [
             Proposal(c, 1.0, default.standing.cost_s or 0) for c in self.opening() if not c.changes
         ]
@@ -113,7 +113,7 @@ class Planner:
         self, rows: Mapping[Candidate, TuneResult], best_ms: float | None
     ) -> Iterator[Proposal]:
         """One change more, on the best that this path has done so far."""
-        leader = self._judge.pick(list(rows.values()))
+        leader = self._ranking.pick(list(rows.values()))
         base = next((c for c, row in rows.items() if row is leader), next(iter(rows)))
         for change in knobs_for(base.path, self._at).values():
             kept = [c.name for c in base.changes if not (c.group and c.group == change.group)]
@@ -122,7 +122,7 @@ class Planner:
                 continue
             cost_s = (rows[base].standing.cost_s or 0) * (change.effort or _REUSING)
             if leader and best_ms:
-                hoped_ms = self._hoped_ms(self._judge.ms(leader), change)
+                hoped_ms = self._hoped_ms(self._ranking.ms(leader), change)
                 if hoped_ms * MARGIN < best_ms:
                     yield Proposal(candidate, 1 - hoped_ms / best_ms, cost_s)
                 elif change.group == "regions":  # it is there for its shorter compile
@@ -145,14 +145,14 @@ class Planner:
             )
             if is_eligible(row := rows[candidate]) and not (without and is_eligible(without)):
                 return False
-            if is_eligible(row) and without and self._judge.beats(row, without):
+            if is_eligible(row) and without and self._ranking.beats(row, without):
                 return False
         return bool(tried)
 
     def _hoped_ms(self, ms: float, change: Knob) -> float:
         default = self._at.default()
         shares = default.bottleneck.time_by_limit or _USUAL_SHARES[self._at.case.on_gpu]
-        default_ms = self._judge.ms(default) if default.timing.latency_ms else ms
+        default_ms = self._ranking.ms(default) if default.timing.latency_ms else ms
         # Paths differ most in their overhead, so the kernels are taken to be the default's.
         in_kernels = 1 - shares["launches"]
         kernel_ms = min(ms, default_ms * in_kernels) if self._at.case.on_gpu else ms * in_kernels

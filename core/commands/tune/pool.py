@@ -171,6 +171,7 @@ class CandidatePool:
     def profile(self, job: TuneJob) -> None:
         """Finds where its time goes. Looking changes the program, so its worker is closed."""
         comparison, row = self.comparison([job]), job.row
+        passes.split_host_time(comparison)
         passes.list_kernels(comparison, stages=False)
         passes.measure_roofline(comparison)
         row.listing = KernelList()

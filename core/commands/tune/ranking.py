@@ -7,7 +7,7 @@ from crosspath.base import stats
 from crosspath.base.stats import Interval
 from crosspath.commands.tune.records import TuneResult
 
-GOALS = ("latency", "throughput")
+GOALS = ("latency", "throughput", "startup")
 
 
 def is_eligible(row: TuneResult) -> bool:

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 
 from crosspath.base.stats import Interval
+from crosspath.records.artifacts import Artifacts
 from crosspath.records.measurements import CallChecks, RunResult
 from crosspath.records.row import PassResult, Record
 from crosspath.runtime.protocol import Request
+from crosspath.runtime.requests import OpenCase
 
 
 @dataclass(kw_only=True)
@@ -68,3 +70,21 @@ class TuneResult(RunResult):
 
 class DescribeCandidate(Request[PassResult[CandidateSummary]], frozen=True):
     handler = "commands.tune.worker:describe"
+
+
+class WriteStartupLines(Request[str], frozen=True):
+    handler = "commands.tune.worker:startup_lines"
+    artifacts: Artifacts
+    remedy: str
+
+
+class OpenUnforked(OpenCase, frozen=True):
+    """A worker that starts as a user's program does, with nothing imported for it."""
+
+    preload = ()
+
+
+class Close(Request[None], frozen=True):
+    """Lets the path save what it keeps for the next start."""
+
+    handler = "commands.tune.worker:close"

@@ -26,44 +26,44 @@ _OUT_OF_BUDGET = "the budget ended while it compiled"
 class Search:
     def __init__(
         self,
-        field: CandidatePool,
+        pool: CandidatePool,
         planner: Planner,
-        judge: Ranking,
+        ranking: Ranking,
         budget: Budget,
         baselines: Sequence[Candidate],
     ) -> None:
         """`baselines` are the default and eager, which the budget never stops."""
-        self._field, self._planner, self._judge, self._budget = field, planner, judge, budget
-        self._baselines, self._session = baselines, field.session
+        self._pool, self._planner, self._ranking, self._budget = pool, planner, ranking, budget
+        self._baselines, self._session = baselines, pool.session
         self._size = min(max(self._session.settings.jobs, _SMALLEST_WAVE), _LARGEST_WAVE)
         self._memory = memory_budget.host_budget(self._session.settings)
         self._waiting = 0
 
     def run(self) -> list[str]:
         """Returns the candidates that were left untried, the most promising first."""
-        field = self._field
+        pool = self._pool
         opening = dict.fromkeys([*self._baselines, *self._planner.opening()])
-        wave = [c for c in opening if c not in field.jobs and not c.autotunes][: self._size]
+        wave = [c for c in opening if c not in pool.jobs and not c.autotunes][: self._size]
         wave = wave if any(c in self._baselines for c in wave) else self._next_wave()
         while wave:
             self._take_through(wave)
-            mark_chosen(field, self._judge, self._judge.pick(list(field.rows.values())))
+            mark_chosen(pool, self._ranking, self._ranking.pick(list(pool.rows.values())))
             self._session.save()
             self._session.progress.clear()
             self._session.progress.say(standing(self._session.run.results))
             wave = self._next_wave()
-        left = self._planner.proposals(field.rows)
+        left = self._planner.proposals(pool.rows)
         return list(dict.fromkeys(proposal.candidate.label for proposal in left))
 
     def _left_s(self) -> float:
         return self._budget.for_search(
-            self._session.run.results, self._waiting, self._field.timing_s
+            self._session.run.results, self._waiting, self._pool.timing_s
         )
 
     def _next_wave(self) -> list[Candidate]:
         self._waiting = self._size
         left_s, wave, spent_s = self._left_s(), list[Candidate](), 0.0
-        for proposal in self._planner.proposals(self._field.rows):
+        for proposal in self._planner.proposals(self._pool.rows):
             candidate = proposal.candidate
             fits = spent_s + proposal.cost_s < left_s * self._budget.at_once
             if proposal.cost_s >= left_s or not fits or (wave and candidate.autotunes):
@@ -76,15 +76,15 @@ class Search:
         return wave
 
     def _take_through(self, wave: list[Candidate]) -> None:
-        field = self._field
-        leaders = [field.job_of(row) for row in self._judge.leaders(list(field.rows.values()))]
-        for job in (job for job in field.jobs.values() if job not in leaders):
+        pool = self._pool
+        leaders = [pool.job_of(row) for row in self._ranking.leaders(list(pool.rows.values()))]
+        for job in (job for job in pool.jobs.values() if job not in leaders):
             job.close()
-        new = {field.add(candidate): candidate for candidate in wave}
+        new = {pool.add(candidate): candidate for candidate in wave}
         while len(new) > 1 and memory_budget.exceeds_memory([*leaders, *new], self._memory):
             if new[last := list(new)[-1]] in self._baselines:
                 break
-            field.remove(new.pop(last))
+            pool.remove(new.pop(last))
         self._waiting = len(new) + len(leaders)
         # Only the first leader is worth a new process: it is what the others have to beat.
         sleeping = [job for job in leaders[:1] if job.worker is None]
@@ -93,19 +93,19 @@ class Search:
         compile_parallel([*new, *sleeping], partial(self._start, new=new), at_once)
         for job, candidate in new.items():
             if job.row.status == "not_run":
-                field.remove(candidate)
-        with field.keeping_quiet_times(leaders):
-            field.time([*leaders, *new], _TIMING_S, lambda: self._left_s() > _SPARE_S)
+                pool.remove(candidate)
+        with pool.keeping_quiet_times(leaders):
+            pool.time([*leaders, *new], _TIMING_S, lambda: self._left_s() > _SPARE_S)
         self._waiting = 0
-        field.try_leaders(lambda: self._judge.leaders(list(field.rows.values())))
-        default = field.jobs[self._baselines[0]]
+        pool.try_leaders(lambda: self._ranking.leaders(list(pool.rows.values())))
+        default = pool.jobs[self._baselines[0]]
         # The profile is only there to steer the waves to come.
         if default in new and default.worker and self._next_wave():
-            field.profile(default)
+            pool.profile(default)
 
     def _start(self, job: TuneJob, new: dict[TuneJob, Candidate]) -> None:
         if job not in new:
-            self._field.restart(job)
+            self._pool.restart(job)
             return
         is_needed = new[job] in self._baselines
         if not is_needed and self._left_s() <= 0:
@@ -116,7 +116,7 @@ class Search:
             lambda: not is_needed and self._left_s() <= 0, job.worker.close
         ) as stopped:
             try:
-                self._field.verify(job)
+                self._pool.verify(job)
             except Failure:
                 if not stopped.is_set():
                     raise
@@ -125,13 +125,13 @@ class Search:
             fill(job.row, PassResult(status=status_of("timeout", _OUT_OF_BUDGET, "compile")))
 
 
-def mark_chosen(field: CandidatePool, judge: Ranking, chosen: TuneResult | None) -> None:
+def mark_chosen(pool: CandidatePool, ranking: Ranking, chosen: TuneResult | None) -> None:
     """Also sets each row against the default, as far as they were timed at the same stage."""
-    rows = field.rows.values()
+    rows = pool.rows.values()
     default = next(row for row in rows if row.candidate.is_default)
     if chosen and chosen.standing.confirmed:
         finalists = [row for row in rows if row.standing.confirmed]
-        field.session.run.environment["tuning"]["rivals"] = judge.rivals(chosen, finalists)
+        pool.session.run.environment["tuning"]["rivals"] = ranking.rivals(chosen, finalists)
     for row in rows:
         row.standing.chosen = row is chosen
         if default.timing.latency_ms is None:
@@ -140,5 +140,5 @@ def mark_chosen(field: CandidatePool, judge: Ranking, chosen: TuneResult | None)
             row.standing.speedup_over_default = None
             row.missing["speedup_over_default"] = "the timing was disturbed"
             if is_comparable(row) and is_comparable(default):
-                row.standing.speedup_over_default = judge.speedup(row, default)
+                row.standing.speedup_over_default = ranking.speedup(row, default)
                 del row.missing["speedup_over_default"]

@@ -4,9 +4,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from crosspath.commands.export.worker import setup_lines
-from crosspath.commands.tune.records import CandidateSummary, DescribeCandidate
+from crosspath.commands.tune.records import (
+    CandidateSummary,
+    Close,
+    DescribeCandidate,
+    WriteStartupLines,
+)
 from crosspath.records.row import PassResult
-from crosspath.worker.runner import Runner
+from crosspath.worker.context import WorkerContext
+from crosspath.worker.runner import LoadedModel, Runner
 
 
 def describe(runner: Runner, request: DescribeCandidate) -> PassResult[CandidateSummary]:
@@ -34,8 +40,12 @@ def describe(runner: Runner, request: DescribeCandidate) -> PassResult[Candidate
 
 def _snippet(runner: Runner) -> str | None:
     lines = setup_lines(runner)
-    where = f"on {runner.case.device}, in {runner.model.artifacts.model.dtype}"
-    return f"# Given model, args and kwargs {where}:\nimport torch\n{lines}" if lines else None
+    return _with_heading(lines, runner.model) if lines else None
+
+
+def _with_heading(lines: str, model: LoadedModel) -> str:
+    where = f"on {model.case.device}, in {model.artifacts.model.dtype}"
+    return f"# Given model, args and kwargs {where}:\nimport torch\n{lines}"
 
 
 def _are_scores(name: str, output: Tensor, module: nn.Module) -> bool:
@@ -44,3 +54,13 @@ def _are_scores(name: str, output: Tensor, module: nn.Module) -> bool:
     resizing = [layer for layer in last if layer.in_features != layer.out_features]
     heads = [layer for layer in resizing if layer.out_features == output.shape[-1]]
     return "logit" in name or (output.ndim == 2 and bool(heads))
+
+
+def startup_lines(context: WorkerContext, request: WriteStartupLines) -> str:
+    model = LoadedModel(context, request.artifacts)
+    lines = model.path.startup_lines(model.workload, model.target, request.remedy)
+    return _with_heading(lines, model)
+
+
+def close(runner: Runner, request: Close) -> None:
+    runner.compiled.close()

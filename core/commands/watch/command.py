@@ -26,12 +26,13 @@ from crosspath.engine.flags import Flag, positive
 from crosspath.engine.options import SAVING, read_options
 from crosspath.records.run import Run
 from crosspath.reports.pages.check import annotations
-from crosspath.runtime import machine
+from crosspath.runtime import machine, user_cache
 from crosspath.storage.baseline import read_baseline
 from crosspath.storage.run_folder import RunFolder
 
 _COMMAND = Flag("The program, after --.", "COMMAND", list[str], "", lambda given, _: given or [])
 _COST = "Time the ops that each break leaves outside graphs, in a few early calls."
+_MUST_HIT = "With --check, also fail if a graph is not taken from torch's caches."
 _LOST = "its log in TMPDIR could not be written, or was removed"
 
 
@@ -54,6 +55,7 @@ def watch(
     check: Annotated[bool, Flag("Exit with 1 on a regression against the baseline.")] = False,
     update: Annotated[bool, Flag("Write the baseline.")] = False,
     baseline: Annotated[Any, Flag("Default: crosspath-baseline.json.", "FILE", Path)] = None,
+    must_hit: Annotated[bool, Flag(_MUST_HIT)] = False,
     name: Annotated[str | None, Flag("Its name there. Default: the command.", "NAME")] = None,
     **options: Any,
 ) -> Any:
@@ -72,6 +74,8 @@ def watch(
             raise CrosspathError("stop_after needs a command to stop.", "Leave it out.")
     if baseline and not (check or update):
         raise CrosspathError("--baseline is for the gate.", "Add --check or --update.")
+    if must_hit and not check:
+        raise CrosspathError("--must-hit is for the gate.", "Add --check.")
     if (check or update) and not (words or name):
         raise CrosspathError("a block needs a name in the baseline.", 'Give it name="…".')
     if words:
@@ -87,16 +91,25 @@ def watch(
         again = shlex.join(["crosspath", "watch", "--update", *flags, "--", *shown])
         entry = known.programs.get(key) if known else None
         again = again if words else "crosspath.watch(update=True, …)"
-        gate = ProgramGate(file, config.root, key, entry, update, again)
+        gate = ProgramGate(file, config.root, key, entry, update, again, must_hit)
     label = name or shlex.join(shown) or "this block"
-    watching = _Watching(label, config.root, cost, _empty_folder(capture), gate)
+    # What the last watched run is known by. Its arguments may be what changed a key.
+    program = name or next((word for word in shown if word.endswith((".py", ".sh"))), label)
+    watching = _Watching(label, config.root, cost, _empty_folder(capture), gate, program)
     return watching.program(words, stop_after, out) if words else watching.block(out)
 
 
 class _Watching:
     def __init__(
-        self, name: str, root: Path, cost: bool, capture: Path | None, gate: ProgramGate | None
+        self,
+        name: str,
+        root: Path,
+        cost: bool,
+        capture: Path | None,
+        gate: ProgramGate | None,
+        program: str,
     ) -> None:
+        self._program = program
         self._name, self._root, self._cost = name, root, cost
         self._capture, self._gate = capture, gate
         self._about: dict[str, Any] = {
@@ -114,7 +127,11 @@ class _Watching:
 
     def program(self, words: Sequence[str], stop_after: float | None, out: Path | None) -> Run:
         self._about["command"] = redact_command(words)
-        with RunFolder(out) as folder, Launcher(words, self._agent()) as program:
+        with (
+            RunFolder(out) as folder,
+            user_cache.in_use() as home,
+            Launcher(words, self._agent(home)) as program,
+        ):
 
             def save() -> None:
                 self._fill(list(program.logs.values()))
@@ -133,10 +150,10 @@ class _Watching:
             os.getpid(), time.time(), sys.executable, True, int(rank) if rank.isdecimal() else None
         )
         log, ending = [Event(process=process)], Ending(1, False)
-        with RunFolder(out) as folder:
+        with RunFolder(out) as folder, user_cache.in_use() as home:
             try:
                 with _watching_this_process(
-                    lambda e: log.append(msgspec.convert(e, Event)), self._agent()
+                    lambda e: log.append(msgspec.convert(e, Event)), self._agent(home)
                 ):
                     yield self._run
                 ending = Ending(0, False)
@@ -144,9 +161,14 @@ class _Watching:
                 self._finish([log], ending)
                 folder.save(self._run)
 
-    def _agent(self) -> dict[str, Any]:
+    def _agent(self, home: Path | None) -> dict[str, Any]:
         capture = self._capture and str(self._capture.absolute())
         given: dict[str, Any] = {"root": str(self._root), "cost": self._cost, "capture": capture}
+        given["keys"] = None
+        with contextlib.suppress(OSError):  # a miss then has no earlier key to be set against
+            if home:
+                key = ("watch", str(self._root), self._program)
+                given["keys"] = str(user_cache.entry(home / user_cache.MODELS, *key))
         self._about["started_at"] = given["started"] = time.time()
         return given
 

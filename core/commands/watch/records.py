@@ -1,9 +1,44 @@
 """What `watch` sees in a program. This is imported there too, so it needs no package."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from crosspath.commands.check.records import CheckResult
 from crosspath.records.breaks import GraphBreak, Recompile
+
+CacheState = Literal["hit", "miss", "bypass"]
+
+
+@dataclass(frozen=True)
+class CacheLookup:
+    """What one of torch's caches said of a graph."""
+
+    cache: str
+    """`aot_autograd` or `inductor`. A hit in the first brings Inductor's code too."""
+    state: CacheState
+    reason: str | None = None
+    """Torch's for a bypass. For a miss, what differs in its key from the last watched run."""
+
+
+@dataclass(frozen=True)
+class TracedFunction:
+    file: str
+    line: int
+    function: str
+    seconds: float
+    """In Dynamo, with torch's own code that it calls, but no other function that is listed."""
+
+
+@dataclass(frozen=True)
+class UncompiledModule:
+    """A module that was given to `torch.compile`, and then called directly."""
+
+    module: str
+    """Its class."""
+    training: bool
+    site: str | None
+    """The line that calls it, as FILE:LINE."""
+    calls: int
 
 
 @dataclass(frozen=True)
@@ -23,6 +58,17 @@ class CompileEvent:
     is_recompile: bool = False
     cache_hits: int = 0
     cache_misses: int = 0
+    cache: CacheState | None = None
+    """A bypass of either cache, or else a miss of either. None if neither was asked."""
+    cache_reason: str | None = None
+    caches: tuple[CacheLookup, ...] = ()
+    """Each cache's own answer."""
+    phases: dict[str, float] = field(default_factory=dict, hash=False)
+    """Seconds in `dynamo`, `aot_autograd`, `inductor`, `kernel_compiler` (C++ or Triton),
+    `autotuning`, `cache`, `cuda_graph`, or another `backend`."""
+    traced: tuple[TracedFunction, ...] = ()
+    """The functions that took longest to trace."""
+    backend: str | None = None
 
 
 @dataclass(frozen=True)
@@ -78,6 +124,7 @@ class Event:
     skipped: Skipped | None = None
     cudagraph_skip: str | None = None
     captured: Captured | None = None
+    uncompiled: UncompiledModule | None = None
     device: str | None = None
     rank: int | None = None
     # Why the process cannot be watched any further.
@@ -108,3 +155,7 @@ class WatchResult(CheckResult):
     """Torch's reasons for skipping CUDA graphs."""
     captured: list[Captured] = field(default_factory=list)
     """What `--capture` saved."""
+    uncompiled_calls: int | None = None
+    """How often a module that was given to `torch.compile` was called directly, in eager."""
+    uncompiled_modules: list[UncompiledModule] = field(default_factory=list)
+    """Where."""

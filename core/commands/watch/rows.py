@@ -18,7 +18,11 @@ def make_rows(name: str, logs: Iterable[Sequence[Event]], cost: bool) -> list[Wa
         key=lambda pair: pair[0].started,
     )
     every = [_row(name, process, log, cost) for process, log in started]
-    rows = [row for row in every if row.timeline or row.captured or row.status != "ok"]
+    rows = [
+        row
+        for row in every
+        if row.timeline or row.captured or row.uncompiled_calls or row.status != "ok"
+    ]
     for row in every:
         if row.rank is not None and all(row.rank != other.rank for other in rows):
             rows.append(row)
@@ -46,6 +50,9 @@ def _row(name: str, process: Process | None, log: Sequence[Event], cost: bool) -
     row.captured = list({m.folder: m for event in log if (m := event.captured)}.values())
     row.trace.recompiles = [event.recompile for event in log if event.recompile]
     row.skipped = list(dict.fromkeys(event.skipped for event in log if event.skipped))
+    latest = {(u.module, u.training, u.site): u for event in log if (u := event.uncompiled)}
+    row.uncompiled_modules = list(latest.values())
+    row.uncompiled_calls = sum(each.calls for each in row.uncompiled_modules)
     row.cudagraph_skips = [event.cudagraph_skip for event in log if event.cudagraph_skip]
     row.counts.guards = [again.guard for again in row.trace.recompiles]
     row.trace.at_recompile_limit = sorted(

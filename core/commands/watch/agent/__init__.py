@@ -27,10 +27,11 @@ class WatchAgent(contextlib.ExitStack):
         started: float,
         cost: bool,
         capture: str | None,
+        keys: str | None,
     ) -> None:
         super().__init__()
         self._write, self._root, self._started = write, Path(root), started
-        self._cost, self._capture = cost, capture
+        self._cost, self._capture, self._keys = cost, capture, keys
         self._capturer: Capturer | None = None
         self._followed: set[str] = set()
         learn_arguments(sys.orig_argv)
@@ -76,10 +77,23 @@ class WatchAgent(contextlib.ExitStack):
 
     def _follow_dynamo(self) -> None:
         from crosspath.capture.internals import program_hooks as hooks
-        from crosspath.commands.watch.agent.tracing import ProgramTracing
+        from crosspath.commands.watch.agent.startup import Startup
+        from crosspath.commands.watch.agent.tracing import ProgramTracing, own_rank
+        from crosspath.commands.watch.agent.uncompiled import UncompiledCounter
 
         self.follow("torch")
-        tracing = ProgramTracing(self._root, self._started, self._cost, self.tell, self.guarded)
+        startup = self.enter_context(Startup(self._keys))
+
+        def tell(event: Event) -> None:
+            if event.compile:
+                stall = startup.explained(event.compile, tracing.whereabouts, own_rank())
+                event = dataclasses.replace(event, compile=stall)
+            self.tell(event)
+
+        uncompiled = UncompiledCounter(self._root, self.tell)
+        self.callback(uncompiled.tell)
+        self.enter_context(hooks.UncompiledCalls(self.guarded(uncompiled.on_call)))
+        tracing = ProgramTracing(self._root, self._started, self._cost, tell, self.guarded)
         self.enter_context(tracing)
         self.enter_context(hooks.deferred_compiles(self.guarded(tracing.on_deferred)))
         self.enter_context(hooks.cudagraph_skips(tracing.on_cudagraph_skip))
