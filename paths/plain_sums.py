@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
+from crosspath.capture.internals.names import TorchDispatchMode
 from crosspath.paths.contract import Compiled, Target, Workload
 from crosspath.paths.eager import Eager
 

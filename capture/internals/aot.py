@@ -15,6 +15,19 @@ from crosspath.capture.internals.inductor_annotations import Annotating, Origina
 from crosspath.capture.internals.inductor_schedule import Scheduled
 from crosspath.capture.internals.patching import wrapped
 
+_ONCE = """\
+import os
+from torch.utils import _pytree as pytree
+# It holds the weights, and is for this torch and processor. Delete it after any change.
+if not os.path.exists('model.pt2'):
+{making}# What aoti_load_package comes to, without the seconds that importing the compiler takes.
+loader = torch._C._aoti.AOTIModelPackageLoader('model.pt2', 'model', False, 1, {index})
+structure = pytree.treespec_loads(loader.get_call_spec()[1])
+def package(*args, **kwargs):
+    given = [x for x in (*args, *kwargs.values()) if torch.is_tensor(x)]
+    return pytree.tree_unflatten(loader.run(given), structure)
+"""
+
 
 def compile_package(program: ExportedProgram, file: Path, settings: dict[str, Any]) -> None:
     aoti_compile_and_package(program, package_path=str(file), inductor_configs=dict(settings))
@@ -36,14 +49,10 @@ def snippet(settings: dict[str, Any], device_index: int | None) -> str:
 
 
 def snippet_once(exporting: str, device_index: int | None) -> str:
-    """The same, but `exporting` and compiling are left out once there is a package."""
-    *compiling, loading = snippet({}, device_index).splitlines(keepends=True)
-    return (
-        f"import os\n{compiling[0]}"
-        "if not os.path.exists('model.pt2'):  # it holds the weights; delete it after any change\n"
-        + textwrap.indent(exporting + compiling[1], "    ")
-        + loading
-    )
+    """The same, but once there is a package they only load it, and import no compiler."""
+    compiling = "".join(snippet({}, device_index).splitlines(keepends=True)[:-1])
+    index = -1 if device_index is None else device_index
+    return _ONCE.format(making=textwrap.indent(exporting + compiling, "    "), index=index)
 
 
 class Recording(Annotating):

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, supported_activities
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from crosspath.base.errors import NotMeasured
 from crosspath.capture.internals.aten_cost import does_work
+from crosspath.capture.internals.names import TorchDispatchMode
 from crosspath.capture.rank_sync import all_ranks
 from crosspath.records.kernels import KernelCount
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+from crosspath.capture.internals.names import TorchDispatchMode
 
 _FILLS = (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
 # Each piece has a seed of its own, so the values do not depend on the number of threads.

@@ -18,13 +18,11 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, i
 from torch.fx.traceback import annotate, preserve_node_meta
 from torch.nn.attention.flex_attention import BlockMask
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves as tree_leaves
-from torch.utils._pytree import tree_map_only as tree_map_only
 
 from crosspath.base.errors import PathError, Unsupported, raised_at, raised_in
 from crosspath.base.frames import calling_site, short_path
 from crosspath.capture.internals.fx_ops import SITE, origin_of
-from crosspath.capture.internals.names import load_dynamo
+from crosspath.capture.internals.names import load_dynamo, tree_leaves, tree_map_only
 from crosspath.models.workload import training
 from crosspath.models.workload.function import takes_a_training_step
 from crosspath.models.workload.module_state import Checkpoint, UnfilledSlots, read_slot, write_slot

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import onnx
 import torch
-from torch._ops import OpOverload as OpOverload
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
 from crosspath.base.errors import PathError, first_line
 from crosspath.capture.internals.fx_ops import all_nodes
+from crosspath.capture.internals.names import OpOverload
 from crosspath.paths.contract import Unsupported
 from crosspath.paths.export.flatten import list_ops, source_of
 from crosspath.paths.onnx import custom_ops

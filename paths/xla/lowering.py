@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import torch
 from torch import fx
-from torch._ops import OperatorBase as OperatorBase
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from crosspath.base.errors import PathError, first_line
 from crosspath.capture.internals.fx_ops import all_nodes
+from crosspath.capture.internals.names import OperatorBase
 from crosspath.paths.contract import Unsupported
 from crosspath.paths.export.flatten import Signature, list_ops, source_of
 from crosspath.paths.xla import numbers, rules

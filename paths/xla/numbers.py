@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._pytree import tree_leaves as tree_leaves
 
+from crosspath.capture.internals.names import tree_leaves
 from crosspath.paths.xla.table import CannotLower
 
 _KINDS = {torch.SymInt: jnp.int64, torch.SymFloat: jnp.float64, torch.SymBool: jnp.bool}

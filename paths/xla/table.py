@@ -7,8 +7,8 @@ from typing import Any, Literal, TypeVar
 import jax
 import jax.numpy as jnp
 import torch
-from torch._ops import OpOverload as OpOverload
 
+from crosspath.capture.internals.names import OpOverload
 from crosspath.paths.xla.arrays import jax_dtype
 from crosspath.paths.xla.user_rules import USER_RULES
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverload as OpOverload
-from torch._ops import OpOverloadPacket as OpOverloadPacket
+
+from crosspath.capture.internals.names import OpOverload, OpOverloadPacket
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

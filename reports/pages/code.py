@@ -21,7 +21,7 @@ _ASSEMBLY_LINES = 16
 def narrowed(run: Run, wanted: str) -> Run:
     """The run with only the kernels that `wanted` names."""
     rows = [
-        replace(row, kernels=_named(row, wanted))
+        replace(row, listing=replace(row.listing, kernels=_named(row, wanted)))
         for row in run.results
         if getattr(row, "kernels", None) is not None
     ]

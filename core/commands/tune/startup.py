@@ -125,14 +125,13 @@ def _choose(rows: Sequence[TuneResult]) -> None:
     """The soonest to start, of those that are not clearly slower than the default later."""
     default, ranking = rows[0], Ranking()
     eligible = [row for row in rows if is_eligible(row)]
+    keeping_up = []
     for row in eligible:
+        ratio = ranking.speedup(row, default) if default in eligible else None
         if is_comparable(row) and is_comparable(default):
-            row.standing.speedup_over_default = ranking.speedup(row, default)
-    keeping_up = [
-        row
-        for row in eligible
-        if not (ratio := row.standing.speedup_over_default) or stats.verdict(ratio) != "slower"
-    ]
+            row.standing.speedup_over_default = ratio
+        if ratio is None or stats.verdict(ratio) != "slower":
+            keeping_up.append(row)
     warm_s = {row.path: row.compilation.warm_compile_s or 0.0 for row in keeping_up}
     soonest = [row for row in keeping_up if warm_s[row.path] <= _SAME_WITHIN * min(warm_s.values())]
     if soonest:

@@ -172,7 +172,11 @@ def test_the_baseline_and_the_config_read_however_an_editor_saved_them(tmp_path,
     for name in (BASELINE, "pyproject.toml"):
         (tmp_path / name).write_bytes(save((recorded / name).read_text()))
     assert read_baseline(tmp_path / BASELINE) == read_baseline(recorded / BASELINE)
-    assert find_config(tmp_path / "below").table.models == ["nets/net.py"]
+    if save("").startswith(codecs.BOM_UTF16):  # TOML is UTF-8, and pip refuses this file too
+        with pytest.raises(CrosspathError, match="not UTF-8"):
+            find_config(tmp_path / "below")
+    else:
+        assert find_config(tmp_path / "below").table.models == ["nets/net.py"]
 
 
 @pytest.mark.parametrize(

@@ -77,8 +77,9 @@ class WatchAgent(contextlib.ExitStack):
 
     def _follow_dynamo(self) -> None:
         from crosspath.capture.internals import program_hooks as hooks
+        from crosspath.commands.watch.agent.rank import own_rank
         from crosspath.commands.watch.agent.startup import Startup
-        from crosspath.commands.watch.agent.tracing import ProgramTracing, own_rank
+        from crosspath.commands.watch.agent.tracing import ProgramTracing
         from crosspath.commands.watch.agent.uncompiled import UncompiledCounter
 
         self.follow("torch")

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from crosspath.base.errors import describe
 from crosspath.base.frames import library_of
-from crosspath.commands.watch.agent.tracing import own_rank
+from crosspath.commands.watch.agent.rank import own_rank
 from crosspath.commands.watch.records import Captured, Event
 from crosspath.models.workload import captured
 from crosspath.models.workload.captured import fillers

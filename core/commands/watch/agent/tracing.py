@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-import torch.distributed
 
 from crosspath.capture.breaks.recompiles import without_strings
 from crosspath.capture.breaks.tracing import Place, Tracing
 from crosspath.capture.internals.dynamo_hooks import Attempt, cache_counts
+from crosspath.commands.watch.agent.rank import own_rank
 from crosspath.commands.watch.records import CompileEvent, Event, Skipped
 from crosspath.records.breaks import Cost, GraphBreak, with_cost
 
@@ -132,14 +132,3 @@ class ProgramTracing(Tracing):
         if self._told.get(place) != found:
             self._told[place] = found
             self._tell(Event(graph_break=found))
-
-
-def own_rank() -> int | None:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank()
-    names = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"]
-    # Slurm numbers a job of one task too.
-    if os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
-        names.append("SLURM_PROCID")
-    values = (os.environ.get(name, "") for name in names)
-    return next((int(value) for value in values if value.isdecimal()), None)
