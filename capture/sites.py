@@ -25,17 +25,26 @@ def site_at(file: str, line: int, function: str) -> Site:
     """`function` is the name to fall back on when the source cannot be read."""
     linecache.checkcache(file)
     source = linecache.getline(file, line).strip()
-    node: ast.AST | None = _parse("".join(linecache.getlines(file)))
-    scopes: list[str] = []
-    statement: ast.stmt | None = None
-    while node := node and _child_at(node, line):
-        if isinstance(node, ast.stmt):
-            statement = node
-        if isinstance(node, _SCOPES):
-            scopes.append(node.name)
+    around = nodes_around(file, line)
+    scopes = [node.name for node in around if isinstance(node, _SCOPES)]
+    statement = next((node for node in reversed(around) if isinstance(node, ast.stmt)), None)
     if statement is None:
         return Site(function, source, source, line)
     return Site(".".join(scopes) or function, source, _heading(statement), statement.lineno)
+
+
+def nodes_around(file: str, line: int) -> list[ast.AST]:
+    """The statements that hold a line, outermost first."""
+    node: ast.AST | None = _parse("".join(linecache.getlines(file)))
+    around = []
+    while node := node and _child_at(node, line):
+        around.append(node)
+    return around
+
+
+def function_around(file: str, line: int) -> ast.FunctionDef | None:
+    around = reversed(nodes_around(file, line))
+    return next((node for node in around if isinstance(node, ast.FunctionDef)), None)
 
 
 @lru_cache(maxsize=32)

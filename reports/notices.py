@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from crosspath.base.notices import Notice
+from crosspath.base.text import some_of
 
 # A template for the notice's figures, or a function of them.
 Wording = str | Callable[..., str]
@@ -114,6 +115,10 @@ NOTES: dict[str, Wording] = {
     "gpu-ranks": "{ranks} ranks have a GPU each; kernels and memory are one rank's",
     "cpu-ranks": "{ranks} ranks share the row's threads ({threads}); kernels are one rank's, and "
     "memory is that of all",
+    "compiled-parts": lambda parts: (
+        f"the model has compiled {some_of([part or 'itself' for part in parts])}, so it was "
+        "traced as it is, with no torch.compile around it"
+    ),
     "inductor-options-unused": "Inductor's settings have no effect here: no kernel is compiled",
     "recompiled": "compiled again when a guard failed: {guards}",
     "left-to-torch": WARNINGS["all-left-to-torch"],

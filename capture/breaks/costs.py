@@ -14,11 +14,10 @@ import torch
 from crosspath.base.frames import calling_site
 from crosspath.capture.internals import names
 from crosspath.capture.internals.aten_cost import op_name
-from crosspath.capture.internals.dynamo_hooks import Stop
+from crosspath.capture.internals.dynamo_hooks import Place, Stop
 from crosspath.capture.kernels.launches import OpCounter
 from crosspath.records.breaks import Cost
 
-Place = tuple[str, int]
 _IN_GRAPH = ("<graph>", 0)
 
 

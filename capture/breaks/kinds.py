@@ -143,7 +143,6 @@ def fix_from_outside(kind: Kind, library: str) -> str:
     if kind is _OPTIMISER:
         return kind.fix
     return (
-        f"It lies inside {library}. From outside, call .compile() on the submodules around it, in "
-        "place of compiling the whole. The code between them then runs in eager, so leave a break "
-        "that costs little."
+        f"It lies inside {library}, and no fix was tried here. `crosspath breaks` tries settings, "
+        "what guards the line, and compiling only the submodules around it."
     )

@@ -4,9 +4,14 @@ Each fix is applied by a test in tests/capture/test_fixes.py, which sees the rec
 """
 
 import re
+import sys
+from collections.abc import Sequence
+from traceback import FrameSummary
 from typing import NamedTuple
 
 from crosspath.base.errors import first_line
+from crosspath.base.frames import library_of
+from crosspath.base.text import some_of
 
 
 class Reason(NamedTuple):
@@ -15,6 +20,15 @@ class Reason(NamedTuple):
     fix: str
 
 
+class Wording(NamedTuple):
+    """How the code that calls the model spells each setting."""
+
+    dynamic: str = "pass dynamic=True to torch.compile"
+    drop_last: str = "drop_last=True in a DataLoader"
+
+
+_PLAIN = Wording()
+_LAUNCHED = "(with `accelerate launch`, pass --dynamo_use_dynamic)"
 _TENSOR = r"tensor '(?P<name>.*)' "
 _SIZES = r"expected (?P<old>\d+), actual (?P<new>\d+)"
 _VALUE = r"(?P<name>.+?) == (?P<old>"
@@ -23,8 +37,8 @@ _STRING = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
 # A key that is no name.
 _DATA_AS_KEY = re.compile(rf"(?:(?<=[\w\])]\[)|(?<=contains\())(?!'[\w.]+'){_STRING}")
 _DYNAMIC = (
-    "pass dynamic=True to torch.compile, so that the first graph takes any size above 1. Unless "
-    "dynamic=False, Dynamo does that itself after this recompile"
+    "{dynamic}, so that the first graph takes any size above 1. Unless dynamic=False, Dynamo does "
+    "that itself after this recompile"
 )
 _ONCE_EACH = (
     "Each mode needs graphs of its own, once. To save that compile, evaluate the uncompiled "
@@ -32,7 +46,11 @@ _ONCE_EACH = (
 )
 _SIZE_ONE = (
     "Sizes 0 and 1 get graphs of their own, even with dynamic=True. Pad that input, or drop the "
-    "batch (drop_last=True in a DataLoader)."
+    "batch ({drop_last})."
+)
+_HOLD_THEM_ALL = (
+    "Compile the module that holds them all, or raise torch._dynamo.config.recompile_limit if it "
+    "is reached."
 )
 _SAME = "Make it the same in every call, before the compiled function."
 _EACH_VALUE = (
@@ -71,8 +89,7 @@ _RULES = (
         r"tensor '(?P<name>.*\._(parameters|buffers)\[.*)' (size|stride|rank) mismatch",
         "module-size",
         "the same code runs for modules of different sizes: {name} differs",
-        "Each size needs a graph of its own. Compile the module that holds them all, or raise "
-        "torch._dynamo.config.recompile_limit if it is reached.",
+        f"Each size needs a graph of its own. {_HOLD_THEM_ALL}",
     ),
     (
         _TENSOR + r"size mismatch at index (?P<axis>\d+)\. " + _SIZES,
@@ -159,7 +176,7 @@ _RULES = (
 _SMALLER_BATCH = Reason(
     "smaller-batch",
     "a batch is smaller, as the last one often is: {new} after {old}, in {name}",
-    f"Drop or pad that batch (drop_last=True in a DataLoader), or {_DYNAMIC}.",
+    f"Drop or pad that batch ({{drop_last}}), or {_DYNAMIC}.",
 )
 _OTHER = Reason("other", "something that the graph depends on changed; the guard says what", _SAME)
 
@@ -176,7 +193,34 @@ def without_strings(text: str) -> str:
     return re.sub(rf"([\w\])]\['\w+'\])|{_STRING}", lambda found: found[1] or "'…'", text)
 
 
-def explain(guard: str) -> Reason:
+def wording_for(callers: Sequence[FrameSummary]) -> Wording:
+    """A training framework calls torch.compile or makes the DataLoader in its user's place."""
+    wording, files = _PLAIN, [frame.filename for frame in callers]
+    state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+    plugin = getattr(state, "_shared_state", {}).get("dynamo_plugin")
+    is_accelerates = getattr(plugin, "backend", "NO") != "NO"
+    if any(file.endswith("/transformers/trainer.py") for file in files):
+        wording = wording._replace(drop_last="dataloader_drop_last=True in TrainingArguments")
+        if is_accelerates:
+            variable = "set ACCELERATE_DYNAMO_USE_DYNAMIC=true in the environment"
+            return wording._replace(dynamic=f"{variable} {_LAUNCHED}")
+    elif is_accelerates:
+        given = "give Accelerator dynamo_plugin=TorchDynamoPlugin(backend=…, dynamic=True)"
+        return wording._replace(dynamic=f"{given} {_LAUNCHED}")
+    elif {"lightning", "pytorch_lightning"} & set(map(library_of, files)):
+        before = "hand Lightning's Trainer torch.compile(model, dynamic=True)"
+        return wording._replace(dynamic=before)
+    return wording
+
+
+def shared_by(modules: Sequence[str], reason: Reason) -> Reason:
+    """For a function that is compiled again because one more module goes through it."""
+    kind = "module-size" if reason.kind == "module-size" else "different-modules"
+    cause = f"different modules go through one function: {some_of(modules)}"
+    return Reason(kind, cause, f"Modules that differ need a graph each. {_HOLD_THEM_ALL}")
+
+
+def explain(guard: str, wording: Wording = _PLAIN) -> Reason:
     for pattern, *words in _RULES:
         if found := re.search(pattern, guard):
             parts, reason = found.groupdict(), Reason(*words)
@@ -187,7 +231,8 @@ def explain(guard: str) -> Reason:
                 reason = _SMALLER_BATCH
             if parts.get("axis") and min(int(parts["old"]), int(parts["new"])) < 2:
                 reason = reason._replace(fix=_SIZE_ONE)
-            return reason._replace(cause=reason.cause.format(**parts))
+            fix = reason.fix.format(**wording._asdict())
+            return Reason(reason.kind, reason.cause.format(**parts), fix)
     return _OTHER
 
 

@@ -1,7 +1,6 @@
 """What Dynamo did to a model: graphs, breaks and recompiles."""
 
 import contextlib
-import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,18 +11,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from crosspath.base.errors import first_line
 from crosspath.base.frames import is_model_code, library_of, owner_of, short_path
 from crosspath.base.notices import Notice, notice
+from crosspath.capture.breaks.conditions import conditions_of
+from crosspath.capture.breaks.echoes import Echoes, Lineage, unresumed
 from crosspath.capture.breaks.kinds import UNTIL_THEN, classify, fix_from_outside
-from crosspath.capture.breaks.recompiles import explain, plain_guard
-from crosspath.capture.internals.dynamo_hooks import Attempt, DynamoHooks, Stop, registry
+from crosspath.capture.breaks.recompiles import explain, shared_by, wording_for
+from crosspath.capture.internals.dynamo_hooks import Attempt, DynamoHooks, Place, Stop, registry
 from crosspath.capture.sites import site_at
-from crosspath.records.breaks import CHEAPEST_FIRST, Cause, GraphBreak, Recompile, Uncompiled
+from crosspath.records.breaks import (
+    CHEAPEST_FIRST,
+    Cause,
+    GraphBreak,
+    Location,
+    Recompile,
+    Uncompiled,
+)
 
 if TYPE_CHECKING:
     from crosspath.capture.breaks.costs import OpMeter
-
-
-# A file's full name, and a line.
-Place = tuple[str, int]
 
 
 class Tally(NamedTuple):
@@ -51,6 +55,9 @@ class Tracing(contextlib.ExitStack):
         self.attempts: list[Attempt] = []
         # At each place, the worst stop of each kind.
         self._stops: dict[Place, dict[str, Stop]] = defaultdict(dict)
+        # The break that each of those only follows from, if it always did.
+        self._follows: dict[tuple[Place, str], Place | None] = {}
+        self._echoes, self._again = Echoes(), list[tuple[Attempt, Lineage]]()
         # The file that each shortened name stands for.
         self.files: dict[str, str] = {}
         if count_ops:
@@ -70,13 +77,17 @@ class Tracing(contextlib.ExitStack):
             self.learn(attempt)
 
     def learn(self, attempt: Attempt) -> list[Place]:
-        """Takes in the attempt's breaks, and returns where they are."""
+        """Takes in the attempt's breaks and recompile, and returns where the breaks are."""
+        if lineage := self._echoes.lineage_of(attempt):
+            self._again.append((attempt, lineage))
         places = []
         for stop in attempt.stops:
             frame = _blamed_frame(stop)
             place, kind = (frame.filename, frame.lineno or 0), classify(stop).name
             kinds = self._stops[place]
             kinds[kind] = max(stop, kinds.get(kind, stop), key=_severity)
+            cause = self._echoes.cause_of(place, stop, attempt)
+            self._follows[place, kind] = cause and self._follows.get((place, kind), cause)
             places.append(place)
             if self._counts_ops:
                 self.meter.blame(place, stop, attempt.code)
@@ -89,28 +100,36 @@ class Tracing(contextlib.ExitStack):
     @property
     def recompiles(self) -> list[str]:
         """The failed guard behind each graph that was compiled for a function a second time."""
-        again = (attempt for attempt in self.attempts if attempt.made_graph)
-        return [plain_guard(attempt.failed_guard) for attempt in again if attempt.failed_guard]
+        return [lineage.guard for attempt, lineage in self._again if attempt.made_graph]
 
     def explained_recompiles(self) -> list[Recompile]:
         """All that torch's log has: also those that made no graph, or that hit the limit."""
-        return [self.recompile_of(attempt) for attempt in self.attempts if attempt.failed_guard]
+        return [self._recompile(*again) for again in self._again]
 
-    def recompile_of(self, attempt: Attempt) -> Recompile:
-        guard = plain_guard(attempt.failed_guard or "")
+    def latest_recompile(self) -> Recompile:
+        return self._recompile(*self._again[-1])
+
+    def _recompile(self, attempt: Attempt, lineage: Lineage) -> Recompile:
+        reason = explain(lineage.guard, wording_for(attempt.callers))
         is_own = _is_users(attempt.code.co_filename)
         return Recompile(
             *self.whereabouts(attempt.code),
             attempt.compile_id,
-            guard,
-            *explain(guard),
+            lineage.guard,
+            *(shared_by(lineage.modules, reason) if lineage.modules else reason),
             stall_s=attempt.seconds or 0.0,
             hit_limit=attempt.hit_limit,
             called_from=None if is_own else self._users_line(attempt.callers),
+            modules=tuple(lineage.modules),
+            caused_by=self._location(lineage.after_break),
+            follows=lineage.follows,
         )
 
+    def _location(self, place: Place | None) -> Location | None:
+        return Location(short_path(place[0], self._root), place[1]) if place else None
+
     def whereabouts(self, code: CodeType) -> tuple[str, int, str]:
-        site = site_at(code.co_filename, code.co_firstlineno, _unresumed(code.co_name))
+        site = site_at(code.co_filename, code.co_firstlineno, unresumed(code.co_name))
         return short_path(code.co_filename, self._root), code.co_firstlineno, site.function
 
     def tally(self) -> Tally:
@@ -134,11 +153,12 @@ class Tracing(contextlib.ExitStack):
         return sorted({self.whereabouts(a.code)[2] for a in self.attempts if a.hit_limit})
 
     def limit_notice(self) -> Notice | None:
-        hit = next((attempt for attempt in self.attempts if attempt.hit_limit), None)
-        if hit is None:
+        hits = [(attempt, lineage.guard) for attempt, lineage in self._again if attempt.hit_limit]
+        if not hits:
             return None
+        hit, guard = hits[0]
         compiles = sum(a.code is hit.code for a in self.attempts) - 1
-        functions, guard = ", ".join(self.limited_functions()), plain_guard(hit.failed_guard or "")
+        functions = ", ".join(self.limited_functions())
         return notice("recompile-limit", functions=functions, compiles=compiles, guard=guard)
 
     def breaks(self) -> list[GraphBreak]:
@@ -149,7 +169,7 @@ class Tracing(contextlib.ExitStack):
         breaks = self.breaks()
         if not breaks:
             return "Dynamo found no tensor op to compile, so this would only time eager"
-        first = breaks[0]
+        first = min(breaks, key=lambda found: found.caused_by is not None)
         where = f"at {first.file}:{first.line} ({first.kind})"
         skipped = first.costs_function
         if not is_model_code(self.files[first.file]):  # the whole model is a module of torch's
@@ -165,12 +185,15 @@ class Tracing(contextlib.ExitStack):
         return {(frame.filename, frame.lineno or 0) for frame in last}
 
     def break_at(self, place: Place) -> GraphBreak:
-        stops = list(self._stops[place].values())
+        kinds = self._stops[place]
+        follows = [self._follows[place, kind] for kind in kinds]
+        own = [stop for stop, cause in zip(kinds.values(), follows, strict=True) if not cause]
+        stops = own or list(kinds.values())
         # The first cause is the one to fix; Dynamo may stumble over others as it gives up.
-        stop, worst = stops[0], max(stops, key=_severity)
+        stop, worst = stops[0], max(kinds.values(), key=_severity)
         frame = _blamed_frame(stop)
         top = next((f for f in worst.stack if is_model_code(f.filename)), frame)
-        site = site_at(*place, _unresumed(frame.name))
+        site = site_at(*place, unresumed(frame.name))
         first, *others = map(self._cause, stops)
         file, library = short_path(place[0], self._root), _library(stop)
         self.files[file] = place[0]
@@ -186,7 +209,7 @@ class Tracing(contextlib.ExitStack):
             cost=worst.cost,
             message=first.message,
             fix=first.fix + UNTIL_THEN if is_stuck else first.fix,
-            costs_function=site_at(top.filename, top.lineno or 0, _unresumed(top.name)).function,
+            costs_function=site_at(top.filename, top.lineno or 0, unresumed(top.name)).function,
             origin=first.origin,
             torch_id=registry().get(stop.label, (None,))[0],
             library=library,
@@ -195,6 +218,8 @@ class Tracing(contextlib.ExitStack):
             else self._users_line(stop.callers + stop.stack),
             setting=first.setting,
             also=tuple(others),
+            caused_by=None if own else self._location(follows[0]),
+            conditions=conditions_of(stop.callers + stop.stack) if library and own else (),
         )
 
     def _cause(self, stop: Stop) -> Cause:
@@ -246,7 +271,3 @@ def _innermost(frames: Sequence[FrameSummary], fits: Callable[[str], bool]) -> F
 
 def _blamed_frame(stop: Stop) -> FrameSummary:
     return _innermost(stop.callers + stop.stack, is_model_code) or stop.stack[-1]
-
-
-def _unresumed(function: str) -> str:
-    return re.sub(r"^torch_dynamo_resume_in_(.*)_at_\d+$", r"\1", function)

@@ -42,3 +42,14 @@ def uncompiled(value: Any) -> Any:
     if code and code.co_name == "compile_wrapper":
         return value._torchdynamo_orig_callable
     return value
+
+
+def compiled_parts(model: nn.Module) -> list[str]:
+    """The names of the modules that are compiled already. The model itself is ""."""
+    return [
+        name
+        for name, module in model.named_modules()
+        if module._compiled_call_impl is not None
+        or uncompiled(module) is not module
+        or uncompiled(forward := vars(module).get("forward")) is not forward
+    ]

@@ -22,5 +22,10 @@ def listing(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    more = [f"{len(names) - most} more"] if names[most:] else []
+    return listing([*names[:most], *more])
+
+
 def assignments(values: Mapping[str, Any]) -> str:
     return " ".join(f"{key}={value}" for key, value in values.items())

@@ -43,6 +43,8 @@ class BaselineEntry(msgspec.Struct, omit_defaults=True):
     # For a program: those of `torch.compile`, and the functions that bypass a cache.
     backends: list[str] = []
     uncacheable: list[str] = []
+    # Earlier releases compiled the whole of a model that had compiled its own submodules.
+    as_built: bool = False
 
 
 class Baseline(msgspec.Struct, omit_defaults=True):

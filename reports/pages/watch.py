@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from crosspath.base.text import listing, plural
+from crosspath.base.text import listing, plural, some_of
 from crosspath.commands.watch.records import Captured, CompileEvent, WatchResult
 from crosspath.records.run import Run
 from crosspath.reports import charts, formatting
@@ -26,7 +26,13 @@ from crosspath.reports.document import (
 )
 from crosspath.reports.pages import check as check_page
 from crosspath.reports.pages import startup
-from crosspath.reports.pages.breaks import how_measured, recompiles, sites
+from crosspath.reports.pages.breaks import (
+    count_breaks,
+    count_recompiles,
+    how_measured,
+    recompiles,
+    sites,
+)
 
 _FILLER = "the text in its calls is not saved; filler of the same length stands in for it"
 _ROUND_THE_MODEL = (
@@ -34,7 +40,7 @@ _ROUND_THE_MODEL = (
     "call of the model"
 )
 _FUNCTIONS = ("function", "graphs", "recompiles", "first at", "compiling")
-_MOST_FUNCTIONS = 10
+_MOST_FUNCTIONS = 6
 # Each kind of stall, with the number of its colour.
 _COLOURS = {"first compile": 1, "recompile": 2, "put off until it ran": 3, "unfinished": 0}
 
@@ -108,10 +114,7 @@ def _summary(row: WatchResult) -> str:
         return f"Its breaks are unknown: {row.reason}."
     if not row.timeline:
         return f"Nothing was compiled: no function under torch.compile was called.{_in_eager(row)}"
-    counts = [
-        plural(len(row.trace.breaks), "break"),
-        plural(len(row.trace.recompiles), "recompile"),
-    ]
+    counts = [count_breaks(row.trace.breaks), count_recompiles(row.trace.recompiles)]
     said = f"{listing([*counts, plural(row.trace.graphs or 0, 'graph')])}."
     said = said if row.trace.graphs else f"Nothing was compiled: {said}"
     said += f"{_in_eager(row)} Compiling took {formatting.seconds(row.compile_s)}"
@@ -144,16 +147,16 @@ def _process(row: WatchResult, lasted: float) -> Iterator[Block]:
         yield from startup.explanation(row.timeline)
     if row.trace.breaks:
         yield Heading("Breaks, the costliest first")
-        yield sites(row.trace.breaks)
+        yield sites(row.trace.breaks, again=row.trace.recompiles)
         yield Paragraph(_how_measured(row))
-    if row.trace.recompiles:
+    if tables := list(recompiles(row.trace.recompiles, row.trace.breaks or ())):
         yield Heading("Recompiles")
-        yield from recompiles(row.trace.recompiles)
+        yield from tables
     skipped: dict[str, list[str]] = {}
     for frame in row.skipped:
         skipped.setdefault(frame.reason, []).append(f"{frame.function} ({frame.file}:{frame.line})")
     remarks = [
-        f"{listing(names)} {'were' if len(names) > 1 else 'was'} not compiled: {reason}"
+        f"{some_of(names)} {'were' if len(names) > 1 else 'was'} not compiled: {reason}"
         for reason, names in skipped.items()
     ]
     for each in row.uncompiled_modules:
@@ -179,6 +182,10 @@ def _total_s(stalls: Sequence[CompileEvent]) -> float:
 
 def _functions(by_function: Mapping[str, Sequence[CompileEvent]]) -> list[Block]:
     slowest = sorted(by_function.items(), key=lambda item: -_total_s(item[1]))
+    if len(slowest) > _MOST_FUNCTIONS:  # the rest share a line, so that the columns add up
+        slowest, rest = slowest[: _MOST_FUNCTIONS - 1], slowest[_MOST_FUNCTIONS - 1 :]
+        pooled = sorted((stall for _, own in rest for stall in own), key=lambda s: s.start_s)
+        slowest.append((f"{len(rest)} more", pooled))
     lines = [
         [
             name,
@@ -186,11 +193,9 @@ def _functions(by_function: Mapping[str, Sequence[CompileEvent]]) -> list[Block]
             str(sum(stall.is_recompile for stall in stalls)),
             *map(formatting.seconds, (stalls[0].start_s, _total_s(stalls))),
         ]
-        for name, stalls in slowest[:_MOST_FUNCTIONS]
+        for name, stalls in slowest
     ]
-    more = len(slowest) - len(lines)
-    rest = f"--format html has {plural(more, 'more function')}." if more else ""
-    return [Table(_FUNCTIONS, lines, "wrrrr"), Paragraph(rest)]
+    return [Table(_FUNCTIONS, lines, "wrrrr")]
 
 
 def _timeline(

@@ -3,24 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
-from crosspath.commands.breaks.records import (
-    BreaksResult,
-    FindBreaks,
-    OpenTracer,
-    TrySettings,
-    TrySubmodules,
-)
+from crosspath.commands.breaks.advice import try_fixes
+from crosspath.commands.breaks.records import BreaksResult, FindBreaks, OpenTracer
 from crosspath.engine.command import Models, command
 from crosspath.engine.flags import Flag
 from crosspath.engine.jobs import Job, Row, fill, make_jobs
 from crosspath.engine.options import COMPILING, DEVICE, MODEL, SAVING, read_options
 from crosspath.engine.prepare import raise_if_nothing_built, refuse_unused_params, run_isolated
 from crosspath.engine.session import Session, open_session
-from crosspath.records.breaks import SettingTrial
 from crosspath.records.case import ModelSpec
 from crosspath.records.path_info import PathInfo
 from crosspath.records.run import Run
-from crosspath.runtime.protocol import Failure
 from crosspath.runtime.requests import Build
 
 TRACING_OPTIONS = (
@@ -42,38 +35,19 @@ def breaks(
 ) -> Run:
     """Where does torch.compile break the graph, and why?
 
-    Traces one call of each model with Dynamo, and compiles no kernel.
+    Traces each model with Dynamo, tries the fixes that need no edit, and compiles no kernel.
     """
     settings = read_options(options)
     specs = settings.specs(models)
 
     def find(job: Job[BreaksResult]) -> None:
         fill(job.row, job.ask(FindBreaks()))
-        if not no_retrace:
-            _try_fixes(job)
+        if job.row.trace.breaks and not no_retrace:
+            try_fixes(job)
 
     with open_session("breaks", settings) as session:
         trace(session, specs, BreaksResult, find)
     return session.run
-
-
-def _try_fixes(job: Job[BreaksResult]) -> None:
-    """Each setting alone, and then all together, since one line can need two."""
-    found = job.row.trace.breaks or []
-    advised = [each.setting for each in found] + [c.setting for each in found for c in each.also]
-    settings = tuple(dict.fromkeys(filter(None, advised)))
-    choices = dict.fromkeys(filter(None, [*zip(settings), settings]))
-    requests: list[Any] = [*map(TrySettings, choices)]
-    if any(each.library and each.kind != "optimiser" for each in found):
-        requests.append(TrySubmodules())
-    for request in requests:
-        job.show("trying a fix")
-        try:
-            job.row.settings_tried += filter(None, [job.ask(request)])
-        except Failure as failure:  # the worker is gone, but the breaks are known
-            tried = list(getattr(request, "settings", ()))
-            job.row.settings_tried.append(SettingTrial(tried, [], None, failure=failure.reason))
-            return
 
 
 def trace(
@@ -81,7 +55,6 @@ def trace(
     specs: Sequence[ModelSpec],
     kind: type[Row],
     then: Callable[[Job[Row]], None],
-    with_calls: bool = False,
 ) -> list[Job[Row]]:
     """Fills the run with a row for each model on each device."""
     settings = session.settings
@@ -89,7 +62,7 @@ def trace(
     jobs = make_jobs(session, cases, kind)
     session.run.results = [job.row for job in jobs]
     refuse_unused_params(session, jobs)
-    run_isolated(jobs, OpenTracer, Build(settings.device, with_calls=with_calls), then)
+    run_isolated(jobs, OpenTracer, Build(settings.device, with_calls=True), then)
     raise_if_nothing_built(jobs)
     for row in (job.row for job in jobs if job.row.status != "ok"):
         row.missing = dict.fromkeys(("graphs", "breaks"), "tracing did not finish")

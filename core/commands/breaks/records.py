@@ -1,8 +1,9 @@
 """The row and requests of `breaks`."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-from crosspath.records.breaks import GraphBreak, Recompile, SettingTrial, Uncompiled
+from crosspath.records.breaks import GraphBreak, Recompile, Remedy, SettingTrial, Uncompiled
 from crosspath.records.row import PassResult, Record, Result
 from crosspath.runtime.protocol import Open, Request
 
@@ -26,6 +27,18 @@ class BreakTrace(Record):
     recompiles: list[Recompile] = field(default_factory=list)
     """Each recompile, with its cause and fix."""
 
+    def as_trial(self, remedies: Sequence[Remedy] = ()) -> SettingTrial:
+        return replace(
+            SettingTrial.of(remedies),
+            breaks_left=[f"{found.file}:{found.line}" for found in self.breaks or ()],
+            graphs=self.graphs,
+            ops=self.ops,
+            ops_outside_graphs=self.ops_outside_graphs,
+            uncompiled_share=self.uncompiled_share,
+            recompiles=len(self.recompiles),
+            at_recompile_limit=self.at_recompile_limit,
+        )
+
 
 @dataclass(kw_only=True)
 class BreaksResult(Result):
@@ -44,15 +57,13 @@ class FindBreaks(Request[PassResult[BreakTrace]], frozen=True):
     handler = "commands.breaks.worker:find_breaks"
 
 
-class TrySettings(Request[SettingTrial], frozen=True):
-    """After `FindBreaks`, and with statements that it gave."""
+class ListRemedies(Request[list[Remedy]], frozen=True):
+    """For the breaks that the latest trace left."""
 
-    handler = "commands.breaks.worker:try_settings"
-
-    settings: tuple[str, ...]
+    handler = "commands.breaks.worker:list_remedies"
 
 
-class TrySubmodules(Request[SettingTrial | None], frozen=True):
-    """After `FindBreaks`, and last, since it leaves them compiled. None if all of them break."""
+class TryRemedies(Request[SettingTrial], frozen=True):
+    handler = "commands.breaks.worker:try_remedies"
 
-    handler = "commands.breaks.worker:try_submodules"
+    remedies: tuple[Remedy, ...]

@@ -126,7 +126,7 @@ class Assertions:
                 raise CrosspathError(
                     "an assertion on graphs takes one device.", "Make one for each."
                 )
-            trace(session, specs, CheckResult, gate, with_calls=True)
+            trace(session, specs, CheckResult, gate)
         row: CheckResult = session.run.results[0]
         if row.status != "ok":
             raise AssertionError(f"{row.model} cannot be traced: {problem(row)}")

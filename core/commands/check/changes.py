@@ -1,17 +1,20 @@
 """What differs between a traced model and its entry in the baseline."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from crosspath.analysis.break_diff import diff_breaks, excuses_more_compiles, one_a_statement
 from crosspath.base.secrets import redact
 from crosspath.base.text import plural
 from crosspath.commands.check.records import CheckResult
-from crosspath.records.breaks import Change
+from crosspath.records.breaks import Change, GraphBreak, with_echoes
 from crosspath.reports.formatting import COSTS, break_in_words, problem
 from crosspath.storage.baseline import (
     BaselineEntry,
     KnownBreak,
 )
+
+_MOVED_BY_A_BREAK = ("uncompiled", "compiles", "kernels", "exports")
 
 
 def find_changes(row: CheckResult, known: BaselineEntry | None, update_with: str) -> list[Change]:
@@ -22,12 +25,19 @@ def find_changes(row: CheckResult, known: BaselineEntry | None, update_with: str
         return [Change("missing-baseline", True, f"it has no baseline; run `{update_with}`")]
     now = entry_for(row)
     changes = list(_break_changes(row, known))
-    changes += _uncompiled_changes(row, known, now, [c for c in changes if c.regression])
+    broke = [change for change in changes if change.regression]
+    rest = [*_uncompiled_changes(row, known, now, broke)]
+    rest += _count_changes(row, known, now, update_with, explains=not broke)
+    # A break splits the graph, so whatever is counted in graphs moves with it.
+    if along := [c for c in rest if broke and c.regression and c.kind in _MOVED_BY_A_BREAK]:
+        said = (*broke[0].along_with, *(change.message for change in along))
+        changes[0] = replace(broke[0], along_with=said)
+    changes += [change for change in rest if change not in along]
     if now.mode != known.mode:
         changes.append(
             Change("mode", True, f"it is in {now.mode} mode, the baseline in {known.mode}")
         )
-    return changes + list(_count_changes(row, known, now, update_with))
+    return changes
 
 
 def _break_changes(row: CheckResult, known: BaselineEntry) -> Iterator[Change]:
@@ -35,13 +45,17 @@ def _break_changes(row: CheckResult, known: BaselineEntry) -> Iterator[Change]:
     diff = diff_breaks(
         known.breaks, row.trace.breaks or (), lambda b: (b.file, b.function, redact(b.statement))
     )
-    for found in diff.new:
-        message = f"new graph break {break_in_words(found)}. {found.fix}"
-        yield Change("new-break", True, message, found.file, found.line)
-    for found in diff.costlier:
+
+    def describe(found: GraphBreak) -> str:
+        if found in diff.new:
+            return f"new graph break {break_in_words(found)}. {found.fix}"
         cost = COSTS[found.cost].format(found.costs_function)
-        message = f"{cost}, because of the known break {break_in_words(found)}"
-        yield Change("uncompiled", True, message, found.file, found.line)
+        return f"{cost}, because of the known break {break_in_words(found)}"
+
+    for found, echoes in with_echoes(diff.new + diff.costlier):
+        kind = "new-break" if found in diff.new else "uncompiled"
+        along = tuple(f"a break that follows from it, at {e.file}:{e.line}" for e in echoes)
+        yield Change(kind, True, describe(found), found.file, found.line, along_with=along)
     for gone in diff.fixed:
         message = f"fixed: the graph break in {gone.function} ({gone.kind}): {gone.statement}"
         yield Change("fixed-break", False, message, gone.file)
@@ -76,7 +90,7 @@ def _uncompiled_changes(
 
 
 def _count_changes(
-    row: CheckResult, known: BaselineEntry, now: BaselineEntry, update_with: str
+    row: CheckResult, known: BaselineEntry, now: BaselineEntry, update_with: str, explains: bool
 ) -> Iterator[Change]:
     compiles = "compiles" if now.mode == "program" else "compiles over its calls"
     figures = {"compiles": compiles, "kernels": "kernels", "exports": "export"}
@@ -96,8 +110,9 @@ def _count_changes(
             yield Change(name, not after, message)
         else:
             message = f"{after} {words}, {'up' if after > before else 'down'} from {before}"
-            if name == "compiles" and after > before and row.counts.guards:
-                causes = list(dict.fromkeys(again.cause for again in row.trace.recompiles))
+            if name == "compiles" and after > before and row.counts.guards and explains:
+                firsts = [again for again in row.trace.recompiles if not again.follows]
+                causes = list(dict.fromkeys(again.cause for again in firsts))
                 message += f", because {'; '.join(causes[:3])}" if causes else ""
                 message += f"; guards that failed: {'; '.join(row.counts.guards[:3])}"
             excused = name == "compiles" and excuses_more_compiles(known.breaks, now.breaks)
@@ -119,6 +134,7 @@ def entry_for(row: CheckResult, earlier: BaselineEntry | None = None) -> Baselin
         nothing_compiled=not row.trace.graphs,
         at_recompile_limit=row.trace.at_recompile_limit,
         compiles=row.counts.compiles,
+        as_built=row.mode != "program",
         exports=earlier.exports if row.counts.exports is None else row.counts.exports,
         kernels=earlier.kernels if row.counts.kernel_count is None else row.counts.kernel_count,
     )

@@ -90,8 +90,9 @@ def check(
     update_with = shlex.join(["crosspath", "check", "--update", *named, *elsewhere, *flags])
 
     def gate(job: Job[CheckResult]) -> None:
-        pass_gate(job, config.root, chosen)
-        settle(job.row, known.models.get(_key(job, config.root)), update, update_with)
+        entry = known.models.get(_key(job, config.root))
+        pass_gate(job, config.root, chosen, None if update else entry)
+        settle(job.row, entry, update, update_with)
 
     with open_session("check", settings) as session:
         about = session.run.environment["check"] = {
@@ -101,7 +102,7 @@ def check(
             "update_with": update_with,
             "stale": [],
         }
-        jobs = trace(session, specs, CheckResult, gate, with_calls=True)
+        jobs = trace(session, specs, CheckResult, gate)
         rows = [(_key(job, config.root), job.row) for job in jobs]
         for row in (row for _, row in rows if row.status != "ok"):
             settle(row, None, update, update_with)
@@ -120,9 +121,11 @@ def check(
     return session.run
 
 
-def pass_gate(job: Job[CheckResult], root: Path, gates: tuple[str, ...]) -> None:
+def pass_gate(
+    job: Job[CheckResult], root: Path, gates: tuple[str, ...], known: BaselineEntry | None = None
+) -> None:
     row = job.row
-    fill(row, job.ask(Gate(root, gates)))
+    fill(row, job.ask(Gate(root, gates, as_built=known is None or known.as_built)))
     if row.counts.compiles is not None or "kernels" in gates:
         row.path = row.compiler = DEFAULT_PATH
 

@@ -37,3 +37,5 @@ class Gate(Request[PassResult[BreakTrace, GateCounts]], frozen=True):
     # Files are named from here.
     root: Path
     gates: tuple[str, ...]
+    # Whether a model that compiles its own submodules is left as it is.
+    as_built: bool

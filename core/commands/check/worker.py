@@ -5,7 +5,7 @@ from dataclasses import replace
 from crosspath.base.errors import reason_for
 from crosspath.capture.breaks.tracing import Tracing
 from crosspath.commands.breaks.records import BreakTrace
-from crosspath.commands.breaks.worker import Tracer, trace_of
+from crosspath.commands.breaks.worker.tracer import Tracer, passed, trace_of
 from crosspath.commands.check.records import Gate, GateCounts
 from crosspath.records.row import PassResult
 from crosspath.verify.side_effects import find_effects
@@ -17,7 +17,7 @@ def gate(built: BuiltModel, request: Gate) -> PassResult[BreakTrace, GateCounts]
     counts, recompiles, workload = GateCounts(), [], tracer.workload
     # Some recompiles come from guards that only Inductor adds.
     backend = "inductor" if workload.calls or "kernels" in request.gates else "eager"
-    compiled = tracer.compile(backend)
+    compiled = tracer.compile(backend, request.as_built)
     *calls, example = (inputs.fresh() for inputs in (*workload.calls, workload.inputs))
     with tracer.options.applied():
         with Tracing(request.root, count_ops=True) as tracing:
@@ -28,7 +28,7 @@ def gate(built: BuiltModel, request: Gate) -> PassResult[BreakTrace, GateCounts]
                 recompiles = tracing.explained_recompiles()
             if tracer.case.spec.kind not in ("live", "captured") or not workload.calls:
                 tracer.call(compiled, example)
-        found = trace_of(tracing)
+        trace = replace(trace_of(tracing), recompiles=recompiles)
         if "kernels" in request.gates:
             from crosspath.paths.inductor.path import count_kernels
 
@@ -37,9 +37,7 @@ def gate(built: BuiltModel, request: Gate) -> PassResult[BreakTrace, GateCounts]
     if "export" in request.gates:
         counts.export_failure = _why_export_fails(tracer)
         counts.exports = counts.export_failure is None
-    trace = replace(found.records[0], recompiles=recompiles)
-    notices = tracer.notices + found.notices
-    return PassResult(trace, counts, status=found.status, notices=notices)
+    return passed(tracer, tracing, trace, counts)
 
 
 def _why_export_fails(tracer: Tracer) -> str | None:
@@ -49,7 +47,7 @@ def _why_export_fails(tracer: Tracer) -> str | None:
     tracer.enter("export")
     try:
         calls = [workload.inputs.fresh()] * 2
-        workload.effects = find_effects(workload, calls, lambda i: tracer.call(workload.module, i))
+        workload.effects = find_effects(workload, calls, tracer.call_in_eager)
         export(workload, workload.inputs, tracer.target, portable=False)
     except Exception as error:
         return reason_for(error)

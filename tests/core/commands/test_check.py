@@ -43,6 +43,8 @@ EDITS = {
         "    h = h + 1\n\n    scale = (\n        h.sum()\n        .item()  # moved\n    )",
     ),
     "removed": FORWARD.replace(".item()", ""),
+    "echoing": FORWARD.replace("    return", "    self.Note()\n    return")
+    + "class Note(nn.Module):\n    def __init__(self):\n        super().__init__()\n        print()\n",
 }
 
 
@@ -63,7 +65,7 @@ def edited(module_project, recorded, tmp_path_factory):
 @pytest.fixture(scope="module")
 def regressed(edited):
     github = {"GITHUB_ACTIONS": "true", "GITHUB_WORKSPACE": str(edited.root)}
-    models = (f"nets/{name}.py" for name in ("added", "swapped", "in_a_loop"))
+    models = (f"nets/{name}.py" for name in ("added", "swapped", "in_a_loop", "echoing"))
     done = edited.cli("check", *models, "--out", "regressed", env=github)
     assert done.returncode == 1
     rows = crosspath.load(edited.root / "regressed").results
@@ -81,8 +83,14 @@ def unharmed(edited):
 def test_adding_a_break_of_the_same_kind_fails_and_annotates_its_line(edited, regressed):
     page, line = regressed[0], edited.line_of("nets/added.py", "h.max()")
     assert f"nets/added.py:{line}: new graph break" in page
-    assert page.count("::error ") == 3 and page.count("::error file=nets/added.py") == 1
+    assert page.count("::error ") == 4 and page.count("::error file=nets/added.py") == 1
     assert f"\n::error file=nets/added.py,line={line},title=" in page
+
+
+def test_a_break_that_follows_from_a_new_one_is_no_second_error(edited, regressed):
+    (change,) = regressed[1]["echoing"]
+    assert change.line == edited.line_of("nets/echoing.py", "print()")
+    assert len(change.along_with) == 1 and regressed[0].count("::error file=nets/echoing") == 1
 
 
 def test_swapping_one_break_for_another_fails(regressed):
@@ -265,10 +273,11 @@ def test_breaks_tries_the_fixes_that_need_no_edit_and_ranks_by_cost(project):
     (row,) = run.results
     inside, scalar = row.breaks
     assert inside.library == "torch" and inside.ops_outside_graphs > scalar.ops_outside_graphs == 1
-    setting, around = row.settings_tried
+    print(run)
+    setting, around = (trial for trial in row.settings_tried if trial.breaks_left is not None)
     assert setting.removed == [f"net.py:{scalar.line}"] and len(setting.breaks_left) == 1
     assert (around.submodules, around.breaks_left) == (["encoder.layers.0"], [])
-    assert "which removed it when tried" in " ".join(str(run).split())
+    assert "fix 1 above removed it" in " ".join(str(run).split())
 
 
 def test_an_update_under_other_settings_deletes_no_entry(project, recorded):

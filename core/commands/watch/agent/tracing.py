@@ -12,8 +12,8 @@ from typing import Any, Self
 import torch
 
 from crosspath.capture.breaks.recompiles import without_strings
-from crosspath.capture.breaks.tracing import Place, Tracing
-from crosspath.capture.internals.dynamo_hooks import Attempt, cache_counts
+from crosspath.capture.breaks.tracing import Tracing
+from crosspath.capture.internals.dynamo_hooks import Attempt, Place, cache_counts
 from crosspath.commands.watch.agent.rank import own_rank
 from crosspath.commands.watch.records import CompileEvent, Event, Skipped
 from crosspath.records.breaks import Cost, GraphBreak, with_cost
@@ -109,9 +109,11 @@ class ProgramTracing(Tracing):
         device = "cuda" if torch.cuda.is_initialized() else None
         self._tell(Event(compile=stall, device=device, rank=own_rank()))
         self._function_of[attempt.compile_id] = function
-        if attempt.failed_guard:
-            self._tell(Event(recompile=self.recompile_of(attempt)))
+        if attempt.seconds is None:
+            return
         places = self.learn(attempt)
+        if attempt.failed_guard:
+            self._tell(Event(recompile=self.latest_recompile()))
         for place in places:
             self._tell_break(place)
         if attempt.error:
@@ -120,8 +122,8 @@ class ProgramTracing(Tracing):
             reason = f"compiling it raised {error}{opening}{without_strings(arguments)}"
             self._tell(Event(skipped=Skipped(file, line, function, reason)))
         elif any(stop.cost == "nothing_compiled" for stop in attempt.stops):
-            found = self._told[places[0]]
-            reason = f"tracing could not resume after the break at {found.file}:{found.line}"
+            cause = self._told[places[0]].caused_by or self._told[places[0]]
+            reason = f"tracing could not resume after the break at {cause.file}:{cause.line}"
             self._tell(Event(skipped=Skipped(file, line, function, reason)))
 
     def _tell_break(self, place: Place) -> None:
