@@ -39,21 +39,25 @@ def not_advised(row: BreaksResult) -> Iterator[Block]:
     lost = {
         " with ".join(map(_name, step)): _why(trial)
         for trial in row.settings_tried
-        if trial.lost and not advised.issuperset(step := trial.remedies[-trial.added :])
+        if trial.lost not in (None, "changes-outputs")
+        and not advised.issuperset(step := trial.remedies[-trial.added :])
     }
+    switches = sum(trial.lost == "changes-outputs" for trial in row.settings_tried)
+    if switches:
+        lost[f"switching off {plural(switches, 'other guard')}"] = "eager's outputs change"
     if lost:
-        yield Paragraph("Tried, on top of what had won by then, and not advised:")
+        yield Paragraph("Tried, and not advised:")
         yield Bullets([f"{name}: {why}" for name, why in lost.items()])
 
 
 def _advised(tried: Sequence[SettingTrial]) -> list[SettingTrial]:
-    """Of those that need only pasting, the one that went furthest is first."""
+    """Of those that need only pasting, the one that leaves least in eager is first."""
 
-    def order(trial: SettingTrial) -> tuple[bool, int]:
+    def order(trial: SettingTrial) -> tuple[bool, float]:
         needs_more = any(r.effect in ("stops-training", "drops-outputs") for r in trial.remedies)
-        return needs_more, len(trial.breaks_left or ())
+        return needs_more, trial.uncompiled_share or 0.0
 
-    return sorted((trial for trial in tried if trial.is_advised), key=order)
+    return sorted((trial for trial in reversed(tried) if trial.is_advised), key=order)
 
 
 def _line(remedy: Remedy) -> str:
@@ -77,8 +81,7 @@ def _figures(trial: SettingTrial) -> str:
 
 
 def _why(trial: SettingTrial) -> str:
-    if trial.lost == "changes-outputs":
-        return "eager does not give the same outputs with it"
     if trial.lost == "failed":
         return f"tracing failed: {trial.failure}"
-    return f"it left {_figures(trial)}"
+    others = "with other fixes, " if trial.remedies[: -trial.added] else ""
+    return f"{others}it left {_figures(trial)}"

@@ -89,7 +89,11 @@ def count_breaks(breaks: Sequence[GraphBreak]) -> str:
 
 
 def count_recompiles(every: Sequence[Recompile]) -> str:
-    causes = {again.caused_by or n for n, again in enumerate(every) if not again.follows}
+    causes = {
+        again.caused_by or ((again.file, again.line) if again.modules else number)
+        for number, again in enumerate(every)
+        if not again.follows
+    }
     return _with_causes(len(every), "recompile", len(causes))
 
 
@@ -192,7 +196,8 @@ def recompiles(every: Sequence[Recompile], breaks: Sequence[GraphBreak] = ()) ->
             changes.append([again])
     by_fix: dict[tuple[str, str], list[list[Recompile]]] = {}
     for change in changes:
-        by_fix.setdefault((change[0].kind, change[0].fix), []).append(change)
+        kind = "different-modules" if change[0].modules else change[0].kind
+        by_fix.setdefault((kind, change[0].fix), []).append(change)
     groups = sorted(by_fix.items(), key=lambda item: -sum(r.stall_s for c in item[1] for r in c))
     for (kind, fix), group in groups:
         # A later list of the modules that share a function holds each earlier one.

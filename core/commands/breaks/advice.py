@@ -33,6 +33,8 @@ class _Search:
         for effects in (["none"], ["none", "changes-training"]):
             top = self.climb(foot, effects)
             best = top if self.advise(top.trial, best.trial) else best
+        for remedy in (remedy for remedy in foot.offered if remedy.submodules):
+            self.advise(self.attempt(self.start, [remedy]).trial, best.trial)
         # These ask more of the user than a line, so each is an offer of its own.
         for remedy in best.offered:
             if remedy.effect in ("drops-outputs", "stops-training"):
@@ -100,11 +102,11 @@ def try_fixes(job: Job[BreaksResult]) -> None:
 
 def _choices(offered: Sequence[Remedy], effects: Sequence[str]) -> list[list[Remedy]]:
     """Each alone, and the settings together too, since one line can need two."""
-    allowed = sorted((r for r in offered if r.effect in effects), key=lambda r: r.effect != "none")
+    allowed = [remedy for remedy in offered if remedy.effect in effects and not remedy.submodules]
+    allowed.sort(key=lambda remedy: remedy.effect != "none")
     settings = [remedy for remedy in allowed if remedy.is_setting]
-    edits = [[remedy] for remedy in allowed if not (remedy.is_setting or remedy.submodules)]
-    around = [[remedy] for remedy in allowed if remedy.submodules]
-    return [*edits, *([each] for each in settings), *filter(None, [settings]), *around]
+    edits = [[remedy] for remedy in allowed if not remedy.is_setting]
+    return [*edits, *([each] for each in settings), *filter(None, [settings])]
 
 
 def _has_fewer_breaks(trial: SettingTrial, best: SettingTrial) -> bool:

@@ -14,8 +14,6 @@ from crosspath.storage.baseline import (
     KnownBreak,
 )
 
-_MOVED_BY_A_BREAK = ("uncompiled", "compiles", "kernels", "exports")
-
 
 def find_changes(row: CheckResult, known: BaselineEntry | None, update_with: str) -> list[Change]:
     """`update_with` is the command that would accept them."""
@@ -27,9 +25,13 @@ def find_changes(row: CheckResult, known: BaselineEntry | None, update_with: str
     changes = list(_break_changes(row, known))
     broke = [change for change in changes if change.regression]
     rest = [*_uncompiled_changes(row, known, now, broke)]
-    rest += _count_changes(row, known, now, update_with, explains=not broke)
-    # A break splits the graph, so whatever is counted in graphs moves with it.
-    if along := [c for c in rest if broke and c.regression and c.kind in _MOVED_BY_A_BREAK]:
+    # A break splits the graph, so whatever is counted in graphs moves with it. But it does not
+    # explain more changes between calls than the baseline had compiles for.
+    recompiles = sum(not (again.follows or again.caused_by) for again in row.trace.recompiles)
+    is_split = bool(broke) and recompiles < max(known.compiles or 0, 1)
+    rest += _count_changes(row, known, now, update_with, explains=not is_split)
+    moved = ("uncompiled", "kernels", "exports", "compiles" if is_split else "")
+    if along := [c for c in rest if broke and c.regression and c.kind in moved]:
         said = (*broke[0].along_with, *(change.message for change in along))
         changes[0] = replace(broke[0], along_with=said)
     changes += [change for change in rest if change not in along]

@@ -44,7 +44,8 @@ EDITS = {
     ),
     "removed": FORWARD.replace(".item()", ""),
     "echoing": FORWARD.replace("    return", "    self.Note()\n    return")
-    + "class Note(nn.Module):\n    def __init__(self):\n        super().__init__()\n        print()\n",
+    + "class Note(nn.Module):\n    def __init__(self):\n"
+    + "        super().__init__()\n        print()\n",
 }
 
 
@@ -273,11 +274,10 @@ def test_breaks_tries_the_fixes_that_need_no_edit_and_ranks_by_cost(project):
     (row,) = run.results
     inside, scalar = row.breaks
     assert inside.library == "torch" and inside.ops_outside_graphs > scalar.ops_outside_graphs == 1
-    print(run)
-    setting, around = (trial for trial in row.settings_tried if trial.breaks_left is not None)
+    setting, around = (trial for trial in row.settings_tried if trial.is_advised)
     assert setting.removed == [f"net.py:{scalar.line}"] and len(setting.breaks_left) == 1
     assert (around.submodules, around.breaks_left) == (["encoder.layers.0"], [])
-    assert "fix 1 above removed it" in " ".join(str(run).split())
+    assert "fix 1 or 2 above removed it" in " ".join(str(run).split())
 
 
 def test_an_update_under_other_settings_deletes_no_entry(project, recorded):

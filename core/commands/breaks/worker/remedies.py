@@ -38,7 +38,7 @@ class Remedies:
             conditions = dict.fromkeys(each for found in breaks for each in found.conditions)
             edits = [self._switch_off(each, reached) for each in conditions if each.off]
             is_in_library = any(found.library and found.kind != "optimiser" for found in breaks)
-            around = self._compile_around(reached) if is_in_library else None
+            around = self._compile_around(reached) if is_in_library and not in_force else None
         causes = [cause for found in breaks for cause in found.causes]
         settings = [Remedy(cause.setting, is_setting=True) for cause in causes if cause.setting]
         every = [*map(self._judged, filter(None, edits)), *settings, *filter(None, [around])]
