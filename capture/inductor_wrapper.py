@@ -55,6 +55,8 @@ class Wrapper:
         builder = self._latest[index] = self.notes.builders[index].copy()
         builder.computes = _within(module, builder.computes)
         builder.serves = _within(module, builder.serves)
+        writes = builder.writes
+        builder.writes = dict(zip(writes, _within(module, list(writes.values())), strict=True))
         if source := self.sources.get(builder.kernel.name):
             builder.code = {"source": source}
         return builder

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from crosspath.base.frames import short_path
 from crosspath.capture.sites import site_at
-from crosspath.records.kernels import Collective, Kernel, LooseOp, NotFused, SourceLine
+from crosspath.records.kernels import Collective, Holder, Kernel, LooseOp, NotFused, SourceLine
 from crosspath.records.measurements import KernelList
 
 _SUFFIXES = {"triton": "py", "cpp": "cpp", "hlo": "hlo", "onnx": "txt"}
@@ -38,6 +38,8 @@ class KernelBuilder:
     part_of: "KernelBuilder | None" = None
     # The kind and the bytes of each collective that it makes.
     exchanges: list[tuple[str, int]] = field(default_factory=list)
+    # For a generated kernel: the op whose result it writes to each argument, by position.
+    writes: dict[int, SourceOp] = field(default_factory=dict)
 
     def copy(self) -> "KernelBuilder":
         return replace(self, kernel=replace(self.kernel))
@@ -58,6 +60,7 @@ class KernelTrace(PlacedOps):
     not_fused: list[tuple[KernelBuilder, KernelBuilder, str]] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    holders: list[Holder] | None = None
 
     def listing(self) -> KernelList:
         numbers = {builder: number for number, builder in enumerate(self.builders, 1)}
@@ -82,6 +85,7 @@ class KernelTrace(PlacedOps):
             ],
             source_lines=_source_lines([*origins, *self.unplaced, *self.folded]),
             files=files,
+            peak_holders=self.holders,
             kernel_notes=self.notes,
             collectives=collectives or None,
         )

@@ -185,6 +185,10 @@ class Compiled(ABC):
         """Asked last of all. With `stages`, also what lies beneath each kernel's source."""
         raise NotMeasured("this path does not list its kernels")
 
+    def call_with_fresh_memory(self, bound: Any) -> Callable[[], object] | None:
+        """A call that finds no working memory left from the last. None if it cannot make one."""
+        return None
+
     def gpu_memory(self, bound: Any) -> tuple[int, str]:
         """The most GPU memory that a call needs beyond the weights, and how that was found."""
         raise NotMeasured("this path does not report its GPU memory")

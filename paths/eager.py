@@ -124,6 +124,9 @@ class TorchCallable(QueuesCalls):
         count_own_ops(findings, findings.builders)
         return findings.listing()
 
+    def call_with_fresh_memory(self, bound: Inputs) -> Callable[[], object]:
+        return lambda: self.call(bound)
+
     def gpu_memory(self, bound: Inputs) -> tuple[int, str]:
         torch.accelerator.reset_peak_memory_stats()
         self.call(bound)

@@ -122,6 +122,7 @@ NOTES: dict[str, Wording] = {
     "inductor-options-unused": "Inductor's settings have no effect here: no kernel is compiled",
     "recompiled": "compiled again when a guard failed: {guards}",
     "left-to-torch": WARNINGS["all-left-to-torch"],
+    "memory-not-apart": "its memory includes the compiler's own, which this path cannot set apart",
     "dynamo-preloaded": "loading the model imported Dynamo, so its first call does not",
     "cache-grows": "it copies its cache on each step, to make room for the new token",
     "frozen": "weights are constants, folded into the compiled code",

@@ -2,12 +2,14 @@
 
 import contextlib
 import copy
+import importlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch._dynamo.config
+import torch._functorch.config
 
 from crosspath.base.errors import CrosspathError, suggest
 
@@ -28,11 +30,12 @@ def replayed(*args, **kwargs):
 
 
 class CompileOptions:
-    """Later layers win. A key is one of `torch.compile`'s, or a Dynamo or Inductor setting."""
+    """Later layers win. A key is one of `torch.compile`'s, or a setting of one of its stages."""
 
     def __init__(self, *layers: Mapping[str, Any]) -> None:
         self.keywords: dict[str, Any] = {}
         self.dynamo: dict[str, Any] = {}
+        self.autograd: dict[str, Any] = {}
         self.inductor: dict[str, Any] = {}
         for layer in layers:
             for key, value in layer.items():
@@ -47,11 +50,16 @@ class CompileOptions:
         """For `torch.compile` with Inductor."""
         return self.keywords | ({"options": self.inductor} if self.inductor else {})
 
+    @property
+    def of_the_process(self) -> dict[str, dict[str, Any]]:
+        """What `torch.compile` reads from a config and not from its call, by torch's package."""
+        frozen = {key: value for key, value in self.inductor.items() if key == "freezing"}
+        found = {"dynamo": self.dynamo, "functorch": self.autograd, "inductor": frozen}
+        return {package: settings for package, settings in found.items() if settings}
+
     def applied_as_source(self) -> tuple[str, list[str]]:
         """What `applied` does, for a user's script: lines that come first, and what to enter."""
-        patches: dict[str, dict[str, Any]] = {"dynamo": self.dynamo} if self.dynamo else {}
-        if "freezing" in self.inductor:
-            patches["inductor"] = {"freezing": self.inductor["freezing"]}
+        patches = self.of_the_process
         lines = (
             f"from torch._{name} import config as {name}_config\n"
             f"{name}_settings = {name}_config.patch({settings!r})\n"
@@ -65,23 +73,19 @@ class CompileOptions:
 
     def as_source(self, backend: str | None, model: str = "model") -> tuple[list[str], str]:
         """Python for the same: statements that come first, and the call of torch.compile."""
-        first = [f"torch._dynamo.config.{key} = {value!r}" for key, value in self.dynamo.items()]
-        if "freezing" in self.inductor:
-            first.append("from torch._inductor import config")
-            first.append(f"config.freezing = {self.inductor['freezing']}")
+        first = []
+        for name, settings in self.of_the_process.items():
+            first.append(f"import torch._{name}.config")
+            first += [f"torch._{name}.config.{key} = {value!r}" for key, value in settings.items()]
         given = {"backend": backend, "options": self.inductor or None}
         keywords = {key: value for key, value in given.items() if value} | self.keywords
         arguments = "".join(f", {key}={value!r}" for key, value in keywords.items())
         return first, f"torch.compile({model}{arguments})"
 
     def applied(self) -> contextlib.ExitStack:
-        """The settings that Dynamo reads from the process rather than from the call."""
         stack = contextlib.ExitStack()
-        stack.enter_context(torch._dynamo.config.patch(self.dynamo))
-        if "freezing" in self.inductor:
-            from torch._inductor import config
-
-            stack.enter_context(config.patch(freezing=self.inductor["freezing"]))
+        for name, settings in self.of_the_process.items():
+            stack.enter_context(importlib.import_module(f"torch._{name}.config").patch(settings))
         return stack
 
     def _add(self, key: str, value: Any) -> None:
@@ -95,6 +99,7 @@ class CompileOptions:
         from torch._inductor import config, list_mode_options
 
         inductor_keys = config.get_config_copy()
+        autograd_keys = torch._functorch.config.get_config_copy()
         if key == "mode":
             modes = list_mode_options()
             if not isinstance(value, str) or value not in modes:
@@ -105,11 +110,13 @@ class CompileOptions:
             self.inductor.update(modes[value])
         elif key in inductor_keys:
             self.inductor[key] = _like(inductor_keys[key], key, value)
+        elif key in autograd_keys:
+            self.autograd[key] = _like(autograd_keys[key], key, value)
         else:
-            close = suggest(key, ["mode", *_KEYWORDS, *dynamo_keys, *inductor_keys])
+            close = suggest(key, ["mode", *_KEYWORDS, *dynamo_keys, *autograd_keys, *inductor_keys])
             raise CrosspathError(
                 f"there is no compile option {key!r}.{close}",
-                "Use mode, dynamic, fullgraph, or a setting of Dynamo's or Inductor's config.",
+                "Use mode, dynamic, fullgraph, or a setting of Dynamo, AOTAutograd or Inductor.",
             )
 
 

@@ -23,7 +23,7 @@ from crosspath.capture.internals.patching import all_wrapped
 from crosspath.capture.kernel_builder import KernelTrace
 
 # Changes whenever the notes do, so that a kept cache never serves older ones.
-_VERSION = "crosspath-notes-4"
+_VERSION = "crosspath-notes-5"
 Original = Callable[..., Any]
 
 
@@ -98,8 +98,9 @@ class Annotating(contextlib.ExitStack):
         language = "triton" if kwargs.get("triton", True) else "cpp"
         found = None
         if steps or not self._in_library_call:  # a user's Triton kernel is marked as their op
+            arguments = args[0] if args else kwargs.get("call_args", ())
             found = self._guarded(
-                lambda: inductor_schedule.generated_kernel(kernel_name, steps, language)
+                lambda: inductor_schedule.generated_kernel(kernel_name, steps, language, arguments)
             )
         return self._marked(
             found, steps, wrapper, lambda: original(wrapper, kernel_name, *args, **kwargs)

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any, Self
 from unittest import mock
@@ -76,12 +76,14 @@ def wrapper_modules() -> list[ModuleType]:
 
 
 @contextlib.contextmanager
-def routing_kernel_calls(route: Callable[[str, Callable[[], Any]], Any]) -> Iterator[None]:
-    """Each call that a wrapper makes to a generated kernel becomes `route(name, run)`."""
+def routing_kernel_calls(
+    route: Callable[[str, Callable[[], Any], Sequence[Any]], Any],
+) -> Iterator[None]:
+    """Each call that a wrapper makes to a generated kernel becomes `route(name, run, args)`."""
 
     def routed(name: str, kernel: Any) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
-            return route(name, lambda: getattr(kernel, "run", kernel)(*args, **kwargs))
+            return route(name, lambda: getattr(kernel, "run", kernel)(*args, **kwargs), args)
 
         return SimpleNamespace(run=call) if hasattr(kernel, "run") else call
 

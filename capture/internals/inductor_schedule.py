@@ -42,7 +42,9 @@ def library_call(step: Any) -> Scheduled | None:
     return Scheduled(builder, [owner], _reads([step]), _writes(results))
 
 
-def generated_kernel(name: str, steps: Sequence[Any], language: str) -> Scheduled:
+def generated_kernel(
+    name: str, steps: Sequence[Any], language: str, arguments: Sequence[Any] = ()
+) -> Scheduled:
     computed = {step: _computed_by(step) for step in steps}
     nodes = sorted(set().union(*computed.values()))
     kernel = Kernel(name=name, kind="generated", language=language)
@@ -68,6 +70,10 @@ def generated_kernel(name: str, steps: Sequence[Any], language: str) -> Schedule
     builder = KernelBuilder(
         kernel, list(map(fx_ops.origin_of, named)), list(map(fx_ops.origin_of, served))
     )
+    owners = {name: _owner(step.node) for step in steps for name in step.get_buffer_names()}
+    for position, argument in enumerate(map(str, arguments)):
+        if owner := owners.get(argument):
+            builder.writes[position] = fx_ops.origin_of(owner)
     return Scheduled(builder, nodes, _reads(steps), _writes(steps))
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 from torch import nn
 
@@ -18,7 +17,6 @@ from crosspath.capture.internals.aot import Recording
 from crosspath.capture.kernel_builder import KernelBuilder, KernelTrace
 from crosspath.capture.kernels import launches, matching, triton_binaries
 from crosspath.capture.kernels.op_profiler import OpProfiler, count_own_ops
-from crosspath.records.kernels import Kernel
 
 # A Triton kernel is defined by a call that holds its source as a string.
 _QUOTED = re.compile(r"'''(.*)'''", re.DOTALL)
@@ -33,7 +31,7 @@ class InductorKernels:
         self._watcher = OpProfiler(root, self._explain)
 
     def watched(self, call: Callable[[], object], on_gpu: bool, stages: bool) -> KernelTrace:
-        with inductor_hooks.routing_kernel_calls(self._run_generated):
+        with inductor_hooks.routing_kernel_calls(self._watcher.run_generated):
             findings = self._watcher.findings(call, on_gpu)
         count_own_ops(findings, [d for d in findings.builders if d.kernel.outside_graphs])
         return self._completed(findings, stages)
@@ -59,11 +57,6 @@ class InductorKernels:
             self._wrapper(file).builder_at(frame.f_lineno, module)
             if file in self._modules
             else None
-        )
-
-    def _run_generated(self, name: str, run: Callable[[], Any]) -> Any:
-        return self._watcher.run_kernel(
-            run, lambda *_: KernelBuilder(Kernel(name=name, kind="generated"))
         )
 
     def _completed(self, findings: KernelTrace, stages: bool) -> KernelTrace:

@@ -3,7 +3,7 @@
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from statistics import median
 from types import FrameType
 from typing import Any
@@ -15,8 +15,10 @@ from crosspath.base.frames import calling_site
 from crosspath.capture.internals import aten_cost, collective_ops, names
 from crosspath.capture.kernel_builder import KernelBuilder, KernelTrace, SourceOp
 from crosspath.capture.kernels import launches, matching
+from crosspath.capture.live_tensors import LiveTensors
 from crosspath.capture.rank_sync import all_ranks
 from crosspath.capture.sites import RunningModule
+from crosspath.records.kernels import Holder, Kernel
 
 _TIMING_S = 0.3
 _FEWEST_CALLS, _MOST_CALLS = 3, 20
@@ -32,12 +34,15 @@ class OpProfiler(launches.OpCounter):
         self._builders: list[KernelBuilder] | None = None
         self._seconds: list[float] = []
         self._marks_ranges = False
+        self._live: LiveTensors | None = None
+        self._holders: list[Holder] | None = None
         # For each step of the backward pass, the line and module of its forward op.
         self._forward: dict[int | None, tuple[tuple[str, int] | None, str]] = {}
 
     def findings(self, call: Callable[[], object], on_gpu: bool) -> KernelTrace:
         builders: list[KernelBuilder] = []
         self._builders, self._marks_ranges = builders, on_gpu
+        self._live = LiveTensors(on_gpu)
         if on_gpu:
             marked = launches.launches_by_range(lambda: self._watch(call))
             found = matching.by_ranges(builders, marked, launches.typical_call(call))
@@ -45,12 +50,16 @@ class OpProfiler(launches.OpCounter):
             self._watch(call)
             self._builders = None
             found = KernelTrace(builders, notes=self._time(builders, call))
+        found.holders = self._holders
         return found
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._builders is not None and (step := names.latest_step()) not in self._forward:
             self._forward[step] = calling_site(), self._running_module()
-        return super().__torch_dispatch__(func, types, args, kwargs)
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if self._live and not aten_cost.does_work(func):  # a view, or memory that is yet unwritten
+            self._live.ran((args, kwargs), [] if func.is_view else [(result, self._here())])
+        return result
 
     def run_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         def describe(result: Any, module: str) -> KernelBuilder:
@@ -60,15 +69,36 @@ class OpProfiler(launches.OpCounter):
             site, module = self._forward.get(step, (calling_site(), module))
             return KernelBuilder(kernel, [SourceOp(kernel.name, site, module)])
 
+        def run() -> Any:
+            return collective_ops.waited_for(op(*args, **kwargs)) if kind else op(*args, **kwargs)
+
         kind = collective_ops.kind_of(op)
-        if kind is None:
-            return self.run_kernel(lambda: op(*args, **kwargs), describe)
-        result = self.run_kernel(lambda: collective_ops.waited_for(op(*args, **kwargs)), describe)
-        if self._builders is not None:
+        result = self._run_kernel(run, describe)
+        if self._builders is not None and kind:
             self._builders[-1].exchanges = [(kind, collective_ops.message_bytes(args[0], result))]
+        if self._builders and self._live:
+            builder = self._builders[-1]
+            # A wrapper takes its buffers without the dispatcher, so an `out` can be new.
+            is_in_a_wrapper = self._explain and not builder.kernel.outside_graphs
+            origin = next(iter(builder.computes), SourceOp(builder.kernel.name))
+            self._live.ran(args if is_in_a_wrapper else (args, kwargs), [(result, origin)])
         return result
 
-    def run_kernel(
+    def run_generated(self, name: str, run: Callable[[], Any], arguments: Sequence[Any]) -> Any:
+        unexplained = KernelBuilder(Kernel(name=name, kind="generated"))
+        result = self._run_kernel(run, lambda *_: unexplained)
+        if self._builders and self._live:
+            writes = self._builders[-1].writes
+            read = [value for place, value in enumerate(arguments) if place not in writes]
+            written = [(arguments[at], op) for at, op in writes.items() if at < len(arguments)]
+            self._live.ran(read, written)
+        return result
+
+    def _here(self) -> SourceOp:
+        site, module = self._forward.get(names.running_step(), (calling_site(), ""))
+        return SourceOp("empty", site, module or self._running_module())
+
+    def _run_kernel(
         self, run: Callable[[], Any], describe: Callable[[Any, str], KernelBuilder]
     ) -> Any:
         """`describe` is for what no wrapper's line explains."""
@@ -96,7 +126,10 @@ class OpProfiler(launches.OpCounter):
     def _watch(self, call: Callable[[], object]) -> list[float]:
         self._seconds = []
         with self:
-            call()
+            result = call()
+        if self._live:
+            self._holders, self._live = self._live.holders(), None
+        del result  # only now, or it would look like something that the backward pass freed
         return self._seconds
 
     def _time(self, builders: list[KernelBuilder], call: Callable[[], object]) -> list[str]:

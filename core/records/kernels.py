@@ -121,6 +121,20 @@ class Roofline:
     """When it was measured."""
 
 
+@dataclass(frozen=True)
+class Holder:
+    """The tensors from one line that are alive when a call holds the most."""
+
+    bytes: int
+    file: str | None
+    line: int | None
+    module: str | None
+    """For tensors that no line of the model's own made: the module that did."""
+    tensors: int
+    saved_bytes: int
+    """The part that the forward pass saved for the backward pass."""
+
+
 @dataclass(kw_only=True)
 class KernelListing:
     """A path's kernels for one call, in the order in which they run."""
@@ -137,6 +151,8 @@ class KernelListing:
     """The function and text of each FILE:LINE."""
     files: dict[str, str] = field(default_factory=dict)
     """Code by file name. Only `kernels` stores the stages below the source."""
+    peak_holders: list[Holder] | None = None
+    """What a call's tensors are for at its peak, the largest first. For eager and `inductor`."""
     kernel_notes: list[str] = field(default_factory=list)
     """Remarks on the list."""
 

@@ -80,9 +80,13 @@ class Timing(Record):
 @dataclass(kw_only=True)
 class Profile(Record):
     peak_memory_bytes: int | None = None
-    """What a call adds to a loaded worker."""
+    """The most that a call needs beyond the model itself."""
     memory_basis: str | None = None
     """How that was found."""
+    compiler_memory_bytes: int | None = None
+    """On the CPU, what the path holds between calls: its compiler, and any copy of the weights."""
+    model_bytes: int | None = None
+    """The model's weights, buffers and other tensors, as torch holds them."""
     worker_peak_bytes: int | None = None
     """The peak of the whole worker."""
     kernel_count: int | None = None

@@ -35,11 +35,19 @@ def peak_bytes() -> int:
     return largest if sys.platform == "darwin" else largest * 1024
 
 
-def peak_during(action: Callable[[], object]) -> int:
+def private_bytes() -> int:
+    """Without the pages of libraries and of mapped files."""
     release_free_memory()
+    info = psutil.Process().memory_info()
+    return info.rss - getattr(info, "shared", 0)
+
+
+def added_during(action: Callable[[], object]) -> int:
+    """The most that it adds to what is resident, and at least one page."""
+    before = resident_bytes()
     try:
         Path("/proc/self/clear_refs").write_text("5")
     except OSError as error:
         raise NotMeasured("this system cannot reset a process's peak memory") from error
     action()
-    return peak_bytes()
+    return max(peak_bytes() - before, resource.getpagesize())

@@ -135,6 +135,10 @@ class SplitHostTime(Request[PassResult[HostTime]], frozen=True):
     handler = "worker.measure:host_time"
 
 
+class MeasureMemory(Request[PassResult[Profile]], frozen=True):
+    handler = "worker.measure:measure_memory"
+
+
 class Inspect(Request[PassResult[Profile]], frozen=True):
     handler = "worker.measure:inspect"
 

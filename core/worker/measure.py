@@ -10,6 +10,7 @@ import torch
 from crosspath.base.errors import NotMeasured, Unsupported, describe
 from crosspath.base.notices import notice
 from crosspath.capture.rank_sync import all_ranks
+from crosspath.models.workload.module_state import bytes_held
 from crosspath.models.workload.workload import Outcome
 from crosspath.records.artifacts import Artifacts
 from crosspath.records.checks import WORST_FIRST, OutputCheck
@@ -145,20 +146,32 @@ def host_time(runner: Runner, request: requests.SplitHostTime) -> PassResult[Hos
     return found
 
 
-def inspect(runner: Runner, request: requests.Inspect) -> PassResult[Profile]:
-    """Looking changes the program, so this comes after the last round of timing."""
+def measure_memory(runner: Runner, request: requests.MeasureMemory) -> PassResult[Profile]:
     profile, compiled = Profile(worker_peak_bytes=memory.peak_bytes()), runner.compiled
     found = PassResult(profile)
+    profile.model_bytes = bytes_held(runner.workload.module)
     with _or_missing(found.missing, "peak_memory_bytes"):
         bound = runner.ready()
         if runner.target.on_gpu:
             profile.peak_memory_bytes, profile.memory_basis = compiled.gpu_memory(bound)
             if compiled.estimates_gpu_memory:
                 found.notices.append(notice("memory-estimated", basis=profile.memory_basis))
+            return found
+        kept = max(0, memory.private_bytes() - runner.loaded_bytes)
+        if call := compiled.call_with_fresh_memory(bound):
+            profile.peak_memory_bytes = memory.added_during(call)
+            profile.compiler_memory_bytes, profile.memory_basis = kept, "resident memory"
         else:
-            peak = memory.peak_during(lambda: compiled.call(bound))
-            profile.peak_memory_bytes = max(0, peak - runner.loaded_bytes)
-            profile.memory_basis = "resident memory"
+            profile.peak_memory_bytes = kept + memory.added_during(lambda: compiled.call(bound))
+            profile.memory_basis = "resident memory, with the compiler's own"
+            found.notices.append(notice("memory-not-apart"))
+    return found
+
+
+def inspect(runner: Runner, request: requests.Inspect) -> PassResult[Profile]:
+    """Looking changes the program, so this comes after the last round of timing."""
+    found, compiled = measure_memory(runner, requests.MeasureMemory()), runner.compiled
+    (profile,) = found.records
     with _or_missing(found.missing, "kernel_count"):
         kernels = compiled.count_kernels(runner.ready())
         profile.kernel_count, profile.kernel_unit = kernels.count, kernels.unit

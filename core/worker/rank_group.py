@@ -111,6 +111,8 @@ def _memory_of_all(results: list[PassResult[Profile]], on_gpu: bool) -> PassResu
     ranks = [result.records[0] for result in results]
     first = ranks[0]
     first.worker_peak_bytes = sum(other.worker_peak_bytes or 0 for other in ranks)
+    if first.compiler_memory_bytes is not None:
+        first.compiler_memory_bytes = sum(other.compiler_memory_bytes or 0 for other in ranks)
     if first.peak_memory_bytes is not None:
         peaks = [other.peak_memory_bytes or 0 for other in ranks]
         first.peak_memory_bytes = max(peaks) if on_gpu else sum(peaks)

@@ -85,7 +85,7 @@ class Runner(CompiledWorkload):
 
     def __init__(self, model: LoadedModel) -> None:
         self.model, self.case, workload = model, model.case, model.workload
-        self.loaded_bytes = memory.resident_bytes()
+        self.loaded_bytes = memory.private_bytes()
         # What the path made of the inputs of each step. The example is under None.
         self.bound: dict[int | None, Any] = {}
         uses_torch_export = model.case.path.uses_torch_export

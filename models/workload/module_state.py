@@ -138,3 +138,9 @@ def _is_data(value: Any) -> bool:
     held = [leaf for _, leaf in leaves(value)]
     plain = (Tensor, torch.dtype, torch.device, *SCALARS)
     return any(isinstance(x, Tensor) for x in held) and all(isinstance(x, plain) for x in held)
+
+
+def bytes_held(module: nn.Module) -> int:
+    """Its weights, buffers and other tensors, with shared memory counted once."""
+    dense = (tensor for tensor in tensors(read_slots(module)) if tensor.layout == torch.strided)
+    return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in dense})

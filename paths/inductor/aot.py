@@ -169,7 +169,7 @@ def _dense_copy(tensor: Tensor) -> Tensor:
 
 def _inductor_settings(target: Target) -> dict[str, Any]:
     options = CompileOptions(target.compile_options, target.variant_options)
-    unread = [*options.keywords, *options.dynamo]
+    unread = [*options.keywords, *options.dynamo, *options.autograd]
     if options.uses_cudagraphs:
         unread.append("triton.cudagraphs")
     if unread:

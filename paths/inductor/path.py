@@ -187,7 +187,7 @@ class Inductor(Dynamo):
     def export(self, folder: Path, io_spec: IOSpec) -> Package:
         if saved := torch.compiler.save_cache_artifacts():
             (folder / "cache.bin").write_bytes(saved[0])
-        settings = self._options.arguments | self._options.dynamo
+        settings = self._options.arguments | self._options.dynamo | self._options.autograd
         return Package("torch", standalone.file_of("torch_loader"), settings)
 
     def facts(self) -> Facts:
@@ -248,7 +248,7 @@ def count_kernels(call: Callable[[], object], target: Target) -> KernelCount:
     counter = launches.OpCounter()
     with (
         counter,
-        inductor_hooks.routing_kernel_calls(lambda _, run: counter.run_op(run, (), {})),
+        inductor_hooks.routing_kernel_calls(lambda _, run, args: counter.run_op(run, (), {})),
     ):
         call()
     return KernelCount(counter.count, "calls")

@@ -1,9 +1,12 @@
 """ONNX Runtime."""
 
+import copy
 import re
 import tempfile
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -232,6 +235,13 @@ class Onnx(QueuesCalls):
                 "nodes are not timed: on a GPU the profile has only their dispatch"
             )
         return findings.listing()
+
+    def call_with_fresh_memory(self, bound: Bound) -> Callable[[], object]:
+        """A session never gives its arena back, so this opens another."""
+        twin = copy.copy(self)
+        twin._open(self._file, ort.SessionOptions())
+        twin.reset()
+        return partial(twin.call, twin.bind(self._latest.fresh()))
 
     def gpu_memory(self, bound: Bound) -> tuple[int, str]:
         raise NotMeasured(f"{self._provider.name} does not report its GPU memory")

@@ -179,6 +179,9 @@ class Xla(QueuesCalls):
             return reader.on_gpu(launches.typical_call(lambda: self.call(bound))).listing()
         return reader.on_cpu(thunk_times(lambda: self.call(bound))).listing()
 
+    def call_with_fresh_memory(self, bound: Bound) -> Callable[[], object]:
+        return lambda: self.call(bound)
+
     def gpu_memory(self, bound: Bound) -> tuple[int, str]:
         plan = bound.program.executable.memory_analysis()
         needed = plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes

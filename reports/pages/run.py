@@ -16,6 +16,7 @@ from crosspath.reports.document import Block, ByFormat, Panel, Paragraph, Table
 from crosspath.reports.formatting import MISSING
 from crosspath.reports.kernel_format import above_latency, bytes_moved, host_parts
 from crosspath.reports.pages import breaks as breaks_page
+from crosspath.reports.pages import memory
 
 _HEADER = (
     *("path", "verdict", "error", "latency ms", "vs eager"),
@@ -36,15 +37,16 @@ _MOST_NAMED = 3
 
 def page(run: Run) -> list[Block]:
     ran = [row for row in run.results if not row.generated_only]
-    panels, compile_times, breaks = list[Block](), list[Block](), list[Block]()
+    panels, compile_times, others = list[Block](), list[Block](), list[Block]()
     for title, rows in formatting.by_workload(ran).items():
         verdict, _ = formatting.advice(run, rows)
         own = [ByFormat([charts.latency(rows)]), *tables(rows), verdict]
+        own.append(ByFormat(text=[*memory.above_eager(rows)]))
         panels.append(Panel("latency", title, [*own, formatting.remarks(rows, _remarks)], rows[0]))
         compile_times += _compile_times(title, rows)
-        breaks += _breaks(title, rows)
+        others += [Panel("memory", title, [*memory.details(rows)], rows[0]), *_breaks(title, rows)]
     footnote = formatting.overlap_footnote(ran)
-    in_html = ByFormat([*compile_times, footnote, *breaks])
+    in_html = ByFormat([*compile_times, footnote, *others])
     return [*panels, footnote, in_html, formatting.footer(run)]
 
 

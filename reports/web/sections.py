@@ -34,6 +34,7 @@ _FIRST = {"verdict": "Verdict", "diff": "Changes"}
 _LAST = {
     "latency": "Latency",
     "compile": "Compile time",
+    "memory": "Memory",
     "fusion": "Fusion map",
     "roofline": "Roofline",
     "shapes": "Shapes",
