@@ -185,8 +185,8 @@ class Compiled(ABC):
         """Asked last of all. With `stages`, also what lies beneath each kernel's source."""
         raise NotMeasured("this path does not list its kernels")
 
-    def call_with_fresh_memory(self, bound: Any) -> Callable[[], object] | None:
-        """A call that finds no working memory left from the last. None if it cannot make one."""
+    def cpu_memory(self, bound: Any) -> tuple[int, str] | None:
+        """The most that a call needs, and how that was found. None if it cannot be set apart."""
         return None
 
     def gpu_memory(self, bound: Any) -> tuple[int, str]:

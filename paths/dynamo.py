@@ -86,6 +86,9 @@ class Dynamo(TorchCallable):
 
 
 class Backend(Dynamo):
+    def cpu_memory(self, bound: Any) -> None:
+        """A backend can have an allocator of its own."""
+
     def facts(self) -> Facts:
         """Some backends hand what they cannot compile back to PyTorch without a word."""
         facts, workload = super().facts(), self.workload

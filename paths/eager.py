@@ -1,5 +1,6 @@
 """PyTorch as written, one op at a time."""
 
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from crosspath.base.errors import PathError
+from crosspath.capture.internals.names import allocator_events
 from crosspath.capture.kernels import launches
 from crosspath.capture.kernels.op_profiler import OpProfiler, count_own_ops
 from crosspath.models.workload.module_state import SCALARS, Checkpoint
@@ -50,6 +52,7 @@ VARIANTS = {
 KNOBS = (
     "captured",
     "channels-last",
+    "checkpoint",
     "threads",
     "tf32",
     "float16",
@@ -124,8 +127,12 @@ class TorchCallable(QueuesCalls):
         count_own_ops(findings, findings.builders)
         return findings.listing()
 
-    def call_with_fresh_memory(self, bound: Inputs) -> Callable[[], object]:
-        return lambda: self.call(bound)
+    def cpu_memory(self, bound: Inputs) -> tuple[int, str] | None:
+        """Resident memory would count the holes that glibc leaves, which can be most of it."""
+        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
+            self.call(bound)
+        held = itertools.accumulate(allocator_events(profiler), initial=0)
+        return max(held), "peak of torch's CPU allocator"
 
     def gpu_memory(self, bound: Inputs) -> tuple[int, str]:
         torch.accelerator.reset_peak_memory_stats()

@@ -252,3 +252,11 @@ def error_of(row: RunResult) -> str:
 
 def break_in_words(found: GraphBreak) -> str:
     return f"in {found.function} ({found.kind}): {found.source}"
+
+
+def location(row: RunResult) -> str:
+    found = row.blame.location
+    assert found
+    line = f", at {found.file}:{found.line} ({found.source})" if found.file else ""
+    whose = f"; the culprit is {row.blame.culprit}" if row.blame.culprit else ""
+    return f"first goes wrong in {found.module or 'the model itself'}{line}: {found.detail}{whose}"

@@ -123,6 +123,7 @@ NOTES: dict[str, Wording] = {
     "recompiled": "compiled again when a guard failed: {guards}",
     "left-to-torch": WARNINGS["all-left-to-torch"],
     "memory-not-apart": "its memory includes the compiler's own, which this path cannot set apart",
+    "plan-cut-short": "the budget cut its plan short, so fewer modules may do; raise --budget",
     "dynamo-preloaded": "loading the model imported Dynamo, so its first call does not",
     "cache-grows": "it copies its cache on each step, to make room for the new token",
     "frozen": "weights are constants, folded into the compiled code",

@@ -41,3 +41,9 @@ def latest_step() -> int:
 def running_step() -> int | None:
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def allocator_events(profiler: Any) -> list[int]:
+    """In order, the bytes of each allocation on the CPU, and minus those of each release."""
+    events = [e for e in profiler.kineto_results.events() if e.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]

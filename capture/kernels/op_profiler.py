@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from crosspath.base.frames import calling_site
 from crosspath.capture.internals import aten_cost, collective_ops, names
 from crosspath.capture.kernel_builder import KernelBuilder, KernelTrace, SourceOp
 from crosspath.capture.kernels import launches, matching
+from crosspath.capture.kernels.op_sites import OpSites
 from crosspath.capture.live_tensors import LiveTensors
 from crosspath.capture.rank_sync import all_ranks
-from crosspath.capture.sites import RunningModule
 from crosspath.records.kernels import Holder, Kernel
 
 _TIMING_S = 0.3
@@ -29,15 +28,13 @@ Explainer = Callable[[FrameType, str], KernelBuilder | None]
 class OpProfiler(launches.OpCounter):
     def __init__(self, root: nn.Module, explain: Explainer | None = None) -> None:
         super().__init__()
-        self._running_module = RunningModule(root)
+        self._sites = OpSites(root)
         self._explain = explain
         self._builders: list[KernelBuilder] | None = None
         self._seconds: list[float] = []
         self._marks_ranges = False
         self._live: LiveTensors | None = None
         self._holders: list[Holder] | None = None
-        # For each step of the backward pass, the line and module of its forward op.
-        self._forward: dict[int | None, tuple[tuple[str, int] | None, str]] = {}
 
     def findings(self, call: Callable[[], object], on_gpu: bool) -> KernelTrace:
         builders: list[KernelBuilder] = []
@@ -54,20 +51,19 @@ class OpProfiler(launches.OpCounter):
         return found
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._builders is not None and (step := names.latest_step()) not in self._forward:
-            self._forward[step] = calling_site(), self._running_module()
+        if self._builders is not None:
+            self._sites.note()
         result = super().__torch_dispatch__(func, types, args, kwargs)
         if self._live and not aten_cost.does_work(func):  # a view, or memory that is yet unwritten
-            self._live.ran((args, kwargs), [] if func.is_view else [(result, self._here())])
+            made = [] if func.is_view else [(result, SourceOp("empty", *self._sites.here()))]
+            self._live.ran((args, kwargs), made)
         return result
 
     def run_op(self, op: Any, args: Any, kwargs: Any) -> Any:
-        def describe(result: Any, module: str) -> KernelBuilder:
+        def describe(result: Any) -> KernelBuilder:
             kernel = aten_cost.kernel_for(op, args, kwargs, result)
-            step = names.running_step()
-            kernel.backward = step is not None
-            site, module = self._forward.get(step, (calling_site(), module))
-            return KernelBuilder(kernel, [SourceOp(kernel.name, site, module)])
+            kernel.backward = names.running_step() is not None
+            return KernelBuilder(kernel, [SourceOp(kernel.name, *self._sites.here())])
 
         def run() -> Any:
             return collective_ops.waited_for(op(*args, **kwargs)) if kind else op(*args, **kwargs)
@@ -86,7 +82,7 @@ class OpProfiler(launches.OpCounter):
 
     def run_generated(self, name: str, run: Callable[[], Any], arguments: Sequence[Any]) -> Any:
         unexplained = KernelBuilder(Kernel(name=name, kind="generated"))
-        result = self._run_kernel(run, lambda *_: unexplained)
+        result = self._run_kernel(run, lambda _: unexplained)
         if self._builders and self._live:
             writes = self._builders[-1].writes
             read = [value for place, value in enumerate(arguments) if place not in writes]
@@ -94,13 +90,7 @@ class OpProfiler(launches.OpCounter):
             self._live.ran(read, written)
         return result
 
-    def _here(self) -> SourceOp:
-        site, module = self._forward.get(names.running_step(), (calling_site(), ""))
-        return SourceOp("empty", site, module or self._running_module())
-
-    def _run_kernel(
-        self, run: Callable[[], Any], describe: Callable[[Any, str], KernelBuilder]
-    ) -> Any:
+    def _run_kernel(self, run: Callable[[], Any], describe: Callable[[Any], KernelBuilder]) -> Any:
         """`describe` is for what no wrapper's line explains."""
         if self._marks_ranges:
             with torch.profiler.record_function(launches.range_name(len(self._seconds))):
@@ -114,12 +104,12 @@ class OpProfiler(launches.OpCounter):
             self._builders.append(self._builder(result, describe))
         return result
 
-    def _builder(self, result: Any, describe: Callable[[Any, str], KernelBuilder]) -> KernelBuilder:
-        module = self._running_module()
+    def _builder(self, result: Any, describe: Callable[[Any], KernelBuilder]) -> KernelBuilder:
+        module = self._sites.running_module()
         for frame, _ in traceback.walk_stack(sys._getframe()):
             if self._explain and (builder := self._explain(frame, module)):
                 return builder
-        builder = describe(result, module)
+        builder = describe(result)
         builder.kernel.outside_graphs = self._explain is not None
         return builder
 

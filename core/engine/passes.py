@@ -135,7 +135,7 @@ def compile_warm(comparison: Comparison[RunResult]) -> None:
             job.show(job.row.status, done=True)
 
 
-def or_missing(job: Job[RunResult], request: Request[Any], figures: Sequence[str]) -> None:
+def or_missing(job: Job[Any], request: Request[Any], figures: Sequence[str]) -> None:
     try:
         fill(job.row, job.ask(request))
     except Failure as failure:

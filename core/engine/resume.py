@@ -15,6 +15,7 @@ _FREE_TO_CHANGE = ("jobs", "timeout", "memory_gb")
 _OF_A_SEARCH = {
     "model": "model",
     "sources": "version of the model's files",
+    "max_memory_bytes": "--max-memory",
     "allow_error": "value of --allow-error",
     "for": "value of --for",
     "calls": "set of calls",

@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from crosspath.base.errors import CrosspathError
-from crosspath.engine.jobs import Job
+from crosspath.engine.jobs import Job, fill
 from crosspath.engine.path_registry import known_paths
 from crosspath.engine.prepare import building_limit
 from crosspath.engine.schedule import Comparison
 from crosspath.engine.trials import try_each
 from crosspath.records.artifacts import TrialInput
 from crosspath.records.checks import RAN, CallResult
+from crosspath.records.measurements import Blame
 from crosspath.records.path_info import EAGER
+from crosspath.records.row import PassResult
 from crosspath.runtime.protocol import Failure
-from crosspath.runtime.requests import Upcast
+from crosspath.runtime.requests import FindErrorEntry, Upcast
 
 # The pass that compiled the job, and gave its row a status.
 FirstPass = Callable[[Job[Any]], None]
@@ -26,12 +28,34 @@ Results = dict[str, CallResult]
 _WIDER = {"float16": "float32", "bfloat16": "float32", "tf32": "float32", "float32": "float64"}
 # Two errors from one cause differ by luck, and by the order of the additions.
 AS_FAR_OFF = 4
-_SLIGHT = 1e-3
+_SLIGHT, _FAR_OFF = 1e-3, 0.1
 
 
 def explain_rounding(comparison: Comparison[Any], first: FirstPass) -> None:
     for job in comparison.jobs:
         tell_rounding_from_faults(job, first)
+
+
+def locate_eagers_error(comparison: Comparison[Any]) -> None:
+    """Where the model itself overflows or is far off at this precision, no path is to blame."""
+
+    def shows_it(job: Job[Any]) -> bool:
+        overflows = job.row.status == "wrong" and job.row.notice("eager-overflows")
+        is_far_off = job.is_plain_eager and largest_error(job.row) > _FAR_OFF
+        return bool(overflows or is_far_off) and job.case.ranks == 1 and not job.case.quantize
+
+    if jobs := [job for job in comparison.jobs if shows_it(job)]:
+        found = error_entry(jobs[0].in_eager())
+        for job in jobs:
+            fill(job.row, found)
+
+
+def error_entry(eager: Job[Any]) -> PassResult[Blame]:
+    try:
+        with eager:
+            return eager.ask(FindErrorEntry(eager.artifacts), building_limit(eager))
+    except (Failure, CrosspathError) as error:
+        return PassResult(Blame(), missing={"location": f"looking for its line stopped: {error}"})
 
 
 def tell_rounding_from_faults(job: Job[Any], first: FirstPass) -> None:

@@ -45,6 +45,8 @@ class ModelTraits:
     has_convolutions: bool = False
     has_linear_layers: bool = False
     has_blocks: bool = False
+    # The repeated ones, torch's own among them.
+    layers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,10 @@ class ModelTransforms:
     # "tf32", a half type or a quantization scheme. Inputs and outputs keep their dtypes.
     precision: str | None = None
     autocast: bool = False
+    # With a half type: the modules that stay in float32, as does the code of those around them.
+    kept: tuple[str, ...] = ()
+    # The modules whose activations are computed again in the backward pass.
+    checkpointed: tuple[str, ...] = ()
     channels_last: bool = False
     # Compile only the repeated blocks, or only the submodules that have no graph break.
     regions: Literal["blocks", "submodules"] | None = None

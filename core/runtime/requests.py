@@ -7,6 +7,7 @@ from crosspath.records.artifacts import Artifacts, ModelInfo, ModelTraits, Trial
 from crosspath.records.checks import Trial
 from crosspath.records.kernels import Roofline
 from crosspath.records.measurements import (
+    Blame,
     CallChecks,
     Compilation,
     Correctness,
@@ -133,6 +134,13 @@ class TimeBackToBack(Request[float | str], frozen=True):
 
 class SplitHostTime(Request[PassResult[HostTime]], frozen=True):
     handler = "worker.measure:host_time"
+
+
+class FindErrorEntry(Request[PassResult[Blame]], frozen=True):
+    """For a new worker of eager, with the transforms of the row in question."""
+
+    handler = "worker.error_entry:find"
+    artifacts: Artifacts
 
 
 class MeasureMemory(Request[PassResult[Profile]], frozen=True):

@@ -43,6 +43,7 @@ def find_traits(built: BuiltModel, request: requests.FindTraits) -> ModelTraits:
     found.has_convolutions = any(isinstance(layer, nn.Conv2d) for layer in layers)
     found.has_linear_layers = any(type(x).__name__ in ("Linear", "Conv1D") for x in layers)
     found.has_blocks = bool(repeated_blocks(workload.module))
+    found.layers = tuple(repeated_blocks(workload.module, to_compile=False))
     return found
 
 

@@ -158,9 +158,9 @@ def measure_memory(runner: Runner, request: requests.MeasureMemory) -> PassResul
                 found.notices.append(notice("memory-estimated", basis=profile.memory_basis))
             return found
         kept = max(0, memory.private_bytes() - runner.loaded_bytes)
-        if call := compiled.call_with_fresh_memory(bound):
-            profile.peak_memory_bytes = memory.added_during(call)
-            profile.compiler_memory_bytes, profile.memory_basis = kept, "resident memory"
+        if own := compiled.cpu_memory(bound):
+            profile.peak_memory_bytes, profile.memory_basis = own
+            profile.compiler_memory_bytes = kept
         else:
             profile.peak_memory_bytes = kept + memory.added_during(lambda: compiled.call(bound))
             profile.memory_basis = "resident memory, with the compiler's own"

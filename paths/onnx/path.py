@@ -4,7 +4,6 @@ import copy
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -50,6 +49,7 @@ from crosspath.paths.onnx.translation import (
     scatters_in_place,
     write_onnx,
 )
+from crosspath.runtime.memory import added_during
 
 __all__ = ["prepare", "probe", "repro", "stages"]
 
@@ -236,12 +236,12 @@ class Onnx(QueuesCalls):
             )
         return findings.listing()
 
-    def call_with_fresh_memory(self, bound: Bound) -> Callable[[], object]:
+    def cpu_memory(self, bound: Bound) -> tuple[int, str]:
         """A session never gives its arena back, so this opens another."""
         twin = copy.copy(self)
         twin._open(self._file, ort.SessionOptions())
         twin.reset()
-        return partial(twin.call, twin.bind(self._latest.fresh()))
+        return added_during(partial(twin.call, twin.bind(self._latest.fresh()))), "resident memory"
 
     def gpu_memory(self, bound: Bound) -> tuple[int, str]:
         raise NotMeasured(f"{self._provider.name} does not report its GPU memory")

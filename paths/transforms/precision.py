@@ -1,4 +1,7 @@
-"""A model's precision and memory format, changed by running the lines that `tune` prints."""
+"""Precision, memory format and checkpointing, changed by running the lines that `tune` prints."""
+
+import re
+import textwrap
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +22,22 @@ model.register_forward_pre_hook(lambda _, *given: cast(given, torch.{low}), with
 """
 _CAST_OUTPUTS = "model.register_forward_hook(lambda _, args, output: cast(output, torch.{dtype}))\n"
 _AUTOCAST = "model.forward = torch.autocast({device!r}, torch.{low})(model.forward)\n"
+_LOWER_ALL_BUT = """\
+keep_in_float32 = {kept}
+def lower(part, prefix=''):
+    is_a_list = type(part).forward is torch.nn.Module.forward
+    if is_a_list or any(f'{{name}}.'.startswith(prefix) for name in keep_in_float32):
+        for name, child in part.named_children():
+            lower(child, f'{{prefix}}{{name}}.')
+    elif list(part.parameters()):
+{lowering}lower(model)
+"""
+_CHECKPOINT = """\
+from functools import partial
+from torch.utils.checkpoint import checkpoint
+for part in map(model.get_submodule, {names}):
+    part.forward = partial(checkpoint, part.forward, use_reentrant=False)
+"""
 _QUANTISE = "from crosspath.models.workload.quantised import prepare_all, quantise\n"
 
 
@@ -26,13 +45,28 @@ def transform_lines(transforms: ModelTransforms, device: torch.device, dtype: st
     """`dtype` is the model's own, which its inputs and outputs keep."""
     low, text = transforms.precision, ""
     if low in _HALF:
-        template = _CAST + (_AUTOCAST if transforms.autocast else _CAST_INPUTS) + _CAST_OUTPUTS
+        template = (_AUTOCAST if transforms.autocast else _CAST_INPUTS) + _CAST_OUTPUTS
         text = template.format(low=low, device=device.type, dtype=dtype.replace("tf32", "float32"))
+        if transforms.kept:
+            lowering = textwrap.indent(text.replace("model.", "part."), " " * 8)
+            text = _LOWER_ALL_BUT.format(kept=_listed(transforms.kept), lowering=lowering)
+        text = _CAST + text
     elif low and low != "tf32":
         text = f"{_QUANTISE}quantise(model, {low!r})\nprepare_all(model)\n"
     if transforms.channels_last:
         text += "model.to(memory_format=torch.channels_last)\n"
+    if transforms.checkpointed:
+        text += _CHECKPOINT.format(names=_listed(transforms.checkpointed))
     return text
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    lines = textwrap.wrap(
+        ", ".join(map(repr, names)), 92, break_long_words=False, break_on_hyphens=False
+    )
+    if len(lines) == 1 or any(re.search(r"\s", name) for name in names):
+        return repr(list(names))
+    return "[\n" + textwrap.indent("\n".join(lines), "    ") + ",\n]"
 
 
 def apply_transforms(

@@ -35,13 +35,15 @@ def largest_submodules(
             yield from largest_submodules(child, qualifies, f"{prefix}{name}.")
 
 
-def repeated_blocks(root: nn.Module) -> list[str]:
+def repeated_blocks(root: nn.Module, to_compile: bool = True) -> list[str]:
     """The outermost submodules that have layers of their own, and a sibling of their class."""
 
     def is_repeated(name: str, child: nn.Module) -> bool:
         siblings = root.get_submodule(name.rpartition(".")[0]).children()
         has_twin = sum(type(each) is type(child) for each in siblings) > 1
-        return has_twin and _is_written_out(child) and bool(list(child.children()))
+        is_called = type(child).forward is not nn.Module.forward
+        is_usable = _is_written_out(child) if to_compile else is_called
+        return has_twin and is_usable and bool(list(child.children()))
 
     return [name for name, _ in largest_submodules(root, is_repeated)]
 

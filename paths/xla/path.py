@@ -37,7 +37,7 @@ from crosspath.paths.xla.arrays import find_device, platform_of, to_jax, to_torc
 from crosspath.paths.xla.blame import repro, stages
 from crosspath.paths.xla.export import serialize
 from crosspath.paths.xla.lowering import Lowering, training_step
-from crosspath.runtime.memory import release_free_memory
+from crosspath.runtime.memory import added_during, release_free_memory
 
 __all__ = ["prepare", "probe", "repro", "stages"]
 
@@ -179,8 +179,8 @@ class Xla(QueuesCalls):
             return reader.on_gpu(launches.typical_call(lambda: self.call(bound))).listing()
         return reader.on_cpu(thunk_times(lambda: self.call(bound))).listing()
 
-    def call_with_fresh_memory(self, bound: Bound) -> Callable[[], object]:
-        return lambda: self.call(bound)
+    def cpu_memory(self, bound: Bound) -> tuple[int, str]:
+        return added_during(lambda: self.call(bound)), "resident memory"
 
     def gpu_memory(self, bound: Bound) -> tuple[int, str]:
         plan = bound.program.executable.memory_analysis()

@@ -36,14 +36,17 @@ def details(rows: Sequence[RunResult]) -> Iterator[Block]:
     if listed := [row for row in rows if row.listing.peak_holders]:
         yield Paragraph("The tensors that are alive at a call's peak, by the line that wrote them.")
         yield _holders(listed)
+    yield from between_calls(rows)
+
+
+def between_calls(rows: Sequence[RunResult]) -> Iterator[Block]:
     kept = [
         f"{size(row.profile.compiler_memory_bytes)} on {row.path}"
         for row in rows
         if row.profile.compiler_memory_bytes and not row.is_eager
     ]
     if kept:
-        held = "the compiler, its code and any copy of the weights"
-        yield Paragraph(f"Between calls, {held} take {listing(kept)}.")
+        yield Paragraph(f"Memory is a call's. The compiler's own is {listing(kept)}.")
 
 
 def _holders(rows: Sequence[RunResult]) -> Table:

@@ -41,7 +41,7 @@ def page(run: Run) -> list[Block]:
     for title, rows in formatting.by_workload(ran).items():
         verdict, _ = formatting.advice(run, rows)
         own = [ByFormat([charts.latency(rows)]), *tables(rows), verdict]
-        own.append(ByFormat(text=[*memory.above_eager(rows)]))
+        own.append(ByFormat(text=[*memory.above_eager(rows), *memory.between_calls(rows)]))
         panels.append(Panel("latency", title, [*own, formatting.remarks(rows, _remarks)], rows[0]))
         compile_times += _compile_times(title, rows)
         others += [Panel("memory", title, [*memory.details(rows)], rows[0]), *_breaks(title, rows)]
@@ -159,11 +159,8 @@ def _remarks(row: RunResult) -> Iterator[str]:
     else:
         for trial in row.findings[:_MOST_NAMED]:
             yield f"on {trial.name}, {trial.status}: {trial.reason}"
-    if found := row.blame.location:
-        line = f", at {found.file}:{found.line} ({found.source})" if found.file else ""
-        whose = f"; the culprit is {row.blame.culprit}" if row.blame.culprit else ""
-        module = found.module or "the model itself"
-        yield f"first goes wrong in {module}{line}: {found.detail}{whose}"
+    if row.blame.location:
+        yield formatting.location(row)
     elif "location" in row.missing:
         yield row.missing["location"]
     elif (

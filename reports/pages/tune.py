@@ -19,7 +19,7 @@ from crosspath.reports.pages import export as export_page
 
 _HEADER = (
     *("candidate", "verdict", "error", "search ms"),
-    *("final ms", "back to back ms", "vs default", "compile"),
+    *("final ms", "back to back ms", "vs default", "compile", "memory"),
 )
 _LOSSY = ("lower precision", "error", "cosine", "top-1")
 _LEGEND = (
@@ -40,6 +40,7 @@ _STARTUP_LEGEND = (
     "has the caches that the cold one left, or only the remedy's own file if it saves one. HTML "
     "and JSON have every remedy's lines."
 )
+_MOST_KEPT = 4
 # The run's `environment["tuning"]`.
 About = Mapping[str, Any]
 
@@ -87,7 +88,7 @@ def _for_startup(rows: Sequence[TuneResult], about: About) -> Iterator[Block]:
     )
     lines = []
     for row in ranked:
-        name, status, error, _, steady, _, against, _ = _cells(row, rows, about)
+        name, status, error, _, steady, _, against, *_ = _cells(row, rows, about)
         starts = (row.compilation.compile_s, row.compilation.warm_compile_s)
         times = [MISSING if took is None else _start(took) for took in starts]
         lines.append([name, status, error, *times, steady, against])
@@ -128,6 +129,11 @@ def _startup_verdict(best: TuneResult | None, rows: Sequence[TuneResult]) -> Ver
 
 
 def _verdict(best: TuneResult | None, rows: Sequence[TuneResult], about: About) -> Verdict:
+    limit = formatting.size(about.get("max_memory_bytes"))
+    if best is None and (large := [r for r in rows if r.standing.fits is False and r.needed_bytes]):
+        least = min(large, key=lambda row: row.needed_bytes or 0)
+        smallest = f"The smallest, {least.path}, needs {formatting.size(least.needed_bytes)}."
+        return Verdict(f"No candidate that is right fits in {limit}.", False, smallest)
     if best is None:
         return Verdict("No candidate can be recommended: none was both verified and timed.", False)
     if not best.standing.confirmed:
@@ -142,6 +148,8 @@ def _verdict(best: TuneResult | None, rows: Sequence[TuneResult], about: About) 
     figure = "back to back" if _is_back_to_back(best, about) else "a call"
     time = f"{formatting.significant(_final_ms(best, about))} ms {figure}"
     more = [*_why_it_won(about), _accuracy(best)]
+    if best.standing.fits:
+        more.append(f"It needs {formatting.size(best.needed_bytes)} of the {limit} allowed.")
     if about.get("for") == "throughput" and not _is_back_to_back(best, about):
         why = best.missing.get("back_to_back_ms", "on the CPU a call returns when it is done")
         more.append(f"Throughput is judged by latency here: {why}.")
@@ -213,7 +221,7 @@ def _candidates(rows: Sequence[TuneResult], about: About) -> Table:
 
     ranked = sorted(rows, key=rank)
     lines = [_cells(row, rows, about) for row in ranked]
-    table = Table(_HEADER, lines, "wlrrrrrr", 0 if _has_won(ranked[0], rows) else None)
+    table = Table(_HEADER, lines, "wlrrrrrrr", 0 if _has_won(ranked[0], rows) else None)
     return formatting.without_empty_columns(table, always=3)
 
 
@@ -223,7 +231,10 @@ def _cells(row: TuneResult, rows: Sequence[TuneResult], about: About) -> list[st
         for m, is_so in (("winner", _has_won(row, rows)), ("default", row.candidate.is_default))
         if is_so
     ]
-    status = "no effect" if row.status == "ok" and not row.compilation.took_effect else row.status
+    status: str = (
+        "no effect" if row.status == "ok" and not row.compilation.took_effect else row.status
+    )
+    status = "too large" if row.standing.fits is False and row.needed_bytes else status
     final = (
         (row.timing.latency_ms, row.timing.back_to_back_ms)
         if row.standing.confirmed
@@ -236,6 +247,7 @@ def _cells(row: TuneResult, rows: Sequence[TuneResult], about: About) -> list[st
         *map(formatting.latency, (row.standing.search_ms or _figure(row, about), *final)),
         formatting.speed(_ratio(row, rows)),
         formatting.compile_time(row),
+        formatting.size(row.needed_bytes),
     ]
 
 
@@ -287,6 +299,17 @@ def _charts(rows: Sequence[TuneResult], about: About) -> Iterator[charts.Chart |
 def _remarks(row: TuneResult) -> Iterator[str]:
     if row.status != "ok" or row.findings:
         yield formatting.problem(row)
+    if row.blame.location:
+        yield formatting.location(row)
+    elif "location" in row.missing:
+        yield row.missing["location"]
+    if kept := row.candidate.kept_in_float32:
+        names = [name or "the model's own code" for name in kept[:_MOST_KEPT]]
+        names += [f"{len(kept) - _MOST_KEPT} more"] if kept[_MOST_KEPT:] else []
+        share = f"{row.candidate.float32_share:.1%} of the weights"
+        yield f"keeps {share} in float32: {listing(names)}"
+    if row.standing.fits is False and row.needed_bytes is None:
+        yield f"not known to fit: {row.missing['peak_memory_bytes']}"
     if "exported" in row.missing:
         yield f"not exported: {row.missing['exported']}"
     if row.folder:

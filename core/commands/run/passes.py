@@ -21,7 +21,7 @@ from crosspath.engine.passes import (
     time,
     verify,
 )
-from crosspath.engine.rounding import explain_rounding
+from crosspath.engine.rounding import explain_rounding, locate_eagers_error
 from crosspath.engine.schedule import Comparison, Passes
 from crosspath.engine.trials import try_inputs
 from crosspath.records.checks import RAN
@@ -88,5 +88,5 @@ def default_passes(
     measure += [measure_roofline, find_exportable]
     if trials:
         measure.append(try_inputs)
-    measure += [partial(explain_rounding, first=verify), compile_warm, locate]
+    measure += [partial(explain_rounding, first=verify), locate_eagers_error, compile_warm, locate]
     return Passes(verify, measure, [compute_speedups])

@@ -1,5 +1,6 @@
 """`tune`: search within a budget, confirm the winner, and hand it over."""
 
+import math
 import shlex
 from dataclasses import replace
 from functools import partial
@@ -41,6 +42,9 @@ from crosspath.reports.pages.tune import standing
 USUAL_BUDGET_S = 300.0
 _BUDGET = Flag(f"How long it may take. Default: {USUAL_BUDGET_S:g}.", "SECONDS", float)
 _ALLOW_ERROR = Flag("Admit lower precisions whose relative error is within this.", "E", float)
+_MAX_MEMORY = Flag(
+    "The most that the model and a call may need. It tries recomputing too.", "GB", float
+)
 _TO = Flag("Export the winner to this folder.", "DIR", Path)
 _FOR = Flag(
     "latency; throughput, the time of calls back to back; or startup, to the first result.",
@@ -65,6 +69,7 @@ def tune(
     to: Annotated[ModelName | None, _TO] = None,
     for_: Annotated[str | None, _FOR] = None,
     sweep: Sweep = None,
+    max_memory: Annotated[float | None, _MAX_MEMORY] = None,
     **options: Any,
 ) -> Run:
     """What is the fastest configuration that is right?
@@ -74,16 +79,18 @@ def tune(
     settings, steps = replace(read_options(options), all_trials=True), sweep_steps(sweep or {})
     seconds = positive(USUAL_BUDGET_S if budget is None else budget, "--budget")
     allowed = None if allow_error is None else positive(allow_error, "--allow-error")
+    limit = None if max_memory is None else math.ceil(1e9 * positive(max_memory, "--max-memory"))
     ranking, folder = Ranking(one_of(GOALS, for_ or GOALS[0], "goal")), Path(to) if to else None
     is_for_startup = ranking.goal == "startup"
     if is_for_startup:
         refuse(options, ("cache", "resume"), "--for startup")
-        if folder or allowed:
-            flag = "--to" if folder else "--allow-error"
-            raise CrosspathError(f"{flag} does not go with --for startup.", f"Leave {flag} out.")
-        settings = replace(
-            settings, cache=None
-        )  # that of the environment would make a cold start warm
+        for flag, given in (("--to", folder), ("--allow-error", allowed), ("--max-memory", limit)):
+            if given:
+                raise CrosspathError(
+                    f"{flag} does not go with --for startup.", f"Leave {flag} out."
+                )
+        # The environment's cache would make a cold start warm.
+        settings = replace(settings, cache=None)
     spec, device = one_model(models, settings, steps, "tune"), settings.device[0]
     spec = for_export(spec) if folder else spec
     paths = list(dict.fromkeys(choose_paths(settings.paths or _usual_paths(spec.train), device)))
@@ -104,6 +111,7 @@ def tune(
             "sources": model.sources,
             "calls": traits.labels,
             "allow_error": allowed,
+            "max_memory_bytes": limit,
             "for": ranking.goal,
             "exports": bool(folder),
             "budget_s": seconds,
@@ -112,7 +120,7 @@ def tune(
             untried = tune_startup(session, artifacts, default, paths, time)
             about |= {"untried": len(untried), "untried_candidates": untried}
         else:
-            pool = CandidatePool(session, artifacts, default, allowed, bool(folder))
+            pool = CandidatePool(session, artifacts, default, allowed, bool(folder), limit)
             default_row = partial(_row_so_far, pool, baselines[0])
             at = SearchContext(
                 default, model.dtype, traits, bool(allowed), bool(folder), default_row

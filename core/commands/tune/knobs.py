@@ -22,7 +22,7 @@ _FIXES_FOR_BREAKS = {
 
 Condition = Literal[
     "cpu", "gpu", "cuda", "inference", "convolutions", "linear-layers", "float32", "full-precision",
-    "no-torch-export", "may-quantize",
+    "no-torch-export", "may-quantize", "training",
 ]  # fmt: skip
 
 
@@ -43,6 +43,10 @@ class Knob:
     recompiles: bool = False
     # For a quantization, those that it keeps of each weight.
     bits: int | None = None
+    # For a half type with a precision plan: the knob without one, which has to fail first.
+    after: str = ""
+    # For one that trades time for memory, about the share of activations that it keeps.
+    keeps: float | None = None
     # It is tried only where all of these hold.
     needs: tuple[Condition, ...] = ()
 
@@ -104,6 +108,7 @@ def _conditions(path: PathInfo, at: SearchContext) -> set[Condition]:
         "gpu": case.on_gpu,
         "cuda": case.device.startswith("cuda"),
         "inference": not case.spec.train,
+        "training": case.spec.train,
         "convolutions": at.traits.has_convolutions,
         "linear-layers": at.traits.has_linear_layers,
         "float32": at.dtype == "float32",
@@ -129,7 +134,18 @@ def _shared(path: PathInfo, at: SearchContext) -> dict[str, list[Knob]]:
         transforms={"channels_last": True},
         needs=("convolutions",),
     )
-    return {knob.name: [knob] for knob in (captured, channels_last, *_precisions(at))} | {
+    checkpoint = Knob(
+        "checkpoint",
+        group="memory",
+        transforms={"checkpointed": at.traits.layers},
+        keeps=1 / max(len(at.traits.layers), 1),
+        needs=("training", "no-torch-export"),
+    )
+    precisions = {knob.name: [knob, *_with_a_plan(knob, at)] for knob in _precisions(at)}
+    return precisions | {
+        "captured": [captured],
+        "channels-last": [channels_last],
+        "checkpoint": [checkpoint] if at.traits.layers else [],
         "dynamo": [] if path.uses_torch_export else list(_dynamo(at)),
         "threads": list(_threads(at)),
     }
@@ -182,3 +198,11 @@ def _precisions(at: SearchContext) -> Iterator[Knob]:
     yield knob("int8", 0.5, 0.6, *needs, bits=8)
     yield knob("int4", 0.2, 0.4, *needs, bits=4)
     yield knob("fp8", 0.4, 0.5, *needs, "gpu", bits=8)
+
+
+def _with_a_plan(knob: Knob, at: SearchContext) -> Iterator[Knob]:
+    """Inference casts its weights, and training autocasts."""
+    is_half = knob.transforms["precision"] in ("float16", "bfloat16")
+    if is_half and bool(knob.transforms.get("autocast")) == at.case.spec.train:
+        saves = {limit: 0.9 * share for limit, share in knob.saves.items()}
+        yield replace(knob, name=f"mixed-{knob.name}", saves=saves, after=knob.name)

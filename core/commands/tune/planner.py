@@ -101,10 +101,12 @@ class Planner:
         # If one quantization is too far off, so are the others that keep no more bits.
         too_far = (c for c, row in rows.items() if row.status == "imprecise")
         too_few = max((each.bits or 0 for c in too_far for each in c.changes), default=0)
+        too_coarse = {name for c, row in rows.items() if _is_off(row) for name in c.names}
         new = [
             proposal
             for proposal in found
             if proposal.candidate not in rows
+            if all(each.after in too_coarse for each in proposal.candidate.changes if each.after)
             if all(each.bits is None or each.bits > too_few for each in proposal.candidate.changes)
         ]
         return sorted(new, key=lambda proposal: -proposal.gain / max(proposal.cost_s, 1))
@@ -121,7 +123,10 @@ class Planner:
             if change in base.changes or not candidate or self._has_lost(change, base, rows):
                 continue
             cost_s = (rows[base].standing.cost_s or 0) * (change.effort or _REUSING)
-            if leader and best_ms:
+            if change.keeps is not None:
+                if _may_make_it_fit(change, rows):
+                    yield Proposal(candidate, 1.0, cost_s)
+            elif leader and best_ms:
                 hoped_ms = self._hoped_ms(self._ranking.ms(leader), change)
                 if hoped_ms * MARGIN < best_ms:
                     yield Proposal(candidate, 1 - hoped_ms / best_ms, cost_s)
@@ -129,6 +134,8 @@ class Planner:
                     yield Proposal(candidate, 0.0, cost_s)
             elif change.group == "regions" or change.name == "fewer-breaks":
                 yield Proposal(candidate, 1.0, cost_s)  # the path has not worked without them
+            elif change.is_lossy and rows[base].standing.fits is False:
+                yield Proposal(candidate, 0.5, cost_s)
 
     def _has_lost(
         self, change: Knob, base: Candidate, rows: Mapping[Candidate, TuneResult]
@@ -161,3 +168,24 @@ class Planner:
         }
         spent["launches"] = ms - kernel_ms
         return ms - sum(spent[limit] * share for limit, share in change.saves.items())
+
+
+def _is_off(row: TuneResult) -> bool:
+    return bool({row.status, *(trial.status for trial in row.trials)} & {"wrong", "imprecise"})
+
+
+def _may_make_it_fit(change: Knob, rows: Mapping[Candidate, TuneResult]) -> bool:
+    """Once a change of its kind fits, one that keeps less would only be slower."""
+    plain = next((row for candidate, row in rows.items() if not candidate.changes), None)
+    enough = [
+        each.keeps or 0
+        for candidate, row in rows.items()
+        for each in candidate.changes
+        if each.keeps is not None and is_eligible(row)
+        if each.options.keys() == change.options.keys()
+    ]
+    return (
+        plain is not None
+        and plain.standing.fits is False
+        and (change.keeps or 0) > max(enough, default=-1)
+    )

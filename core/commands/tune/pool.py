@@ -9,29 +9,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import notice
 from crosspath.commands.tune.planner import Candidate
+from crosspath.commands.tune.precision import LowerPrecisions
 from crosspath.commands.tune.records import DescribeCandidate, TuneResult
 from crosspath.engine import passes
 from crosspath.engine.jobs import Job, fill, make_jobs, note
-from crosspath.engine.rounding import AS_FAR_OFF, largest_error, rerun, tell_rounding_from_faults
+from crosspath.engine.rounding import tell_rounding_from_faults
 from crosspath.engine.schedule import Comparison
 from crosspath.engine.session import Session
 from crosspath.engine.trials import prepare_trials, try_inputs
 from crosspath.records.artifacts import Artifacts
-from crosspath.records.case import Case, ModelTransforms
+from crosspath.records.case import Case
 from crosspath.records.measurements import KernelList
 from crosspath.reports import notices
-from crosspath.runtime.protocol import Failure
-from crosspath.runtime.requests import Verify
+from crosspath.runtime.requests import MeasureMemory, Verify
 
 TuneJob = Job[TuneResult]
 # Added to a row's complexity: for losing precision, and with --to, for needing the model's code.
 _LOSSY, _NEEDS_CODE = 3, 100
 _RETIMINGS = 2
-# A result that is this far off has little left of the right one, at any precision.
-_NO_ROUNDING = 0.5
 
 
 class CandidatePool:
@@ -42,6 +39,7 @@ class CandidatePool:
         default: Case,
         allowed_error: float | None,
         exports: bool,
+        memory_limit: int | None,
     ) -> None:
         self.session, self._artifacts = session, artifacts
         self.jobs: dict[Candidate, TuneJob] = {}
@@ -56,7 +54,7 @@ class CandidatePool:
         (first,) = make_jobs(session, [default], TuneResult)
         first.artifacts = artifacts
         self._preparing = ThreadPoolExecutor(1).submit(prepare_trials, first.in_eager())
-        self._errors_of_eager: dict[ModelTransforms, float | None] = {}
+        self._precisions, self._memory_limit = LowerPrecisions(allowed_error or 0.0), memory_limit
 
     @property
     def rows(self) -> dict[Candidate, TuneResult]:
@@ -72,6 +70,8 @@ class CandidatePool:
         )
         case = candidate.case(self._default, self._allowed_error, artifact_dir)
         case = replace(case, lists_kernels=is_default, for_export=self._exports)
+        if earlier and (kept := earlier.candidate.kept_in_float32):
+            case = replace(case, transforms=replace(case.transforms, kept=tuple(kept)))
         (job,) = make_jobs(self.session, [case], TuneResult)
         job.take(self._artifacts)
         row, path = job.row, candidate.path
@@ -105,13 +105,19 @@ class CandidatePool:
             row.compilation.complexity += _NEEDS_CODE
         if row.candidate.is_lossy:
             row.compilation.complexity += _LOSSY
-            self._hold_to_allowed_error(job)
+            self._precisions.hold_to_allowed_error(job)
         else:
             tell_rounding_from_faults(job, passes.verify_on_all_calls)
         self._charge_for_shared_graph(job)
         if row.status != "ok" or not row.compilation.took_effect:
             row.missing["latency_ms"] = "it cannot be chosen, so it was not timed"
             job.close()
+        elif self._memory_limit:
+            self._hold_to_memory_limit(job, self._memory_limit)
+
+    def plan_precision(self, job: TuneJob, seconds: float) -> None:
+        self._preparing.result()  # a plan has to pass the trials
+        self._precisions.give_plan(job, seconds)
 
     def restart(self, job: TuneJob) -> None:
         """A fresh process, which is verified again but leaves the row its first compile's time."""
@@ -180,34 +186,10 @@ class CandidatePool:
     def comparison(self, jobs: Sequence[TuneJob]) -> Comparison[Any]:
         return Comparison(self.session, list(jobs))
 
-    def _hold_to_allowed_error(self, job: TuneJob) -> None:
-        """The judge adds eager's own error to what it allows, and --allow-error does not."""
-        row, error, allowed = job.row, largest_error(job.row), self._allowed_error
-        if not allowed or error <= allowed:
-            return
-        if row.status == "ok" or (row.status == "wrong" and self._precision_explains(job, error)):
-            row.status = "imprecise"
-            row.reason = f"its error is {error:.1e}, and --allow-error is {allowed:g}"
-
-    def _precision_explains(self, job: TuneJob, error: float) -> bool:
-        """Whether eager is as far off at that precision."""
-        row = job.row
-        errors = [check.rms_error for check in row.correctness.outputs if check.status == "wrong"]
-        errors += [step.error for step in row.calls.steps if step.status == "wrong"]
-        if error > _NO_ROUNDING or None in errors:  # a NaN, or another shape
-            return False
-        transforms = ModelTransforms(job.case.transforms.precision, job.case.transforms.autocast)
-        if not transforms.precision or job.case.path.is_eager:  # eager has no such twin
-            return True
-        if transforms not in self._errors_of_eager:
-            spare = job.in_eager(transforms=transforms)
-            try:
-                self._errors_of_eager[transforms] = rerun(spare, passes.verify_on_all_calls)[
-                    ""
-                ].error
-            except (Failure, CrosspathError):
-                self._errors_of_eager[transforms] = None
-        return error <= AS_FAR_OFF * (self._errors_of_eager[transforms] or 0)
+    def _hold_to_memory_limit(self, job: TuneJob, limit: int) -> None:
+        passes.or_missing(job, MeasureMemory(), ("peak_memory_bytes",))
+        needed = job.row.needed_bytes
+        job.row.standing.fits = needed is not None and needed <= limit
 
     def _charge_for_shared_graph(self, job: TuneJob) -> None:
         sharing = (j for j in self.jobs.values() if j.case.artifact_dir == job.case.artifact_dir)

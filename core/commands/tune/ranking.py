@@ -15,6 +15,7 @@ def is_eligible(row: TuneResult) -> bool:
         row.is_correct
         and row.compilation.took_effect
         and row.timing.latency_ms is not None
+        and row.standing.fits is not False
         and "exported" not in row.missing
     )
 

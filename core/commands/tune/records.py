@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from crosspath.base.stats import Interval
 from crosspath.records.artifacts import Artifacts
+from crosspath.records.case import ModelTransforms
 from crosspath.records.measurements import CallChecks, RunResult
 from crosspath.records.row import PassResult, Record
 from crosspath.runtime.protocol import Request
@@ -32,6 +33,10 @@ class CandidateInfo(Record):
     """It is default `torch.compile`."""
     is_lossy: bool = False
     """It changes the precision, under `--allow-error`."""
+    kept_in_float32: list[str] | None = None
+    """Its precision plan. The empty name stands for the model's own code."""
+    float32_share: float | None = None
+    """The share of the weights that the plan leaves in float32."""
 
 
 @dataclass(kw_only=True)
@@ -44,6 +49,8 @@ class Standing(Record):
     """Its latency in the search."""
     speedup_over_default: Interval | None = None
     """How many times faster it is than default `torch.compile`."""
+    fits: bool | None = None
+    """With `--max-memory`, whether the model and a call are known to be within it."""
     timed_in: int | None = None
     """Rows with the same number were timed in the same rounds."""
     cost_s: float | None = None
@@ -67,9 +74,33 @@ class TuneResult(RunResult):
     def is_eager(self) -> bool:
         return super().is_eager and not self.candidate.changes
 
+    @property
+    def needed_bytes(self) -> int | None:
+        """What `--max-memory` bounds."""
+        peak = self.profile.peak_memory_bytes
+        return None if peak is None else peak + (self.profile.model_bytes or 0)
+
 
 class DescribeCandidate(Request[PassResult[CandidateSummary]], frozen=True):
     handler = "commands.tune.worker:describe"
+
+
+@dataclass(frozen=True)
+class PrecisionPlan:
+    # Empty if the half type will do for all of the model.
+    kept: tuple[str, ...]
+    float32_share: float
+    # False if the time ended before each module had been tried.
+    is_smallest: bool
+
+
+class PlanPrecision(Request[PrecisionPlan], frozen=True):
+    """For a new worker of eager, whose case has the error to aim at as its tolerance."""
+
+    handler = "commands.tune.worker.precision_plan:plan"
+    artifacts: Artifacts
+    transforms: ModelTransforms
+    seconds: float
 
 
 class WriteStartupLines(Request[str], frozen=True):

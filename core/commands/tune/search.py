@@ -110,6 +110,8 @@ class Search:
         is_needed = new[job] in self._baselines
         if not is_needed and self._left_s() <= 0:
             return
+        if any(change.after for change in new[job].changes):
+            self._pool.plan_precision(job, self._left_s() / 2)
         job.start(keep_caches=True)
         assert job.worker
         with stopped_when(

@@ -1,0 +1,61 @@
+"""The line at which an overflow or an error enters, and the modules to keep in float32."""
+
+import torch
+
+import crosspath
+
+NET = """
+import torch
+from torch import nn
+
+class Offset(nn.Module):
+    def __init__(self, offset):
+        super().__init__()
+        self.gain, self.offset = nn.Parameter(torch.ones(16)), offset
+
+    def forward(self, x):
+        x = x * self.gain + self.offset
+        return x - x.mean(-1, keepdim=True)
+
+class Block(nn.Module):
+    def __init__(self, offset):
+        super().__init__()
+        self.up, self.centre = nn.Linear(16, 16), Offset(offset)
+
+    def forward(self, x):
+        return x + self.centre(self.up(x))
+
+def build(offset=50.0):
+    return nn.Sequential(Block(0.0), Block(offset), Block(0.0)).eval(), (torch.randn(32, 16),)
+"""
+
+
+def source_of(location):
+    return location.module, location.source
+
+
+def test_run_names_the_line_at_which_the_model_overflows(project):
+    project.write("net.py", NET)
+    flags = ("--dtype", "float16", "--set", "offset=70000.0", "--paths", "eager", "--out", "run")
+    assert "float16 ends at 65504" in " ".join(project.cli("run", "net.py", *flags).stdout.split())
+    (row,) = crosspath.load("run").results
+    assert source_of(row.location) == ("1.centre", "x = x * self.gain + self.offset")
+
+
+def test_tune_keeps_only_the_module_that_cancels_in_float32(project):
+    project.write("net.py", NET)
+    run = crosspath.tune("net.py", allow_error=0.02, paths="eager", budget=600, threads=1)
+    rows = {row.path: row for row in run.results}
+    plain, mixed = rows["eager+bfloat16"], rows["eager+mixed-bfloat16"]
+    assert plain.status == "imprecise"
+    assert source_of(plain.location) == ("1.centre", "return x - x.mean(-1, keepdim=True)")
+    assert mixed.status == "ok" and mixed.error < 0.02
+    assert (mixed.kept_in_float32, mixed.float32_share) == (["1.centre"], 1 / 54)
+
+    exec(NET, names := {})
+    model, args = names["build"]()
+    right = model(*args)
+    exec(mixed.snippet, names := {"model": model, "args": args, "kwargs": {}})
+    assert (names["fast"](*args) - right).norm() < 0.02 * right.norm()
+    wide = [name for name, weight in model.named_parameters() if weight.dtype == torch.float32]
+    assert wide == ["1.centre.gain"]
