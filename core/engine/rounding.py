@@ -28,7 +28,9 @@ Results = dict[str, CallResult]
 _WIDER = {"float16": "float32", "bfloat16": "float32", "tf32": "float32", "float32": "float64"}
 # Two errors from one cause differ by luck, and by the order of the additions.
 AS_FAR_OFF = 4
-_SLIGHT, _FAR_OFF = 1e-3, 0.1
+_SLIGHT = 1e-3
+# Eager is far off past this. Some models clamp what overflows in float16, which leaves no NaN.
+_FAR_OFF, _FAR_OFF_IN_FLOAT16 = 0.1, 0.02
 
 
 def explain_rounding(comparison: Comparison[Any], first: FirstPass) -> None:
@@ -41,7 +43,8 @@ def locate_eagers_error(comparison: Comparison[Any]) -> None:
 
     def shows_it(job: Job[Any]) -> bool:
         overflows = job.row.status == "wrong" and job.row.notice("eager-overflows")
-        is_far_off = job.is_plain_eager and largest_error(job.row) > _FAR_OFF
+        limit = _FAR_OFF_IN_FLOAT16 if job.row.dtype == "float16" else _FAR_OFF
+        is_far_off = job.is_plain_eager and largest_error(job.row) > limit
         return bool(overflows or is_far_off) and job.case.ranks == 1 and not job.case.quantize
 
     if jobs := [job for job in comparison.jobs if shows_it(job)]:
