@@ -250,6 +250,11 @@ def error_of(row: RunResult) -> str:
     return error(row.correctness.error)
 
 
+def untried(fix: str, found: GraphBreak | None = None) -> str:
+    """The words for a library's line are no suggestion, and need no mark."""
+    return fix if found and found.library else f"Untried on this code: {fix}"
+
+
 def break_in_words(found: GraphBreak) -> str:
     return f"in {found.function} ({found.kind}): {found.source}"
 

@@ -64,7 +64,7 @@ class Echoes:
             return None
         own = [each for each in earlier if each.module() is module]
         # The guards of another module's graph say nothing of what changed for this one.
-        mine = (g for a in reversed(own) for g in attempt.failed_guards if _is_from(a, g))
+        mine = (g for g in attempt.failed_guards if any(_is_from(each, g) for each in own))
         guard = plain_guard(next(mine, attempt.failed_guards[0]))
         kind = explain(guard).kind
         broke = next((cause for cause, _ in self._broke(*start)), None)

@@ -3,6 +3,7 @@
 Each fix is applied by a test in tests/capture/test_fixes.py, which sees the recompile go.
 """
 
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -28,7 +29,7 @@ class Wording(NamedTuple):
 
 
 _PLAIN = Wording()
-_LAUNCHED = "(with `accelerate launch`, pass --dynamo_use_dynamic)"
+_VARIABLE = "ACCELERATE_DYNAMO_USE_DYNAMIC"
 _TENSOR = r"tensor '(?P<name>.*)' "
 _SIZES = r"expected (?P<old>\d+), actual (?P<new>\d+)"
 _VALUE = r"(?P<name>.+?) == (?P<old>"
@@ -36,10 +37,7 @@ _NUMBER = r"-?(\d[\d.e+-]*|inf))$"
 _STRING = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
 # A key that is no name.
 _DATA_AS_KEY = re.compile(rf"(?:(?<=[\w\])]\[)|(?<=contains\())(?!'[\w.]+'){_STRING}")
-_DYNAMIC = (
-    "{dynamic}, so that the first graph takes any size above 1. Unless dynamic=False, Dynamo does "
-    "that itself after this recompile"
-)
+_DYNAMIC = "{dynamic}, so that the first graph takes any size above 1"
 _ONCE_EACH = (
     "Each mode needs graphs of its own, once. To save that compile, evaluate the uncompiled "
     "model, or under torch.compiler.set_stance('force_eager')."
@@ -199,14 +197,15 @@ def wording_for(callers: Sequence[FrameSummary]) -> Wording:
     state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
     plugin = getattr(state, "_shared_state", {}).get("dynamo_plugin")
     is_accelerates = getattr(plugin, "backend", "NO") != "NO"
+    # Its launcher writes over the variable.
+    launched = " (for `accelerate launch`: --dynamo_use_dynamic)" if _VARIABLE in os.environ else ""
     if any(file.endswith("/transformers/trainer.py") for file in files):
         wording = wording._replace(drop_last="dataloader_drop_last=True in TrainingArguments")
         if is_accelerates:
-            variable = "set ACCELERATE_DYNAMO_USE_DYNAMIC=true in the environment"
-            return wording._replace(dynamic=f"{variable} {_LAUNCHED}")
+            return wording._replace(dynamic=f"set {_VARIABLE}=true{launched}")
     elif is_accelerates:
         given = "give Accelerator dynamo_plugin=TorchDynamoPlugin(backend=…, dynamic=True)"
-        return wording._replace(dynamic=f"{given} {_LAUNCHED}")
+        return wording._replace(dynamic=given + launched)
     elif {"lightning", "pytorch_lightning"} & set(map(library_of, files)):
         before = "hand Lightning's Trainer torch.compile(model, dynamic=True)"
         return wording._replace(dynamic=before)

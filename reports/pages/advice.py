@@ -44,7 +44,9 @@ def not_advised(row: BreaksResult) -> Iterator[Block]:
     }
     switches = sum(trial.lost == "changes-outputs" for trial in row.settings_tried)
     if switches:
-        lost[f"switching off {plural(switches, 'other guard')}"] = "eager's outputs change"
+        lost[f"switching off {plural(switches, 'other guard')}"] = (
+            "eager gives other outputs, or none"
+        )
     if lost:
         yield Paragraph("Tried, and not advised:")
         yield Bullets([f"{name}: {why}" for name, why in lost.items()])

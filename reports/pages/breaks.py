@@ -10,7 +10,7 @@ from crosspath.records.kernels import SourceLine
 from crosspath.records.run import Run
 from crosspath.reports import formatting
 from crosspath.reports.document import Block, ByFormat, Paragraph, Table, Verdict
-from crosspath.reports.formatting import COSTS
+from crosspath.reports.formatting import COSTS, untried
 from crosspath.reports.pages.advice import advice, not_advised, what_removed
 
 _MOST_CONDITIONS, _NEARBY = 5, 4
@@ -178,7 +178,7 @@ def _explanation(
 
 
 def _untried_fix(cause: Cause, found: GraphBreak, was_searched: bool) -> str:
-    fix = cause.fix if found.library else f"Untried on this code: {cause.fix}"
+    fix = untried(cause.fix, found)
     is_open = cause.setting and not was_searched
     return f"{fix} Or try `{cause.setting}`, which was not tried here." if is_open else fix
 
@@ -211,7 +211,7 @@ def recompiles(every: Sequence[Recompile], breaks: Sequence[GraphBreak] = ()) ->
         for cause, own in by_cause.items():
             rows += [["cause", cause], *_stall_lines(own)]
         title = f"{plural(sum(map(len, group)), 'recompile')}: {kind}"
-        yield Table(("why", title), [*rows, ["fix", f"Untried on this code: {fix}"]], "lw")
+        yield Table(("why", title), [*rows, ["fix", untried(fix)]], "lw")
 
 
 def _stall_lines(changes: Sequence[Sequence[Recompile]]) -> Iterator[list[str]]:

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from crosspath.analysis.break_diff import diff_breaks, excuses_more_compiles, one_a_statement
 from crosspath.base.secrets import redact
-from crosspath.base.text import plural
+from crosspath.base.text import listing, plural
 from crosspath.commands.check.records import CheckResult
 from crosspath.records.breaks import Change, GraphBreak, with_echoes
-from crosspath.reports.formatting import COSTS, break_in_words, problem
+from crosspath.reports.formatting import COSTS, break_in_words, problem, untried
 from crosspath.storage.baseline import (
     BaselineEntry,
     KnownBreak,
@@ -50,13 +50,14 @@ def _break_changes(row: CheckResult, known: BaselineEntry) -> Iterator[Change]:
 
     def describe(found: GraphBreak) -> str:
         if found in diff.new:
-            return f"new graph break {break_in_words(found)}. {found.fix}"
+            return f"new graph break {break_in_words(found)}. {untried(found.fix, found)}"
         cost = COSTS[found.cost].format(found.costs_function)
         return f"{cost}, because of the known break {break_in_words(found)}"
 
     for found, echoes in with_echoes(diff.new + diff.costlier):
         kind = "new-break" if found in diff.new else "uncompiled"
-        along = tuple(f"a break that follows from it, at {e.file}:{e.line}" for e in echoes)
+        places = listing([f"{echo.file}:{echo.line}" for echo in echoes])
+        along = (f"{plural(len(echoes), 'more break')}, at {places}",) if echoes else ()
         yield Change(kind, True, describe(found), found.file, found.line, along_with=along)
     for gone in diff.fixed:
         message = f"fixed: the graph break in {gone.function} ({gone.kind}): {gone.statement}"

@@ -143,9 +143,8 @@ def without_arguments(workload: Workload, inputs: Inputs, remedies: Sequence[Rem
 
 def _switched_off(value: Any, off: str | None) -> bool | float | None:
     """For a flag or a rate that is on. A size or a layer is architecture, and no switch."""
-    if isinstance(value, bool) and off == repr(not value):
-        return not value
-    return 0.0 if isinstance(value, float) and value and off in ("0", "0.0", "False") else None
+    is_on = isinstance(value, bool | float) and value and off in ("0", "0.0", "False")
+    return (False if value is True else 0.0) if is_on else None
 
 
 def _has_attributes(value: Any) -> bool:

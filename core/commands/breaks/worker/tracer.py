@@ -1,5 +1,6 @@
 """Compiles and calls a model for `breaks` and `check`, and reads what Dynamo did."""
 
+import contextlib
 import random
 import sys
 import traceback
@@ -66,7 +67,9 @@ class Tracer:
         random.seed(self.case.seed)
 
     def call(self, function: Callable[..., Any], inputs: Inputs) -> None:
-        with torch.compiler.set_stance("default", force_backend=self._forced_backend):
+        with contextlib.ExitStack() as stance:
+            if backend := self._forced_backend:
+                stance.enter_context(torch.compiler.set_stance(force_backend=backend))
             self.workload.step(function, inputs, self.target.mixed_precision())
 
     def call_in_eager(self, inputs: Inputs) -> Any:
