@@ -35,6 +35,18 @@ def test_a_line_that_breaks_only_when_its_function_is_traced_alone_follows():
     ]
 
 
+def skipped_after_a_comprehension(x):
+    sizes = {name: len(name) for name in ("a", "bc")}
+    for _ in range(2):
+        print(end="")
+    return x * sizes["bc"]
+
+
+def test_a_comprehension_in_a_skipped_function_is_no_cause():
+    ((cause, _),) = with_echoes(traced(skipped_after_a_comprehension).breaks())
+    assert cause.kind == "print-or-log"
+
+
 def halved(x, by):
     return x / 2 if by > 0 else x
 

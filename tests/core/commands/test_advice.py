@@ -27,7 +27,7 @@ class Encoder(nn.Module):
         self.check_inputs = True
         self.first, self.second = Block(4), Block(5)
 
-    def forward(self, x, labels=None):
+    def forward(self, x):
         if self.check_inputs and x.isnan().any():
             raise ValueError
         x = self.second(self.first(x))
@@ -39,11 +39,23 @@ class Encoder(nn.Module):
         if self.config.rescale:
             x = x / 2 if x.max() > 0 else x
         return x.sin()
+
+class Scorer(nn.Module):
+    def forward(self, x, labels=None):
+        loss = None
+        for _ in range(3):
+            x = x.sin()
+            if labels is not None:
+                loss = x[labels > 0].sum() if labels.max() > 0 else None
+        return {"scores": x, "loss": loss}
 """
 MODEL = """
 import sys
 sys.path.insert(0, {packages!r})
-from layered import Encoder
+from layered import Encoder, Scorer
+
+def scorer():
+    return Scorer(), (torch.ones(3), torch.ones(3))
 
 def build():
     model = Encoder().train()
@@ -86,6 +98,16 @@ def test_what_won_comes_first_and_what_lost_is_not_given(run):
     assert lost == {"for": "more-recompiles", "model.config.rescale": "changes-outputs"}
     page = str(run)
     assert page.index("Fix 1") < page.index("where") and "get_submodule" not in page
+
+
+def test_leaving_out_an_argument_says_what_is_lost_and_counts_its_ops_as_eager(project):
+    write(project, "net.py")
+    run = crosspath.breaks("net.py:scorer", device="cpu", progress=False)
+    (row,) = run.results
+    (trial,) = (trial for trial in row.settings_tried if trial.is_advised)
+    assert (trial.settings, trial.breaks_left, trial.ops) == (["labels=None"], [], row.ops)
+    assert trial.ops_outside_graphs == row.ops - 3
+    assert "compute output['loss'] outside the model" in " ".join(str(run).split())
 
 
 def test_the_pasted_fix_leaves_what_was_promised_and_compiled_parts_are_respected(run, project):
