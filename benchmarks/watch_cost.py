@@ -26,12 +26,13 @@ def program(device: str, backend: str) -> None:
     weight, x = torch.randn(64, 64, device=device), torch.randn(16, 64, device=device)
     weight.requires_grad_()
 
-    @torch.compile(backend=backend)
-    def loss_of(x: torch.Tensor) -> torch.Tensor:
-        hidden = (x @ weight).tanh()
-        torch._dynamo.graph_break()
-        return hidden.square().mean()
+    class Loss(torch.nn.Module):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            hidden = (x @ weight).tanh()
+            torch._dynamo.graph_break()
+            return hidden.square().mean()
 
+    loss_of = torch.compile(Loss(), backend=backend)
     for line in sys.stdin:
         start = time.perf_counter()
         for _ in range(int(line)):
