@@ -74,6 +74,7 @@ class Target:
     lists_kernels: bool = True
     artifact_dir: Path | None = None
     for_export: bool = False
+    same_draws: bool = False
 
     @property
     def on_gpu(self) -> bool:
@@ -122,6 +123,8 @@ class Compiled(ABC):
 
     # Whether `gpu_memory` is worked out, and not measured.
     estimates_gpu_memory = False
+    # Whether each call reads the module's own tensors, and leaves its state in them.
+    uses_the_modules_data = False
 
     @abstractmethod
     def bind(self, inputs: Inputs) -> Any:

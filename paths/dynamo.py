@@ -29,6 +29,7 @@ from crosspath.paths.eager import TorchCallable
 CAPABILITIES = {
     "compiler": "torch",
     "takes_compile_options": True,
+    "takes_draws": True,
     "more_variants": "any",
     "ranks": "processes",
 }

@@ -32,6 +32,7 @@ CAPABILITIES = {
     "compiler": "eager",
     "ranks": "processes",
     "weight_copies": 1,
+    "takes_draws": True,
     "export_kind": "settings",
 }
 VARIANTS = {
@@ -67,6 +68,8 @@ KNOBS = (
 
 class TorchCallable(QueuesCalls):
     """Anything that is called like the module and keeps its state in the module."""
+
+    uses_the_modules_data = True
 
     def __init__(self, workload: Workload, target: Target, function: Callable[..., Any]) -> None:
         self.workload, self.target, self.function = workload, target, function

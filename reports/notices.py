@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from crosspath.base.notices import Notice
-from crosspath.base.text import some_of
+from crosspath.base.text import plural, some_of
 
 # A template for the notice's figures, or a function of them.
 Wording = str | Callable[..., str]
@@ -22,6 +22,14 @@ def _disturbed(cores: float = 0, gpu_percent: int = 0) -> str:
 def _keeps_state(state: list[str]) -> str:
     more = f" and {len(state) - 4} more" if state[4:] else ""
     return f"the model keeps state between calls: {', '.join(state[:4])}{more}"
+
+
+def _same_draws(weights: int) -> str:
+    checked = f", and are checked against their own forward pass on {plural(weights, 'weight')}"
+    return (
+        "it is judged on a second compile, which takes eager's random numbers. The timed kernels "
+        f"may draw their own{checked if weights else ''}"
+    )
 
 
 def _exportable(shares: dict[str, float], complete: bool, command: str) -> str:
@@ -46,6 +54,13 @@ WARNINGS: dict[str, Wording] = {
     "eager-raises": "eager raises {error}, and so a path that returns a value is wrong",
     "eager-overflows": "eager gives NaN or infinity in {output}, where the reference is finite",
     "trials-failed": "it could not be tried on other inputs: {why}",
+    "steps-failed": "it could not be judged step by step, or on eager's random numbers: {why}",
+    "steps-stopped": "the steps ended before step {step}: {why}",
+    "steps-on-example": "each step took the example, since forward() does not take calls()",
+    "steps-in-doubt": "in {count} of the steps a value could not be judged, first {why}",
+    "weights-fixed": "no optimiser took its steps: this path holds its own copy of the weights",
+    "own-backward-unchecked": "the timed backward pass was not checked against its own forward "
+    "pass: {why}",
     "shares-memory": "{output} lies in {owner}, and eager's does not. No call changes that, but "
     "if you write to one, you change the other",
     "script-passes": "the script does not show the fault on its own, so the fault needs something "
@@ -101,6 +116,9 @@ NOTES: dict[str, Wording] = {
     "shape-by-rounding": "the reference for {output} is eager, since rounding decides its shape",
     "empty-outputs": "every output is empty, so only shapes and dtypes are checked",
     "eager-not-finite": "eager itself gives {values}; an ok row gives the same",
+    "same-draws": _same_draws,
+    "steps-flipped": "in {count} of the steps it was off, and right once the weights were nudged, "
+    "as when rounding flips a ReLU",
     "other-calls": "{count} of the {of} items of calls() have other shapes or arguments, and were "
     "not tried; `crosspath shapes` sends them",
     "trials-left-out": "{count} more of the trials' inputs were left out, to save time; "

@@ -76,7 +76,24 @@ def correctness(rows: Sequence[RunResult]) -> str:
             clauses.append(f"{listing(paths)} {several if len(paths) > 1 else one}")
     if clauses:
         said.append(f"{'; '.join(clauses)}.")
-    return " ".join(said)
+    return " ".join([*said, *_on_steps(rows)])
+
+
+def _on_steps(rows: Sequence[RunResult]) -> Iterator[str]:
+    by_count: dict[int, list[str]] = {}
+    for row in (row for row in rows if row.compiler != EAGER):
+        steps = row.consecutive
+        if steps.first_bad_step:
+            value = f", in {steps.first_bad_value}" if steps.first_bad_value else ""
+            line = f", at {steps.first_bad_line}" if steps.first_bad_line else ""
+            verb = "is imprecise" if row.status == "imprecise" else "has a fault"
+            yield f"{row.path} {verb} at step {steps.first_bad_step}{value}{line}."
+        elif row.status == "ok" and (steps.steps_compared or row.notice("keeps-state")):
+            calls = max((check.call for check in row.correctness.outputs), default=0)
+            by_count.setdefault(steps.steps_compared or calls, []).append(row.path)
+    for count, paths in by_count.items():
+        verb = "follow" if paths[1:] else "follows"
+        yield f"{listing(paths)} {verb} eager for {plural(count, 'step')}."
 
 
 def _right_on(rows: Sequence[RunResult], are_all: bool) -> str:

@@ -177,6 +177,8 @@ class Job(Generic[Row]):
     def take(self, artifacts: Artifacts) -> None:
         self.artifacts = artifacts
         self.describe(artifacts.model)
+        if artifacts.autocast and not self.case.autocast:  # in the model's own code
+            self.row.dtype, self.row.autocast = artifacts.autocast, True
         note(self.row, *artifacts.notices)
         if self.calls:
             axes = artifacts.traits.dynamic_axes

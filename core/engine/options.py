@@ -28,6 +28,7 @@ _DO_NOT_GO_WITH = {
     "cold": ("cache",),
     "locate": ("ranks",),
     "stress": ("ranks",),
+    "steps": ("ranks", "quantize"),
     "quantize": ("ranks",),
     "submodule": ("ranks",),
     "train": ("ranks", "quantize"),
@@ -87,6 +88,7 @@ def _folder(help: str) -> Any:
 
 _DEVICES = "cpu, cuda, cuda:N or xpu. Default: the GPU if there is one, but for check the CPU."
 _INPUTS = "Take the inputs from a .safetensors or .npz file."
+_STEPS = "Judge this many consecutive steps, on calls() in order. With --train, AdamW takes them."
 _COMPILE_OPTIONS = "For torch.compile: mode, dynamic, fullgraph, or a Dynamo or Inductor setting."
 _PATHS = (
     "From eager, inductor, inductor:cudagraphs, inductor:freezing, inductor:max-autotune, "
@@ -111,6 +113,7 @@ class Settings:
     compile_options: dict[str, Any] = _table(_COMPILE_OPTIONS, "--compile-option")
     all_trials: bool = _option(False, "Leave no trial out to save time. --strict implies it.")
     stress: bool = _option(False, "Also try NaN, infinity, extreme values and bad indices.")
+    steps: int | None = _option(None, _STEPS, "N", int, read=count)
     locate: bool = _option(False, "For a wrong or failed row, find its line and whose fault it is.")
     threads: int = _count("CPU threads for each path. Default: one a core.")
     jobs: int = _count("How many compile at once. Default: one a CPU.")

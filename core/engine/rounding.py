@@ -64,8 +64,8 @@ def error_entry(eager: Job[Any]) -> PassResult[Blame]:
 def tell_rounding_from_faults(job: Job[Any], first: FirstPass) -> None:
     """Makes `imprecise` of what is `wrong` only because the arithmetic has too few bits."""
     row, suspects = job.row, _suspects(job.row)
-    wider = _WIDER.get(row.dtype)
-    if not (suspects and wider) or row.quantize or job.case.transforms.precision:
+    wider = _WIDER.get(job.artifacts.model.dtype) if suspects else None
+    if not wider or row.quantize or job.case.transforms.precision:
         return
     trials = [each for each in getattr(job.artifacts.trials, "inputs", ()) if each.name in suspects]
     job.show(f"trying it in {wider}")

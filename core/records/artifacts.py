@@ -77,6 +77,12 @@ class Artifacts:
     working_bytes: int = 0
     free_gpu_bytes: int | None = None
     gpu_name: str | None = None
+    # What eager's calls showed: state that moves on, random results, and a backward pass.
+    accumulates: bool = False
+    draws_random: bool = False
+    trains: bool = False
+    # The half type to which it autocasts, by --autocast or in its own code.
+    autocast: str | None = None
     # For a quantized model: what quantizing costs, and what stands in for the dtype's floor.
     quantization_error: float | None = None
     floor: float | None = None

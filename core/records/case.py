@@ -119,6 +119,8 @@ class Case:
     artifact_dir: Path | None = None
     # Its graph is to ship, so it checks what eager checks, and refuses what it cannot follow.
     for_export: bool = False
+    # It is compiled to take eager's random numbers, and is never timed.
+    same_draws: bool = False
     revision: Revision | None = None
     # For a command with a reference of its own kind: the function that makes it, as MODULE:NAME.
     oracle: str | None = None

@@ -54,6 +54,12 @@ class OutputCheck:
     """It is wrong by an error that rounding could leave, which a rerun tests."""
 
 
+def are_off_in_value(checks: Iterable[OutputCheck]) -> bool:
+    """Whether some are wrong, and each of those by a finite error, not by its form or a NaN."""
+    errors = [check.rms_error for check in checks if check.status == "wrong"]
+    return bool(errors) and all(errors)
+
+
 @dataclass(kw_only=True)
 class CallResult:
     """One call against the reference."""

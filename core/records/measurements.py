@@ -158,6 +158,28 @@ class CallChecks(Record):
 
 
 @dataclass(kw_only=True)
+class ConsecutiveSteps(Record):
+    steps_compared: int | None = None
+    """How many consecutive steps were judged, each from the state that the path had reached."""
+    steps_in_doubt: int = 0
+    """How many of those had a value that could not be judged."""
+    first_bad_step: int | None = None
+    """The first with a fault, from 1."""
+    first_bad_value: str | None = None
+    """Of its wrong outputs, gradients and state, the one that eager makes first."""
+    first_bad_line: str | None = None
+    """Where eager last writes that value, or first uses the tensor whose gradient it is."""
+    only_by_steps: bool = False
+    """The fault shows only in a later step, or once the random numbers are held fixed."""
+    drift: float | None = None
+    """With `--steps`, how far the run ends from eager's, relative to the weights or outputs."""
+    control_drift: float | None = None
+    """The same for eager, started with each weight off by one rounding."""
+    drift_by_step: list[tuple[int, float, float]] = field(default_factory=list)
+    """The step and both drifts, for up to 100 steps."""
+
+
+@dataclass(kw_only=True)
 class VerifiedResult(Result):
     """A row for a path that is compiled, judged and timed."""
 
@@ -175,6 +197,7 @@ class RunResult(VerifiedResult):
     profile: Profile = field(default_factory=Profile)
     listing: KernelList = field(default_factory=KernelList)
     host: HostTime = field(default_factory=HostTime)
+    consecutive: ConsecutiveSteps = field(default_factory=ConsecutiveSteps)
     blame: Blame = field(default_factory=Blame)
     speedups: Speedups = field(default_factory=Speedups)
     bottleneck: Bottleneck = field(default_factory=Bottleneck)

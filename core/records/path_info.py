@@ -34,6 +34,8 @@ class PathInfo:
     one_graph: bool = False
     # It has a backward pass.
     trains: bool = True
+    # With `Target.same_draws`, it draws its random numbers by calling torch's own ops.
+    takes_draws: bool = False
     # What may follow its colon besides `VARIANTS`: any name, or one from [tool.crosspath.variants].
     more_variants: Literal["any", "declared"] | None = None
     # How it runs a model that is split over ranks, or else why it cannot. A mesh has a module.

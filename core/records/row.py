@@ -75,7 +75,7 @@ class Record:
 @dataclass(kw_only=True)
 class StatusInfo:
     status: Status = "not_run"
-    """How it went on the example. Trials do not change it."""
+    """How it went on the example and in consecutive steps. Trials do not change it."""
     reason: str | None = "the run ended before this row"
     """Why it is not `ok`."""
     stage: Stage | None = None

@@ -4,12 +4,13 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from crosspath.records.artifacts import Artifacts, ModelInfo, ModelTraits, TrialInput, TrialInputs
-from crosspath.records.checks import Trial
+from crosspath.records.checks import OutputCheck, Trial
 from crosspath.records.kernels import Roofline
 from crosspath.records.measurements import (
     Blame,
     CallChecks,
     Compilation,
+    ConsecutiveSteps,
     Correctness,
     HostTime,
     KernelList,
@@ -104,6 +105,30 @@ class Compile(Request[float], frozen=True):
 
 class Verify(Request[PassResult[Correctness, Compilation]], frozen=True):
     handler = "worker.measure:verify"
+    artifacts: Artifacts
+
+
+class JudgeAgain(Request[PassResult[Correctness]], frozen=True):
+    """The example's two calls, each from the state that the path has reached."""
+
+    handler = "worker.steps:judge_again"
+    artifacts: Artifacts
+
+
+class RunSteps(Request[tuple[PassResult[ConsecutiveSteps], list[OutputCheck]]], frozen=True):
+    """With the checks that failed in the first bad step."""
+
+    handler = "worker.steps:run_steps"
+    artifacts: Artifacts
+    count: int
+    # With every call, an optimiser and the drift, and to the end whatever happens.
+    in_full: bool
+
+
+class CheckOwnBackward(Request[list[OutputCheck] | str], frozen=True):
+    """Whether the gradients are the slopes of the path's own output, or why that is not known."""
+
+    handler = "worker.steps:own_backward"
     artifacts: Artifacts
 
 

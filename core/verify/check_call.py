@@ -1,14 +1,15 @@
 """Sends a call and judges it. Every command's verdict on a call comes from here."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
 from crosspath.base.errors import Unsupported, describe, reason_for
-from crosspath.models.workload.workload import Inputs, Outcome, Workload
+from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
 from crosspath.paths.contract import CallFacts, Compiled, Target
 from crosspath.paths.transforms.precision import with_state_upcast
 from crosspath.records.checks import CallResult, OutputCheck
@@ -67,15 +68,17 @@ class CheckedCall:
 def check_call(
     subject: CompiledWorkload,
     inputs: Inputs,
-    expected: Expected,
+    expected: Expected | Callable[[Outcome], Expected],
     *,
     number: int = 1,
     bound: Any = None,
     is_made_up: bool = False,
+    during: AbstractContextManager[Any] | None = None,
 ) -> CheckedCall:
     """The path gets a copy of `inputs`, unless `bound` has the one from an earlier call.
 
-    Raises only if the call left the device unusable.
+    `expected` may be worked out from the path's outcome. `during` is entered for the call, and may
+    give further values to judge. Raises only if the call left the device unusable.
     """
     compiled, call = subject.compiled, CheckedCall()
     try:
@@ -84,13 +87,19 @@ def check_call(
         given = inputs.fresh() if bound is None else inputs
         start = time.perf_counter()
         call.bound = compiled.bind(given) if bound is None else bound
-        raw = compiled.call(call.bound)
+        with during or nullcontext() as further:
+            raw = compiled.call(call.bound)
         call.seconds = time.perf_counter() - start
-        call.outcome, call.shared_memory = subject.read(raw, expected), compiled.shared_memory(raw)
+        call.outcome = compiled.read(raw) if callable(expected) else subject.read(raw, expected)
+        call.outcome |= to_outcome(list((further or {}).items()))
+        call.shared_memory = compiled.shared_memory(raw)
     except Exception as error:
         if not still_works(subject.target.device):
             raise
         call.exception = _explained(subject, error)
+    if callable(expected):
+        expected = expected(call.outcome)
+    if call.exception:
         call.result = result_of_raising(call.exception, expected)
         return call
     call.facts = compiled.latest_call()

@@ -28,8 +28,6 @@ _MOST_ROUNDING, _MOST_PATTERN, _FEWEST_FOR_A_PATTERN = 16, 0.8, 8
 # Flipping a near-tie moves the output by no more than this many times what our nudges did.
 _MOST_JUMP = 4
 
-RANDOM = "eager disagrees with itself"
-
 
 @dataclass
 class Expected:
@@ -49,6 +47,8 @@ class Expected:
     flips_at: str | None = None
     # For outputs that are all but zero, the size against which to take their error.
     scales: dict[str, float] = field(default_factory=dict)
+    # Under autocast, the lowest precision that went into each output.
+    dtypes: dict[str, str] = field(default_factory=dict)
     shared_memory: dict[str, str] = field(default_factory=dict)
     # What eager raises, if it gives no outcome.
     raises: str | None = None
@@ -149,6 +149,10 @@ def _check(
     scale = expected.scales.get(name)
     if not (value.is_floating_point() or value.is_complex()):
         return OutputCheck(name, call, *_compare_exactly(*values, ties))
+    around, tolerance = (
+        tolerance,
+        replace(tolerance, dtype=expected.dtypes.get(name, tolerance.dtype)),
+    )
     check = _compare_floats(name, call, values, tolerance, scale)
     if check.status == "wrong" and ties is not None and not _is_spread_out(check, tolerance):
         flipped = ties & ((value - truth).abs() <= _MOST_JUMP * expected.jumps.get(name, 0))
@@ -158,6 +162,10 @@ def _check(
                 "it differs only where a near-tie inside the model can flip, or equal keys swap"
             ) + (f", as at {expected.flips_at}" if expected.flips_at else "")
             return replace(check, status="unverified", reason=reason, like_rounding=False)
+    if check.status == "wrong" and FLOORS[tolerance.dtype] < FLOORS[around.dtype]:
+        # That the path is right without autocast would explain nothing.
+        reason = f"{check.reason}; eager computes it in {tolerance.dtype} alone"
+        return replace(check, reason=reason, like_rounding=False)
     return check
 
 
@@ -185,6 +193,8 @@ def overall(checks: list[OutputCheck], name_call: bool = True) -> tuple[Status, 
 def worst_error(checks: list[OutputCheck]) -> float | None:
     errors = [check.rms_error for check in checks if check.rms_error is not None]
     exact = all(check.status == "ok" for check in checks)
+    if not _any_wrong(checks) and any(c.status != "ok" and c.rms_error is None for c in checks):
+        return None  # the error of the rest would pass for that of the whole
     return max(errors) if errors else 0.0 if exact else None
 
 
@@ -223,7 +233,7 @@ def _compare_random(value: object, eager: object, any_shape: bool) -> tuple[Stat
                 "wrong",
                 f"NaN or infinity at {count} of {value.numel()} values, and eager has none",
             )
-    return "unverified", f"{RANDOM} from run to run, so no path is to blame"
+    return "unverified", "eager disagrees with itself from run to run"
 
 
 def _compare_exactly(

@@ -1,9 +1,11 @@
 """Works out what each call should give, by running eager at the dtype and in float64."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median_high
 from typing import Any, TypeVar
@@ -13,22 +15,26 @@ from torch import Tensor
 
 from crosspath.base.errors import CrosspathError, describe
 from crosspath.models.workload import snapshot
-from crosspath.models.workload.module_state import Checkpoint
+from crosspath.models.workload.module_state import Checkpoint, python_numbers
 from crosspath.models.workload.training import GRADIENT
 from crosspath.models.workload.tree import form
 from crosspath.models.workload.workload import Effects, Inputs, Outcome, Workload, to_outcome
 from crosspath.paths.contract import Target
 from crosspath.runtime import machine
 from crosspath.verify.devices import still_works
+from crosspath.verify.draws import generator_states
 from crosspath.verify.judge import FLOORS, Expected, Tolerance, judge
 from crosspath.verify.near_ties import Perturbation
+from crosspath.verify.provenance import Precisions, noting_autocast
 from crosspath.verify.reference import Reference
 from crosspath.verify.side_effects import find_effects
 
 # A few random bits can agree by chance, so a model that draws any is run this often.
-_RUNS_IF_RANDOM = 8
+RUNS_IF_RANDOM = 8
 _PERTURBATIONS = 3
 _NEARLY_ZERO = 1e-5
+# Eager is not this many times a dtype's floor off, if it really computes in that dtype.
+_FAR = 10
 # A change below this share of the nudge is no flip.
 _SAME_WITHIN = 0.01
 _SKIPS_PADDING = (
@@ -38,179 +44,247 @@ _SKIPS_PADDING = (
 Results = TypeVar("Results")
 
 
+@dataclass(frozen=True)
+class Plan:
+    """The calls that eager is to make, and what they start from."""
+
+    workload: Workload
+    target: Target
+    # Puts the starting data in the module, upcast if it is given a dtype. It returns the calls.
+    load: Callable[[torch.dtype | None], list[Inputs]]
+    # The half type to which the model autocasts, if it does.
+    autocast: str | None = None
+    # Entered for each call, by its index. It may give further values to judge.
+    around: Callable[[int], AbstractContextManager[Any]] = lambda index: contextlib.nullcontext()
+
+    def inside(self, outer: Callable[[], AbstractContextManager[Any]]) -> "Plan":
+        @contextlib.contextmanager
+        def around(index: int) -> Iterator[Any]:
+            with outer(), self.around(index) as further:
+                yield further
+
+        return replace(self, around=around)
+
+
 class Oracle:
     """Runs eager from a snapshot: the first call twice, or the model's sequence of calls."""
 
     def __init__(self, workload: Workload, file: Path, target: Target) -> None:
         self._workload, self._file, self._target = workload, file, target
         self._sequence = bool(workload.calls)
-        self._repeats = 2
-        # If set, these are the calls, and each starts from the state in the snapshot.
-        self._others: Sequence[Inputs] = ()
-        self._on_call: Callable[[int], None] = lambda index: None
-        self._upcast_to: torch.dtype | None = None
+        self._numbers = python_numbers(workload.module)
 
     def reference(self) -> Reference:
-        name, calls = self._expected(self._eager_runs())
-        self._explain(calls)
-        return Reference(name, self._workload.effects, calls)
+        workload, target = self._workload, self._target
+        workload.effects = Effects()
+        plan, errors = self._plan(repeats=2), list[Exception]()
+        calls, seen = plan.load(None), list[Expected]()
+        generators = generator_states(target.device)
+        with noting_autocast(target.device) as halves:
+            workload.effects = find_effects(
+                workload,
+                calls if len(calls) > 1 else calls * 2,
+                lambda inputs: seen.append(_call(plan, inputs, errors=errors)),
+            )
+        draws_random = generators != generator_states(target.device)
+        has_float32 = target.autocast or target.dtype in ("float32", "tf32")
+        autocast = min(halves, default=None) if has_float32 else None
+        is_plain = workload.effects == Effects() and not self._sequence
+        is_refused = all(c.raises for c in seen) or (seen[-1].raises and not self._sequence)
+        plan = replace(self._plan(repeats=1 if is_plain or is_refused else 2), autocast=autocast)
+        if is_refused:
+            runs = [[self._refused(plan, seen[0], errors[-1])]]
+        else:
+            runs = [seen[:1], seen[1:]] if is_plain and not autocast else [run(plan), run(plan)]
+            runs += [run(plan) for _ in range(RUNS_IF_RANDOM - 2 if draws_random else 0)]
+        name, expected = expect(plan, runs)
+        _explain(plan, expected)
+        draws_random &= any(call.random for call in expected)
+        return Reference(
+            name, workload.effects, expected, autocast=autocast, draws_random=draws_random
+        )
 
     def on_other_inputs(
         self, others: Sequence[Inputs], example: Reference, on_call: Callable[[int], None]
     ) -> list[Expected]:
         """`on_call` is told which of `others` is about to run, in case that ends the process."""
-        self._others, self._on_call, first = others, on_call, example.calls[0]
-        calls = self._expected([self._run()], first.decides)[1]
+        workload, first = self._workload, example.calls[0]
+
+        # Each call leaves the state as it found it, so one upcast copy serves all their runs.
+        @functools.lru_cache(maxsize=1)
+        def loaded(dtype: torch.dtype | None) -> list[Inputs]:
+            self._load(dtype, others)
+            return workload.calls
+
+        def around(index: int) -> AbstractContextManager[None]:
+            on_call(index)
+            changing = workload.effects.state + workload.effects.python_state
+            return _restoring(Checkpoint(workload.module, changing))
+
+        def load(dtype: torch.dtype | None) -> list[Inputs]:
+            return [inputs.fresh() for inputs in loaded(dtype)]
+
+        plan = Plan(workload, self._target, load, example.autocast, around)
+        calls = expect(plan, [run(plan)], first.decides)[1]
         for call in calls:
             call.random, call.random_shapes = first.random, first.random_shapes
         return calls
 
-    def _expected(
-        self, runs: list[list[Expected]], decides: bool = True
-    ) -> tuple[str, list[Expected]]:
-        calls, tolerance = runs[0], Tolerance(self._target.dtype)
-        name, upcast, truth = self._truth(calls)
-        for call, exact in zip(calls, truth, strict=True):
-            call.truth, call.scales = exact.eager, _scales_for_zero_gradients(exact.eager)
-        for rerun in runs[1:]:
-            for call, again in zip(calls, rerun, strict=True):
-                checks = judge(
-                    again.eager, Expected(call.eager, call.eager, scales=call.scales), tolerance, 1
-                )
-                call.random |= {check.name for check in checks if check.status != "ok"}
-                call.random_shapes |= {
-                    n for n, v in call.eager.items() if form(v) != form(again.eager.get(n))
-                }
-        if decides:
-            self._find_near_ties(calls, upcast)
-        return name, calls
-
-    def _eager_runs(self) -> list[list[Expected]]:
+    def _plan(self, repeats: int) -> Plan:
         workload = self._workload
-        workload.effects = Effects()
-        self._load()
-        rng_before = self._rng_state()
-        seen: list[Expected] = []
-        calls = self._calls()
-        watched = calls if len(calls) > 1 else calls * 2
-        workload.effects = find_effects(workload, watched, lambda c: seen.append(self._call(c)))
-        draws_random = not rng_before.equal(self._rng_state())
-        if all(call.raises for call in seen) or (seen[-1].raises and not self._sequence):
-            return self._refused(seen[0], self._error)
-        if workload.effects == Effects() and not self._sequence:
-            self._repeats = 1
-            runs = [seen[:1], seen[1:]]
-        else:
-            runs = [self._run(), self._run()]
-        return runs + [self._run() for _ in range(_RUNS_IF_RANDOM - 2 if draws_random else 0)]
 
-    def _refused(self, first: Expected, error: Exception) -> list[list[Expected]]:
+        def load(dtype: torch.dtype | None) -> list[Inputs]:
+            self._load(dtype)
+            if self._sequence:
+                return [inputs.fresh() for inputs in workload.calls]
+            if workload.effects.objects:
+                return [workload.inputs.fresh() for _ in range(repeats)]
+            return [workload.inputs.fresh()] * repeats
+
+        return Plan(workload, self._target, load)
+
+    def _refused(self, plan: Plan, first: Expected, error: Exception) -> Expected:
         """If only the inputs' values are at fault, a compiled path has to refuse them too."""
-        self._load()
+        self._load(None)
         harmless = self._workload.inputs.fresh()
         for tensor in harmless.tensors():
             tensor.data = torch.full_like(tensor, 0.5 if tensor.is_floating_point() else 0)
-        if self._sequence or not first.raises or self._call(harmless).raises:
+        if self._sequence or not first.raises or _call(plan, harmless).raises:
             raise error
-        self._repeats = 1
-        return [[first]]
+        return first
 
-    def _truth(self, eager: list[Expected]) -> tuple[str, torch.dtype | None, list[Expected]]:
-        def run_in(dtype: torch.dtype) -> list[Expected] | str:
-            try:
-                truth = self._run(dtype)
-            except MemoryError as error:
-                return describe(error)
-            pairs = zip(truth, eager, strict=True)
-            return next((t.raises for t, e in pairs if t.raises and not e.raises), truth)
-
-        return in_the_widest_dtype(run_in, eager, self._target.dtype)
-
-    def _find_near_ties(self, calls: list[Expected], upcast: torch.dtype | None) -> None:
-        tolerance = Tolerance(self._target.dtype)
-        size = tolerance.multiple * FLOORS[self._target.dtype]
-        for seed, sign in itertools.product(range(_PERTURBATIONS), (1, -1)):
-            perturbation = Perturbation(sign * size, seed)
-            run = self._run(upcast, lambda: perturbation)  # noqa: B023
-            if not perturbation.decided:
-                return
-            for call, nudged in zip(calls, run, strict=True):
-                call.decides = True
-                call.flips_at = call.flips_at or next(iter(perturbation.flipped_at), None)
-                _mark_changes(call, nudged.eager, size)
-
-    def _explain(self, calls: list[Expected]) -> None:
-        """Runs eager with each known reason why a traced model may differ put in."""
-        workload, causes = self._workload, dict[str, Callable[[], AbstractContextManager[Any]]]()
-        if frozen := workload.effects.python_state:
-            cause = f"self.{frozen[0]} is Python state, which an exported graph freezes"
-            causes[cause] = lambda: _restoring(Checkpoint(workload.module, frozen))
-        if _may_skip_padding(workload):
-            causes[_SKIPS_PADDING] = _without_fast_path
-        for cause, around in causes.items():
-            for call, found in zip(calls, self._run(around=around), strict=True):
-                call.explanations[cause] = found.eager
-
-    def _run(
-        self,
-        upcast_to: torch.dtype | None = None,
-        around: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
-    ) -> list[Expected]:
-        workload, found = self._workload, []
-        # Other inputs leave the state as they found it, so one upcast copy serves all their runs.
-        if not (self._others and upcast_to and upcast_to == self._upcast_to):
-            self._load(upcast_to)
-        changing = workload.effects.state + workload.effects.python_state
-        start = Checkpoint(workload.module, changing if self._others else ())
-        with _default_dtype(upcast_to or torch.get_default_dtype()):
-            for index, inputs in enumerate(self._calls()):
-                self._on_call(index)
-                found.append(self._call(inputs, mixed=not upcast_to, around=around))
-                start.restore()
-        return found
-
-    def _calls(self) -> list[Inputs]:
-        if self._sequence or self._others:
-            return [inputs.fresh() for inputs in self._workload.calls]
-        if self._workload.effects.objects:
-            return [self._workload.inputs.fresh() for _ in range(self._repeats)]
-        return [self._workload.inputs.fresh()] * self._repeats
-
-    def _call(
-        self,
-        inputs: Inputs,
-        mixed: bool = True,
-        around: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
-    ) -> Expected:
+    def _load(self, upcast_to: torch.dtype | None, calls: Sequence[Inputs] = ()) -> None:
         workload = self._workload
-        precision = self._target.mixed_precision() if mixed else contextlib.nullcontext()
-        try:
-            with around():
-                output = workload.step(workload.module, inputs, precision)
-            outcome = to_outcome(workload.observe(output, inputs))
-        except CrosspathError:
-            raise
-        except Exception as error:
-            if not still_works(self._target.device):
-                raise
-            self._error = error
-            return Expected({}, {}, raises=describe(error))
-        return Expected(outcome, outcome, shared_memory=workload.shared_memory(output, inputs))
-
-    def _load(self, upcast_to: torch.dtype | None = None) -> None:
-        workload, self._upcast_to = self._workload, None
         snapshot.load_snapshot(workload, self._file, str(self._target.device))
-        workload.calls = [inputs.fresh() for inputs in self._others] or workload.calls
+        for put_back in self._numbers:
+            put_back()
+        workload.calls = [inputs.fresh() for inputs in calls] or workload.calls
         if upcast_to:
-            on_cpu = self._target.device.type == "cpu"
-            if on_cpu and snapshot.data_bytes(workload, upcast_to) > machine.available_memory():
-                raise MemoryError("the upcast weights do not fit in memory")
+            require_room(workload, self._target, upcast_to)
             snapshot.cast(workload, upcast_to)
-            self._upcast_to = upcast_to
 
-    def _rng_state(self) -> Tensor:
-        gpus = [torch.get_device_module(self._target.device)] if self._target.on_gpu else []
-        return torch.cat([source.get_rng_state() for source in (torch, *gpus)])
+
+def run(plan: Plan, upcast_to: torch.dtype | None = None) -> list[Expected]:
+    calls = plan.load(upcast_to)
+    precisions = Precisions() if plan.autocast and not upcast_to else None
+    with _default_dtype(upcast_to or torch.get_default_dtype()):
+        return [
+            _call(plan, inputs, index, not upcast_to, precisions)
+            for index, inputs in enumerate(calls)
+        ]
+
+
+def expect(
+    plan: Plan, runs: list[list[Expected]], decides: bool = True
+) -> tuple[str, list[Expected]]:
+    """The reference's name, and the first of eager's `runs` with all else that the judge needs."""
+
+    def run_in(dtype: torch.dtype) -> list[Expected] | str:
+        try:
+            truth = run(plan, dtype)
+        except MemoryError as error:
+            return describe(error)
+        pairs = zip(truth, calls, strict=True)
+        return next((t.raises for t, e in pairs if t.raises and not e.raises), truth)
+
+    calls, tolerance = runs[0], Tolerance(plan.target.dtype)
+    name, upcast, truth = in_the_widest_dtype(run_in, calls, plan.target.dtype)
+    for call, exact in zip(calls, truth, strict=True):
+        call.truth, call.scales = exact.eager, _scales_for_zero_gradients(exact.eager)
+        if plan.autocast:
+            _doubt_float32(call, plan.autocast)
+    for rerun in runs[1:]:
+        for call, again in zip(calls, rerun, strict=True):
+            itself = Expected(call.eager, call.eager, scales=call.scales, dtypes=call.dtypes)
+            checks = judge(again.eager, itself, tolerance, 1)
+            call.random |= {check.name for check in checks if check.status != "ok"}
+            call.random_shapes |= {
+                n for n, v in call.eager.items() if form(v) != form(again.eager.get(n))
+            }
+    if decides:
+        _find_near_ties(plan, calls, upcast)
+    return name, calls
+
+
+def require_room(workload: Workload, target: Target, dtype: torch.dtype | None) -> None:
+    is_upcast_here = dtype and not target.on_gpu
+    if is_upcast_here and snapshot.data_bytes(workload, dtype) > machine.available_memory():
+        raise MemoryError("the upcast weights do not fit in memory")
+
+
+def _call(
+    plan: Plan,
+    inputs: Inputs,
+    index: int = 0,
+    mixed: bool = True,
+    precisions: Precisions | None = None,
+    errors: list[Exception] | None = None,
+) -> Expected:
+    workload, target = plan.workload, plan.target
+    autocast = target.mixed_precision() if mixed else contextlib.nullcontext()
+    try:
+        with plan.around(index) as further:
+            with precisions or contextlib.nullcontext():
+                output = workload.step(workload.module, inputs, autocast)
+            observed = [*workload.observe(output, inputs), *(further or {}).items()]
+            outcome, shared = to_outcome(observed), workload.shared_memory(output, inputs)
+    except CrosspathError:
+        raise
+    except Exception as error:
+        if not still_works(target.device):
+            raise
+        if errors is not None:
+            errors.append(error)
+        return Expected({}, {}, raises=describe(error))
+    expected = Expected(outcome, outcome, shared_memory=shared)
+    if precisions:
+        wide = "float32" if target.autocast else target.dtype
+        expected.dtypes = {
+            name: precisions.lowest(value) or wide
+            for name, value in observed
+            if isinstance(value, Tensor)
+        }
+        numbers = outcome.keys() - expected.dtypes.keys()
+        expected.dtypes |= dict.fromkeys(numbers, plan.autocast or wide)
+    return expected
+
+
+def _doubt_float32(call: Expected, half: str) -> None:
+    """Half precision can get into a value unseen, as through a kernel of the user's own."""
+    for name, dtype in call.dtypes.items():
+        eager, truth = call.eager.get(name), call.truth.get(name)
+        if isinstance(eager, Tensor) and isinstance(truth, Tensor) and eager.shape == truth.shape:
+            exact = truth.real.double()
+            is_far = (eager.real.double() - exact).norm() > _FAR * FLOORS[dtype] * exact.norm()
+            if is_far and FLOORS[dtype] < FLOORS[half]:
+                call.dtypes[name] = half
+
+
+def _find_near_ties(plan: Plan, calls: list[Expected], upcast: torch.dtype | None) -> None:
+    dtype = plan.autocast or plan.target.dtype
+    size = Tolerance(dtype).multiple * FLOORS[dtype]
+    for seed, sign in itertools.product(range(_PERTURBATIONS), (1, -1)):
+        perturbation = Perturbation(sign * size, seed)
+        nudged_run = run(plan.inside(lambda: perturbation), upcast)  # noqa: B023
+        if not perturbation.decided:
+            return
+        for call, nudged in zip(calls, nudged_run, strict=True):
+            call.decides = True
+            call.flips_at = call.flips_at or next(iter(perturbation.flipped_at), None)
+            _mark_changes(call, nudged.eager, size)
+
+
+def _explain(plan: Plan, calls: list[Expected]) -> None:
+    """Runs eager with each known reason why a traced model may differ put in."""
+    workload, causes = plan.workload, dict[str, Callable[[], AbstractContextManager[Any]]]()
+    if frozen := workload.effects.python_state:
+        cause = f"self.{frozen[0]} is Python state, which an exported graph freezes"
+        causes[cause] = lambda: _restoring(Checkpoint(workload.module, frozen))
+    if _may_skip_padding(workload):
+        causes[_SKIPS_PADDING] = _without_fast_path
+    for cause, around in causes.items():
+        for call, found in zip(calls, run(plan.inside(around)), strict=True):
+            call.explanations[cause] = found.eager
 
 
 def in_the_widest_dtype(
@@ -258,8 +332,10 @@ def _without_fast_path() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _restoring(checkpoint: Checkpoint) -> Iterator[None]:
-    yield
-    checkpoint.restore()
+    try:
+        yield
+    finally:
+        checkpoint.restore()
 
 
 def _scales_for_zero_gradients(truth: Outcome) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """What each call of a model should give, as the builder saves it for the other workers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 import torch
@@ -17,6 +17,11 @@ class Reference:
     name: str
     effects: Effects
     calls: list[Expected]
+    _: KW_ONLY
+    # The half type to which it autocasts, by --autocast or in its own code.
+    autocast: str | None = None
+    # Whether a result depends on what it draws from the process's random generators.
+    draws_random: bool = False
 
     def expected(self, call: int) -> Expected:
         """A model without state has one entry, which stands for every call."""

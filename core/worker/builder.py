@@ -132,6 +132,9 @@ def make_reference(built: BuiltModel, request: requests.MakeReference) -> Artifa
         refuse_effects(model.spec.name, reference.effects)
     reference.save(artifacts.reference)
     artifacts.notices += reference.notices()
+    artifacts.accumulates, artifacts.autocast = reference.effects.accumulates, reference.autocast
+    artifacts.draws_random = reference.draws_random
+    artifacts.trains = workload.train or takes_a_training_step(workload.module)
     return artifacts
 
 

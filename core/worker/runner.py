@@ -11,8 +11,8 @@ from crosspath.base.errors import NotMeasured
 from crosspath.capture.rank_sync import all_ranks
 from crosspath.models.workload.loader import ModelLoader
 from crosspath.models.workload.quantised import quantise
-from crosspath.models.workload.snapshot import load_snapshot
-from crosspath.models.workload.workload import Workload
+from crosspath.models.workload.snapshot import cast_values, load_snapshot
+from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.contract import Target
 from crosspath.paths.transforms.precision import apply_transforms
 from crosspath.records.artifacts import Artifacts
@@ -58,6 +58,7 @@ class LoadedModel:
             lists_kernels=case.lists_kernels,
             artifact_dir=case.artifact_dir,
             for_export=case.for_export,
+            same_draws=case.same_draws,
         )
         apply_transforms(self.workload.module, case.transforms, device, info.dtype)
 
@@ -68,6 +69,16 @@ class LoadedModel:
         load_snapshot(workload, self.artifacts.snapshot, str(self.target.device))
         workload.effects = self.workload.effects
         return workload
+
+    def listed_calls(self) -> list[Inputs]:
+        """The model's own `calls()`, in the example's dtype and on its device."""
+        dtype = precision.storage_dtype(self.case.dtype, self.case.autocast)
+        calls = cast_values(self.loader.listed_calls(), dtype, str(self.target.device))
+        example = self.workload.inputs.tensors()
+        for call in calls:
+            for tensor, like in zip(call.tensors(), example, strict=False):
+                tensor.requires_grad_(like.requires_grad and tensor.dtype == like.dtype)
+        return calls
 
     def reference(self, file: Path | None = None) -> Reference:
         """Mapped anew for each use, so that it does not stay in this worker's memory."""

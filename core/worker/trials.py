@@ -14,15 +14,17 @@ from crosspath.models.workload.module_state import Checkpoint
 from crosspath.models.workload.workload import Inputs
 from crosspath.paths.export.dynamic_shapes import input_signature
 from crosspath.records.artifacts import Artifacts, TrialInput, TrialInputs
-from crosspath.records.checks import Trial
+from crosspath.records.case import ModelTransforms
+from crosspath.records.checks import Trial, are_off_in_value
 from crosspath.runtime import requests
 from crosspath.verify import precision
-from crosspath.verify.check_call import check_call
+from crosspath.verify.check_call import CheckedCall, check_call
 from crosspath.verify.devices import still_works
 from crosspath.verify.input_fuzzing import fuzzed_inputs
 from crosspath.verify.judge import FLOORS, Expected, overflows
 from crosspath.verify.near_ties import WatchingWrites
 from crosspath.verify.oracle import Oracle
+from crosspath.verify.stepping import EagerStops, Stepper
 from crosspath.worker.builder import reference_of
 from crosspath.worker.context import WorkerContext
 from crosspath.worker.runner import LoadedModel, Runner, loaded_model
@@ -73,8 +75,25 @@ def prepare(context: WorkerContext, request: requests.PrepareTrials) -> TrialInp
 def run_trial(runner: Runner, request: requests.RunTrial) -> Trial:
     inputs, expected = load_trial(request.input)
     runner.compiled.reset()
-    call = check_call(runner, inputs, expected, is_made_up=request.input.is_made_up)
+    is_made_up = request.input.is_made_up
+    if expected.raises or not runner.target.same_draws:
+        call = check_call(runner, inputs, expected, is_made_up=is_made_up)
+        if not _may_be_an_accident(runner, call):
+            return Trial(request.input.name, **vars(call.result))
+        runner.compiled.reset()
+    try:
+        call = Stepper(runner, runner.model.reference()).check(inputs, 1, is_made_up)
+    except EagerStops as error:
+        return Trial(request.input.name, status="unverified", reason=f"eager raises {error}")
     return Trial(request.input.name, **vars(call.result))
+
+
+def _may_be_an_accident(runner: Runner, call: CheckedCall) -> bool:
+    """In training, a flipped ReLU or an optimiser can blow a rounding up."""
+    is_as_written = runner.case.transforms == ModelTransforms() and not runner.case.quantize
+    can_retry = runner.model.artifacts.trains and runner.compiled.uses_the_modules_data
+    is_off = call.result.status == "wrong" and are_off_in_value(call.checks)
+    return is_off and can_retry and is_as_written
 
 
 def upcast(context: WorkerContext, request: requests.Upcast) -> tuple[Artifacts, list[TrialInput]]:
@@ -115,10 +134,7 @@ def load_trial(trial: TrialInput) -> tuple[Inputs, Expected]:
 def _matching_calls(
     loaded: LoadedModel, request: requests.PrepareTrials, notices: list[Notice]
 ) -> Iterator[tuple[str, Inputs]]:
-    workload, case = loaded.workload, loaded.case
-    calls = loaded.loader.listed_calls()
-    dtype = precision.storage_dtype(case.dtype, case.autocast)
-    calls = snapshot.cast_values(calls, dtype, str(loaded.target.device))
+    workload, calls = loaded.workload, loaded.listed_calls()
     form = input_signature(workload, workload.inputs)
     matching = {
         n: call for n, call in enumerate(calls, 1) if input_signature(workload, call) == form
@@ -130,8 +146,6 @@ def _matching_calls(
     if len(matching) > most and not are_sent:
         notices.append(notice("trials-left-out", count=len(matching) - most))
     for number, call in list(matching.items())[:most]:
-        for tensor, like in zip(call.tensors(), workload.inputs.tensors(), strict=True):
-            tensor.requires_grad_(like.requires_grad)
         yield f"item {number} of calls()", call
 
 

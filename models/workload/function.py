@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from crosspath.base.frames import is_model_code, library_of
+from crosspath.models.workload.module_state import Checkpoint, read_slots
+from crosspath.models.workload.tree import tensors
 from crosspath.models.workload.workload import Inputs
 
 # As arguments these are part of the model, and not inputs to copy for each call.
@@ -63,15 +65,23 @@ class Function(nn.Module):
         return [n for i, n in enumerate(self.bound.names()) if i not in self.bound.arguments]
 
     def start(self, inputs: Inputs) -> None:
-        """For a worker's copy. An optimiser makes its state in its first step, so that is taken."""
+        """For a worker's copy. An optimiser makes its state in its first step, so that is taken.
+
+        The model is then put back, so that step 1 is the program's own first step.
+        """
         for name, value, put in self._held():
             # A function that was pickled by name has found its module's own globals again.
             if not isinstance(value, Optimizer) and hasattr(self, name):
                 put(getattr(self, name))
         optimisers = [each for each in self._held() if isinstance(each.value, Optimizer)]
         if any(not each.value.state for each in optimisers):
-            fresh = inputs.fresh()
-            self(*fresh.args, **fresh.kwargs)
+            fresh, slots = inputs.fresh(), read_slots(self).items()
+            with torch.no_grad():
+                start = Checkpoint(
+                    self, [n for n, v in slots if all(map(_can_be_filled, tensors(v)))]
+                )
+                self(*fresh.args, **fresh.kwargs)
+                start.restore()
         for name, optimiser, _ in optimisers:
             vars(self)[name] = [optimiser.state[p] for _, p in _parameters(optimiser)]
 
@@ -87,11 +97,27 @@ class Function(nn.Module):
             elif held.value is old:
                 held.put(new)
 
+    def python_numbers(self) -> list[Callable[[], None]]:
+        """Learning rates, a scheduler's count, and the counters that the step can reach."""
+        found: list[Callable[[], None]] = []
+        for _, value, put in self.bound.reach() if self.trains else ():
+            if isinstance(value, int | float):
+                found.append(functools.partial(put, value))
+            for group in value.param_groups if isinstance(value, Optimizer) else ():
+                for key, setting in group.items():
+                    if isinstance(setting, Tensor):
+                        found.append(functools.partial(_fill, setting, setting.clone()))
+                    elif isinstance(setting, float | tuple):
+                        found.append(functools.partial(group.__setitem__, key, setting))
+        return found
+
     def _held(self) -> list[_Held]:
         found: list[_Held] = []
         names: dict[int, str] = {}
         taken = {"bound", "label", "trains", "training", *dir(Function)}
         for name, value, put in self.bound.reach():
+            if isinstance(value, int | float):
+                continue
             if id(value) not in names:
                 name = re.sub(r"\W", "_", name)
                 while name in taken:
@@ -138,6 +164,15 @@ def free_inputs(inputs: Inputs) -> Inputs:
     )
 
 
+def _can_be_filled(tensor: Tensor) -> bool:
+    is_plain = tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
+    return is_plain and 0 not in tensor.stride()
+
+
+def _fill(tensor: Tensor, content: Tensor) -> None:
+    tensor.copy_(content)
+
+
 def _fixed(_: Any) -> None:
     """A place that cannot be changed."""
 
@@ -145,7 +180,7 @@ def _fixed(_: Any) -> None:
 def _reach(held: _Held, seen: set[int], depth: int) -> Iterator[_Held]:
     if isinstance(held.value, nn.Module | Optimizer):
         yield held
-    elif isinstance(held.value, Tensor):
+    elif isinstance(held.value, Tensor | int | float):
         if held.put is not _fixed:
             yield held
     elif id(held.value) not in seen and depth < _DEEPEST:

@@ -107,7 +107,7 @@ class ModelLoader:
                 workload = narrowed(workload, spec.submodule, from_snapshot_of is None)
             self.notices.append(notice("submodule", name=spec.submodule))
         workload.train = spec.train
-        # Nobody can edit a library's model, and with dropout no gradient could be checked.
+        # Nobody can edit a library's model, and with dropout not every path could be checked.
         if spec.train and start_training(workload.module, spec.is_from_library):
             self.notices.append(notice("dropout-off"))
         mark_inputs(workload.module, workload.inputs.tensors() if spec.train else [])

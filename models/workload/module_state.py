@@ -1,6 +1,6 @@
 """The data that a module holds: parameters, buffers and plain attributes, by dotted name."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy
@@ -56,6 +56,12 @@ def delete_slot(module: nn.Module, name: str) -> None:
         delattr(module.get_submodule(owner), attribute)
 
 
+def python_numbers(module: nn.Module) -> list[Callable[[], None]]:
+    """What puts back the numbers that a training step keeps outside its slots, as they are now."""
+    found = getattr(type(module), "python_numbers", None)
+    return found(module) if found else []
+
+
 class Checkpoint:
     """Puts some slots back as they were, keeping each tensor's identity and address."""
 
@@ -65,10 +71,21 @@ class Checkpoint:
         self._values = {name: read_slot(module, name) for name in names if name not in self._absent}
         self._structure = Structure(self._values)
         self._contents = [(tensor, tensor.clone()) for tensor in tensors(self._values)]
+        self._numbers = python_numbers(module)
+        # A step that accumulates gradients leaves them on its weights.
+        weights = [tensor for tensor, _ in self._contents if isinstance(tensor, nn.Parameter)]
+        self._gradients = [(weight, _cloned(weight.grad)) for weight in weights]
 
     def restore(self) -> None:
         for tensor, content in self._contents:
             tensor.copy_(content)
+        for put_back in self._numbers:
+            put_back()
+        for weight, gradient in self._gradients:
+            if gradient is None or weight.grad is None:
+                weight.grad = _cloned(gradient)
+            else:
+                weight.grad.copy_(gradient)
         self._structure.restore()
         for name, value in self._values.items():
             write_slot(self._module, name, value)
@@ -110,6 +127,10 @@ class UnfilledSlots:
             write_slot(self._module, name, self._values[name].value)
         else:
             delete_slot(self._module, name)
+
+
+def _cloned(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.clone()
 
 
 def _has_slot(module: nn.Module, name: str) -> bool:

@@ -38,8 +38,11 @@ def cast(workload: Workload, dtype: torch.dtype | None, device: str | None = Non
     _install(workload, cast_values(_contents(workload), dtype, device))
 
 
-def cast_values(values: Any, dtype: torch.dtype | None, device: str | None = None) -> Any:
-    return map_tensors(values, _converter(dtype, device))
+def cast_values(
+    values: Any, dtype: torch.dtype | None, device: str | None = None, copy: bool = False
+) -> Any:
+    """With `copy`, the result shares no memory with `values`, and has their `.grad` too."""
+    return map_tensors(values, _converter(dtype, device, copy))
 
 
 def fingerprint(workload: Workload) -> str:
@@ -85,18 +88,20 @@ def _is_plain(tensor: Tensor) -> bool:
     return ordinary and not (tensor.is_quantized or tensor.is_nested)
 
 
-def _converter(dtype: torch.dtype | None, device: str | None) -> Callable[[Tensor], Tensor]:
+def _converter(
+    dtype: torch.dtype | None, device: str | None, copy: bool
+) -> Callable[[Tensor], Tensor]:
     done: dict[int, Tensor] = {}
     storages: dict[tuple[Any, ...], Tensor] = {}
 
     def convert(tensor: Tensor) -> Tensor:
         wanted = _cast_dtype(tensor, dtype)
         if not _is_plain(tensor) or tensor.is_conj() or not tensor.numel():
-            return tensor.detach().to(device, wanted)
+            return tensor.detach().to(device, wanted, copy=copy)
         storage = tensor.untyped_storage()
         key = (tensor.device, storage.data_ptr(), tensor.dtype)
         if key not in storages:
-            storages[key] = tensor.detach().new_empty(0).set_(storage).to(device, wanted)
+            storages[key] = tensor.detach().new_empty(0).set_(storage).to(device, wanted, copy=copy)
         view = storages[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         return view.detach()
 
@@ -107,6 +112,8 @@ def _converter(dtype: torch.dtype | None, device: str | None) -> Callable[[Tenso
                 converted = nn.Parameter(converted, tensor.requires_grad)
             elif tensor.requires_grad and tensor.is_leaf:
                 converted.requires_grad_()
+            if copy and tensor.is_leaf and tensor.grad is not None:
+                converted.grad = convert(tensor.grad)
             vars(converted).update(vars(tensor))  # marks such as `mark_dynamic` live here
             done[id(tensor)] = converted
         return done[id(tensor)]

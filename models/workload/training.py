@@ -1,7 +1,9 @@
 """One training step: a forward pass, and the gradients of what it returns."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +74,52 @@ def with_gradients(forward: Callable[[], Any], sources: Mapping[str, Tensor]) ->
     seeds = [cotangent(i, tuple(end.shape), end.dtype, end.device) for i, end in enumerate(ends)]
     found = torch.autograd.grad(ends, list(sources.values()), seeds, materialize_grads=True)
     return Trained(output, dict(zip(sources, found, strict=True)))
+
+
+@contextlib.contextmanager
+def watching_gradients(
+    weights: Mapping[str, Tensor], instead: Mapping[str, Any]
+) -> Iterator[dict[str, Tensor]]:
+    """Gives those of a step's own backward passes. The step goes on with any in `instead`."""
+    seen: dict[str, Tensor] = {}
+
+    def hook(name: str, gradient: Tensor) -> Tensor | None:
+        later = (f"{name} in backward pass {number}" for number in itertools.count(2))
+        name = next(each for each in itertools.chain([name], later) if each not in seen)
+        seen[name], other = gradient.detach().clone(), instead.get(name)
+        if isinstance(other, Tensor) and (other.shape, other.layout) == (
+            gradient.shape,
+            gradient.layout,
+        ):
+            return other.to(gradient.device, gradient.dtype, copy=True)
+        return None
+
+    with contextlib.ExitStack() as hooks:
+        for name, weight in weights.items():
+            hooks.enter_context(weight.register_hook(functools.partial(hook, GRADIENT + name)))
+        yield seen
+
+
+class StockOptimiser:
+    """AdamW as it comes, in eager. Its weights are float32 at least, or its eps would vanish."""
+
+    def __init__(self, slots: Mapping[str, Any]) -> None:
+        self._weights = {
+            name: value.detach().to(torch.promote_types(value.dtype, torch.float32), copy=True)
+            for name, value in slots.items()
+            if isinstance(value, nn.Parameter) and value.requires_grad
+        }
+        self._adam = torch.optim.AdamW([{"params": list(self._weights.values())}])
+
+    def step(self, outcome: Mapping[str, Any], slots: Mapping[str, Any]) -> None:
+        """Moves the weights in `slots`. A tied one has its gradient under one of its names."""
+        found = {name: outcome.get(f"{GRADIENT}self.{name}") for name in self._weights}
+        gradients = {name: each for name, each in found.items() if each is not None}
+        for name, gradient in gradients.items():
+            self._weights[name].grad = gradient.to(self._weights[name])
+        self._adam.step()
+        for name in gradients:
+            slots[name].copy_(self._weights[name])
 
 
 def _is_dropout(module: nn.Module, attribute: str) -> bool:

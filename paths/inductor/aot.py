@@ -62,6 +62,8 @@ _INSTRUCTIONS = re.compile(
 
 
 class Aot(TorchCallable):
+    uses_the_modules_data = False
+
     def __init__(self, workload: Workload, target: Target) -> None:
         if workload.train:
             raise Unsupported("AOTInductor only runs inference; it has no backward pass")

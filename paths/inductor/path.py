@@ -39,6 +39,7 @@ from crosspath.records.case import ModelTransforms
 CAPABILITIES = {
     "compiler": "inductor",
     "takes_compile_options": True,
+    "takes_draws": True,
     "more_variants": "declared",
     "ranks": "processes",
     "compile_effort": 4,
@@ -108,6 +109,8 @@ _VARIANT_OPTIONS: dict[str, dict[str, Any]] = {
         "max_autotune_conv_backends": "TRITON",
     },
 }
+# Random ops stay torch's own, and are called each time, which a CUDA graph's replay would not do.
+_EAGERS_DRAWS = {"fallback_random": True, "triton.cudagraphs": False}
 
 
 _BEFORE_COMPILING = {
@@ -125,7 +128,8 @@ def save():  # once, after the warm-up calls; then ship cache.bin
 
 def options_of(target: Target) -> CompileOptions:
     own = _VARIANT_OPTIONS.get(target.variant, {})
-    return CompileOptions(target.compile_options, own, target.variant_options)
+    draws = _EAGERS_DRAWS if target.same_draws else {}
+    return CompileOptions(target.compile_options, own, target.variant_options, draws)
 
 
 class Inductor(Dynamo):

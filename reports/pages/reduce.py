@@ -22,7 +22,8 @@ def page(run: Run) -> list[Block]:
 
 def _workload(rows: Sequence[ReduceResult], folder: str | None) -> Iterator[Block]:
     faulty = [row for row in rows if row.reduced_input]
-    nothing = "" if faulty else "No compiled path has a fault to reduce. --stress tries harder."
+    nothing = "No compiled path has a fault to reduce. --stress tries harder."
+    nothing = "" if faulty or any(row.consecutive.only_by_steps for row in rows) else nothing
     yield Verdict(correctness(rows), all(row.is_correct for row in rows), nothing)
     for row in faulty:
         yield from _fault(row, folder)
@@ -32,6 +33,8 @@ def _workload(rows: Sequence[ReduceResult], folder: str | None) -> Iterator[Bloc
 def _remarks(row: ReduceResult) -> Iterator[str]:
     if row.status != "ok" and not row.reduced_input:
         yield formatting.problem(row)
+        if "culprit" in row.missing:
+            yield row.missing["culprit"]
     yield from row.warnings
 
 

@@ -16,7 +16,7 @@ from crosspath.reports.document import Block, ByFormat, Panel, Paragraph, Table
 from crosspath.reports.formatting import MISSING
 from crosspath.reports.kernel_format import above_latency, bytes_moved, host_parts
 from crosspath.reports.pages import breaks as breaks_page
-from crosspath.reports.pages import memory
+from crosspath.reports.pages import memory, steps
 
 _HEADER = (
     *("path", "verdict", "error", "latency ms", "vs eager"),
@@ -30,6 +30,7 @@ _FIGURE_NAMES = {
     "kernel_count": "kernel count",
     "warm_compile_s": "warm compile time",
     "trials": "trials",
+    "steps_compared": "steps",
     "collectives": "list of collectives",
 }
 _MOST_NAMED = 3
@@ -40,7 +41,7 @@ def page(run: Run) -> list[Block]:
     panels, compile_times, others = list[Block](), list[Block](), list[Block]()
     for title, rows in formatting.by_workload(ran).items():
         verdict, _ = formatting.advice(run, rows)
-        own = [ByFormat([charts.latency(rows)]), *tables(rows), verdict]
+        own = [ByFormat([charts.latency(rows)]), *tables(rows), *steps.section(rows), verdict]
         own.append(ByFormat(text=[*memory.above_eager(rows), *memory.between_calls(rows)]))
         panels.append(Panel("latency", title, [*own, formatting.remarks(rows, _remarks)], rows[0]))
         compile_times += _compile_times(title, rows)
@@ -165,7 +166,7 @@ def _remarks(row: RunResult) -> Iterator[str]:
         yield row.missing["location"]
     elif (
         row.compiler != EAGER
-        and not row.notice("eager-overflows")
+        and not (row.notice("eager-overflows") or row.consecutive.only_by_steps)
         and "wrong" in (row.status, *(t.status for t in row.trials))
     ):
         yield "`crosspath reduce` finds the op and whose fault it is"

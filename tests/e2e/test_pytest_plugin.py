@@ -79,7 +79,7 @@ def test_recompiles_fail_with_their_guard(crosspath):
 def test_a_path_that_is_not_ok_fails_agreement(crosspath):
     assert crosspath.assert_paths_agree(Sine().eval(), torch.ones(3), paths="eager").passed
     with pytest.raises(AssertionError, match="eager: unverified"):
-        crosspath.assert_paths_agree(nn.Dropout(), torch.ones(99), paths="eager")
+        crosspath.assert_paths_agree(nn.RReLU(), -torch.ones(99), paths="eager")
 
 
 class BreaksInTraining(nn.Linear):

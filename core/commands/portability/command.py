@@ -94,7 +94,7 @@ def _answer(result: PortabilityResult, first: Job[RunResult], session: Session) 
 def _sum_up(result: PortabilityResult) -> None:
     """It is ok if a path ran. Otherwise it went as its first row did."""
     first, rows = result.rows[0], [row for row in result.rows if not row.generated_only]
-    for name in ("params", "dtype", "mode", "fingerprint", "input_shapes"):
+    for name in ("params", "dtype", "autocast", "mode", "fingerprint", "input_shapes"):
         setattr(result, name, getattr(first, name))
     if not any(row.status in RAN for row in rows):
         worst = next((row for row in rows if row.status not in ("unsupported", "not_run")), first)
@@ -109,7 +109,8 @@ def _sum_up(result: PortabilityResult) -> None:
 
 def command_for_gpu(row: Result, settings: Settings) -> str:
     """The same question about the same workload."""
-    own = replace(settings, dtype=row.dtype, params=row.params)
+    autocasts_itself = row.autocast and not settings.autocast
+    own = replace(settings, dtype=None if autocasts_itself else row.dtype, params=row.params)
     if not row.model.startswith("hf:"):
         own = replace(own, random_weights=False, trust_remote_code=False)
     command = ["crosspath", "portability", row.model, "--device", "cuda"]

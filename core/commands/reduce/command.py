@@ -16,6 +16,7 @@ from crosspath.engine.path_registry import choose_paths
 from crosspath.engine.rounding import explain_rounding
 from crosspath.engine.schedule import Comparison, Passes, compare
 from crosspath.engine.session import open_session
+from crosspath.engine.steps import judge_steps, verify_with_steps
 from crosspath.engine.trials import try_inputs
 from crosspath.records.measurements import Blame
 from crosspath.records.row import PassResult
@@ -29,7 +30,7 @@ _BUDGET = Flag("For shrinking each fault. Default: 300.", "SECONDS", float)
     DEVICE.plus("autocast", "quantize"),
     PATHS,
     COMPILING.plus("compile_options", "memory"),
-    TRIALS,
+    TRIALS.plus("steps"),
     SAVING.plus("shard"),
 )
 def reduce(
@@ -63,9 +64,8 @@ def reduce(
     cases = make_cases(settings.specs(models), settings, partial(choose_paths, settings.paths))
     with open_session("reduce", settings) as session:
         session.run.environment["folder"] = settings.out and str(settings.out)
-        passes = Passes[Any](
-            verify, [try_inputs, partial(explain_rounding, first=verify), reduce_each]
-        )
+        rounding = partial(explain_rounding, first=verify_with_steps)
+        passes = Passes[Any](verify, [try_inputs, judge_steps, rounding, reduce_each])
         compare(session, make_jobs(session, cases, ReduceResult), passes)
     return session.run
 

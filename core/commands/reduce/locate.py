@@ -31,6 +31,9 @@ def fault_of(job: Job[RunResult], in_full: bool) -> Fault | None:
     row = job.row
     if job.error or row.compiler == EAGER or row.notice("eager-overflows"):
         return None
+    if row.consecutive.only_by_steps:
+        row.missing["culprit"] = "only a fault that one call shows by itself can be reduced"
+        return None
     own = Trial("", status=row.status, reason=row.reason)
     if row.notice("eager-raises") and own.status != "wrong":
         return None

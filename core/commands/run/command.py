@@ -29,7 +29,7 @@ _AGAINST = Flag("Time this commit beside the working tree, and report what chang
 _AGAINST_PYTHON = Flag("The same, for this interpreter's packages.", "PYTHON")
 
 
-@command(*MEASURING_OPTIONS, TRIALS, SAVING.plus("shard", "resume"))
+@command(*MEASURING_OPTIONS, TRIALS.plus("steps"), SAVING.plus("shard", "resume"))
 def run(
     models: Models,
     *,

@@ -23,6 +23,7 @@ from crosspath.engine.passes import (
 )
 from crosspath.engine.rounding import explain_rounding, locate_eagers_error
 from crosspath.engine.schedule import Comparison, Passes
+from crosspath.engine.steps import judge_steps, verify_with_steps
 from crosspath.engine.trials import try_inputs
 from crosspath.records.checks import RAN
 from crosspath.records.measurements import RunResult
@@ -87,6 +88,7 @@ def default_passes(
     ]
     measure += [measure_roofline, find_exportable]
     if trials:
-        measure.append(try_inputs)
-    measure += [partial(explain_rounding, first=verify), locate_eagers_error, compile_warm, locate]
+        measure += [try_inputs, judge_steps]
+    rounding = partial(explain_rounding, first=verify_with_steps if trials else verify)
+    measure += [rounding, locate_eagers_error, compile_warm, locate]
     return Passes(verify, measure, [compute_speedups])

@@ -103,7 +103,7 @@ def test_what_the_model_prints_stays_out_and_randomness_blames_no_path(project):
     rows = project.rows("run", "net.py", "--paths", "eager,eager", "--memory", "0.5")
     assert list(rows) == ["eager", "eager #2"]
     for row in rows.values():
-        assert row["status"] == "unverified" and "eager disagrees with itself" in row["reason"]
+        assert row["status"] == "ok" and row["error"] < 1e-6
         assert row["interleaved"] is False and "ran in turn" in " ".join(row["warnings"])
 
 

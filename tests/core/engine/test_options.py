@@ -37,9 +37,11 @@ FOR_WORKERS = {
 # These have to be read by the parent.
 FOR_THE_PARENT = {
     **dict.fromkeys(
-        ("cold", "locate", "stress", "all_trials", "warm_cache", "resume", "progress"), True
+        ("cold", "locate", "stress", "all_trials", "warm_cache", "resume", "progress"),
+        True,
     ),
     "jobs": 3,
+    "steps": 2,
     "seconds": 0.1,
     "timeout": 99,
     "memory": 9,
