@@ -208,6 +208,30 @@ class _Shortened:
         yield Text(shortened(self.text, options.max_width))
 
 
+@dataclass(frozen=True)
+class _Joined:
+    """A name such as a candidate's, which breaks after a plus where it has to."""
+
+    text: str
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement.get(console, options, Text(self.text))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
+        lines = [""]
+        for part in re.split(r"(?<=\+)", self.text):
+            if lines[-1] and cell_len(lines[-1] + part.partition(" ")[0]) > options.max_width:
+                lines.append("")
+            lines[-1] += part
+        yield Text("\n".join(lines))
+
+
+def _cell(letter: str, text: str) -> _Shortened | _Joined | Text:
+    if letter == "s":
+        return _Shortened(text)
+    return _Joined(text) if letter == "w" and "+" in text.partition(" ")[0] else Text(text)
+
+
 def _text_table(table: Table) -> str:
     header, *rows = ([printable(cell) for cell in row] for row in (table.header, *table.rows))
     columns = list(zip(table.layout, zip(header, *rows, strict=True), strict=True))
@@ -228,8 +252,7 @@ def _text_table(table: Table) -> str:
             width=width,
         )
     for row in rows:
-        pairs = zip(table.layout, row, strict=True)
-        grid.add_row(*(_Shortened(cell) if letter == "s" else Text(cell) for letter, cell in pairs))
+        grid.add_row(*map(_cell, table.layout, row))
     # A table that cannot fit runs past the edge, where rich would cut its figures off.
     least = sum(size if letter in "lr" else _NARROWEST_COLUMN for letter, size in sizes)
     console = Console(file=io.StringIO(), width=max(WIDTH, least + gap * gaps), height=1)

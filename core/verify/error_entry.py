@@ -19,9 +19,11 @@ from crosspath.capture.kernels.op_sites import OpSites
 from crosspath.capture.sites import site_at
 from crosspath.records.measurements import Location
 
-_SAMPLED = 2048
+_SKETCH = 256
 # Values below this fill a mask, and may as well be infinite.
 _MASK = -1e8
+# In a tensor that holds a mask, where a half type has its fill.
+_NARROW_MASK = -1e4
 # The error has entered once it is this many times nearer to the output's than before.
 _JUMP = 4
 
@@ -41,7 +43,8 @@ class _Op:
 @dataclass(frozen=True)
 class _Summary:
     shape: torch.Size
-    sample: Tensor
+    sketch: Tensor
+    norm: float
     unusable: int
     largest: float
 
@@ -85,8 +88,10 @@ class WideCall(_Watching):
     def on_result(self, op: _Op, operands: list[Tensor], made: list[Tensor]) -> None:
         value = made[0]
         usable = value.isfinite() & (value > _MASK)
-        largest = float(value.where(usable, 0).abs().max())
-        self.summaries[op] = _Summary(value.shape, _sample(value), int((~usable).sum()), largest)
+        largest, unusable = float(value.where(usable, 0).abs().max()), int((~usable).sum())
+        plain = _without_fills(value, bool(unusable))
+        norm = float(plain.norm())
+        self.summaries[op] = _Summary(value.shape, _sketch(plain), norm, unusable, largest)
 
 
 class NarrowCall(_Watching):
@@ -100,7 +105,7 @@ class NarrowCall(_Watching):
         error, largest = worst.error if worst else 0.0, None
         not_finite = int((~value.isfinite()).sum())
         if wide and wide.shape == value.shape:
-            error = math.inf if not_finite > wide.unusable else _error(_sample(value), wide.sample)
+            error = math.inf if not_finite > wide.unusable else _error(value, wide)
             largest = wide.largest
         elif not_finite and operands and all(_is_usable(operand) for operand in operands):
             error, largest = math.inf, max(float(operand.abs().max()) for operand in operands)
@@ -151,12 +156,18 @@ def _is_usable(value: Tensor) -> bool:
     return bool((value.isfinite() & (value.double() > _MASK)).all())
 
 
-def _sample(value: Tensor) -> Tensor:
-    places = torch.randint(value.numel(), (_SAMPLED,), generator=torch.Generator().manual_seed(0))
-    return value.detach().take(places.to(value.device)).double().cpu()
+def _without_fills(value: Tensor, has_mask: bool) -> Tensor:
+    flat = value.detach().flatten().double()
+    return flat.where(flat.isfinite() & (flat > _NARROW_MASK), 0) if has_mask else flat
 
 
-def _error(narrow: Tensor, wide: Tensor) -> float:
-    usable = wide.isfinite() & (wide > _MASK) & narrow.isfinite()
-    size = float(wide[usable].norm())
-    return float((narrow - wide)[usable].norm()) / size if size else 0.0
+def _sketch(flat: Tensor) -> Tensor:
+    """Sums with random signs keep a difference's norm, even where it lies in a few elements."""
+    rows = nn.functional.pad(flat, (0, -len(flat) % _SKETCH)).view(-1, _SKETCH)
+    signs = 2 * torch.randint(2, (len(rows),), generator=torch.Generator().manual_seed(0)) - 1
+    return (signs.to(rows) @ rows).cpu()
+
+
+def _error(narrow: Tensor, wide: _Summary) -> float:
+    difference = _sketch(_without_fills(narrow, bool(wide.unusable))) - wide.sketch
+    return float(difference.norm()) / wide.norm if wide.norm else 0.0

@@ -3,6 +3,7 @@
 import torch
 
 import crosspath
+from crosspath.verify.error_entry import NarrowCall, WideCall
 
 NET = """
 import torch
@@ -40,6 +41,27 @@ def test_run_names_the_line_at_which_the_model_overflows(project):
     assert "float16 ends at 65504" in " ".join(project.cli("run", "net.py", *flags).stdout.split())
     (row,) = crosspath.load("run").results
     assert source_of(row.location) == ("1.centre", "x = x * self.gain + self.offset")
+
+
+class Clamps(torch.nn.Module):
+    def forward(self, x):
+        scores = (x + torch.finfo(x.dtype).min * (x < 0).to(x.dtype)).softmax(-1)
+        large = x * 100
+        if x.dtype == torch.float16:
+            large = large.clamp(-6e4, 6e4)
+        return large / 2 + scores
+
+
+def test_one_clamped_overflow_among_many_values_is_found_and_a_mask_is_none():
+    net, x = Clamps(), torch.randn(1000, 200, generator=torch.Generator().manual_seed(0))
+    x[123, 45] = 2000
+    with WideCall(net) as wide:
+        net(x)
+    with NarrowCall(net, wide) as narrow:
+        output = net(x.half())
+    found = narrow.entry([output])
+    assert output.isfinite().all() and found.source == "large = x * 100"
+    assert "mul reaches 2e+05" in found.detail
 
 
 def test_tune_keeps_only_the_module_that_cancels_in_float32(project):
