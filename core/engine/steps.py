@@ -1,6 +1,7 @@
 """The pass that takes a verdict to random models, and over consecutive steps."""
 
 from dataclasses import replace
+from typing import Any
 
 from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import notice
@@ -28,6 +29,11 @@ def judge_steps(comparison: Comparison[RunResult]) -> None:
         comparison.session.pool.each(
             _judge, jobs, comparison.session.settings.jobs if is_small else 1
         )
+
+
+def judge_steps_of(job: Job[Any]) -> None:
+    if _can_be_judged(job):
+        _judge(job)
 
 
 def verify_with_steps(job: Job[RunResult]) -> None:

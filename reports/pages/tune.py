@@ -208,6 +208,8 @@ def _accuracy(row: TuneResult) -> str:
         for checks, noun in ((row.calls.steps, "call"), (row.trials, "trial"))
         if (count := sum(check.status == "ok" for check in checks))
     ]
+    if row.consecutive.steps_compared:
+        passed.append(plural(row.consecutive.steps_compared, "consecutive step"))
     return f"{said}, and it passed {listing(passed)}." if passed else f"{said}."
 
 

@@ -105,7 +105,7 @@ def test_tune_and_doctor_take_its_declarations_without_importing_it(
     known_paths.cache_clear()
     assert "openvino on cpu" in probed and "crosspath_openvino" not in sys.modules
     case = Case(ModelSpec("m", "file", "m.py"), path, threads=2)
-    at = SearchContext(case, "float32", ModelTraits(), True, False, lambda: None)
+    at = SearchContext(case, "float32", ModelTraits(), False, True, False, lambda: None)
     knobs = knobs_for(path, at)
     assert list(knobs) == ["threads=1", "bfloat16"] and not knobs["bfloat16"].transforms
 

@@ -87,7 +87,9 @@ def test_tune_names_the_candidates_that_were_not_tried(read, stored):
     run = stored("cpu-tune")
     assert "2 more, whose names the run was stored without" in read(run)
     run.environment["tuning"]["untried_candidates"] = ["xla", "inductor:aot"]
-    assert "Not tried, as they would not have fitted, by estimate: xla and inductor:aot." in read(run)
+    assert "Not tried, as they would not have fitted, by estimate: xla and inductor:aot." in read(
+        run
+    )
 
 
 def test_generate_shows_each_prompt_before_its_text(read, stored):

@@ -123,7 +123,13 @@ def tune(
             pool = CandidatePool(session, artifacts, default, allowed, bool(folder), limit)
             default_row = partial(_row_so_far, pool, baselines[0])
             at = SearchContext(
-                default, model.dtype, traits, bool(allowed), bool(folder), default_row
+                default,
+                model.dtype,
+                traits,
+                artifacts.trains,
+                bool(allowed),
+                bool(folder),
+                default_row,
             )
             planner = Planner(paths, at, ranking)
             _resume(pool, planner, [*paths, *(each.path for each in baselines)])

@@ -61,6 +61,10 @@ def _confirm(pool: CandidatePool, ranking: Ranking, budget: Budget) -> list[Tune
     for row in finalists:
         row.standing.confirmed = True
     pool.try_leaders(lambda: ranking.leaders(finalists)[:1])
+    judged = None
+    while (best := ranking.pick(finalists)) and best is not judged:
+        pool.judge_steps(pool.job_of(judged := best))
+        pool.try_leaders(lambda: ranking.leaders(finalists)[:1])
     compare_with_eager(finalists)
     mark_chosen(pool, ranking, ranking.pick(finalists))
     pool.session.save()

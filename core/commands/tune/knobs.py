@@ -63,6 +63,8 @@ class SearchContext:
     case: Case
     dtype: str
     traits: ModelTraits
+    # By --train, or as a step function.
+    trains: bool
     allows_error: bool
     exports: bool
     # The default's row, as far as it has come.
@@ -108,7 +110,7 @@ def _conditions(path: PathInfo, at: SearchContext) -> set[Condition]:
         "gpu": case.on_gpu,
         "cuda": case.device.startswith("cuda"),
         "inference": not case.spec.train,
-        "training": case.spec.train,
+        "training": at.trains,
         "convolutions": at.traits.has_convolutions,
         "linear-layers": at.traits.has_linear_layers,
         "float32": at.dtype == "float32",
@@ -139,13 +141,13 @@ def _shared(path: PathInfo, at: SearchContext) -> dict[str, list[Knob]]:
         group="memory",
         transforms={"checkpointed": at.traits.layers},
         keeps=1 / max(len(at.traits.layers), 1),
-        needs=("training", "no-torch-export"),
+        needs=("no-torch-export",),
     )
     precisions = {knob.name: [knob, *_with_a_plan(knob, at)] for knob in _precisions(at)}
     return precisions | {
         "captured": [captured],
         "channels-last": [channels_last],
-        "checkpoint": [checkpoint] if at.traits.layers else [],
+        "checkpoint": [checkpoint] if at.traits.layers and at.case.spec.train else [],
         "dynamo": [] if path.uses_torch_export else list(_dynamo(at)),
         "threads": list(_threads(at)),
     }

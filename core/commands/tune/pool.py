@@ -18,6 +18,7 @@ from crosspath.engine.jobs import Job, fill, make_jobs, note
 from crosspath.engine.rounding import tell_rounding_from_faults
 from crosspath.engine.schedule import Comparison
 from crosspath.engine.session import Session
+from crosspath.engine.steps import judge_steps_of
 from crosspath.engine.trials import prepare_trials, try_inputs
 from crosspath.records.artifacts import Artifacts
 from crosspath.records.case import Case
@@ -48,6 +49,7 @@ class CandidatePool:
         self._caches = session.pool.new_folder()
         self._artifact_dirs: dict[Candidate, Path] = {}
         self._tried: set[TuneJob] = set()
+        self._stepped: set[TuneJob] = set()
         # What the latest timing took for each row.
         self.timing_s = 0.0
         # The trials' references are made while the first wave compiles.
@@ -96,7 +98,7 @@ class CandidatePool:
         row, started = job.row, time.monotonic()
         try:
             passes.verify_on_all_calls(job)
-            if row.correctness.error is not None:
+            if row.correctness.error is not None or row.status == "unverified":
                 fill(row, job.ask(DescribeCandidate()))
         finally:
             row.standing.cost_s = time.monotonic() - started
@@ -108,12 +110,22 @@ class CandidatePool:
             self._precisions.hold_to_allowed_error(job)
         else:
             tell_rounding_from_faults(job, passes.verify_on_all_calls)
+            if row.status == "unverified" and job.artifacts.draws_random:
+                judge_steps_of(job)
+                if row.status == "ok" and job.worker is None:
+                    self.restart(job)
         self._charge_for_shared_graph(job)
         if row.status != "ok" or not row.compilation.took_effect:
             row.missing["latency_ms"] = "it cannot be chosen, so it was not timed"
             job.close()
         elif self._memory_limit:
             self._hold_to_memory_limit(job, self._memory_limit)
+
+    def judge_steps(self, job: TuneJob) -> None:
+        """It may end the worker. The steps' reference would share a lower precision."""
+        if job not in self._stepped and not job.row.candidate.is_lossy:
+            self._stepped.add(job)
+            judge_steps_of(job)
 
     def plan_precision(self, job: TuneJob, seconds: float) -> None:
         self._preparing.result()  # a plan has to pass the trials
@@ -122,11 +134,14 @@ class CandidatePool:
     def restart(self, job: TuneJob) -> None:
         """A fresh process, which is verified again but leaves the row its first compile's time."""
         job.show("starting again")
+        was_right = job.row.status == "ok"
         job.start(keep_caches=True)
         again = job.ask(Verify(job.artifacts)).status
         if again and again.status != "ok":
             job.row.status, job.row.reason = again.status, f"in a second process: {again.reason}"
         passes.send_calls(job)
+        if was_right and job.row.status == "unverified" and job.artifacts.draws_random:
+            job.row.status, job.row.reason = "ok", None  # its twin had eager's random numbers
 
     def time(
         self, jobs: Sequence[TuneJob], seconds_each: float, has_time: Callable[[], bool]

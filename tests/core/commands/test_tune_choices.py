@@ -75,7 +75,13 @@ def test_the_goal_picks_the_figure():
 def proposed(default, device="cuda", allows_error=False, train=False):
     case = Case(ModelSpec("m", "file", "m.py", train=train), INDUCTOR, device)
     at = SearchContext(
-        case, "float32", ModelTraits(has_linear_layers=True), allows_error, False, lambda: default
+        case,
+        "float32",
+        ModelTraits(has_linear_layers=True),
+        train,
+        allows_error,
+        False,
+        lambda: default,
     )
     proposals = Planner([INDUCTOR], at, Ranking()).proposals({Candidate(INDUCTOR): default})
     return [name for proposal in proposals for name in proposal.candidate.names]

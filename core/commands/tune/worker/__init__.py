@@ -19,7 +19,8 @@ def describe(runner: Runner, request: DescribeCandidate) -> PassResult[Candidate
     found, compiled = CandidateSummary(snippet=_snippet(runner)), runner.compiled
     compiled.reset()
     got = compiled.read(compiled.call(compiled.bind(runner.workload.inputs.fresh())))
-    truth = runner.model.reference().expected(1).truth
+    expected = runner.model.reference().expected(1)
+    truth = {name: value for name, value in expected.truth.items() if name not in expected.random}
     for name, value in got.items():
         right = truth.get(name)
         if not (
