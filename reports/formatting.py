@@ -145,7 +145,9 @@ def by_workload(rows: Iterable[Row]) -> dict[str, list[Row]]:
     groups: dict[str, list[Row]] = {}
     for row in rows:
         model = f"{row.model} ({assignments(row.params)})" if row.params else row.model
-        dtype = row.workload.precision
+        # The gate's key is from before the model runs, and so does not know of its own autocast.
+        own = row.notice("autocasts")
+        dtype = f"autocast to {own.figures['dtype']}" if own else row.workload.precision
         dtype += ", forward and backward" if row.train else ""
         dtype += f", {row.quantize}" if row.quantize and not isinstance(row, RunResult) else ""
         dtype += f", {row.ranks} ranks" if row.ranks > 1 else ""

@@ -163,7 +163,7 @@ NOTES: dict[str, Wording] = {
     "padded matmuls",
 }
 # These have no sentence, because a row's other fields say it, or only programs need it.
-FACTS = ("not-built", "dtype-unsupported", "memory-estimated", "hub-revision")
+FACTS = ("autocasts", "not-built", "dtype-unsupported", "memory-estimated", "hub-revision")
 
 
 def sentence(notice: Notice) -> str:

@@ -99,10 +99,10 @@ def export(project):
             "for_export": True,
         }
         running = WorkerContext(Case(spec, known_paths()[path], **how), lambda _: None)
-        results = [verify(running, Verify(artifacts))]
+        results = [verify(running, Verify(artifacts)).status]
         runner = running.get(Runner)
         if traits.labels:
-            results += calls.send_calls(runner, SendCalls(reference, traits.labels)).steps
+            results += calls.send_calls(runner, SendCalls(reference, traits))[0].records[0].steps
         for result in (result for result in results if result.status not in ("ok", "unverified")):
             raise Unsupported(result.reason)
         request = Export(folder, reference if traits.labels else None, {"device": "cpu"})

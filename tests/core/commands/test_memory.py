@@ -38,18 +38,20 @@ def build(saves=True):
 ACTIVATION = 1024 * 1024 * 4
 
 
-def test_run_names_the_line_that_keeps_what_eager_computes_again(project):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_run_names_the_line_that_keeps_what_eager_computes_again(project, device):
     project.write("keeps.py", KEEPS)
-    done = project.cli("run", "keeps.py", "--train", "--paths", "eager,inductor", "--out", "run")
-    assert "well above eager's" in done.stdout and "saved for backward" in done.stdout
+    flags = ("--train", "--paths", "eager,inductor", "--device", device, "--out", "run")
+    done = project.cli("run", "keeps.py", *flags)
     eager, inductor = crosspath.load("run").results
     top = inductor.peak_holders[0]
     assert (top.file, top.line) == ("keeps.py", project.line_of("keeps.py", "x + layer(x)"))
     assert 7 * ACTIVATION <= top.saved_bytes <= top.bytes
     assert sum(holder.saved_bytes for holder in eager.peak_holders) < ACTIVATION
     held = sum(holder.bytes for holder in inductor.peak_holders)
+    assert "well above eager's" in done.stdout and "saved for backward" in done.stdout
     assert 0.9 < held / inductor.peak_memory_bytes <= 1
-    assert inductor.compiler_memory_bytes > 0
+    assert bool(inductor.compiler_memory_bytes) == (device == "cpu")
     assert "keeps.py:" in crosspath.report("run", format="html").partition('id="memory"')[2]
 
 

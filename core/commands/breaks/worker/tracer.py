@@ -24,6 +24,7 @@ from crosspath.capture.sites import site_at
 from crosspath.commands.breaks.records import BreakTrace
 from crosspath.models.workload.workload import Inputs
 from crosspath.records.row import PassResult, status_of
+from crosspath.verify.provenance import noting_autocast
 from crosspath.worker.builder import BuiltModel
 
 
@@ -76,6 +77,15 @@ class Tracer:
         with torch.compiler.set_stance("force_eager"):
             return self.workload.step(self.workload.module, inputs, self.target.mixed_precision())
 
+    def own_autocast(self) -> str | None:
+        """The half type to which the model's own code autocasts."""
+        if self.case.autocast:
+            return None
+        # A model with state may refuse another call.
+        with noting_autocast(self.target.device) as found, contextlib.suppress(Exception):
+            self.call_in_eager(self.workload.inputs.fresh())
+        return next(iter(found), None)
+
     def reach(self, tracing: Tracing) -> Reached:
         sites = {(tracing.files[each.file], each.line) for each in tracing.breaks()}
         sites |= tracing.origins()
@@ -123,6 +133,8 @@ def trace_of(tracing: Tracing) -> BreakTrace:
 
 def passed(tracer: Tracer, tracing: Tracing, *records: Any) -> PassResult[*tuple[Any, ...]]:
     found = PassResult(*records, status=status_of("ok"), notices=tracer.notices)
+    if dtype := tracer.own_autocast():
+        found.notices.append(notice("autocasts", dtype=dtype))
     if limit := tracing.limit_notice():
         found.notices.append(limit)
     if not tracing.graphs:
