@@ -237,6 +237,8 @@ class CompilerStage:
 
     name: str
     prepare: Callable[[Workload, Target], Compiled]
+    # For a script that stops at this stage too.
+    repro: "Callable[[Target], Repro] | None" = None
 
 
 @dataclass(frozen=True)

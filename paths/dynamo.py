@@ -132,7 +132,12 @@ def dynamo_stage(name: str, backend: Any) -> CompilerStage:
         options = CompileOptions(target.compile_options)
         return Dynamo(workload, target, options, options.compile(workload.module, backend))
 
-    return CompilerStage(name, prepare)
+    def calling(target: Target) -> Repro:
+        options = CompileOptions(target.compile_options)
+        options.inductor.clear()
+        return calling_torch_compile(options, backend)
+
+    return CompilerStage(name, prepare, calling if isinstance(backend, str) else None)
 
 
 def calling_torch_compile(options: CompileOptions, backend: str | None) -> Repro:

@@ -266,4 +266,5 @@ def location(row: RunResult) -> str:
     assert found
     line = f", at {found.file}:{found.line} ({found.source})" if found.file else ""
     whose = f"; the culprit is {row.blame.culprit}" if row.blame.culprit else ""
+    line += f", together with {', '.join(row.blame.other_lines)}" if row.blame.other_lines else ""
     return f"first goes wrong in {found.module or 'the model itself'}{line}: {found.detail}{whose}"

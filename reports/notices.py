@@ -65,6 +65,7 @@ WARNINGS: dict[str, Wording] = {
     "if you write to one, you change the other",
     "script-passes": "the script does not show the fault on its own, so the fault needs something "
     "that the model's code or crosspath sets up",
+    "script-imports": "the script imports {file}, since the fault was not shown without that code",
     "out-of-budget": "shrinking stopped after {seconds:g} s (--budget), so it may get smaller yet",
     "cache-copied": "it copies its cache on each step: its kernels write {megabytes:.2g} MB "
     "in whole layers' keys or values",
@@ -163,7 +164,14 @@ NOTES: dict[str, Wording] = {
     "padded matmuls",
 }
 # These have no sentence, because a row's other fields say it, or only programs need it.
-FACTS = ("autocasts", "not-built", "dtype-unsupported", "memory-estimated", "hub-revision")
+FACTS = (
+    "autocasts",
+    "not-built",
+    "dtype-unsupported",
+    "memory-estimated",
+    "hub-revision",
+    "own-backward-wrong",
+)
 
 
 def sentence(notice: Notice) -> str:

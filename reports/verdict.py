@@ -70,9 +70,11 @@ def correctness(rows: Sequence[RunResult]) -> str:
     for finding, paths in by_finding.items():
         who = f"Each of {listing(paths)}" if len(paths) > 1 else paths[0]
         said.append(f"{who} passes the example, but {finding}.")
-    clauses = []
+    clauses, odd = [], [row.path for row in rows if row.blame.culprit == EAGER]
+    if odd:
+        said.append(f"Eager differs from {listing(odd)}, and eager is the odd one.")
     for status, (one, several) in _TROUBLE.items():
-        if paths := [row.path for row in rows if row.status == status]:
+        if paths := [row.path for row in rows if row.status == status and row.path not in odd]:
             clauses.append(f"{listing(paths)} {several if len(paths) > 1 else one}")
     if clauses:
         said.append(f"{'; '.join(clauses)}.")
@@ -87,6 +89,7 @@ def _on_steps(rows: Sequence[RunResult]) -> Iterator[str]:
             value = f", in {steps.first_bad_value}" if steps.first_bad_value else ""
             line = f", at {steps.first_bad_line}" if steps.first_bad_line else ""
             verb = "is imprecise" if row.status == "imprecise" else "has a fault"
+            verb = "differs" if row.blame.culprit == EAGER else verb
             yield f"{row.path} {verb} at step {steps.first_bad_step}{value}{line}."
         elif row.status == "ok" and (steps.steps_compared or row.notice("keeps-state")):
             calls = max((check.call for check in row.correctness.outputs), default=0)

@@ -120,6 +120,26 @@ class CompileOptions:
             )
 
 
+def known_to_matter(
+    options: CompileOptions, trains: bool, autocasts: bool, is_half: bool, on_gpu: bool
+) -> dict[str, Any]:
+    """Settings that can change such a model's results, less those that are in force already."""
+    from torch._inductor import config
+
+    wanted: dict[str, Any] = {}
+    if trains and autocasts:
+        wanted["backward_pass_autocast"] = "off"
+    if trains:
+        wanted["activation_memory_budget"] = 1.0
+    if autocasts or is_half:
+        wanted["emulate_precision_casts"] = True
+    now = config.get_config_copy() | torch._functorch.config.get_config_copy()
+    if on_gpu:  # only Triton's kernels read these
+        wanted |= {key: True for key in now if key.startswith("eager_numerics.")}
+    now |= options.inductor | options.autograd
+    return {key: value for key, value in wanted.items() if now.get(key, value) != value}
+
+
 @contextlib.contextmanager
 def dynamo_set_by(statements: Sequence[str]) -> Iterator[None]:
     """Runs the very statements that a report advises, and then takes them back."""

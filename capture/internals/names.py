@@ -33,6 +33,11 @@ def loaded_dynamo_config() -> Any:
     return sys.modules.get("torch._dynamo.config")
 
 
+def in_func_transform() -> bool:
+    """Inside `torch.func.grad` or `vmap`, a tensor is a wrapper with no memory of its own."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
 def latest_step() -> int:
     """Autograd has numbered an op's step by the time that the op runs."""
     return torch.autograd._get_sequence_nr() - 1

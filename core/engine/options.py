@@ -114,7 +114,9 @@ class Settings:
     all_trials: bool = _option(False, "Leave no trial out to save time. --strict implies it.")
     stress: bool = _option(False, "Also try NaN, infinity, extreme values and bad indices.")
     steps: int | None = _option(None, _STEPS, "N", int, read=count)
-    locate: bool = _option(False, "For a wrong or failed row, find its line and whose fault it is.")
+    locate: bool = _option(
+        False, "For a wrong or failed row, find its line, its culprit and a cure."
+    )
     threads: int = _count("CPU threads for each path. Default: one a core.")
     jobs: int = _count("How many compile at once. Default: one a CPU.")
     seconds: float | None = _amount(None, "At most this long for timing each path.", "SECONDS")

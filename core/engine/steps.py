@@ -116,6 +116,7 @@ def _judge(job: Job[RunResult]) -> None:
         row.correctness.error = None
         row.missing["error"] = "the kernels that are wrong draw their own random numbers"
         row.consecutive.only_by_steps = True
+        note(row, notice("own-backward-wrong"))
     job.show(row.status, done=True)
 
 

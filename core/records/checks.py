@@ -52,6 +52,8 @@ class OutputCheck:
     """The limit on `max_error`."""
     like_rounding: bool = False
     """It is wrong by an error that rounding could leave, which a rerun tests."""
+    not_finite: bool = False
+    """It is wrong by a NaN or an infinity, where eager has a number."""
 
 
 def are_off_in_value(checks: Iterable[OutputCheck]) -> bool:

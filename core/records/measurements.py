@@ -108,7 +108,13 @@ class Blame(Record):
     location: Location | None = None
     """With `--locate` or `reduce`, where the fault is."""
     culprit: str | None = None
-    """The stage of the compiler that is at fault."""
+    """The stage of the compiler that is at fault, or `eager` if that is the odd one."""
+    other_lines: list[str] = field(default_factory=list)
+    """The lines that the fault needs besides that of `location`, as FILE:LINE."""
+    cure: str | None = None
+    """A setting with which the fault was gone, as `--compile-option` takes it."""
+    cure_code: str | None = None
+    """The same as a line of Python."""
 
 
 @dataclass(kw_only=True)

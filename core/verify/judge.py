@@ -77,7 +77,14 @@ def judge(got: Outcome, expected: Expected, tolerance: Tolerance, call: int) -> 
             OutputCheck("output", call, "wrong", f"a value, where eager raises {expected.raises}")
         ]
     found = (_check(name, got, expected, tolerance, call) for name in {**expected.eager, **got})
-    checks = [check for check in found if check]
+    checks = [
+        replace(check, not_finite=True)
+        if check.status == "wrong"
+        and _lost_numbers(got.get(check.name), expected.eager.get(check.name))
+        else check
+        for check in found
+        if check
+    ]
     if _any_wrong(checks):
         for cause, outcome in expected.explanations.items():
             if not _any_wrong(judge(got, Expected(outcome, outcome), tolerance, call)):
@@ -127,6 +134,12 @@ def overflows(expected: Expected) -> list[str]:
         if eager.is_floating_point() and eager.element_size() > 1 and eager.shape == truth.shape
         if not eager.sum().isfinite() and _overflowed(eager, truth).any()
     ]
+
+
+def _lost_numbers(got: object, eager: object) -> bool:
+    if not (isinstance(got, Tensor) and isinstance(eager, Tensor) and form(got) == form(eager)):
+        return False
+    return got.element_size() > 1 and bool(_overflowed(got, eager.real).any())
 
 
 def _any_wrong(checks: list[OutputCheck]) -> bool:

@@ -111,6 +111,11 @@ class Stepper:
         first = min(found, key=lambda name: found[name][:2])
         return first, found[first][2]
 
+    def judge_anew(self, call: CheckedCall, inputs: Inputs, number: int) -> list[OutputCheck]:
+        """The latest call, against an eager that the caller has changed."""
+        expected = self._expect(self._start, inputs, number, call.outcome)
+        return judge(call.outcome, expected, self.subject.tolerance, number)
+
     def _check(
         self, inputs: Inputs, number: int, is_made_up: bool, makes_sure: bool
     ) -> CheckedCall:

@@ -2,6 +2,7 @@
 
 import gc
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from crosspath.models.workload.loader import ModelLoader
 from crosspath.models.workload.quantised import quantise
 from crosspath.models.workload.snapshot import cast_values, load_snapshot
 from crosspath.models.workload.workload import Inputs, Workload
-from crosspath.paths.contract import Target
+from crosspath.paths.contract import Compiled, Target
 from crosspath.paths.transforms.precision import apply_transforms
 from crosspath.records.artifacts import Artifacts
 from crosspath.records.case import threads_a_rank
@@ -94,7 +95,10 @@ def loaded_model(context: WorkerContext, artifacts: Artifacts) -> LoadedModel:
 class Runner(CompiledWorkload):
     """The model, handed to the case's path."""
 
-    def __init__(self, model: LoadedModel) -> None:
+    def __init__(
+        self, model: LoadedModel, prepare: Callable[[Workload, Target], Compiled] | None = None
+    ) -> None:
+        """`prepare` stands in for the path's own."""
         self.model, self.case, workload = model, model.case, model.workload
         self.loaded_bytes = memory.private_bytes()
         # What the path made of the inputs of each step. The example is under None.
@@ -103,7 +107,7 @@ class Runner(CompiledWorkload):
         if uses_torch_export:
             refuse_what_cannot_be_exported(workload, workload.inputs)
         start = time.perf_counter()
-        compiled = model.path.prepare(workload, model.target)
+        compiled = (prepare or model.path.prepare)(workload, model.target)
         self.prepare_s = time.perf_counter() - start
         super().__init__(workload, model.target, compiled, model.tolerance, uses_torch_export)
 

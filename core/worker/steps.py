@@ -8,7 +8,7 @@ from dataclasses import replace
 from torch import nn
 
 from crosspath.base.errors import NotMeasured, describe
-from crosspath.base.notices import notice
+from crosspath.base.notices import Notice, notice
 from crosspath.models.workload.loader import seed_everything
 from crosspath.models.workload.module_state import Checkpoint, read_slots
 from crosspath.models.workload.training import StockOptimiser
@@ -25,7 +25,7 @@ from crosspath.verify.own_backward import check_own_backward
 from crosspath.verify.stepping import EagerStops, Stepper, every_buffer
 from crosspath.worker.context import WorkerContext
 from crosspath.worker.measure import start_runner
-from crosspath.worker.runner import Runner
+from crosspath.worker.runner import LoadedModel, Runner
 
 # Unless a number was asked for, the steps end after this long.
 _SECONDS = 15.0
@@ -65,15 +65,33 @@ def run_steps(
     # A path's own `reset` knows nothing of the optimiser.
     moved = [name for name, _ in module.named_parameters() if runner.workload.train]
     start = Checkpoint(module, moved)
-    if runner.compiled.uses_the_modules_data:
-        state = dict.fromkeys([*effects.state, *every_buffer(module)])
-        runner.workload.effects = replace(effects, state=tuple(state))
+    judge_every_buffer(runner)
     try:
         steps = _Steps(runner, request)
         return steps.run(), steps.wrong
     finally:
         runner.workload.effects = effects
         start.restore()
+
+
+def judge_every_buffer(runner: Runner) -> None:
+    if runner.compiled.uses_the_modules_data:
+        workload = runner.workload
+        state = dict.fromkeys([*workload.effects.state, *every_buffer(workload.module)])
+        workload.effects = replace(workload.effects, state=tuple(state))
+
+
+def calls_of_steps(model: LoadedModel, in_full: bool, notices: list[Notice]) -> list[Inputs]:
+    """Unless steps were asked for, none that would make the path compile again."""
+    workload = model.workload
+    seed_everything(model.case.seed)
+    calls, example = model.listed_calls(), input_signature(workload, workload.inputs)
+    if not in_full:
+        calls = [call for call in calls if input_signature(workload, call) == example]
+    elif not all(_fits(workload.module, call) for call in calls):
+        notices.append(notice("steps-on-example"))
+        calls = []
+    return calls or [workload.inputs]
 
 
 def _runner(context: WorkerContext, artifacts: Artifacts) -> Runner:
@@ -118,7 +136,8 @@ class _Steps:
     def run(self) -> PassResult[ConsecutiveSteps]:
         record, request, notices = self._record, self._request, self._found.notices
         end, unjudged = time.monotonic() + _SECONDS, list[str]()
-        for number, inputs in zip(range(1, request.count + 1), itertools.cycle(self._calls())):
+        calls = calls_of_steps(self._runner.model, request.in_full, notices)
+        for number, inputs in zip(range(1, request.count + 1), itertools.cycle(calls)):
             try:
                 call = self._stepper.check(inputs, number, True, not record.first_bad_step)
             except EagerStops as error:
@@ -145,18 +164,6 @@ class _Steps:
         others = self._stepper.references - {self._reference.name}
         notices += [notice("other-reference", name=name) for name in others]
         return self._found
-
-    def _calls(self) -> list[Inputs]:
-        """Unless steps were asked for, none that would make the path compile again."""
-        model, workload = self._runner.model, self._runner.workload
-        seed_everything(model.case.seed)
-        calls, example = model.listed_calls(), input_signature(workload, workload.inputs)
-        if not self._request.in_full:
-            calls = [call for call in calls if input_signature(workload, call) == example]
-        elif not all(_fits(workload.module, call) for call in calls):
-            self._found.notices.append(notice("steps-on-example"))
-            calls = []
-        return calls or [workload.inputs]
 
     def _blame(self, call: CheckedCall, inputs: Inputs, number: int) -> None:
         record, reason = self._record, call.result.reason

@@ -10,9 +10,18 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from crosspath.base.errors import Unsupported
+from crosspath.models.workload.training import with_gradients
 from crosspath.models.workload.tree import leaves, map_tensors
-from crosspath.models.workload.workload import Inputs, Outcome, Workload
-from crosspath.paths.contract import CallFacts, Compiled, CompilerStage, Facts, StandIn, Target
+from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
+from crosspath.paths.contract import (
+    CallFacts,
+    Compiled,
+    CompilerStage,
+    Facts,
+    Repro,
+    StandIn,
+    Target,
+)
 from crosspath.paths.export import dynamic_shapes, flatten
 from crosspath.paths.io_spec import Package
 
@@ -161,3 +170,39 @@ def graph_stage(
         return Stage(workload, replace(target, dynamic_dims=False))
 
     return CompilerStage(name, prepare)
+
+
+def export_stage(run_graph: Callable[..., Sequence[Tensor]]) -> CompilerStage:
+    """The graph as it was exported, with eager's own backward pass through it."""
+
+    class Stage(GraphCompiled):
+        def run(self, tensors: list[Tensor]) -> Sequence[Tensor]:
+            graph, signature = self.graph.program.module(), self.graph.signature
+            self._gradients: dict[str, Tensor] = {}
+            if not self.workload.train:
+                return run_graph(graph, *tensors)
+            outputs: list[Tensor] = []
+            for position, given in enumerate(self._latest.tensors()):
+                tensors[position] = given if given.requires_grad else tensors[position]
+
+            def forward() -> list[Tensor]:
+                outputs.extend(run_graph(graph, *tensors))
+                return [signature.named(outputs)[name] for name in signature.seeded]
+
+            sources = self.workload.trainable(self._latest)
+            self._gradients = with_gradients(forward, sources).gradients
+            return [output.detach() for output in outputs]
+
+        def read(self, raw: Sequence[Tensor]) -> Outcome:
+            return super().read(raw) | to_outcome(list(self._gradients.items()))
+
+    lines = [
+        'if not hasattr(compiled, "graph"):',
+        "    compiled.graph = torch.export.export(model, inputs).module()",
+        "return compiled.graph(*inputs)",
+    ]
+    return CompilerStage(
+        "torch.export",
+        lambda workload, target: Stage(workload, replace(target, dynamic_dims=False)),
+        lambda target: Repro(lines),
+    )

@@ -23,7 +23,7 @@ def page(run: Run) -> list[Block]:
 def _workload(rows: Sequence[ReduceResult], folder: str | None) -> Iterator[Block]:
     faulty = [row for row in rows if row.reduced_input]
     nothing = "No compiled path has a fault to reduce. --stress tries harder."
-    nothing = "" if faulty or any(row.consecutive.only_by_steps for row in rows) else nothing
+    nothing = "" if faulty else nothing
     yield Verdict(correctness(rows), all(row.is_correct for row in rows), nothing)
     for row in faulty:
         yield from _fault(row, folder)
@@ -33,8 +33,8 @@ def _workload(rows: Sequence[ReduceResult], folder: str | None) -> Iterator[Bloc
 def _remarks(row: ReduceResult) -> Iterator[str]:
     if row.status != "ok" and not row.reduced_input:
         yield formatting.problem(row)
-        if "culprit" in row.missing:
-            yield row.missing["culprit"]
+        if row.blame.location:
+            yield formatting.location(row)
     yield from row.warnings
 
 
@@ -49,9 +49,17 @@ def _fault(row: ReduceResult, folder: str | None) -> list[Block]:
     if found := row.blame.location:
         place = f"{found.file}:{found.line}" if found.file else "no line of the model's"
         lines.append(["location", f"{place}, in {found.module or 'the model itself'}"])
-        lines += [["source", found.source or ""], ["fault", found.detail]]
+        lines.append(["source", found.source or ""])
+        if row.blame.other_lines:
+            lines.append(["needs too", ", ".join(row.blame.other_lines)])
+        lines.append(["fault", found.detail])
     else:
         lines.append(or_why("location", None))
+    if row.blame.cure:
+        lines.append(["cure", f"--compile-option {row.blame.cure}"])
+        lines.append(["in code", row.blame.cure_code or ""])
+    elif "cure" in row.missing:
+        lines.append(or_why("cure", None))
     file = row.script_file and folder and shlex.join(["python", str(Path(folder, row.script_file))])
     lines.append(or_why("script", file or (row.reduced.script and "below")))
     table = Table(["path", row.path], lines, "lw")

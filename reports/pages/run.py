@@ -163,13 +163,19 @@ def _remarks(row: RunResult) -> Iterator[str]:
     if row.blame.location:
         yield formatting.location(row)
     elif "location" in row.missing:
+        if row.blame.culprit:
+            yield f"the culprit is {row.blame.culprit}"
         yield row.missing["location"]
     elif (
         row.compiler != EAGER
-        and not (row.notice("eager-overflows") or row.consecutive.only_by_steps)
+        and not row.notice("eager-overflows")
         and "wrong" in (row.status, *(t.status for t in row.trials))
     ):
         yield "`crosspath reduce` finds the op and whose fault it is"
+    if row.blame.cure:
+        yield f"`--compile-option {row.blame.cure}` cures it; in code, `{row.blame.cure_code}`"
+    elif "cure" in row.missing:
+        yield row.missing["cure"]
     if parts := host_parts(row):
         yield f"the host binds, with {parts}; `crosspath tune` tries the cures"
     yield from above_latency(row, row.profile.kernel_ms)

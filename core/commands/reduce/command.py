@@ -13,7 +13,7 @@ from crosspath.engine.jobs import fill, make_cases, make_jobs
 from crosspath.engine.options import COMPILING, DEVICE, MODEL, PATHS, SAVING, TRIALS, read_options
 from crosspath.engine.passes import verify
 from crosspath.engine.path_registry import choose_paths
-from crosspath.engine.rounding import explain_rounding
+from crosspath.engine.rounding import explain_rounding, locate_eagers_error
 from crosspath.engine.schedule import Comparison, Passes, compare
 from crosspath.engine.session import open_session
 from crosspath.engine.steps import judge_steps, verify_with_steps
@@ -38,7 +38,7 @@ def reduce(
 ) -> Run:
     """Which op is wrong, and whose fault is it?
 
-    A row with a fault gets `culprit`, `ops`, `location` and `script`. With `out`, the first
+    A row with a fault gets `culprit`, `ops`, `location`, `cure` and `script`. With `out`, the first
     script is written there as repro.py.
     """
     settings = read_options(options)
@@ -65,7 +65,9 @@ def reduce(
     with open_session("reduce", settings) as session:
         session.run.environment["folder"] = settings.out and str(settings.out)
         rounding = partial(explain_rounding, first=verify_with_steps)
-        passes = Passes[Any](verify, [try_inputs, judge_steps, rounding, reduce_each])
+        passes = Passes[Any](
+            verify, [try_inputs, judge_steps, rounding, locate_eagers_error, reduce_each]
+        )
         compare(session, make_jobs(session, cases, ReduceResult), passes)
     return session.run
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from crosspath.records.artifacts import Artifacts, TrialInput
-from crosspath.records.checks import Status
+from crosspath.records.checks import OutputCheck, Status
 from crosspath.records.measurements import Blame, RunResult
 from crosspath.records.row import PassResult, Record
 from crosspath.runtime.protocol import Open, Request
@@ -46,6 +46,34 @@ class Fault:
     in_full: bool
     # What the path said of how it ran.
     details: dict[str, Any]
+    # How many calls it takes to show, and whether they are those of the consecutive steps.
+    calls: int = 1
+    by_steps: bool = False
+    # With --steps, which has every item of `calls()` and an optimiser.
+    steps_in_full: bool = False
+    # It shows only as a backward pass that disagrees with its own forward pass.
+    by_own_backward: bool = False
+
+
+@dataclass(frozen=True)
+class Witness:
+    """How the whole model showed the fault."""
+
+    same_draws: bool
+    step: int
+    # Of that step, with the value that eager makes first at the head.
+    checks: list[OutputCheck]
+    # The place of the first stage that shows it, if that is not the last.
+    stage: int | None = None
+
+
+@dataclass
+class WholeAnswer:
+    found: Reduced
+    witness: Witness | None = None
+    # Where a closer look could still find its line: in how the model is traced, among its ops.
+    in_tracing: bool = True
+    in_ops: bool = True
 
 
 class OpenReduction(Open, frozen=True):
@@ -54,8 +82,33 @@ class OpenReduction(Open, frozen=True):
     fault: Fault
 
 
+class CheckWhole(Request[WholeAnswer], frozen=True):
+    handler = "commands.reduce.worker.whole:check_stages"
+
+
+class TrySettings(Request[Reduced], frozen=True):
+    handler = "commands.reduce.worker.whole:try_settings"
+
+    witness: Witness
+
+
+class WriteWholeScript(Request[Reduced], frozen=True):
+    handler = "commands.reduce.worker.whole:write_script"
+
+    witness: Witness
+    culprit: str
+
+
+class RunScript(Request[bool], frozen=True):
+    """Whether it shows the fault."""
+
+    handler = "commands.reduce.worker:run_script"
+
+    script: str
+
+
 class CheckTracing(Request[Reduced | None], frozen=True):
-    """The whole answer, if the fault is in the stage that reads the model's Python."""
+    """Its line, if the fault is in the stage that reads the model's Python."""
 
     handler = "commands.reduce.worker:check_tracing"
 

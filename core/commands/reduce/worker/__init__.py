@@ -1,22 +1,16 @@
 """`reduce` and `--locate`: finds the ops that hold a fault, and the stage that is to blame."""
 
 import contextlib
-import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from crosspath.base.errors import Unsupported, raised_at, reason_for
-from crosspath.base.frames import short_path
-from crosspath.base.notices import notice
-from crosspath.capture.sites import site_at
+from crosspath.base.errors import reason_for
 from crosspath.commands.reduce.records import (
     CheckTracing,
     DescribeFault,
@@ -24,21 +18,29 @@ from crosspath.commands.reduce.records import (
     OpenReduction,
     Reduced,
     ReducedProgram,
+    RunScript,
     TryNext,
 )
 from crosspath.commands.reduce.worker.program import OpProgram, RecordedOp, search
 from crosspath.commands.reduce.worker.recorder import record
 from crosspath.commands.reduce.worker.script import DIFFERENT, write_script
+from crosspath.commands.reduce.worker.stages import (
+    IN_TRACING,
+    fails_alike,
+    first_stage,
+    location,
+    other_lines,
+    repro_of,
+    stages_of,
+    where_it_raises,
+)
 from crosspath.commands.reduce.worker.tracing_fault import LineValues
 from crosspath.models.workload import snapshot
 from crosspath.models.workload.training import GRADIENT
 from crosspath.models.workload.workload import Workload
-from crosspath.paths.contract import CannotTell, Compiled, CompilerStage, Repro, Stages, Target
-from crosspath.paths.dynamo import dynamo_stage
-from crosspath.paths.export.graph import graph_stage
+from crosspath.paths.contract import CannotTell, Compiled, Target
 from crosspath.records.checks import OutputCheck
-from crosspath.records.measurements import Blame, Location
-from crosspath.records.path_info import PathInfo
+from crosspath.records.measurements import Blame
 from crosspath.records.row import PassResult
 from crosspath.verify.check_call import CompiledWorkload, check_call
 from crosspath.verify.devices import still_works
@@ -131,19 +133,23 @@ class Reduction:
     def _failures(self, error: Exception) -> list[OutputCheck]:
         if isinstance(error, CannotTell):
             raise error
-        self.error, reason = error, reason_for(error)
-        is_same = _kind_of(reason) == _kind_of(self.fault.reason)
-        is_fault = self.fault.status == "failed" and is_same and not isinstance(error, Unsupported)
-        return [OutputCheck("", 1, "failed", reason)] if is_fault else []
+        self.error = error
+        is_fault = fails_alike(self.fault, error)
+        return [OutputCheck("", 1, "failed", reason_for(error))] if is_fault else []
 
 
 def open_reduction(context: WorkerContext, request: OpenReduction) -> None:
-    context.hold(Reduction(context, request.fault))
+    context.hold(request.fault)
 
 
-def check_tracing(reduction: Reduction, request: CheckTracing) -> Reduced | None:
+def _reduction(context: WorkerContext) -> Reduction:
+    return context.find(Reduction) or context.hold(Reduction(context, context.get(Fault)))
+
+
+def check_tracing(context: WorkerContext, request: CheckTracing) -> Reduced | None:
+    reduction = _reduction(context)
     loaded = reduction.loaded
-    stage = _first_stage(loaded.case.path, reduction.line_values.run_graph)
+    stage = first_stage(loaded.case.path, reduction.line_values.run_graph)
     if stage is None or reduction.expected.raises:
         return None
     if loaded.workload.effects.state or loaded.workload.effects.python_state:
@@ -152,26 +158,19 @@ def check_tracing(reduction: Reduction, request: CheckTracing) -> Reduced | None
         return None
     blame = Blame(culprit=stage.name)
     found = PassResult(blame, ReducedProgram(ops_in_model=reduction.ops_in_all))
-    why = (
-        "the fault is in how the model's Python is traced, so it cannot be shown without that code"
-    )
-    found.missing = dict.fromkeys(("ops", "script"), why)
+    found.missing["ops"] = IN_TRACING
     if reduction.error:
-        file, _, line = (
-            raised_at(reduction.error.__cause__ or reduction.error) or ":0"
-        ).rpartition(":")
-        blame.location = _location(
-            "", (file, int(line)) if file else None, f"{stage.name} fails here"
-        )
+        blame.location = where_it_raises(reduction.error, stage.name)
     elif origin := reduction.line_values.first():
         detail = f"this line gives another value under {stage.name} than in eager"
-        blame.location = _location(origin.module or "", origin.site, detail)
+        blame.location = location(origin.module or "", origin.site, detail)
     else:
         found.missing["location"] = "no line's value in the graph could be told from eager's"
     return found
 
 
-def try_next(reduction: Reduction, request: TryNext) -> bool | None:
+def try_next(context: WorkerContext, request: TryNext) -> bool | None:
+    reduction = _reduction(context)
     loaded = reduction.loaded
     reduction.catch_up(request.answers)
     if (program := reduction.candidate) is None:
@@ -189,7 +188,8 @@ def try_next(reduction: Reduction, request: TryNext) -> bool | None:
     return bool(checks)
 
 
-def describe(reduction: Reduction, request: DescribeFault) -> Reduced:
+def describe(context: WorkerContext, request: DescribeFault) -> Reduced:
+    reduction = _reduction(context)
     loaded, fault = reduction.loaded, reduction.fault
     reduction.catch_up(request.answers)
     blame, reduced = Blame(), ReducedProgram(ops_in_model=reduction.ops_in_all)
@@ -205,7 +205,8 @@ def describe(reduction: Reduction, request: DescribeFault) -> Reduced:
     check = next(iter(reduction.checks), OutputCheck("", 1, fault.status, fault.reason))
     op = _blamed(program, check.name)
     reduced.ops = [each.name for each in program.ops]
-    blame.location = _location(op.module, op.site, f"{op.name}: {check.reason}")
+    blame.location = location(op.module, op.site, f"{op.name}: {check.reason}")
+    blame.other_lines = other_lines((each.site for each in program.ops), op.site)
     if request.check_stages:
         _find_culprit(reduction, workload, expected, found)
     if fault.in_full:
@@ -216,17 +217,13 @@ def describe(reduction: Reduction, request: DescribeFault) -> Reduced:
         atol = max(sizes, default=0) * (check.max_allowed or 4 * FLOORS[loaded.target.dtype])
         verb = "is wrong" if fault.status == "wrong" else "fails"
         title = f"{blame.culprit or loaded.case.path.name} {verb} on {', '.join(reduced.ops[:5])}."
-        if repro := _repro(loaded, workload, fault):
+        if repro := repro_of(loaded, workload, fault):
             exported, shares = loaded.case.path.uses_torch_export, reduction.shares_memory
             reduced.script = write_script(
                 program, workload, repro, exported, loaded.target, title, atol, shares
             )
         if reduced.script is None:
             found.missing["script"] = "only crosspath can call this path in this way"
-        elif (
-            request.check_stages and fault.status != "timeout" and not _shows_fault(reduced.script)
-        ):
-            found.notices.append(notice("script-passes"))
     return found
 
 
@@ -234,9 +231,8 @@ def _find_culprit(
     reduction: Reduction, workload: Workload, expected: Expected, found: Reduced
 ) -> None:
     path = reduction.loaded.case.path
-    declared = getattr(reduction.loaded.path, "stages", None)
-    stages = declared(reduction.fault.details) if declared else Stages([], path.name)
-    checked, last = list(filter(None, [_first_stage(path), *stages.checked])), stages.last
+    stages = stages_of(reduction.loaded, reduction.fault)
+    checked, last = stages.checked, stages.last
     try:
         if (
             workload.train
@@ -252,22 +248,6 @@ def _find_culprit(
         found.missing["culprit"] = f"it is {checked[-1].name} or {last}, but {error}"
 
 
-def _first_stage(
-    path: PathInfo, run_graph: Callable[..., Any] = fx.GraphModule.__call__
-) -> CompilerStage | None:
-    """The one that reads the model's Python. None if the path does not declare one."""
-    if path.uses_torch_export:
-        return graph_stage("torch.export", lambda graph, given: run_graph(graph.module(), *given))
-    if path.takes_compile_options:
-        return dynamo_stage("Dynamo", lambda graph, _: partial(run_graph, graph))
-    return None
-
-
-def _repro(loaded: LoadedModel, workload: Workload, fault: Fault) -> Repro | None:
-    declared = getattr(loaded.path, "repro", None)
-    return declared(workload, loaded.target, fault.details) if declared else None
-
-
 def _blamed(program: OpProgram, wrong: str) -> RecordedOp:
     """The last op to make or write what is wrong, which is named as an outcome names it."""
     names = {f"output[{index}]": name for index, name in enumerate(program.returned)}
@@ -276,22 +256,11 @@ def _blamed(program: OpProgram, wrong: str) -> RecordedOp:
     return next((op for op in reversed(ops) if name in (*op.results, op.writes)), ops[-1])
 
 
-def _location(module: str, site: tuple[str, int] | None, detail: str) -> Location:
-    if site is None:
-        return Location(module, detail)
-    return Location(module, detail, short_path(site[0]), site[1], site_at(*site, "").source)
-
-
-def _shows_fault(script: str) -> bool:
+def run_script(context: WorkerContext, request: RunScript) -> bool:
     """In a process that has not seen the model's code."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "repro.py").write_text(script)
+        Path(folder, "repro.py").write_text(request.script)
         done = subprocess.run(
             [sys.executable, "repro.py"], cwd=folder, capture_output=True, text=True
         )
     return DIFFERENT in done.stdout or done.returncode < 0
-
-
-def _kind_of(error: str) -> str:
-    """A compiler's error without its details and its place."""
-    return re.split(r":| at ", error)[0]

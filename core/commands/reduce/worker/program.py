@@ -43,7 +43,7 @@ class OpProgram:
 
     @property
     def returned(self) -> list[str]:
-        consumed = {name for op in self.ops if op.results for name in op.reads}
+        consumed = {name for op in self.ops for name in op.reads if name != op.writes}
         results = (name for op in self.ops for name in op.results)
         return [name for name in results if name in self.needed or name not in consumed]
 

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode, resolve_name
 from torch.utils.weak import WeakIdKeyDictionary
 
 from crosspath.base.frames import calling_site
+from crosspath.capture.internals.names import in_func_transform
 from crosspath.capture.sites import RunningModule
 from crosspath.commands.reduce.worker.program import NAME, OpProgram, RecordedOp
 from crosspath.models.workload.module_state import read_slots
@@ -67,6 +68,8 @@ class _Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if in_func_transform():  # what comes out of it comes into the program as values
+            return func(*args, **kwargs)
         if func.__name__ == "__get__" and not isinstance(found := func(*args), Tensor):
             return found
         try:

@@ -56,6 +56,7 @@ def write_script(
         "from importlib.metadata import version",
         *repro.imports,
         "import torch",
+        *precision_lines(target),
     ]
     results, arguments = f"function({', '.join(program.arguments)})", ", ".join(program.arguments)
     more = "" if uses_torch_export else "".join(f", {name}" for name in changed)
@@ -80,11 +81,6 @@ def write_script(
             f'    @torch.autocast("{target.device.type}", torch.{target.dtype})\n    def ',
             1,
         )
-    if target.on_gpu and target.dtype in ("float32", "tf32"):
-        allowed = target.dtype == "tf32"
-        imports.append(
-            f"torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = {allowed}"
-        )
     return _SCRIPT.format(
         title=title.replace("\\", "/").replace('"', "'"),
         imports="\n".join(imports),
@@ -98,6 +94,13 @@ def write_script(
         atol=atol,
         different=DIFFERENT,
     )
+
+
+def precision_lines(target: Target) -> list[str]:
+    if not (target.on_gpu and target.dtype in ("float32", "tf32")):
+        return []
+    allowed = target.dtype == "tf32"
+    return [f"torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = {allowed}"]
 
 
 def _values(program: OpProgram) -> list[str]:

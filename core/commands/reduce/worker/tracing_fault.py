@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from crosspath.capture.internals import fx_ops
+from crosspath.capture.internals.names import in_func_transform
 from crosspath.capture.kernel_builder import SourceOp
 
 
@@ -29,6 +30,7 @@ class LineValues:
                     isinstance(value, Tensor)
                     and node.op.startswith("call")
                     and fx_ops.site_of(node)
+                    and not in_func_transform()
                 ):
                     origin = fx_ops.origin_of(node)
                     # Only a line's last value has to be one that eager had too.
