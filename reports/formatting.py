@@ -8,7 +8,7 @@ from typing import TypeVar
 from crosspath.analysis.comparability import is_comparable
 from crosspath.base import stats
 from crosspath.base.stats import Interval
-from crosspath.base.text import assignments, listing, plural
+from crosspath.base.text import assignments, listing, plural, some_of
 from crosspath.commands.shapes.records import ShapesResult
 from crosspath.records.breaks import GraphBreak
 from crosspath.records.checks import CallResult, Status
@@ -266,5 +266,5 @@ def location(row: RunResult) -> str:
     assert found
     line = f", at {found.file}:{found.line} ({found.source})" if found.file else ""
     whose = f"; the culprit is {row.blame.culprit}" if row.blame.culprit else ""
-    line += f", together with {', '.join(row.blame.other_lines)}" if row.blame.other_lines else ""
+    line += f", together with {some_of(row.blame.other_lines)}" if row.blame.other_lines else ""
     return f"first goes wrong in {found.module or 'the model itself'}{line}: {found.detail}{whose}"

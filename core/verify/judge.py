@@ -139,7 +139,8 @@ def overflows(expected: Expected) -> list[str]:
 def _lost_numbers(got: object, eager: object) -> bool:
     if not (isinstance(got, Tensor) and isinstance(eager, Tensor) and form(got) == form(eager)):
         return False
-    return got.element_size() > 1 and bool(_overflowed(got, eager.real).any())
+    is_float = got.is_floating_point() and got.element_size() > 1
+    return is_float and bool(_overflowed(got, eager).any())
 
 
 def _any_wrong(checks: list[OutputCheck]) -> bool:

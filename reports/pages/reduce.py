@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from crosspath.base.text import plural
+from crosspath.base.text import plural, some_of
 from crosspath.commands.reduce.records import ReduceResult
 from crosspath.records.run import Run
 from crosspath.reports import formatting
@@ -51,7 +51,7 @@ def _fault(row: ReduceResult, folder: str | None) -> list[Block]:
         lines.append(["location", f"{place}, in {found.module or 'the model itself'}"])
         lines.append(["source", found.source or ""])
         if row.blame.other_lines:
-            lines.append(["needs too", ", ".join(row.blame.other_lines)])
+            lines.append(["needs too", some_of(row.blame.other_lines)])
         lines.append(["fault", found.detail])
     else:
         lines.append(or_why("location", None))

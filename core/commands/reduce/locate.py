@@ -105,15 +105,14 @@ class _Search:
 
     def run(self) -> Iterator[Reduced]:
         job, whole = self._job, WholeAnswer(self.found)
-        if not self._only_line:
+        is_step_function = self._fault.artifacts.trains and not job.row.train
+        if not self._only_line or self._fault.by_steps or is_step_function:
             with self._stage("checking the whole model", "culprit", "location", "script"):
                 whole = self._ask(CheckWhole())
                 yield self._take(whole.found)
-        is_odd = self.found.records[0].culprit == EAGER
-        if whole.witness and job.case.path.takes_compile_options and not is_odd:
+        if whole.witness and self._wants_a_cure():
             with self._stage("trying settings", "cure"):
-                if self._fault.status in ("wrong", "failed"):
-                    yield self._take(self._ask(TrySettings(whole.witness)))
+                yield self._take(self._ask(TrySettings(whole.witness)))
         with self._stage("looking for its line", "culprit", "ops", "location", "script"):
             if whole.in_tracing and (traced := self._ask(CheckTracing())):
                 yield self._take(traced)
@@ -122,6 +121,12 @@ class _Search:
         if self._fault.in_full:
             with self._stage("trying the script", "script"):
                 self._settle_script(whole.witness)
+
+    def _wants_a_cure(self) -> bool:
+        if self._only_line or self.found.records[0].culprit == EAGER:
+            return False
+        is_safe = self._fault.status in ("wrong", "failed")
+        return is_safe and bool(self._job.case.path.takes_compile_options)
 
     def _fewer_ops(self) -> Iterator[Reduced]:
         fault, answers, ops = self._fault, list[bool](), None
@@ -189,7 +194,7 @@ class _Search:
         except (Failure, CrosspathError) as error:
             why = f"{activity} stopped: {error}"
             if not self._fault.in_full and time.monotonic() >= self._end:
-                why = f"its line was not found in {self._budget:g} s; `crosspath reduce` looks on"
+                why = f"its line was not found in {self._budget:g} s; `crosspath reduce` has longer"
             self._take(PassResult(Blame(), ReducedProgram(), missing=dict.fromkeys(figures, why)))
 
     def _ask(self, request: Request[Reply]) -> Reply:

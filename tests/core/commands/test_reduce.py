@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import crosspath
+from crosspath.paths.contract import Inputs, Target, Workload
+from crosspath.paths.export.graph import export_stage
 
 STACK = """
 class Layer(nn.Linear):
@@ -151,5 +153,141 @@ def test_a_crash_is_shrunk_too_and_a_budget_keeps_the_best_so_far(project):
     row = reduced(project, "scaled.atan()", "dies", env=env)
     assert row.status == "crashed" and "only crosspath" in row.missing["script"]
     assert_at_the_op(project, row, "atan", "dies")
-    hurried = reduced(project, "scaled.atan()", "dies", "--budget", "0.001", env=env, status=2)
+    hurried = reduced(project, "scaled.atan()", "dies", "--budget", "0.001", env=env)
     assert hurried.notice("out-of-budget") and "in time" in hurried.missing["ops"]
+    assert hurried.culprit == "dies"
+
+
+TRAINING = """
+from torch.utils.checkpoint import checkpoint
+
+class Doubles(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x + 0)
+    backward = staticmethod(lambda ctx, gradient: gradient * 2)
+
+class Net(nn.Linear):
+    def __init__(self, fault):
+        super().__init__(4, 4)
+        self.fault = fault
+        self.register_buffer("calls", torch.zeros(()))
+
+    def counted(self, x):
+        self.calls += 1
+        return x.sin()
+
+    def forward(self, x):
+        if self.fault == "island":
+            with torch.autocast("cpu", enabled=False):
+                return F.linear(x, self.weight)
+        h, is_eager = super().forward(x), not torch.compiler.is_compiling()
+        if self.fault == "checkpoint":
+            return checkpoint(self.counted, h, use_reentrant=False) if is_eager else self.counted(h)
+        if self.fault == "backward" and is_eager:
+            h = Doubles.apply(h)
+        if self.fault == "hook" and is_eager:
+            h.register_hook(lambda gradient: gradient * 3)
+        return h.sin()
+
+def build(fault):
+    return Net(fault), (torch.randn(8, 4),)
+"""
+
+
+def located(project, fault, *more):
+    project.write("net.py", TRAINING)
+    flags = ("--train", "--set", f"fault={fault}", "--locate", "--device", "cpu")
+    done = project.cli("run", "net.py", *flags, *more, "--out", "r")
+    return crosspath.load("r").results[0], " ".join(done.stdout.split())
+
+
+@pytest.mark.parametrize(
+    ("fault", "culprit", "text"),
+    [
+        ("hook", "Dynamo", "register_hook"),
+        ("backward", "Dynamo", "Doubles.apply"),
+        ("checkpoint", "eager", "use_reentrant"),
+    ],
+)
+def test_backward_code_is_named_if_eager_without_it_gives_the_same(project, fault, culprit, text):
+    row, page = located(project, fault, "--paths", "torch:eager")
+    assert (row.culprit, row.location.line) == (culprit, project.line_of("net.py", text))
+    assert ("eager is the odd one" in page) == (culprit == "eager") and not row.cure
+
+
+def test_a_setting_is_named_once_it_has_cured_the_fault(project):
+    weight, x = torch.randn(4, 4, requires_grad=True), torch.randn(8, 4)
+    with torch.autocast("cpu"), torch.enable_grad():
+        island = torch.autocast("cpu", enabled=False)(lambda weight: x @ weight)
+        output = torch.compile(lambda weight: island(weight), backend="aot_eager")(weight)
+    if torch.allclose(torch.autograd.grad(output, weight, x)[0], x.T @ x, atol=1e-4):
+        pytest.skip("this release keeps the backward pass in float32")
+    flags = ("--paths", "torch:aot_eager", "--autocast", "--dtype", "bfloat16")
+    row, page = located(project, "island", *flags)
+    assert (row.culprit, row.cure) == ("torch:aot_eager", "backward_pass_autocast=off")
+    assert row.location.line == project.line_of("net.py", "F.linear") and row.cure_code in page
+
+
+def test_the_exported_graph_is_checked_with_a_backward_pass():
+    workload = Workload(torch.nn.Linear(2, 1), Inputs((torch.ones(3, 2),)), train=True)
+    target = Target(torch.device("cpu"), "float32")
+    stage = export_stage(lambda graph, *given: graph(*given)).prepare(workload, target)
+    got = stage.read(stage.call(stage.bind(workload.inputs)))
+    eager = workload.step(workload.module, workload.inputs, target.mixed_precision())
+    assert all(got[name].equal(gradient) for name, gradient in eager.gradients.items())
+
+
+STALLS = """
+class Net(nn.Linear):
+    def forward(self, x):
+        stalls = (self.total > LAST) & torch.compiler.is_compiling()
+        self.total += torch.where(stalls, 0, 1)
+        return super().forward(x)
+
+def build():
+    net = Net(4, 4).eval()
+    net.register_buffer("total", torch.zeros(()))
+    return net, (torch.randn(2, 4),)
+"""
+
+
+def test_a_fault_in_a_later_step_gets_a_script_that_passes_once_it_is_mended(project, monkeypatch):
+    project.write("stalls.py", STALLS.replace("LAST", "2.5"))
+    project.cli("reduce", "stalls.py", "--paths", "torch:eager", "--device", "cpu", "--out", "r")
+    (row,) = crosspath.load("r").results
+    assert (row.culprit, row.first_bad_step) == ("Dynamo", 4)
+    assert row.location.line == project.line_of("stalls.py", "+=") and "crosspath" not in row.script
+    assert row.notice("script-imports") and not row.notice("script-passes")
+    project.write("stalls.py", STALLS.replace("LAST", "1000"))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    exec(compile(row.script, "repro.py", "exec"), {"__name__": "mended"})
+    del sys.modules["stalls"]
+
+
+AT_ATAN = """
+from torch.overrides import TorchFunctionMode
+from crosspath.paths.eager import TorchCallable
+
+class Narrow(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {{}})
+        return {} if func.__name__ == "atan" and result.dtype == torch.float32 else result
+
+def prepare(workload, target):
+    return TorchCallable(workload, target, lambda *args: call(workload.module, args))
+
+def call(module, args):
+    with Narrow():
+        return module(*args)
+"""
+
+
+def test_a_plain_run_names_the_line_where_a_path_loses_precision_or_overflows(project):
+    project.write("net.py", IN_A_HELPER.format(op="scaled.atan()"))
+    planted = {"coarse": "result.half().float()", "overflows": "result * 1e30 * 1e30 / 1e30"}
+    planted["off"] = "result * 2"
+    env = project.plant_paths(**{name: AT_ATAN.format(how) for name, how in planted.items()})
+    rows = project.rows("run", "net.py", "--paths", ",".join(planted), "--device", "cpu", env=env)
+    assert [row["status"] for row in rows.values()] == ["imprecise", "wrong", "wrong"]
+    lines = [row["location"] and row["location"]["line"] for row in rows.values()]
+    assert lines == [project.line_of("net.py", "atan")] * 2 + [None]

@@ -178,7 +178,7 @@ def test_an_exported_graph_is_judged_from_the_state_that_it_carries(project):
     """
     project.model("net.py", forward)
     page = " ".join(project.cli("reduce", "net.py", "--paths", "onnx", "--steps", 6).stdout.split())
-    assert "onnx has a fault at step 5, in self.total" in page and "No compiled path" not in page
+    assert "onnx has a fault at step 5, in self.total" in page and "culprit torch.export" in page
 
 
 def test_a_float32_region_inside_autocast_is_held_to_float32(project):

@@ -106,7 +106,7 @@ def try_settings(context: WorkerContext, request: TrySettings) -> Reduced:
             is_cured = False
         if is_cured:
             first, call = CompileOptions({key: value}).as_source(None)
-            blame.cure, blame.cure_code = tried[-1], first[-1] if first else call
+            blame.cure, blame.cure_code = tried[-1], "; ".join(first) or call
             return found
     if tried:
         found.missing["cure"] = f"it was tried, and not cured, with {', '.join(tried)}"
@@ -178,10 +178,10 @@ def _find_value(replay: Replay, witness: Witness, blame: Blame) -> Witness:
     assert replay.stepper
     name, line = replay.stepper.first_wrong(replay.call, replay.inputs, replay.step)
     checks = sorted(witness.checks, key=lambda check: (check.name, check.status) != (name, "wrong"))
-    if line and not name.startswith("output"):
+    if not name.startswith("output"):
         here = "eager first uses its tensor here" if GRADIENT in name else "eager writes it here"
         when = f" at step {replay.step}" if replay.step > 1 else ""
-        detail = f"{name}{when}: {checks[0].reason}; {here}"
+        detail = f"{name}{when}: {checks[0].reason}" + (f"; {here}" if line else "")
         owner = name.partition("self.")[2].rpartition(".")[0]
         blame.location = stages.location(owner, stages.site_in(line), detail)
     return replace(witness, checks=checks)

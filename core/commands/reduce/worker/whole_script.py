@@ -30,6 +30,7 @@ import base64, copy, importlib, inspect, io, random, sys
 from importlib.metadata import version
 {imports}
 
+sys.excepthook = lambda *error: (sys.__excepthook__(*error), sys.exit(2))  # 1 is for the fault
 sys.path[:0] = {folders}
 saved = base64.b64decode({saved!r})
 calls = torch.load(io.BytesIO(saved), weights_only=False)  # each call's inputs
