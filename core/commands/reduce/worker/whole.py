@@ -49,7 +49,7 @@ def check_stages(context: WorkerContext, request: CheckWhole) -> WholeAnswer:
         missing |= dict.fromkeys(("culprit", "location", "script"), why)
         return answer
     cause = _find_cause(replay, blame)
-    if replay.stepper and replay.wrong and not cause:
+    if (replay.stepper or fault.by_own_backward) and replay.wrong and not cause:
         witness = _find_value(replay, witness, blame)
     own, raised = stages.stages_of(replay.model, fault), replay.call.exception
     is_step_function = takes_a_training_step(replay.model.workload.module)
@@ -74,7 +74,7 @@ def check_stages(context: WorkerContext, request: CheckWhole) -> WholeAnswer:
     if cause:
         why_whole = "the fault is in the code of the backward pass, and not in the ops of a call"
     elif fault.by_steps or fault.by_own_backward:
-        why_whole = "only a fault that one call shows, whatever its random numbers, is shrunk"
+        why_whole = "a fault that needs a later step or fixed random numbers is not shrunk"
     elif has_tracing and witness.stage == 0:
         why_whole = stages.IN_TRACING
     else:
@@ -158,7 +158,9 @@ def _find_cause(replay: Replay, blame: Blame) -> Kind | None:
         except EagerStops:
             return False
         seen.update(met)
-        return all(c.name in {c.name for c in checks if c.status == "ok"} for c in replay.wrong)
+        right = {check.name for check in checks if check.status == "ok"}
+        is_cleared = all(check.name in right for check in replay.wrong)
+        return is_cleared and not any(check.status == "wrong" for check in checks)
 
     seen: dict[BackwardCode, str] = {}
     if explains([]):  # eager does not repeat itself, so a match would prove nothing
@@ -175,8 +177,9 @@ def _find_cause(replay: Replay, blame: Blame) -> Kind | None:
 
 def _find_value(replay: Replay, witness: Witness, blame: Blame) -> Witness:
     """The line that last makes an output says nothing of where its error comes from."""
-    assert replay.stepper
-    name, line = replay.stepper.first_wrong(replay.call, replay.inputs, replay.step)
+    name, line = replay.wrong[0].name, None
+    if replay.stepper:
+        name, line = replay.stepper.first_wrong(replay.call, replay.inputs, replay.step)
     checks = sorted(witness.checks, key=lambda check: (check.name, check.status) != (name, "wrong"))
     if not name.startswith("output"):
         here = "eager first uses its tensor here" if GRADIENT in name else "eager writes it here"
