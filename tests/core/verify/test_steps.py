@@ -218,3 +218,38 @@ def test_draws_are_the_same_at_any_dtype_and_strides(draw):
         with draws.seeded(1):
             found.append(draw(like).float())
     assert torch.allclose(*found) and found[0].std() > 0.2 and not draws.beyond
+
+
+LOSES_AN_UPDATE = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.proj = nn.Linear(8, 16)
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, x):
+        self.count += (self.count < 4) if torch.compiler.is_compiling() else 1
+        return (F.dropout(self.proj(x), 0.2) - 1).square().mean()
+
+def build():
+    net = Net()
+    optimiser = torch.optim.AdamW(net.parameters(), 0.01)
+
+    def step(x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            loss = net(x)
+        loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        return loss.detach()
+
+    return step, (torch.randn(16, 8),)
+"""
+
+
+@pytest.mark.gpu
+def test_inductors_steps_with_dropout_are_right_on_a_gpu_until_the_fault(project):
+    project.write("net.py", LOSES_AN_UPDATE)
+    (row,) = project.rows("run", "net.py", "--paths", "inductor", "--steps", 6).values()
+    assert (row["device"], row["steps_compared"]) == ("cuda", 6), row["reason"]
+    assert (row["first_bad_step"], row["first_bad_value"]) == (5, "self.net.count"), row["reason"]
