@@ -100,7 +100,9 @@ def _expanded(declared: str | dict[str, Any], path: PathInfo, at: SearchContext)
     if own.name not in shared:
         return [own]
     changed = {key: getattr(own, key) for key in given.keys() - {"name", "needs"}}
-    return [replace(knob, **changed, needs=knob.needs + own.needs) for knob in shared[own.name]]
+    # A precision plan is made of our transforms.
+    knobs = (knob for knob in shared[own.name] if not (knob.after and "transforms" in changed))
+    return [replace(knob, **changed, needs=knob.needs + own.needs) for knob in knobs]
 
 
 def _conditions(path: PathInfo, at: SearchContext) -> set[Condition]:

@@ -30,10 +30,10 @@ class Net(nn.Module):
                 x = x + checkpoint(layer, x, use_reentrant=False)
         return x
 
-def build(saves=True):
+def build(saves=True, rows=1024):
     net = Net()
     net.saves = saves
-    return net, (torch.randn(1024, 2),)
+    return net, (torch.randn(rows, 2),)
 """
 ACTIVATION = 1024 * 1024 * 4
 
@@ -83,12 +83,12 @@ def test_the_holders_are_what_the_call_made_and_has_not_freed():
 
 def test_tune_recomputes_to_fit_and_its_lines_do_so_too(project):
     project.write("keeps.py", KEEPS)
-    given = {"train": True, "params": {"saves": False}, "paths": "eager", "budget": 600}
-    run = crosspath.tune("keeps.py", max_memory=0.02, threads=1, **given)
+    given = {"train": True, "params": {"saves": False, "rows": 32}, "paths": "eager", "budget": 600}
+    run = crosspath.tune("keeps.py", max_memory=0.001, threads=1, **given)
     rows = {row.path: row for row in run.results}
     assert rows["eager"].fits is False and rows["inductor"].fits is False
     winner = rows["eager+checkpoint"]
-    assert winner.chosen and winner.peak_memory_bytes + winner.model_bytes <= 20e6
+    assert winner.chosen and winner.peak_memory_bytes + winner.model_bytes <= 1e6
     assert "too large" in crosspath.report(run)
 
     names = {}

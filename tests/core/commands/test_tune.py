@@ -174,7 +174,7 @@ def test_a_lower_precision_is_imprecise_only_if_eager_is_as_far_off_in_it(projec
         (spec,) = settings.specs("net.py")
         default = settings.case(spec, known_paths()["inductor"], "cpu")
         field = CandidatePool(
-            session, prepare_with_calls(session, spec, (), False), default, 1e-5, False
+            session, prepare_with_calls(session, spec, (), False), default, 1e-5, False, None
         )
         half = Knob("bfloat16", {}, group="precision", transforms={"precision": "bfloat16"})
         jobs = [field.add(Candidate(known_paths()[p], (half,))) for p in ("eager", "inductor")]
