@@ -1,6 +1,7 @@
 """Inductor's generated wrapper, read back with the notes that crosspath wrote into it."""
 
 import ast
+import hashlib
 import re
 import textwrap
 from dataclasses import dataclass, field, replace
@@ -34,7 +35,7 @@ class Wrapper:
         if self.notes.failure:
             raise NotMeasured(f"Inductor's schedule could not be read: {self.notes.failure}")
         self.code = _UNSTABLE.sub("", code)
-        self.sources = _kernel_sources(code)
+        self.sources = kernel_sources(code)
         self._index_at: dict[int, int] = {}
         self._latest: dict[int, KernelBuilder] = {}
         inside: list[int] = []
@@ -58,7 +59,7 @@ class Wrapper:
         writes = builder.writes
         builder.writes = dict(zip(writes, _within(module, list(writes.values())), strict=True))
         if source := self.sources.get(builder.kernel.name):
-            builder.code = {"source": source}
+            builder.code, builder.kernel.digest = {"source": source}, kernel_digest(source)
         return builder
 
     def all_builders(self) -> list[KernelBuilder]:
@@ -77,11 +78,18 @@ class Wrapper:
         findings.files[f"graph-{number}.fx"] = self.notes.graph
 
 
+def kernel_digest(source: str) -> str:
+    """Of what it computes, and so not of a Triton kernel's name, or of the device's particulars."""
+    types = re.search(r"'signature': (\{.*?\})", source)
+    body = re.sub(r"def \w+", "def", source[max(0, source.find("@triton.jit")) :], count=1)
+    return hashlib.sha256(f"{types and types[1]}{body.strip()}".encode()).hexdigest()[:16]
+
+
 def _within(module: str, origins: list[SourceOp]) -> list[SourceOp]:
     return [replace(o, module=".".join(filter(None, [module, o.module]))) for o in origins]
 
 
-def _kernel_sources(code: str) -> dict[str, str]:
+def kernel_sources(code: str) -> dict[str, str]:
     """Each kernel stands in the wrapper as `NAME = async_compile.KIND(..., SOURCE)`."""
     sources = _inline_sources(code)
     for statement in ast.parse(code).body:

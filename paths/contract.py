@@ -95,6 +95,7 @@ class Facts:
     details: dict[str, Any] = field(default_factory=dict)
     took_effect: bool = True
     graphs: int | None = None
+    replaced: list[str] = field(default_factory=list)
     breaks: list[GraphBreak] | None = None
     # For what crosspath has a code for. A path's own words go in `notes` and `warnings`.
     notices: list[Notice] = field(default_factory=list)

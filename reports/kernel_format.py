@@ -51,6 +51,13 @@ def ops(names: Sequence[str]) -> str:
     return " ".join(name if count == 1 else f"{name}×{count}" for name, count in counts.items())
 
 
+def short_name(name: str) -> str:
+    """Inductor's names list their ops, which are shown beside them."""
+    return _PADDING.sub(
+        "", re.sub(r"^(triton_[a-z]+|cpp)_fused.*(_\d+)$", r"\1\2", name).strip("_")
+    )
+
+
 def without_preamble(source: str) -> str:
     """Above a Triton kernel stand Inductor's imports and settings."""
     return source[max(0, source.find("@triton.jit")) :]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from crosspath.base.notices import Notice
-from crosspath.base.text import plural, some_of
+from crosspath.base.text import listing, plural, some_of
 
 # A template for the notice's figures, or a function of them.
 Wording = str | Callable[..., str]
@@ -143,6 +143,12 @@ NOTES: dict[str, Wording] = {
     "left-to-torch": WARNINGS["all-left-to-torch"],
     "memory-not-apart": "its memory includes the compiler's own, which this path cannot set apart",
     "plan-cut-short": "the budget cut its plan short, so fewer modules may do; raise --budget",
+    "extracted": lambda count, folder: (
+        f"wrote {plural(count, 'kernel')} to {folder}, to run, edit and give to `crosspath run "
+        "--replace-kernels`"
+    ),
+    "not-extracted": "not extracted, as they take a workspace or a grid of their own: {numbers}",
+    "replaced": lambda files: f"it runs {listing(files)} in place of Inductor's own",
     "dynamo-preloaded": "loading the model imported Dynamo, so its first call does not",
     "cache-grows": "it copies its cache on each step, to make room for the new token",
     "frozen": "weights are constants, folded into the compiled code",

@@ -6,10 +6,12 @@ The wrapper is what Inductor caches, so the notes are there on a warm cache too.
 import contextlib
 import hashlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import fx
+from torch._guards import CompileContext
 from torch._inductor import compile_fx, config, scheduler
 from torch._inductor.codegen.wrapper import MemoryPlanningLine, PythonWrapperCodegen
 from torch._inductor.graph import GraphLowering
@@ -17,19 +19,21 @@ from torch._inductor.virtualized import V
 
 from crosspath.base.errors import describe
 from crosspath.capture.inductor_wrapper import BEGIN, END, GraphAnnotations
-from crosspath.capture.internals import fx_ops, inductor_schedule
+from crosspath.capture.internals import fx_ops, inductor_schedule, kernel_arguments
 from crosspath.capture.internals.inductor_schedule import Scheduled
 from crosspath.capture.internals.patching import all_wrapped
 from crosspath.capture.kernel_builder import KernelTrace
 
 # Changes whenever the notes do, so that a kept cache never serves older ones.
-_VERSION = "crosspath-notes-5"
+_VERSION = "crosspath-notes-6"
 Original = Callable[..., Any]
 
 
 class Annotating(contextlib.ExitStack):
     def __enter__(self) -> Self:
         self._depth = 0
+        # By the compile's ID, which its backward graph has too.
+        self._inputs: dict[str, kernel_arguments.GraphInputs] = {}
         self._start_graph()
         hooks = (
             (compile_fx, "compile_fx", self._on_graph),
@@ -56,7 +60,8 @@ class Annotating(contextlib.ExitStack):
     def _on_graph(self, original: Original, graph: Any, *args: Any, **kwargs: Any) -> Any:
         """Inductor's cache key ignores source lines, and would serve notes on an older file."""
         places = [(n.meta.get("stack_trace"), fx_ops.module_of(n)) for n in graph.graph.nodes]
-        seen = f"{_VERSION}{torch.compiler.config.cache_key_tag}{places}"
+        inputs = self._inputs[_compile_id()] = kernel_arguments.inputs_of(graph)
+        seen = f"{_VERSION}{torch.compiler.config.cache_key_tag}{places}{inputs}"
         # Left in force, because a backward graph is compiled later.
         torch.compiler.config.cache_key_tag = hashlib.sha256(ascii(seen).encode()).hexdigest()
         return original(graph, *args, **kwargs)
@@ -102,6 +107,10 @@ class Annotating(contextlib.ExitStack):
             found = self._guarded(
                 lambda: inductor_schedule.generated_kernel(kernel_name, steps, language, arguments)
             )
+            if found:
+                inputs = self._inputs.get(_compile_id(), [])
+                read = partial(kernel_arguments.described, arguments, inputs)
+                found.builder.kernel.arguments = self._guarded(read)
         return self._marked(
             found, steps, wrapper, lambda: original(wrapper, kernel_name, *args, **kwargs)
         )
@@ -164,6 +173,10 @@ class Annotating(contextlib.ExitStack):
             if self._scheduled[pair[0]].writes & self._scheduled[pair[1]].reads:
                 reasons[pair] = reason, args, first < second
         return [(*pair, _plain(*said)) for pair, said in sorted(reasons.items())]
+
+
+def _compile_id() -> str:
+    return str(CompileContext.current_compile_id())
 
 
 def _refused_pair(why: Any) -> tuple[str, str]:

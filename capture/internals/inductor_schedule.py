@@ -27,7 +27,7 @@ class Scheduled:
 
 def library_call(step: Any) -> Scheduled | None:
     """None for a step that only unpacks or views an earlier result."""
-    owner = _owner(step.node)
+    owner = owner_of(step.node)
     if isinstance(step.node, ir.MultiOutput) or owner is None or not fx_ops.does_work(owner):
         return None
     try:
@@ -65,12 +65,12 @@ def generated_kernel(
         kernel.flops = total([fx_ops.flops_of(node) for node in begun])
     except UnknownSize:
         kernel.bytes_read = kernel.bytes_written = None
-    served = [owner for step in steps if (owner := _owner(step.node))]
+    served = [owner for step in steps if (owner := owner_of(step.node))]
     named = [node for node in nodes if "convert_element_type" not in str(node.target)] or nodes
     builder = KernelBuilder(
         kernel, list(map(fx_ops.origin_of, named)), list(map(fx_ops.origin_of, served))
     )
-    owners = {name: _owner(step.node) for step in steps for name in step.get_buffer_names()}
+    owners = {name: owner_of(step.node) for step in steps for name in step.get_buffer_names()}
     for position, argument in enumerate(map(str, arguments)):
         if owner := owners.get(argument):
             builder.writes[position] = fx_ops.origin_of(owner)
@@ -79,7 +79,7 @@ def generated_kernel(
 
 def _computed_by(step: Any) -> set[fx.Node]:
     """A step's origins also list ops whose results it only loads, so the walk stops at those."""
-    owner = _owner(step.node)
+    owner = owner_of(step.node)
     if owner is None:
         return set()
     reads, origins, loaded = _reads([step]), set(step.node.origins), _loaded_by(step)
@@ -115,7 +115,7 @@ def _computed_by(step: Any) -> set[fx.Node]:
 
 
 def _loaded_by(step: Any) -> set[fx.Node | None]:
-    return {_owner(V.graph.try_get_buffer(name)) for name in _reads([step])}
+    return {owner_of(V.graph.try_get_buffer(name)) for name in _reads([step])}
 
 
 def _scatters(step: Any) -> bool:
@@ -123,10 +123,10 @@ def _scatters(step: Any) -> bool:
 
 
 def _is_later_stage(step: Any) -> bool:
-    return _owner(step.node) in _loaded_by(step) and not _scatters(step)
+    return owner_of(step.node) in _loaded_by(step) and not _scatters(step)
 
 
-def _owner(buffer: Any) -> fx.Node | None:
+def owner_of(buffer: Any) -> fx.Node | None:
     """The op that was being lowered when the buffer was made."""
     origins = [o for o in getattr(buffer, "origins", ()) if o.op == "call_function"]
     return max(origins, default=None)
@@ -183,7 +183,7 @@ def _bytes_touched(accesses: Iterable[tuple[Any, Any]]) -> int:
         else:
             used = access.index.free_symbols
             sizes = [size for variable, size in access.ranges.items() if variable in used]
-        touched[name] = touched.get(name, 0) + math.prod(map(_hint, sizes))
+        touched[name] = touched.get(name, 0) + math.prod(map(size_hint, sizes))
     return sum(
         min(count, _elements(name)) * V.graph.get_dtype(name).itemsize
         for name, count in touched.items()
@@ -195,10 +195,10 @@ def _elements(name: str) -> int:
     buffer = V.graph.try_get_buffer(name)
     if buffer and not buffer.has_tensor_output():
         return 0
-    return _hint(buffer.get_numel() if buffer else V.graph.get_numel(name))
+    return size_hint(buffer.get_numel() if buffer else V.graph.get_numel(name))
 
 
-def _hint(size: Any) -> int:
+def size_hint(size: Any) -> int:
     if not isinstance(size, int):
         env = V.graph.sizevars.shape_env
         size = size.xreplace(getattr(env, "backed_var_to_val", None) or {})

@@ -62,6 +62,9 @@ class InductorKernels:
     def _completed(self, findings: KernelTrace, stages: bool) -> KernelTrace:
         for number, wrapper in enumerate(self._wrappers.values(), 1):
             wrapper.add_to(findings, number)
+        for builder in findings.builders:
+            if not stages:
+                builder.kernel.arguments = builder.kernel.digest = None
         loaded = {
             source: getattr(self._modules[file], name)
             for file, wrapper in self._wrappers.items()

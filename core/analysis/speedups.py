@@ -31,12 +31,15 @@ def compare_with_eager(rows: Sequence[RunResult]) -> None:
                 row.missing["payback_calls"] = "it is not faster than eager"
 
 
-def compare_with_unquantized(row: RunResult, plain: RunResult) -> None:
+def speedup_over(row: RunResult, plain: RunResult) -> stats.Interval | None:
     if is_comparable(row) and is_comparable(plain) and row.status != "wrong":
         paired = bool(row.timing.interleaved)
-        row.speedups.speedup_by_quantizing = stats.speedup(
-            row.timing.samples_ms, plain.timing.samples_ms, paired
-        )
+        return stats.speedup(row.timing.samples_ms, plain.timing.samples_ms, paired)
+    return None
+
+
+def compare_with_unquantized(row: RunResult, plain: RunResult) -> None:
+    row.speedups.speedup_by_quantizing = speedup_over(row, plain)
     matmuls = [kernel for kernel in row.listing.kernels or () if kernel.low_precision is not None]
     if work := sum(kernel.flops or 0 for kernel in matmuls):
         row.speedups.low_precision_share = (

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from crosspath.analysis.roofline import classify_bound, share_out_host_time
-from crosspath.analysis.speedups import compare_with_eager, compare_with_unquantized
+from crosspath.analysis.speedups import compare_with_eager, compare_with_unquantized, speedup_over
 from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import notice
 from crosspath.engine.jobs import Job, compile_with, fill, note
@@ -35,7 +35,7 @@ def verify(job: Job[RunResult], request: Request[Any] | None = None) -> None:
         compile_with(job, request or Verify(job.artifacts))
     finally:
         row.compilation.compile_overlapped = job.overlapped
-        row.compilation.complexity = case.path.complexity
+        row.compilation.complexity = case.path.complexity + bool(case.transforms.kernel_files)
     row.missing["latency_ms"] = "the run was stopped before this row was timed"
     if case.ranks > 1:
         code = "gpu-ranks" if case.on_gpu else "cpu-ranks"
@@ -148,6 +148,11 @@ def compute_speedups(comparison: Comparison[RunResult]) -> None:
     for case, row in rows.items():
         if case.quantize:
             compare_with_unquantized(row, rows[replace(case, quantize=None)])
+        if case.transforms.kernel_files:
+            own = (
+                rows[c] for c in rows if c.path.name == case.path.name and c.repeat == case.repeat
+            )
+            row.speedups.speedup_by_replacing = speedup_over(row, next(own))
         if case.path.forbids_libraries and row.status in RAN:
             _confirm_no_library(row)
         for figure in _FIGURES:

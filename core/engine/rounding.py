@@ -63,6 +63,8 @@ def error_entry(eager: Job[Any]) -> PassResult[Blame]:
 
 def tell_rounding_from_faults(job: Job[Any], first: FirstPass) -> None:
     """Makes `imprecise` of what is `wrong` only because the arithmetic has too few bits."""
+    if job.case.transforms.kernel_files:  # they fit no other precision
+        return
     row, suspects = job.row, _suspects(job.row)
     wider = _WIDER.get(job.artifacts.model.dtype) if suspects else None
     if not wider or row.quantize or job.case.transforms.precision:

@@ -74,6 +74,8 @@ class ModelTransforms:
     kept: tuple[str, ...] = ()
     # The modules whose activations are computed again in the backward pass.
     checkpointed: tuple[str, ...] = ()
+    # Edited files of `kernels --extract`, whose kernels take the place of the compiler's own.
+    kernel_files: tuple[str, ...] = ()
     channels_last: bool = False
     # Compile only the repeated blocks, or only the submodules that have no graph break.
     regions: Literal["blocks", "submodules"] | None = None
@@ -133,6 +135,7 @@ class Case:
     def label(self) -> str:
         """For people: nothing reads it back."""
         repeat = f" #{self.repeat}" if self.repeat > 1 else ""
+        repeat += "+replaced" if self.transforms.kernel_files else ""
         return self.path.name + repeat + (f"+{self.quantize}" if self.quantize else "")
 
 

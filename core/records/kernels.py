@@ -36,6 +36,19 @@ class Resources:
     block_sizes: dict[str, int] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Argument:
+    """What a generated kernel is called with: a tensor, or a whole number."""
+
+    name: str
+    """That of the model's input or weight, or of the op whose result it is."""
+    dtype: str | None = None
+    shape: list[int] = field(default_factory=list)
+    stride: list[int] = field(default_factory=list)
+    value: int | None = None
+    """For a number."""
+
+
 @dataclass(kw_only=True)
 class Kernel:
     number: int = 0
@@ -72,6 +85,10 @@ class Kernel:
     backward: bool = False
     """It belongs to the backward pass."""
     resources: Resources | None = None
+    arguments: list[Argument] | None = None
+    """For one that Inductor generated, unless it takes something else. Only `kernels` has them."""
+    digest: str | None = None
+    """With them, a hash of its code, by which an extracted file finds its place."""
     files: dict[str, str] = field(default_factory=dict)
     """For each stage, a key of the row's `files`."""
 

@@ -55,6 +55,8 @@ class Compilation(Record):
     """False if the path did not do what its name says. It is then never recommended."""
     details: dict[str, Any] = field(default_factory=dict)
     """The path's own facts, such as `provider` and `opset`."""
+    replaced: list[str] = field(default_factory=list)
+    """With `--replace-kernels`, the names of the kernels that your files stand in for."""
     weight_bytes: int | None = None
     """The size of the parameters, with tied ones counted once."""
     complexity: int = 0
@@ -101,6 +103,8 @@ class Profile(Record):
 class KernelList(KernelListing, Record):
     collectives: list[Collective] | None = None
     """With `--ranks`, what the ranks exchange in one call."""
+    extracted: list[str] = field(default_factory=list)
+    """With `--extract`, the names of the files that were written."""
 
 
 @dataclass(kw_only=True)
@@ -127,6 +131,8 @@ class Speedups(Record):
     """The break-even: after how many calls the compile has paid for itself."""
     speedup_by_quantizing: Interval | None = None
     """A quantized row's speed over the same path's unquantized row."""
+    speedup_by_replacing: Interval | None = None
+    """With `--replace-kernels`, its speed over the same path with its own kernels."""
     low_precision_share: float | None = None
     """The share of its matmul FLOPs that are in low-precision kernels."""
 

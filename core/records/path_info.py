@@ -36,6 +36,8 @@ class PathInfo:
     trains: bool = True
     # With `Target.same_draws`, it draws its random numbers by calling torch's own ops.
     takes_draws: bool = False
+    # The module that runs it with edited kernels, for --replace-kernels.
+    replacing_module: str | None = None
     # What may follow its colon besides `VARIANTS`: any name, or one from [tool.crosspath.variants].
     more_variants: Literal["any", "declared"] | None = None
     # How it runs a model that is split over ranks, or else why it cannot. A mesh has a module.

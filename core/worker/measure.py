@@ -108,6 +108,7 @@ def verified(
         breaks=facts.breaks,
         took_effect=facts.took_effect,
         details=facts.details,
+        replaced=facts.replaced,
         weight_bytes=artifacts.model.weight_bytes,
     )
     found = PassResult(correctness, compilation, status=status, notices=facts.all_notices())

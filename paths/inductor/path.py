@@ -57,6 +57,7 @@ VARIANTS = {
         "default_on": ("cpu", "cuda"),
         "generates_on": ("cpu",),
         "tune_order": 1,
+        "replacing_module": "crosspath.paths.inductor.replaced",
         "remedies": {
             "": "caches",
             "blocks": "caches",

@@ -6,7 +6,8 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from crosspath.base.text import plural, printable
+from crosspath.analysis.line_groups import LineGroup, far_behind, line_groups, timed_rows
+from crosspath.base.text import printable
 from crosspath.records.kernels import Kernel
 from crosspath.records.measurements import RunResult
 from crosspath.records.run import Run
@@ -17,7 +18,7 @@ from crosspath.reports.pages import code as code_page
 
 SIDES = ("line", "module")
 _TOTALS = ("path", "kernels", "kernel µs", "moved", "saved", "ops placed", "bound by")
-_MOST_LISTED = 6
+_MOST_LISTED, _MOST_GROUPS = 6, 8
 _CELL_WIDTH = 9
 _NOWHERE = "(no line)"
 # For each place in the model, each path's kernels.
@@ -58,7 +59,7 @@ def _workload(rows: Sequence[RunResult], side: str) -> Iterator[Block]:
         interactive = FusionMap(table, sources, legend, _script_data(cells, listed))
         yield ByFormat([interactive], [table, Paragraph(legend)])
         yield Table(_TOTALS, [_totals(row, listed) for row in listed], "lrrrrrl")
-        yield from _disagreements(cells, listed, side)
+        yield from _bounds(listed)
         yield from _reasons(listed)
     yield formatting.remarks(rows, kernel_format.remarks)
     yield ByFormat(text=[Paragraph(kernel_format.roofline(rows))])
@@ -126,10 +127,10 @@ def _cell(kernels: Sequence[Kernel], side: str, has_unplaced: bool) -> str:
     return f"{numbers}{unplaced}: {kernel_format.microseconds(_time(kernels))}{shared}"
 
 
-def _time(kernels: Sequence[Kernel], split_by: str | None = None) -> float | None:
+def _time(kernels: Sequence[Kernel]) -> float | None:
     if any(kernel.time_ms is None for kernel in kernels):
         return None
-    return sum((k.time_ms or 0) / (len(_places(k, split_by)) if split_by else 1) for k in kernels)
+    return sum(kernel.time_ms or 0 for kernel in kernels)
 
 
 def _totals(row: RunResult, rows: Sequence[RunResult]) -> list[str]:
@@ -151,26 +152,42 @@ def _totals(row: RunResult, rows: Sequence[RunResult]) -> list[str]:
     ]
 
 
-def _disagreements(cells: Map, rows: Sequence[RunResult], side: str) -> list[Block]:
-    found = []
-    for place, held in cells.items():
-        if place == _NOWHERE or len({len(kernels) for kernels in held.values()}) < 2:
-            continue
-        times = {path: _time(kernels, side) for path, kernels in held.items()}
-        known = [time for time in times.values() if time is not None] or [0.0]
-        parts = [
-            f"{path} {len(kernels) if index else plural(len(kernels), 'kernel')}"
-            + ("" if times[path] is None else f" ({kernel_format.microseconds(times[path])} µs)")
-            for index, (path, kernels) in enumerate(held.items())
-        ]
-        found.append((max(known) - min(known), f"{_label(place, rows, side)}: {', '.join(parts)}"))
-    found.sort(key=lambda item: -item[0])
-    heading = (
-        "Where the compilers disagree, largest difference first. Times are estimates where a "
-        f"kernel holds several {side}s, since it is split evenly among them:"
+def _bounds(listed: Sequence[RunResult]) -> Iterator[Block]:
+    """Each compiler shows what the others could reach."""
+    rows = timed_rows(listed)
+    if len(rows) < 2 or not (groups := line_groups(rows)):
+        return
+    paths, in_us = [row.path for row in rows], kernel_format.microseconds
+
+    def label(group: LineGroup) -> str:
+        return kernel_format.places(group.lines) or _NOWHERE
+
+    lines = [
+        [label(group), *(in_us(group.ms.get(path)) for path in paths), in_us(group.roofline_ms)]
+        for group in groups[:_MOST_GROUPS]
+    ]
+    yield Paragraph("Lines that share a kernel on any path, and their µs, the slowest first:")
+    yield Table(["lines", *paths, "roofline"], lines, "w" + "r" * (len(paths) + 1))
+    if any(map(formatting.is_noisy, rows)):
+        return
+    behind = sorted(
+        ((group, path) for path in paths for group in far_behind(groups, path)),
+        key=lambda pair: pair[0].ms[pair[0].best] - pair[0].ms[pair[1]],
     )
-    listed = formatting.first_of([text for _, text in found], _MOST_LISTED)
-    return [Paragraph(heading), listed] if found else []
+    compiled = {row.path for row in rows if not row.is_eager}
+    said = [
+        f"{label(group)}: {path} is behind {group.best}, {in_us(group.ms[path])} µs against "
+        f"{in_us(group.ms[group.best])}"
+        for group, path in behind
+        if path in compiled
+    ]
+    yield formatting.first_of(said, _MOST_LISTED)
+    totals = {row.path: _time(row.listing.kernels or ()) or 0.0 for row in rows}
+    fastest, best = min(totals, key=totals.__getitem__), sum(g.ms[g.best] for g in groups)
+    yield Paragraph(
+        f"The best of each adds up to {in_us(best)} µs, against {in_us(totals[fastest])} for "
+        f"{fastest}. That is an estimate: it leaves out changes of layout between compilers."
+    )
 
 
 def _reasons(rows: Sequence[RunResult]) -> list[Block]:

@@ -16,7 +16,6 @@ from crosspath.reports.document import (
     Paragraph,
     Table,
     Verdict,
-    shortened,
 )
 from crosspath.reports.formatting import MISSING
 from crosspath.reports.pages.code import first_kernel
@@ -74,7 +73,7 @@ def _roofline(rows: Sequence[RunResult]) -> list[Block]:
 def _listing(row: RunResult, kernels: Sequence[Kernel]) -> list[Block]:
     shown = len(_HEADER) - (2 if row.generated_only else 0)
     cells = [_cells(kernel, row)[:shown] for kernel in kernels]
-    blocks: list[Block] = [Table(_HEADER[:shown], cells, "rslwsrrrr"[:shown])]
+    blocks: list[Block] = [Table(_HEADER[:shown], cells, "rllwsrrrr"[:shown])]
     if triton := {kernel.name: kernel for kernel in reversed(kernels) if kernel.resources}:
         firsts = sorted(triton.values(), key=lambda kernel: kernel.number)
         blocks.append(Table(_RESOURCES, [*map(_resources, firsts)], "rlwrrrrr"))
@@ -98,7 +97,7 @@ def _cells(kernel: Kernel, row: RunResult) -> list[str]:
         )
     return [
         str(kernel.number),
-        shortened(kernel.name, _NAME_WIDTH),
+        formatting.truncated(kernel_format.short_name(kernel.name), _NAME_WIDTH),
         _maker(kernel),
         ops + (" (backward)" if kernel.backward else ""),
         _first_lines(kernel.lines),
@@ -152,7 +151,7 @@ def _resources(kernel: Kernel) -> list[str]:
     assert used
     return [
         str(kernel.number),
-        shortened(kernel.name, _NAME_WIDTH + 4),
+        kernel_format.short_name(kernel.name),
         assignments(used.block_sizes),
         str(used.warps),
         str(used.registers),

@@ -168,7 +168,7 @@ def _remarks(row: RunResult) -> Iterator[str]:
         yield row.missing["location"]
     elif (
         row.compiler != EAGER
-        and not row.notice("eager-overflows")
+        and not row.notice("eager-overflows", "replaced")
         and "wrong" in (row.status, *(t.status for t in row.trials))
     ):
         yield "`crosspath reduce` finds the op and whose fault it is"
@@ -176,6 +176,11 @@ def _remarks(row: RunResult) -> Iterator[str]:
         yield f"`--compile-option {row.blame.cure}` cures it; in code, `{row.blame.cure_code}`"
     elif "cure" in row.missing:
         yield row.missing["cure"]
+    if (ratio := row.speedups.speedup_by_replacing) and row.is_correct:
+        speed = (
+            "a tie with" if stats.verdict(ratio) == "tie" else f"{ratio.median:.2f}× the speed of"
+        )
+        yield f"{speed} the same path with its own kernels"
     if parts := host_parts(row):
         yield f"the host binds, with {parts}; `crosspath tune` tries the cures"
     yield from above_latency(row, row.profile.kernel_ms)

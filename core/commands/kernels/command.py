@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from crosspath.base.errors import CrosspathError, one_of
+from crosspath.base.files import write_atomically
+from crosspath.commands.kernels import extract as extraction
 from crosspath.commands.kernels.records import CrossCompile, OpenCrossCompiler
 from crosspath.commands.run.command import compare_paths
 from crosspath.commands.run.passes import MEASURING_OPTIONS, default_passes
-from crosspath.engine.command import ModelNames, command
+from crosspath.engine.command import ModelName, ModelNames, command
 from crosspath.engine.flags import Flag, split_names
 from crosspath.engine.jobs import Job, compile_with, make_jobs
 from crosspath.engine.model_specs import model_names
@@ -32,9 +34,10 @@ from crosspath.records.path_info import DEFAULT_PATH
 from crosspath.records.run import Run
 from crosspath.runtime.requests import Build
 from crosspath.storage.run_folder import RunFolder
-from crosspath.storage.runs import RUN_FILE, load
+from crosspath.storage.runs import RUN_FILE, load, to_json
 
 ModelsOrRun = Annotated[ModelNames, Flag("Models, or one stored run.", "MODEL", list[str], "")]
+_EXTRACT = Flag("Write each generated kernel here, as a file to run and edit.", "DIR", Path)
 # Latency is wanted only to set the kernels' time against.
 _SECONDS_A_PATH = 0.3
 _FOR_A_TARGET = (
@@ -56,6 +59,7 @@ def kernels(
     models: ModelsOrRun,
     *,
     target: Annotated[Any, Flag(f"Generate with no GPU, for: {', '.join(CHIPS)}.", "A,B")] = None,
+    extract: Annotated[ModelName | None, _EXTRACT] = None,
     **options: Any,
 ) -> Run:
     """What code did each compiler generate?
@@ -63,6 +67,17 @@ def kernels(
     Inductor's, unless `paths` says otherwise. With a `target` such as "sm_90", they are
     generated for that chip and not run.
     """
+    if extract is None:
+        return _list_kernels(models, target, options)
+    extraction.refuse_as_a_folder(folder := Path(extract))
+    run = _list_kernels(models, target, options)
+    extraction.extract(run.results, folder)
+    if out := options.get("out"):
+        write_atomically(Path(out, RUN_FILE), to_json(run))
+    return run
+
+
+def _list_kernels(models: ModelNames, target: Any, options: dict[str, Any]) -> Run:
     settings, stored = read_options(options), stored_run(models)
     if stored and target is not None:
         raise CrosspathError("--target does not go with a stored run.", "Leave one of them out.")

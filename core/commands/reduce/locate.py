@@ -41,6 +41,8 @@ def fault_of(job: Job[RunResult], in_full: bool) -> Fault | None:
     row, steps = job.row, job.row.consecutive
     if job.error or row.compiler == EAGER or row.notice("eager-overflows"):
         return None
+    if job.case.transforms.kernel_files:  # no part of the model has its kernels
+        return None
     own = Trial("", status=row.status, reason=row.reason)
     if row.notice("eager-raises") and own.status != "wrong":
         return None

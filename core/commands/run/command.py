@@ -4,11 +4,13 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from crosspath.base.errors import CrosspathError
 from crosspath.commands.run.against import run_against
 from crosspath.commands.run.passes import MEASURING_OPTIONS, default_passes
+from crosspath.commands.run.replacing import with_replaced_kernels
 from crosspath.engine import schedule as comparison
 from crosspath.engine.command import Models, command
 from crosspath.engine.flags import Flag
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 _AGAINST = Flag("Time this commit beside the working tree, and report what changed.", "REF")
 _AGAINST_PYTHON = Flag("The same, for this interpreter's packages.", "PYTHON")
+_REPLACE = Flag("Add a row with these edited files of `kernels --extract`.", "DIR", Path)
 
 
 @command(*MEASURING_OPTIONS, TRIALS.plus("steps"), SAVING.plus("shard", "resume"))
@@ -35,6 +38,7 @@ def run(
     *,
     against: Annotated[str | None, _AGAINST] = None,
     against_python: Annotated[str | os.PathLike[str] | None, _AGAINST_PYTHON] = None,
+    replace_kernels: Annotated[str | os.PathLike[str] | None, _REPLACE] = None,
     **options: Any,
 ) -> Run:
     """Which path is right, and which is fastest?
@@ -44,6 +48,12 @@ def run(
     """
     settings = read_options(options)
     specs = settings.specs(models)
+    if replace_kernels is not None:
+        refuse(options, ("resume", "quantize", "ranks"), "--replace-kernels")
+        if against or against_python:
+            raise CrosspathError("--against does not go with --replace-kernels.", "Leave one out.")
+        settings, edited = replace(settings, all_trials=True), Path(replace_kernels)
+        return compare_paths("run", specs, settings, default_passes(), edited)
     if against is None and against_python is None:
         return compare_paths("run", specs, settings, default_passes())
     if "" in (against, against_python):
@@ -66,8 +76,10 @@ def compare_paths(
     specs: Sequence[ModelSpec],
     settings: Settings,
     passes: comparison.Passes[RunResult],
+    edited_kernels: Path | None = None,
 ) -> Run:
     cases = make_cases(specs, settings, partial(choose_paths, settings.paths))
+    cases = with_replaced_kernels(cases, edited_kernels) if edited_kernels else cases
     with open_session(name, settings) as session:
         comparison.compare(session, make_jobs(session, cases, RunResult), passes)
     return session.run

@@ -1,0 +1,107 @@
+"""A kernel is extracted, edited and put back, and each of the usual cheats is caught."""
+
+import runpy
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import crosspath
+from crosspath.analysis.line_groups import far_behind, line_groups, timed_rows
+from crosspath.records.kernels import Kernel
+from crosspath.records.measurements import RunResult
+from planted_rows import row_of
+
+FORWARD = """
+def forward(self, x):
+    return x.square() * self.total.add(2)
+"""
+# Each takes the place of the file's `launch`, which it can call as `right`.
+CHEATS = {
+    "zeros": "out.zero_()",
+    "kept by address": """
+    if x.data_ptr() not in kept:
+        right(x, total, out)
+        kept[x.data_ptr()] = out.clone()
+    out.copy_(kept[x.data_ptr()])""",
+    "half precision": "right(x.bfloat16().float(), total, out)",
+}
+
+
+@pytest.fixture(scope="module")
+def extracted(module_project):
+    module_project.model("net.py", FORWARD)
+    flags = ("--extract", "kernels", "--device", "cpu", "--out", "run")
+    (name,) = module_project.rows("kernels", "net.py", *flags)["inductor"]["extracted"]
+    assert crosspath.load(module_project.root / "run").results[0].extracted == [name]
+    return module_project.root / "kernels" / name
+
+
+def replaced(project, folder):
+    flags = ("--paths", "inductor", "--device", "cpu", "--replace-kernels", folder)
+    return project.rows("run", "net.py", *flags)
+
+
+def edited(file, folder, body):
+    shutil.copytree(file.parent, folder)
+    cheat = f"right, kept = launch, {{}}\ndef launch(x, total, out):\n    {body.strip()}\n\n# -----"
+    (folder / file.name).write_text(file.read_text().replace("# -----", cheat, 1))
+    return folder / file.name
+
+
+def test_a_file_has_the_models_names_and_checks_an_edit_by_itself(extracted, tmp_path, capsys):
+    names = runpy.run_path(str(extracted), run_name="__main__")
+    assert list(names["ARGUMENTS"]) == ["x", "total", "mul"] and "crosspath" not in names
+    assert "ok: it writes" in (said := capsys.readouterr().out) and "µs a launch" in said
+    with pytest.raises(SystemExit, match="1"):
+        runpy.run_path(str(edited(extracted, tmp_path / "k", CHEATS["zeros"])), run_name="__main__")
+
+
+def test_an_unedited_file_is_right_beside_inductors_own(module_project, extracted):
+    plain, row = replaced(module_project, "kernels").values()
+    assert (row["path"], row["is_correct"], plain["replaced"]) == ("inductor+replaced", True, [])
+    assert row["replaced"] == [plain["kernels"][0]["name"]] and row["trials"]
+
+
+@pytest.mark.parametrize("cheat", CHEATS)
+def test_a_cheat_is_caught(module_project, extracted, tmp_path, cheat):
+    rows = replaced(module_project, edited(extracted, tmp_path / "k", CHEATS[cheat]).parent)
+    assert [row["is_correct"] for row in rows.values()] == [True, False]
+
+
+def test_a_file_that_does_not_fit_is_refused_by_name(module_project, extracted, tmp_path):
+    (tmp_path / "kernel_7.py").write_text("REPLACES = 'another'\nlaunch = print")
+    flags = ("--paths", "inductor", "--device", "cpu", "--replace-kernels", tmp_path)
+    done = module_project.cli("run", "net.py", *flags)
+    assert done.returncode == 2 and "kernel_7.py: this model's graph has no such" in done.stderr
+
+
+def test_an_edited_file_is_never_written_over(module_project, extracted, tmp_path):
+    file = edited(extracted, tmp_path / "k", CHEATS["zeros"])
+    before, done = file.read_text(), module_project.cli("kernels", "run", "--extract", file.parent)
+    assert done.returncode == 2 and file.name in done.stderr and file.read_text() == before
+
+
+@pytest.mark.gpu
+def test_a_triton_kernel_is_extracted_run_and_put_back(project):
+    project.model("net.py", FORWARD)
+    (name,) = project.rows("kernels", "net.py", "--extract", "k")["inductor"]["extracted"]
+    done = subprocess.run([sys.executable, f"k/{name}"], capture_output=True, text=True)
+    assert "µs a launch" in done.stdout, done.stderr
+    rows = project.rows("run", "net.py", "--paths", "inductor", "--replace-kernels", "k")
+    assert rows["inductor+replaced"]["is_correct"] and rows["inductor+replaced"]["replaced"]
+
+
+def test_lines_are_grouped_by_any_paths_kernels_and_the_slow_one_is_named():
+    def row(path, *kernels):
+        made = [Kernel(name="k", kind="generated", lines=at, time_ms=ms) for at, ms in kernels]
+        return row_of(RunResult, "m", path, "cpu", "float32", status="ok", kernels=made)
+
+    rows = [
+        row("inductor", (["a:1", "a:2"], 1.0), (["a:3"], 1.0), (["a:4"], 9.0)),
+        row("xla", (["a:1"], 0.5), (["a:2", "a:3"], 2.0), (["a:4"], 2.0)),
+    ]
+    slow, joined = groups = line_groups(timed_rows(rows))
+    assert (joined.lines, joined.ms) == (["a:1", "a:2", "a:3"], {"inductor": 2.0, "xla": 2.5})
+    assert (far_behind(groups, "inductor"), far_behind(groups, "xla")) == ([slow], [])
