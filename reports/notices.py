@@ -171,6 +171,7 @@ NOTES: dict[str, Wording] = {
 }
 # These have no sentence, because a row's other fields say it, or only programs need it.
 FACTS = (
+    "kernel-refused",
     "autocasts",
     "not-built",
     "dtype-unsupported",

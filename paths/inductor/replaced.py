@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from crosspath.base.errors import CrosspathError, describe
+from crosspath.base.errors import describe
 from crosspath.base.notices import notice
 from crosspath.capture.internals.replacing import Replacing
 from crosspath.models.workload.tree import map_tensors
@@ -14,6 +14,7 @@ from crosspath.paths.contract import Compiled, Facts, Target
 from crosspath.paths.export.dynamic_shapes import input_signature
 from crosspath.paths.inductor.path import Inductor
 from crosspath.paths.toolchain import keep_precompiled_headers
+from crosspath.runtime.protocol import Failure
 
 
 class Replaced(Inductor):
@@ -23,7 +24,7 @@ class Replaced(Inductor):
         for file in map(Path, target.transforms.kernel_files):
             module = _load(file)
             if other := self._files.get(module.REPLACES):
-                raise CrosspathError(
+                raise _refusal(
                     f"{other.name} and {file.name} replace the same kernel.",
                     "Move one of them out.",
                 )
@@ -47,7 +48,7 @@ class Replaced(Inductor):
     def facts(self) -> Facts:
         facts, replaced = super().facts(), self._replacing.replaced
         if unfit := [file.name for digest, file in self._files.items() if digest not in replaced]:
-            raise CrosspathError(
+            raise _refusal(
                 f"{', '.join(unfit)}: this model's graph has no such kernel.",
                 "Give the sizes, dtype, device and options with which it was extracted, or extract "
                 "again and move your edit over.",
@@ -71,11 +72,15 @@ def _load(file: Path) -> ModuleType:
     try:
         exec(compile(file.read_bytes(), file, "exec"), vars(module))  # never a stale .pyc
     except Exception as error:
-        raise CrosspathError(
+        raise _refusal(
             f"{file.name} does not load: {describe(error)}.", "Run it by itself to see more."
         ) from error
     if not (isinstance(getattr(module, "REPLACES", None), str) and hasattr(module, "launch")):
-        raise CrosspathError(
+        raise _refusal(
             f"{file.name} has no REPLACES or no launch.", "Start from `kernels --extract DIR`."
         )
     return module
+
+
+def _refusal(cause: str, fix: str) -> Failure:
+    return Failure("failed", "compile", cause, notice=notice("kernel-refused", fix=fix))

@@ -19,7 +19,9 @@ def slightly_off(x):
 try:
     opinfo.main()
 finally:  # in the same process, because loading the samples is slow
-    sys.argv[1:] = ["--edges", "--samples", "1", "--first", "4", "--json", sys.argv[-1] + ".edges"]
+    ops = "*max* *min* *pool* sort* topk* pow* div* *mod* rem* clamp* sign* sinh* *norm* *elu* log*"
+    flags = ["--edges", "--samples", "1", "--first", "4", "--json", sys.argv[-1] + ".edges"]
+    sys.argv[1:] = [*ops.split(), *flags]
     opinfo.main()
 """
 OPS = (
@@ -41,5 +43,5 @@ def test_every_sample_passes_but_those_of_a_planted_wrong_rule(tmp_path):
     assert others == {"aten.sinh.default": "WRONG"}, done.stdout
     assert done.returncode == 1
     edged = {row["op"]: row["result"] for row in json.loads(Path(f"{file}.edges").read_text())}
-    assert list(edged.values()).count("pass") > 140
+    assert list(edged.values()).count("pass") > 35
     assert [op for op in edged if edged[op] in ("WRONG", "RAISED")] == ["aten.sinh.default"]

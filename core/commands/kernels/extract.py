@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from crosspath.base.errors import CrosspathError
-from crosspath.base.files import write_atomically
+from crosspath.base.files import write_new
 from crosspath.base.notices import notice
 from crosspath.base.secrets import redact
 from crosspath.base.text import printable
@@ -160,7 +160,7 @@ def extract(rows: Sequence[RunResult], folder: Path) -> None:
                 "Nothing was written. Give --extract a new folder.",
             )
     for file, text in files.items():
-        write_atomically(file, text)
+        write_new(file, text)
 
 
 def _files_of(row: RunResult) -> dict[str, str]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from crosspath.base.errors import CrosspathError
 from crosspath.commands.run.against import run_against
 from crosspath.commands.run.passes import MEASURING_OPTIONS, default_passes
-from crosspath.commands.run.replacing import with_replaced_kernels
+from crosspath.commands.run.replacing import raise_if_refused, with_replaced_kernels
 from crosspath.engine import schedule as comparison
 from crosspath.engine.command import Models, command
 from crosspath.engine.flags import Flag
@@ -53,7 +53,7 @@ def run(
         if against or against_python:
             raise CrosspathError("--against does not go with --replace-kernels.", "Leave one out.")
         settings, edited = replace(settings, all_trials=True), Path(replace_kernels)
-        return compare_paths("run", specs, settings, default_passes(), edited)
+        return raise_if_refused(compare_paths("run", specs, settings, default_passes(), edited))
     if against is None and against_python is None:
         return compare_paths("run", specs, settings, default_passes())
     if "" in (against, against_python):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from crosspath.base.errors import CrosspathError
 from crosspath.records.case import Case, ModelTransforms
+from crosspath.records.run import Run
 
 
 def with_replaced_kernels(cases: Sequence[Case], folder: Path) -> list[Case]:
@@ -27,3 +28,11 @@ def with_replaced_kernels(cases: Sequence[Case], folder: Path) -> list[Case]:
             "Add inductor to --paths.",
         )
     return found
+
+
+def raise_if_refused(run: Run) -> Run:
+    """A file that does not fit is bad input, and no finding on the path."""
+    for row in run.results:
+        if refused := row.notice("kernel-refused"):
+            raise CrosspathError(row.reason, refused.figures["fix"])
+    return run

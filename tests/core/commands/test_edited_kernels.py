@@ -38,9 +38,19 @@ def extracted(module_project):
     return module_project.root / "kernels" / name
 
 
-def replaced(project, folder):
-    flags = ("--paths", "inductor", "--device", "cpu", "--replace-kernels", folder)
-    return project.rows("run", "net.py", *flags)
+def replaced(project, folder, device="cpu"):
+    flags = (
+        "--device",
+        device,
+        "--paths",
+        "inductor",
+        "--replace-kernels",
+        folder,
+        "--out",
+        "replaced",
+    )
+    assert project.cli("run", "net.py", *flags).returncode == 0
+    return crosspath.load(project.root / "replaced").results
 
 
 def edited(file, folder, body):
@@ -59,20 +69,20 @@ def test_a_file_has_the_models_names_and_checks_an_edit_by_itself(extracted, tmp
 
 
 def test_an_unedited_file_is_right_beside_inductors_own(module_project, extracted):
-    plain, row = replaced(module_project, "kernels").values()
-    assert (row["path"], row["is_correct"], plain["replaced"]) == ("inductor+replaced", True, [])
-    assert row["replaced"] == [plain["kernels"][0]["name"]] and row["trials"]
+    plain, row = replaced(module_project, "kernels")
+    assert (row.path, row.is_correct, plain.replaced) == ("inductor+replaced", True, [])
+    assert row.replaced == [plain.kernels[0].name] and row.trials
 
 
 @pytest.mark.parametrize("cheat", CHEATS)
 def test_a_cheat_is_caught(module_project, extracted, tmp_path, cheat):
     rows = replaced(module_project, edited(extracted, tmp_path / "k", CHEATS[cheat]).parent)
-    assert [row["is_correct"] for row in rows.values()] == [True, False]
+    assert [row.is_correct for row in rows] == [True, False]
 
 
 def test_a_file_that_does_not_fit_is_refused_by_name(module_project, extracted, tmp_path):
     (tmp_path / "kernel_7.py").write_text("REPLACES = 'another'\nlaunch = print")
-    flags = ("--paths", "inductor", "--device", "cpu", "--replace-kernels", tmp_path)
+    flags = ("--paths", "inductor", "--replace-kernels", tmp_path)
     done = module_project.cli("run", "net.py", *flags)
     assert done.returncode == 2 and "kernel_7.py: this model's graph has no such" in done.stderr
 
@@ -89,8 +99,8 @@ def test_a_triton_kernel_is_extracted_run_and_put_back(project):
     (name,) = project.rows("kernels", "net.py", "--extract", "k")["inductor"]["extracted"]
     done = subprocess.run([sys.executable, f"k/{name}"], capture_output=True, text=True)
     assert "µs a launch" in done.stdout, done.stderr
-    rows = project.rows("run", "net.py", "--paths", "inductor", "--replace-kernels", "k")
-    assert rows["inductor+replaced"]["is_correct"] and rows["inductor+replaced"]["replaced"]
+    _, row = replaced(project, "k", "cuda")
+    assert row.is_correct and row.replaced
 
 
 def test_lines_are_grouped_by_any_paths_kernels_and_the_slow_one_is_named():
