@@ -36,6 +36,17 @@ def judge_steps_of(job: Job[Any]) -> None:
         _judge(job)
 
 
+def follow_state(job: Job[Any]) -> None:
+    """The default steps of a model that draws nothing. The worker goes on."""
+    is_due = job.row.is_correct and _count(job) and not job.artifacts.draws_random
+    if is_due and job.worker and _can_be_judged(job):
+        try:
+            _run_steps(job, job, _count(job))
+        except Failure as failure:
+            note(job.row, notice("steps-failed", why=str(failure)))
+            job.close()
+
+
 def verify_with_steps(job: Job[RunResult]) -> None:
     """A first pass for a spare job, which judges what `verify` and `judge_steps` do together."""
     if _takes_draws(job):

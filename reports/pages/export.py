@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
 
-from crosspath.base.text import listing
+from crosspath.base.text import listing, plural
 from crosspath.commands.export.records import ExportResult
 from crosspath.commands.tune.records import TuneResult
 from crosspath.records.run import Run
@@ -70,6 +70,8 @@ def _cells(row: ExportResult) -> list[str]:
 
 
 def _remarks(row: ExportResult) -> Iterator[str]:
+    if row.is_correct and (count := row.consecutive.steps_compared):
+        yield f"follows eager for {plural(count, 'step')}"
     if row.status != "ok":
         yield formatting.problem(row)
     if row.folder:

@@ -27,6 +27,7 @@ from crosspath.engine.prepare import one_model, prepare_with_calls
 from crosspath.engine.rounding import tell_rounding_from_faults
 from crosspath.engine.schedule import Comparison
 from crosspath.engine.session import open_session
+from crosspath.engine.steps import follow_state
 from crosspath.engine.trials import try_inputs
 from crosspath.records.path_info import PathInfo
 from crosspath.records.run import Run
@@ -99,6 +100,7 @@ def _export(job: Job[Any], folder: Path) -> None:
     compile_parallel([job], passes.verify_on_all_calls, 1)
     if row.status in ("ok", "unverified"):
         passes.time(comparison, _TIMING_S)
+        follow_state(job)
         try_inputs(comparison)
     tell_rounding_from_faults(job, passes.verify_on_all_calls)
     if why := _why_not(row):

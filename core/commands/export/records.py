@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from crosspath.base.notices import Notice
-from crosspath.records.measurements import CallChecks, VerifiedResult
+from crosspath.records.measurements import CallChecks, ConsecutiveSteps, VerifiedResult
 from crosspath.runtime.protocol import Request
 
 
 @dataclass(kw_only=True)
 class ExportResult(VerifiedResult):
     calls: CallChecks = field(default_factory=CallChecks)
+    consecutive: ConsecutiveSteps = field(default_factory=ConsecutiveSteps)
     folder: str | None = None
     """Where the exported files are."""
     files: list[str] = field(default_factory=list)

@@ -221,3 +221,15 @@ def test_bad_input_is_refused_before_anything_runs(project, options, message):
     project.write("net.py", "raise SystemExit")
     with pytest.raises(CrosspathError, match=message):
         export("net.py", **options)
+
+
+def test_a_graph_that_goes_wrong_in_a_later_call_is_not_exported(project):
+    forward = """
+        def forward(self, x):
+            self.total += (self.total < 5) if torch.compiler.is_compiling() else 1
+            return self.proj(x) + self.total
+    """
+    project.model("net.py", forward)
+    done = project.cli("export", "net.py", "--paths", "onnx", "--to", "ship", "--device", "cpu")
+    assert done.returncode == 1 and "at step 6" in " ".join(done.stdout.split())
+    assert not (project.root / "ship").exists()
