@@ -95,10 +95,11 @@ class Facts:
     details: dict[str, Any] = field(default_factory=dict)
     took_effect: bool = True
     graphs: int | None = None
-    replaced: list[str] = field(default_factory=list)
     breaks: list[GraphBreak] | None = None
     # For what crosspath has a code for. A path's own words go in `notes` and `warnings`.
     notices: list[Notice] = field(default_factory=list)
+    # The kernels that edited files took the place of.
+    replaced: list[str] = field(default_factory=list)
 
     def all_notices(self) -> list[Notice]:
         own = (("path-note", self.notes), ("path-warning", self.warnings))
