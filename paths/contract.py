@@ -24,7 +24,7 @@ from crosspath.base.notices import Notice, notice
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
 from crosspath.paths.io_spec import IOSpec, Package
 from crosspath.records.breaks import GraphBreak
-from crosspath.records.case import ModelTransforms
+from crosspath.records.case import Case, ModelTransforms, threads_a_rank
 from crosspath.records.checks import StageListener
 from crosspath.records.kernels import Kernel, KernelCount, KernelListing
 
@@ -75,6 +75,25 @@ class Target:
     artifact_dir: Path | None = None
     for_export: bool = False
     same_draws: bool = False
+
+    @classmethod
+    def of(cls, case: Case, device: torch.device, dtype: str) -> "Target":
+        """`dtype` is the model's own."""
+        return cls(
+            device=device,
+            dtype="tf32" if case.transforms.precision == "tf32" else dtype,
+            autocast=case.autocast,
+            threads=threads_a_rank(case.threads, case.ranks),
+            variant=case.path.variant,
+            compile_options=case.compile_options,
+            variant_options=case.path.options,
+            transforms=case.transforms,
+            dynamic_dims=case.dynamic_dims,
+            lists_kernels=case.lists_kernels,
+            artifact_dir=case.artifact_dir,
+            for_export=case.for_export,
+            same_draws=case.same_draws,
+        )
 
     @property
     def on_gpu(self) -> bool:

@@ -51,6 +51,7 @@ VARIANTS = {
     }
 }
 KNOBS = (
+    {"name": "buckets", "needs": ["cuda"]},  # for `captured`
     "captured",
     "channels-last",
     "checkpoint",

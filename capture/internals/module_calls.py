@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from crosspath.capture.internals.patching import TorchInternalsChanged
+from crosspath.capture.internals.patching import TorchInternalsChanged, wrapped
 
 
 def outermost_calls(listener: Callable[[nn.Module, Any, Any], None]) -> RemovableHandle:
@@ -32,6 +33,15 @@ def outermost_calls(listener: Callable[[nn.Module, Any, Any], None]) -> Removabl
         listener(module, args, own.f_locals["kwargs"])
 
     return nn.modules.module.register_module_forward_pre_hook(hear)
+
+
+def around_calls(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Calls `wrapper(call, module, *args, **kwargs)`. Unlike a hook, it can change `forward`."""
+    return wrapped(nn.Module, "__call__", wrapper)
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def uncompiled(value: Any) -> Any:

@@ -1,10 +1,13 @@
 """Medians and intervals over rounds of timing."""
 
+import bisect
+import itertools
 import random
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
-from typing import Literal
+from typing import Literal, TypeVar
 
 # Resampling rounds cannot see how two processes differ, so a winner has to clear this as well.
 MARGIN = 1.05
@@ -12,6 +15,7 @@ MARGIN = 1.05
 _WIDEST = 1.5
 _RESAMPLES = 1000
 
+Item = TypeVar("Item")
 Rounds = Sequence[Sequence[float]]
 Versus = Literal["faster", "slower", "tie"]
 
@@ -72,3 +76,16 @@ def _bootstrap(values: list[float]) -> Interval:
     medians = sorted(median(draw(values, k=len(values))) for _ in range(_RESAMPLES))
     tail = _RESAMPLES // 40
     return Interval(median(values), medians[tail], medians[-tail - 1])
+
+
+def strata(counts: Mapping[Item, int], most: int) -> dict[Item, float]:
+    """Up to `most` of the items, in their order, with the share of all that each stands for.
+
+    Of more items, it takes the middle one of each of `most` equal parts.
+    """
+    items, total = [item for item, count in counts.items() if count], sum(counts.values())
+    if len(items) <= most:
+        return {item: counts[item] / total for item in items}
+    ends = list(itertools.accumulate(counts[item] for item in items))
+    middles = Counter(items[bisect.bisect(ends, (n + 0.5) * total / most)] for n in range(most))
+    return {item: parts / most for item, parts in middles.items()}

@@ -31,6 +31,7 @@ _PRINTING = {
     "strict": Flag("Exit with 1 unless every row is ok, trials included."),
     "traceback": Flag("Show the stack behind each failure."),
 }
+_AFTER_DASHES = "--word-of-command"
 _DEFAULTS = {"by": "line", "format": "table"}
 _OWN_HEADING, _PRINTING_HEADING = "Options", "Printing"
 # By heading, and then by name.
@@ -48,6 +49,13 @@ def _write_sections(formatter: Any, lines: Iterable[tuple[Any, tuple[str, str]]]
 
 
 class _OptionsByGroup(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """The parser drops `--`, so for a command that also takes models, it becomes a flag."""
+        if "--" in args and any(_AFTER_DASHES in each.opts for each in self.params):
+            at = args.index("--")
+            args = [*args[:at], *(f"{_AFTER_DASHES}={word}" for word in args[at + 1 :])]
+        return super().parse_args(ctx, args)
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         records = ((each, each.get_help_record(ctx)) for each in self.get_params(ctx))
         _write_sections(formatter, ((each, line) for each, line in records if line))
@@ -153,7 +161,9 @@ def _add(
     def parameter(heading: str, key: str) -> Parameter:
         flag = flags[key]
         about: dict[str, Any] = {"metavar": flag.metavar or None, "help": flag.help}
-        if spelled := flag.spelled(key).split():
+        if flag.name == "--":
+            marker = typer.Option(_AFTER_DASHES, hidden=True, **about)
+        elif spelled := flag.spelled(key).split():
             marker = typer.Option(*spelled, rich_help_panel=heading, **about)
         else:
             marker = typer.Argument(rich_help_panel="Arguments", **about)

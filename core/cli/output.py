@@ -100,7 +100,7 @@ def _exit_status(run: Run, is_gate: bool, strict: bool) -> int:
         )
         return NO_ANSWER
     answered = (r.status in (*RAN, "unsupported") or getattr(r, "culprit", 0) for r in run.results)
-    if not (is_gate or any(answered)):
+    if not (is_gate or "program" in run.environment or any(answered)):
         print("error: no row has an answer; the reasons are above.", file=sys.stderr)
         return NO_ANSWER
     return NOT_OK if (is_gate or strict) and not run.passed else ANSWERED

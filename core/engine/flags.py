@@ -20,7 +20,8 @@ class Flag:
     metavar: str = ""
     # What the command line gives.
     kind: Any = str
-    # If it is not the option's name. A positional argument has the empty name.
+    # If it is not the option's name. A positional argument has the empty name, and "--" is
+    # for the words that follow those dashes.
     name: str | None = None
     # From the command line's value to Python's, given the value and the flag.
     parse: Callable[[Any, str], Any] = lambda value, flag: value

@@ -57,9 +57,10 @@ def send_calls(job: Job[Any]) -> None:
     if job.calls is None or row.status not in ("ok", "unverified"):
         return
     job.show("sending the other calls")
-    found, took_effect = job.ask(SendCalls(job.calls, job.artifacts.traits))
+    found, took_effect, compiles = job.ask(SendCalls(job.calls, job.artifacts.traits))
     fill(row, found)
     row.compilation.took_effect &= took_effect
+    row.compilation.compiles = compiles
     steps = found.records[0].steps
     if (status := worst_status(step.status for step in steps)) != "ok":
         step = next(step for step in steps if step.status == status)
@@ -75,7 +76,7 @@ def time(comparison: Comparison[RunResult], seconds: float) -> None:
         timing.interleaved = comparison.interleaved
         if timing.latency_ms is None:
             found.missing["latency_ms"] = "it kept compiling while the clock ran"
-        elif tokens := job.artifacts.model.tokens:
+        elif (tokens := job.artifacts.model.tokens) and not job.artifacts.traits.traffic.mix:
             timing.tokens_per_s = 1000 * tokens / timing.latency_ms.median
         fill(job.row, found)
 

@@ -5,8 +5,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-import psutil
-
 from crosspath.base import stats
 from crosspath.base.notices import notice
 from crosspath.engine.calibration import Calibration
@@ -24,7 +22,7 @@ _FEWEST_ROUNDS, _USUAL_ROUNDS, _MOST_ROUNDS = 5, 12, 60
 _PRECISE_WITHIN = 0.025
 # The one wait is shared among this many calls, or as many as fill a burst's time.
 _BURSTS, _BURST_MS, _FEWEST_IN_A_BURST, _MOST_IN_A_BURST = 7, 30, 3, 200
-_TOLERATED_FOREIGN_CORES = 0.2
+TOLERATED_FOREIGN_CORES = 0.2
 _RETRIES, _LISTENING_S = 1, 0.2
 
 
@@ -52,7 +50,7 @@ def _is_quiet(jobs: Collection[Job[Any]]) -> bool:
 def _crowds(foreign_cores: float, job: Job[Any]) -> bool:
     # A worker on the CPU is pinned, so it cannot move to an idle core. One that feeds a GPU can.
     spare = len(machine.allowed_cpus()) - 1 if job.case.on_gpu else 0
-    return foreign_cores > spare + _TOLERATED_FOREIGN_CORES
+    return foreign_cores > spare + TOLERATED_FOREIGN_CORES
 
 
 def _most_threads(jobs: Iterable[Job[Any]]) -> int:
@@ -152,9 +150,5 @@ class _ForeignLoad:
         return (self._foreign_seconds() - self._before) / (time.monotonic() - self._started)
 
     def _foreign_seconds(self) -> float:
-        busy = sum(
-            times.user + times.nice + times.system + getattr(times, "steal", 0.0)
-            for cpu, times in enumerate(psutil.cpu_times(percpu=True))
-            if cpu in self._cpus
-        )
+        busy = machine.busy_seconds(self._cpus)
         return busy - time.process_time() - sum(worker.cpu_seconds() for worker in self._workers)

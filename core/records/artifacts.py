@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from crosspath.base.notices import Notice
-from crosspath.records.case import ModelSpec, Sharding
+from crosspath.records.case import Buckets, ModelSpec, Sharding
 
 
 @dataclass
@@ -34,11 +34,28 @@ class ModelInfo:
 
 
 @dataclass
+class Traffic:
+    """The calls that a model gets, where they differ in shape."""
+
+    # The calls that are timed, from the smallest, with the share of all that each stands for.
+    mix: dict[int, float] = field(default_factory=dict)
+    calls: int = 0
+    shapes: int = 0
+    # For each number of buckets, the padding that leaves the results as they are.
+    buckets: dict[int, tuple[Buckets, ...]] = field(default_factory=dict)
+    # Why a dimension is not padded.
+    unpadded: list[str] = field(default_factory=list)
+
+
+@dataclass
 class ModelTraits:
     """What the builder sees in a model."""
 
     # One for each call, or none.
     labels: list[str] = field(default_factory=list)
+    # For each, how many of the real calls it stands for.
+    counts: list[int] = field(default_factory=list)
+    traffic: Traffic = field(default_factory=Traffic)
     dynamic_axes: dict[str, list[int]] = field(default_factory=dict)
     # The calls are ours, made by resizing the example.
     is_inferred: bool = False
@@ -79,6 +96,7 @@ class Artifacts:
     gpu_name: str | None = None
     # What eager's calls showed: state that moves on, random results, and a backward pass.
     accumulates: bool = False
+    keeps_state: bool = False
     draws_random: bool = False
     trains: bool = False
     # The half type to which it autocasts, by --autocast or in its own code.

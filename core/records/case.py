@@ -64,6 +64,16 @@ class ModelSpec:
 
 
 @dataclass(frozen=True)
+class Buckets:
+    """One dimension that is padded with zeros, up to the next of a few sizes."""
+
+    # Where it is: an argument's name with an axis, and an output's position with an axis.
+    inputs: tuple[tuple[str, int], ...]
+    outputs: tuple[tuple[int, int], ...]
+    sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class ModelTransforms:
     """What `tune` does to a model besides choosing a path and that path's options."""
 
@@ -81,6 +91,7 @@ class ModelTransforms:
     regions: Literal["blocks", "submodules"] | None = None
     # Capture the whole call, with Python and guards left out, as one CUDA graph.
     captured: bool = False
+    buckets: tuple[Buckets, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -207,3 +207,12 @@ def _read(file: Path | str) -> str:
         return Path(file).read_text().strip()
     except OSError:
         return ""
+
+
+def busy_seconds(cpus: Collection[int]) -> float:
+    """Since the machine started, with what a hypervisor gave to others."""
+    return sum(
+        times.user + times.nice + times.system + getattr(times, "steal", 0.0)
+        for cpu, times in enumerate(psutil.cpu_times(percpu=True))
+        if cpu in cpus
+    )

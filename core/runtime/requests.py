@@ -76,8 +76,8 @@ class MakeExampleReference(Request[Artifacts], frozen=True):
     reference: Path
 
 
-class SendCalls(Request[tuple[PassResult[CallChecks], bool]], frozen=True):
-    """After `Verify`. It also says whether the path still takes effect."""
+class SendCalls(Request[tuple[PassResult[CallChecks], bool, int]], frozen=True):
+    """After `Verify`. It also says whether the path still takes effect, and its compiles."""
 
     handler = "worker.calls:send_calls"
 

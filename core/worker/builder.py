@@ -133,6 +133,7 @@ def make_reference(built: BuiltModel, request: requests.MakeReference) -> Artifa
     reference.save(artifacts.reference)
     artifacts.notices += reference.notices()
     artifacts.accumulates, artifacts.autocast = reference.effects.accumulates, reference.autocast
+    artifacts.keeps_state = bool(reference.effects.state or reference.effects.python_state)
     artifacts.draws_random = reference.draws_random
     artifacts.trains = workload.train or takes_a_training_step(workload.module)
     return artifacts

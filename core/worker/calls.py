@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from crosspath.models.workload import snapshot
+from crosspath.models.workload import captured, snapshot
 from crosspath.models.workload.tree import map_tensors
 from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.export.dynamic_shapes import input_signature
@@ -30,9 +30,14 @@ def find_traits(built: BuiltModel, request: requests.FindTraits) -> ModelTraits:
         calls = [call for call in resized if _runs(workload, call)]
         snapshot.load_snapshot(workload, built.snapshot, "cpu")  # the calls may have changed it
         found.is_inferred = bool(calls)
+    spec = built.info.spec
+    found.counts = [1] * len(calls)
+    if spec.kind == "captured" and (seen := captured.load_counts(spec)):
+        found.counts, found.traffic.shapes = seen
     example = input_signature(workload, workload.inputs)
     if calls and all(input_signature(workload, call) != example for call in calls):
         workload.calls = [workload.inputs.fresh(), *calls]  # one graph has to take them all
+        found.counts.insert(0, 0)
         snapshot.save_snapshot(workload, built.snapshot)
     if workload.calls:
         describe_calls(model, workload, ())
@@ -52,7 +57,9 @@ def make_example_reference(built: BuiltModel, request: requests.MakeExampleRefer
     return make_reference(built, MakeReference(request.device, request.reference))
 
 
-def send_calls(runner: Runner, request: requests.SendCalls) -> tuple[PassResult[CallChecks], bool]:
+def send_calls(
+    runner: Runner, request: requests.SendCalls
+) -> tuple[PassResult[CallChecks], bool, int]:
     reference, traits = runner.model.reference(request.reference), request.traits
     steps = [Step(label=label) for label in traits.labels]
     found = PassResult(CallChecks(steps=steps, dynamic_axes=traits.dynamic_axes))
@@ -61,11 +68,11 @@ def send_calls(runner: Runner, request: requests.SendCalls) -> tuple[PassResult[
     for step, call in zip(itertools.cycle(steps), calls):
         vars(step).update(vars(call.result))
         if step.is_finding:
-            return found, True
+            return found, True, runner.compiled.compiles()
     runner.compiled.reset()
     facts = runner.compiled.facts()
     found.notices = [each for each in facts.notices if each.code == "recompile-limit"]
-    return found, facts.took_effect
+    return found, facts.took_effect, runner.compiled.compiles()
 
 
 def _resized_tokens(workload: Workload) -> list[Inputs]:

@@ -152,7 +152,7 @@ def measure_memory(runner: Runner, request: requests.MeasureMemory) -> PassResul
     found = PassResult(profile)
     profile.model_bytes = bytes_held(runner.workload.module)
     with _or_missing(found.missing, "peak_memory_bytes"):
-        bound = runner.ready()
+        bound = runner.ready(list(runner.mix)[-1])
         if runner.target.on_gpu:
             profile.peak_memory_bytes, profile.memory_basis = compiled.gpu_memory(bound)
             if compiled.estimates_gpu_memory:

@@ -2,7 +2,8 @@
 
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from crosspath.models.workload.quantised import quantise
 from crosspath.models.workload.snapshot import cast_values, load_snapshot
 from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.contract import Compiled, Target
+from crosspath.paths.transforms.buckets import prepare_padded
 from crosspath.paths.transforms.precision import apply_transforms
 from crosspath.records.artifacts import Artifacts
 from crosspath.records.case import threads_a_rank
@@ -40,27 +42,11 @@ class LoadedModel:
         if case.quantize:
             quantise(self.workload.module, case.quantize)
         device = precision.configure_torch(case.device, info.dtype)
-        threads = threads_a_rank(case.threads, case.ranks)
-        torch.set_num_threads(threads)
+        torch.set_num_threads(threads_a_rank(case.threads, case.ranks))
         load_snapshot(self.workload, artifacts.snapshot, str(device))
         self.workload.effects, self.workload.sharding = self.reference().effects, info.sharding
         self.tolerance = Tolerance(info.dtype, case.tolerance or artifacts.floor)
-        self.target = Target(
-            device=device,
-            dtype="tf32" if case.transforms.precision == "tf32" else info.dtype,
-            autocast=case.autocast,
-            threads=threads,
-            variant=case.path.variant,
-            compile_options=case.compile_options,
-            enter=context.enter,
-            variant_options=case.path.options,
-            transforms=case.transforms,
-            dynamic_dims=case.dynamic_dims,
-            lists_kernels=case.lists_kernels,
-            artifact_dir=case.artifact_dir,
-            for_export=case.for_export,
-            same_draws=case.same_draws,
-        )
+        self.target = replace(Target.of(case, device, info.dtype), enter=context.enter)
         apply_transforms(self.workload.module, case.transforms, device, info.dtype)
 
     def pristine(self) -> Workload:
@@ -103,11 +89,13 @@ class Runner(CompiledWorkload):
         self.loaded_bytes = memory.private_bytes()
         # What the path made of the inputs of each step. The example is under None.
         self.bound: dict[int | None, Any] = {}
+        # What is timed, unless a step is named: steps, with the share of the calls that each has.
+        self.mix: Mapping[Any, float] = model.artifacts.traits.traffic.mix or {None: 1.0}
         uses_torch_export = model.case.path.uses_torch_export
         if uses_torch_export:
             refuse_what_cannot_be_exported(workload, workload.inputs)
         start = time.perf_counter()
-        compiled = (prepare or model.path.prepare)(workload, model.target)
+        compiled = prepare_padded(prepare or model.path.prepare, workload, model.target)
         self.prepare_s = time.perf_counter() - start
         super().__init__(workload, model.target, compiled, model.tolerance, uses_torch_export)
 
@@ -122,7 +110,7 @@ class Runner(CompiledWorkload):
         effects = self.workload.effects
         if effects.accumulates:
             self.compiled.reset()
-        if effects.changes_inputs:
+        if effects.changes_inputs or step not in self.bound:
             inputs = self.workload.inputs if step is None else self.workload.calls[step]
             self.bound[step] = self.compiled.bind(inputs.fresh())
         if (effects.accumulates or effects.changes_inputs) and self.target.on_gpu:
@@ -130,22 +118,21 @@ class Runner(CompiledWorkload):
         return self.bound[step]
 
     def time_calls(self, seconds: float, step: int | None) -> list[float]:
+        """Each time is that of a call, or the weighted mean over the mix."""
         call, compiles = self.compiled.call, self.compiled.compiles()
+        mix = self.mix if step is None else {step: 1.0}
         times: list[float] = []
         gc.disable()
         try:
             # The first calls pay for waking the cores and the device up, and are dropped.
             awake = time.perf_counter() + _WAKING_S
             while all_ranks(time.perf_counter() < awake):
-                call(self.ready(step))
+                call(self.ready(next(iter(mix))))
             end = time.perf_counter() + seconds
             while all_ranks(
                 not times or (time.perf_counter() < end and len(times) < _MOST_CALLS_A_ROUND)
             ):
-                bound = self.ready(step)
-                start = time.perf_counter_ns()
-                call(bound)
-                times.append((time.perf_counter_ns() - start) / 1e6)
+                times.append(sum(share * self._time(each) for each, share in mix.items()))
         finally:
             gc.enable()
         return times if self.compiled.compiles() == compiles else []
@@ -154,7 +141,16 @@ class Runner(CompiledWorkload):
         """Milliseconds a call, with one wait after the last."""
         if self.workload.effects.accumulates or self.workload.effects.changes_inputs:
             raise NotMeasured("the model's state or inputs have to be reset between calls")
-        compiled, bound = self.compiled, self.ready()
+        return sum(share * self._time_burst(step, calls) for step, share in self.mix.items())
+
+    def _time(self, step: int | None) -> float:
+        call, bound = self.compiled.call, self.ready(step)
+        start = time.perf_counter_ns()
+        call(bound)
+        return (time.perf_counter_ns() - start) / 1e6
+
+    def _time_burst(self, step: int | None, calls: int) -> float:
+        compiled, bound = self.compiled, self.ready(step)
         compiled.call(bound)
         start = time.perf_counter_ns()
         with compiled.pipelined():

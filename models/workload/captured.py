@@ -7,7 +7,7 @@ import random
 import re
 import string
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from crosspath.base.errors import CrosspathError, describe
+from crosspath.base.files import read_json, write_atomically
 from crosspath.models.workload.live import Pickler, by_value_if_not_importable, dynamo_settings
 from crosspath.models.workload.pickling import Contents, KeptPickler
 from crosspath.models.workload.tree import leaves, map_tensors
@@ -25,6 +26,7 @@ from crosspath.records.case import CAPTURE_FILE, ModelSpec
 # A batch is often a view of the whole data set, which a pickle would take along.
 _MOST_STORAGE_PER_VIEW = 4
 
+_COUNTS = "counts.json"
 _SHORTEST_TEXT = 8
 # By the bytes that it takes.
 _WIDE = {2: "àéîõüçñßøå", 3: "あいうえおかきくけこ", 4: "🌑🌒🌓🌔🌕🌖🌗🌘"}
@@ -58,6 +60,25 @@ def save_call(inputs: Inputs, folder: Path, number: int, stand_ins: Mapping[str,
     return file.stat().st_size
 
 
+def save_counts(folder: Path, saved: Sequence[int], seen: Mapping[int, int], shapes: int) -> None:
+    """`seen` counts the calls by their size. Each is put down to the nearest of the saved ones."""
+    counts = [0] * len(saved)
+    for size, count in seen.items():
+        counts[min(range(len(saved)), key=lambda at: abs(saved[at] - size))] += count
+    write_atomically(folder / _COUNTS, json.dumps({"calls": counts, "shapes": shapes}) + "\n")
+
+
+def load_counts(spec: ModelSpec) -> tuple[list[int], int] | None:
+    """How many calls each saved one stands for, and how many shapes they had, if that is known."""
+    try:
+        seen = read_json(Path(spec.source, _COUNTS), 1)
+        counts, shapes = [*map(int, seen["calls"])], int(seen["shapes"])
+    except (CrosspathError, ValueError, KeyError, TypeError):
+        return None
+    # A user may have added or removed a call's file.
+    return (counts, shapes) if len(counts) == len(_call_files(spec)) and any(counts) else None
+
+
 def load_model(spec: ModelSpec) -> tuple[nn.Module, dict[str, Any], Inputs]:
     """With Dynamo's settings as the program had them, and the first call."""
     module, settings = _load(spec, "model.pt")
@@ -65,8 +86,11 @@ def load_model(spec: ModelSpec) -> tuple[nn.Module, dict[str, Any], Inputs]:
 
 
 def load_calls(spec: ModelSpec) -> list[Inputs]:
-    files = sorted(Path(spec.source).glob("call-*.pt"))
-    return [_load(spec, file.name) for file in files]
+    return [_load(spec, file.name) for file in _call_files(spec)]
+
+
+def _call_files(spec: ModelSpec) -> list[Path]:
+    return sorted(Path(spec.source).glob("call-*.pt"), key=lambda file: (len(file.name), file))
 
 
 def _on_its_own(tensor: Tensor) -> Tensor:

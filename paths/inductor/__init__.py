@@ -3,10 +3,16 @@
 KNOBS = (
     "dynamo",
     {
+        "name": "buckets",
+        "options": {"dynamic": False, "recompile_limit": 64},
+        "needs": ["no-torch-export"],
+    },
+    {
         "name": "cudagraphs",
         "saves": {"launches": 0.75},
         "group": "graphs",
         "options": {"mode": "reduce-overhead"},
+        "per_shape": True,
         "needs": ["cuda", "no-torch-export"],
     },
     "captured",

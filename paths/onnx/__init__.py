@@ -27,6 +27,7 @@ KNOBS = (
         "group": "level",
         "options": {"optimization_level": "basic"},
     },
+    "buckets",
     "threads",
     "tf32",
     "float16",

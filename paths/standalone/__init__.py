@@ -7,7 +7,9 @@ from crosspath.paths.standalone.exported_model import ExportedModel
 
 __all__ = ["ExportedModel"]
 
-_IMPORT = re.compile(r"^from crosspath\.paths\.standalone(?:\.(\w+))? import .*\n", re.MULTILINE)
+_IMPORT = re.compile(
+    r"^from crosspath\.paths\.standalone(?:\.(\w+))? import (\([^)]*\)|.*)\n", re.MULTILINE
+)
 
 
 def file_of(name: str) -> Path:

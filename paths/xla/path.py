@@ -68,7 +68,15 @@ VARIANTS = {
     },
 }
 # No threads, since that count is the whole process's. On the CPU it multiplies in float32 alone.
-KNOBS = ("tf32", "float16", {"name": "bfloat16", "needs": ["gpu"]}, "int8", "int4", "fp8")
+KNOBS = (
+    "buckets",
+    "tf32",
+    "float16",
+    {"name": "bfloat16", "needs": ["gpu"]},
+    "int8",
+    "int4",
+    "fp8",
+)
 
 
 @dataclass

@@ -16,10 +16,11 @@ from crosspath.reports.document import Block, ByFormat, Code, Folded, Paragraph,
 from crosspath.reports.formatting import MISSING
 from crosspath.reports.kernel_format import host_parts, limit_name
 from crosspath.reports.pages import export as export_page
+from crosspath.reports.pages import program as program_page
 
 _HEADER = (
     *("candidate", "verdict", "error", "search ms"),
-    *("final ms", "back to back ms", "vs default", "compile", "memory"),
+    *("final ms", "back to back ms", "vs default", "compile", "compiles", "memory"),
 )
 _LOSSY = ("lower precision", "error", "cosine", "top-1")
 _LEGEND = (
@@ -47,6 +48,10 @@ About = Mapping[str, Any]
 
 def page(run: Run) -> list[Block]:
     about = run.environment.get("tuning", {})
+    if program := run.environment.get("program"):
+        panels = formatting.panels(run, "tune", partial(_component, program=program))
+        summary = program_page.summary(program, run.results)
+        return [summary, *panels, formatting.overlap_footnote(run.results), formatting.footer(run)]
     workload = partial(_for_startup if about.get("for") == "startup" else _workload, about=about)
     panels = formatting.panels(run, "tune", workload)
     return [*panels, formatting.overlap_footnote(run.results), formatting.footer(run)]
@@ -64,10 +69,7 @@ def _workload(rows: Sequence[TuneResult], about: About) -> Iterator[Block]:
     yield _verdict(best, rows, about)
     yield _candidates(rows, about)
     yield Paragraph(" ".join(_on_the_search(rows, about)))
-    if lossy := [
-        row for row in rows if row.candidate.is_lossy and row.correctness.error is not None
-    ]:
-        yield formatting.without_empty_columns(Table(_LOSSY, [*map(_precision, lossy)], "wrrr"))
+    yield from _lower_precisions(rows)
     yield formatting.remarks(rows, _remarks)
     if best and best.summary.snippet:
         yield Paragraph(f"The lines for {best.path}:")
@@ -78,6 +80,21 @@ def _workload(rows: Sequence[TuneResult], about: About) -> Iterator[Block]:
         yield from export_page.checks([best.folder])
     yield ByFormat([*_charts(rows, about)])
     yield Paragraph(_LEGEND)
+
+
+def _component(rows: Sequence[TuneResult], program: About) -> Iterator[Block]:
+    own = (each for each in program["components"] if each["component"] == rows[0].model)
+    about = next((each["tuning"] for each in own), None) or {}
+    yield _candidates(rows, about)
+    yield Paragraph(" ".join(_on_the_search(rows, about)))
+    yield from _lower_precisions(rows)
+    yield formatting.remarks(rows, _remarks)
+
+
+def _lower_precisions(rows: Sequence[TuneResult]) -> Iterator[Table]:
+    lossy = [row for row in rows if row.candidate.is_lossy and row.correctness.error is not None]
+    if lossy:
+        yield formatting.without_empty_columns(Table(_LOSSY, [*map(_precision, lossy)], "wrrr"))
 
 
 def _for_startup(rows: Sequence[TuneResult], about: About) -> Iterator[Block]:
@@ -223,7 +240,7 @@ def _candidates(rows: Sequence[TuneResult], about: About) -> Table:
 
     ranked = sorted(rows, key=rank)
     lines = [_cells(row, rows, about) for row in ranked]
-    table = Table(_HEADER, lines, "wlrrrrrrr", 0 if _has_won(ranked[0], rows) else None)
+    table = Table(_HEADER, lines, "wlrrrrrrrr", 0 if _has_won(ranked[0], rows) else None)
     return formatting.without_empty_columns(table, always=3)
 
 
@@ -249,6 +266,7 @@ def _cells(row: TuneResult, rows: Sequence[TuneResult], about: About) -> list[st
         *map(formatting.latency, (row.standing.search_ms or _figure(row, about), *final)),
         formatting.speed(_ratio(row, rows)),
         formatting.compile_time(row),
+        str(row.compilation.compiles or MISSING) if "traffic" in about else MISSING,
         formatting.size(row.needed_bytes),
     ]
 
@@ -264,14 +282,20 @@ def _precision(row: TuneResult) -> list[str]:
 def _on_the_search(rows: Sequence[TuneResult], about: About) -> Iterator[str]:
     tried, took = f"The search tried {plural(len(rows), 'candidate')}", about.get("took_s")
     yield (
-        f"{tried}, in {took:.0f} s of the {about['budget_s']:g} s budget." if took else f"{tried}."
+        f"{tried}, in {took:.0f} s of the {round(about['budget_s'], 1):g} s budget."
+        if took
+        else f"{tried}."
     )
+    if traffic := about.get("traffic"):
+        yield from _on_the_traffic(traffic)
     if took and took > about["budget_s"]:
         yield "The default, eager and the second timing always run to their end."
     if count := about.get("untried"):
         names = listing(about.get("untried_candidates", []))
         names = names or f"{count} more, whose names the run was stored without"
-        yield f"Not tried, as they would not have fitted, by estimate: {names}. --resume goes on."
+        yield f"Not tried, as they would not have fitted, by estimate: {names}."
+        if rows[0].placement.component is None:
+            yield "--resume goes on."
     default = next((row for row in rows if row.candidate.is_default), None)
     if default and default.bottleneck.time_by_limit and is_comparable(default):
         shares = default.bottleneck.time_by_limit.items()
@@ -279,6 +303,15 @@ def _on_the_search(rows: Sequence[TuneResult], about: About) -> Iterator[str]:
         yield f"By estimate, the default's time goes {listing(said)}."
     if default and (parts := host_parts(default)):
         yield f"The host binds it, with {parts}."
+
+
+def _on_the_traffic(traffic: About) -> Iterator[str]:
+    yield (
+        f"A time is the mean over {traffic['calls']} calls in {traffic['shapes']} shapes, "
+        f"from timing {traffic['timed']} of them, weighted as they came."
+    )
+    for why in traffic["unpadded"]:
+        yield f"No buckets for {why}."
 
 
 def _charts(rows: Sequence[TuneResult], about: About) -> Iterator[charts.Chart | None]:
@@ -314,12 +347,16 @@ def _remarks(row: TuneResult) -> Iterator[str]:
         yield f"not known to fit: {row.missing['peak_memory_bytes']}"
     if "exported" in row.missing:
         yield f"not exported: {row.missing['exported']}"
-    if row.folder:
+    if row.placement.taken_back:
+        yield "won alone, and was taken back"
+    if row.folder and row.placement.component is None:
         yield from export_page.contents(row.exported, row.calls.dynamic_axes)
+    for dimension, sizes in row.candidate.buckets.items():
+        yield f"pads {dimension} to {', '.join(map(str, sizes))}"
     if formatting.is_noisy(row):  # once, and not for each wave
         yield formatting.NOT_DERIVED
     yield from formatting.without(row, row.warnings, "disturbed", "unsteady")
-    if row.standing.chosen:
+    if row.standing.chosen and row.placement.component is None:
         yield from export_page.notes(row)
 
 

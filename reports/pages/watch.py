@@ -40,6 +40,7 @@ _ROUND_THE_MODEL = (
     "call of the model"
 )
 _FUNCTIONS = ("function", "graphs", "recompiles", "first at", "compiling")
+_CAPTURES = ("model", "component", "share", "calls", "saved", "size on disk")
 _MOST_FUNCTIONS = 6
 # Each kind of stall, with the number of its colour.
 _COLOURS = {"first compile": 1, "recompile": 2, "put off until it ran": 3, "unfinished": 0}
@@ -240,7 +241,8 @@ def _how_measured(row: WatchResult) -> str:
 
 
 def _captures(captured: Sequence[Captured], folder: str) -> list[Block]:
-    saved = sorted((c for c in captured if not c.failure), key=lambda c: -c.weight_bytes)
+    by_size = sorted(captured, key=lambda each: -each.weight_bytes)
+    saved = sorted((c for c in by_size if not c.failure), key=lambda c: -(c.share or 0))
     failed = Bullets([f"{c.name} could not be saved: {c.failure}" for c in captured if c.failure])
     if not saved:
         return [
@@ -248,7 +250,14 @@ def _captures(captured: Sequence[Captured], folder: str) -> list[Block]:
         ]
     places = [str(Path(folder, each.name)) for each in saved]
     rows = [
-        [place, formatting.size(each.disk_bytes), str(each.calls)]
+        [
+            place,
+            each.component or formatting.MISSING,
+            formatting.percent(each.share),
+            str(each.calls_made or formatting.MISSING),
+            str(each.calls),
+            formatting.size(each.disk_bytes),
+        ]
         for place, each in zip(places, saved, strict=True)
     ]
     first, with_filler = saved[0], ", ".join(each.name for each in saved if each.has_filler)
@@ -260,7 +269,7 @@ def _captures(captured: Sequence[Captured], folder: str) -> list[Block]:
     words += ["--device", first.device]
     return [
         Heading("Captured"),
-        Table(("model", "size on disk", "calls"), rows, "wrr"),
+        formatting.without_empty_columns(Table(_CAPTURES, rows, "wlrrrr")),
         Bullets([f"{with_filler}: {_FILLER}"] if with_filler else []),
         failed,
         Paragraph("Each is a MODEL for any command. To go on:"),

@@ -16,6 +16,7 @@ from crosspath.base.secrets import redact
 from crosspath.commands.export.records import Export
 from crosspath.engine.jobs import Job, note
 from crosspath.records.case import ModelSpec
+from crosspath.records.run import Run
 
 MANIFEST = "manifest.json"
 MADE_BY = "crosspath"
@@ -34,20 +35,20 @@ def refuse_other_files(folder: Path, out: Path | None = None) -> list[Path]:
             "Give --to and --out folders of their own.",
         )
     try:
-        held = sorted(folder.iterdir()) if folder.exists() or folder.is_symlink() else []
+        held = _files_in(folder) if folder.exists() or folder.is_symlink() else []
     except OSError as error:
         why = "it is a file" if folder.is_file() else error.strerror
         raise CrosspathError(
             f"{folder} cannot be exported to: {why}.", "Give --to a folder."
         ) from error
     written = _written_earlier(folder / MANIFEST)
-    held = [f for f in held if f.name != "__pycache__" and not _STAGING.fullmatch(f.name)]
     for file in held:
-        is_ours = file.name == MANIFEST or digest(str(file)) == written.get(file.name, "")
+        name = file.relative_to(folder).as_posix()
+        is_ours = name == MANIFEST or digest(str(file)) == written.get(name, "")
         if not (written and is_ours) or file.is_symlink():
-            how = "has been edited" if file.name in written else "is not from an earlier export"
+            how = "has been edited" if name in written else "is not from an earlier export"
             raise CrosspathError(
-                f"{folder} holds {file.name}, which {how}.",
+                f"{folder} holds {name}, which {how}.",
                 "Nothing was written. Give --to a new or empty folder.",
             )
     return held
@@ -76,14 +77,33 @@ def staged(folder: Path) -> Iterator[Path]:
 def publish(staging: Path) -> list[str]:
     """No loader runs without its manifest, which is therefore the first out and the last in."""
     folder, manifest = staging.parent, staging / MANIFEST
-    files = sorted(file for file in staging.iterdir() if file != manifest)
-    about = json.loads(manifest.read_bytes()) | {"files": {f.name: digest(str(f)) for f in files}}
+    files = {f.relative_to(staging).as_posix(): f for f in _files_in(staging) if f != manifest}
+    hashes = {name: digest(str(file)) for name, file in files.items()}
+    about = json.loads(manifest.read_bytes()) | {"files": hashes}
     manifest.write_text(redact(json.dumps(about, indent=1)) + "\n", encoding="utf-8")
-    for file in sorted(refuse_other_files(folder), key=lambda file: file.name != MANIFEST):
+    for file in sorted(refuse_other_files(folder), key=lambda file: file != folder / MANIFEST):
         file.unlink()
-    for file in (*files, manifest):
-        file.rename(folder / file.name)
-    return [file.name for file in (*files, manifest)]
+        if file.parent != folder and not _files_in(file.parent, 0):
+            shutil.rmtree(file.parent)
+    for name, file in (*files.items(), (MANIFEST, manifest)):
+        (folder / name).parent.mkdir(exist_ok=True)
+        file.rename(folder / name)
+    return [*files, MANIFEST]
+
+
+def _files_in(folder: Path, depth: int = 1) -> list[Path]:
+    """A program's parts have a folder each. One that is empty, or deeper, counts as a file."""
+    found = []
+    for entry in sorted(folder.iterdir()):
+        if entry.name != "__pycache__" and not _STAGING.fullmatch(entry.name):
+            is_folder = depth and entry.is_dir() and not entry.is_symlink()
+            found += (_files_in(entry, depth - 1) if is_folder else []) or [entry]
+    return found
+
+
+def manifest_start(run: Run) -> dict[str, Any]:
+    about: dict[str, Any] = {"format": MANIFEST_FORMAT, "made_by": MADE_BY}
+    return about | {key: run.environment[key] for key in ("started", "versions", "hardware")}
 
 
 def _written_earlier(manifest: Path) -> dict[str, str]:
@@ -103,9 +123,7 @@ def for_export(spec: ModelSpec) -> ModelSpec:
 
 def export_to(job: Job[Any], folder: Path) -> list[str]:
     """Returns the names of the files. Raises Failure, and then writes none."""
-    row, environment = job.row, job.session.run.environment
-    about = {"format": MANIFEST_FORMAT, "made_by": MADE_BY}
-    about |= {key: environment[key] for key in ("started", "versions", "hardware")}
+    row, about = job.row, manifest_start(job.session.run)
     about |= {
         key: getattr(row, key) for key in (*_FROM_THE_ROW, "error", "latency_ms", "back_to_back_ms")
     }

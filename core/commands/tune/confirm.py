@@ -35,12 +35,14 @@ def decide(pool: CandidatePool, ranking: Ranking, budget: Budget, to: Path | Non
             break
         if chosen is None:
             finalists = _confirm(pool, ranking, budget)
+        elif pool.in_program and chosen.is_eager:
+            return mark_chosen(pool, ranking, chosen)
         elif to is None or _exported(pool, pool.job_of(chosen), to):
             break
         else:
             finalists = []
     mark_chosen(pool, ranking, chosen)
-    if chosen and chosen.summary.snippet is None:
+    if chosen and chosen.summary.snippet is None and not pool.in_program:
         _load_from_folder(pool.job_of(chosen), to)
 
 
@@ -84,7 +86,7 @@ def _exported(pool: CandidatePool, job: TuneJob, to: Path) -> bool:
 
 def _load_from_folder(job: TuneJob, to: Path | None) -> None:
     """For a graph that plain PyTorch would not give: XLA's, or one that carries state."""
-    if job.case.path.export_kind == "stand-alone":
+    if job.case.path.export_kind == "stand-alone" and not job.case.transforms.buckets:
         job.row.summary.snippet = _FROM_FOLDER.format(
             hint="" if to else _HINT, loader=str(Path(to or "exported", "loader.py"))
         )

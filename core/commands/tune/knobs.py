@@ -47,6 +47,8 @@ class Knob:
     after: str = ""
     # For one that trades time for memory, about the share of activations that it keeps.
     keeps: float | None = None
+    # It compiles or records again for each shape.
+    per_shape: bool = False
     # It is tried only where all of these hold.
     needs: tuple[Condition, ...] = ()
 
@@ -130,6 +132,7 @@ def _shared(path: PathInfo, at: SearchContext) -> dict[str, list[Knob]]:
         {"launches": 0.95},
         group="graphs",
         transforms={"captured": True},
+        per_shape=True,
         needs=("cuda", "inference", "no-torch-export"),
     )
     channels_last = Knob(
@@ -152,6 +155,8 @@ def _shared(path: PathInfo, at: SearchContext) -> dict[str, list[Knob]]:
         "checkpoint": [checkpoint] if at.traits.layers and at.case.spec.train else [],
         "dynamo": [] if path.uses_torch_export else list(_dynamo(at)),
         "threads": list(_threads(at)),
+        # A stand-alone loader has no padding.
+        "buckets": [] if at.exports and path.uses_torch_export else list(_buckets(at)),
     }
 
 
@@ -172,7 +177,17 @@ def _dynamo(at: SearchContext) -> Iterator[Knob]:
         yield Knob("submodules", saves, 1.5, "regions", transforms={"regions": "submodules"})
     if at.traits.dynamic_axes and not at.traits.is_inferred:
         saves = {"launches": 0.2, "memory": 0.2}
-        yield Knob("static", saves, len(at.traits.labels) / 2, options={"dynamic": False})
+        effort, options = len(at.traits.labels) / 2, {"dynamic": False}
+        yield Knob("static", saves, effort, "shapes", options, per_shape=True)
+
+
+def _buckets(at: SearchContext) -> Iterator[Knob]:
+    for count, plans in at.traits.traffic.buckets.items():
+        # With few buckets, the padding uses up what fixed shapes gain in the kernels.
+        gain = 0.2 - 0.3 / count
+        saves: dict[Limit, float] = {"launches": 0.4, "memory": gain, "compute": gain}
+        effort = max(count / 2, 1)
+        yield Knob(f"buckets={count}", saves, effort, "shapes", transforms={"buckets": plans})
 
 
 def _threads(at: SearchContext) -> Iterator[Knob]:

@@ -19,6 +19,8 @@ _USUAL_SHARES: dict[bool, dict[Limit, float]] = {
 }
 # On CUDA these seldom lose, so they start with the default instead of waiting for its profile.
 _OPENING = (("captured",), ("cudagraphs",), ("captured", "freezing"), ("captured", "channels-last"))
+# With more shapes, what is made for each one costs more than a timing of some of them shows.
+_MOST_SHAPES = 32
 # What is left of a candidate's cost when it finds its graph compiled.
 _REUSING = 0.4
 
@@ -81,15 +83,27 @@ class Planner:
         groups = {change.group for change in changes}
         # Each region's CUDA graph would overwrite the outputs of the one before.
         clashes = "regions" in groups and "cudagraphs" in names
+        if self._at.traits.traffic.shapes > _MOST_SHAPES and any(c.per_shape for c in changes):
+            clashes |= not any("buckets" in change.transforms for change in changes)
         return None if len(changes) < len(names) or clashes else Candidate(path, changes)
 
     def opening(self) -> list[Candidate]:
+        """Each path as it comes, and before them all, those that can ship if that is asked for."""
         default = self._at.case.path
-        early = [self.candidate(default, names) for names in _OPENING if default in self._paths]
-        return [*filter(None, early), *map(Candidate, self._paths)]
+        paths = sorted(self._paths, key=lambda path: not self.ships(path))
+        padding = [()] + [(f"buckets={count}",) for count in self._at.traits.traffic.buckets]
+        tries = (
+            (self.candidate(default, (*names, *more)) for more in (padding[0], padding[-1]))
+            for names in (_OPENING if default in paths else ())
+        )
+        early = (next(filter(None, each), None) for each in tries)
+        return [*map(Candidate, paths), *filter(None, early)]
+
+    def ships(self, path: PathInfo) -> bool:
+        return self._at.exports and path.export_kind == "stand-alone"
 
     def proposals(self, rows: Mapping[Candidate, TuneResult]) -> list[Proposal]:
-        """The most gain for each second first."""
+        """The paths that have had no turn, and then the most gain for each second first."""
         default = self._at.default()
         best_ms = min((self._ranking.ms(r) for r in rows.values() if is_eligible(r)), default=None)
         found = [
@@ -109,7 +123,11 @@ class Planner:
             if all(each.after in too_coarse for each in proposal.candidate.changes if each.after)
             if all(each.bits is None or each.bits > too_few for each in proposal.candidate.changes)
         ]
-        return sorted(new, key=lambda proposal: -proposal.gain / max(proposal.cost_s, 1))
+        changed = (proposal for proposal in new if proposal.candidate.changes)
+        return [
+            *(proposal for proposal in new if not proposal.candidate.changes),
+            *sorted(changed, key=lambda proposal: -proposal.gain / max(proposal.cost_s, 1)),
+        ]
 
     def _from_leader(
         self, rows: Mapping[Candidate, TuneResult], best_ms: float | None

@@ -41,8 +41,9 @@ class CandidatePool:
         allowed_error: float | None,
         exports: bool,
         memory_limit: int | None,
+        in_program: bool = False,
     ) -> None:
-        self.session, self._artifacts = session, artifacts
+        self.session, self._artifacts, self.in_program = session, artifacts, in_program
         self.jobs: dict[Candidate, TuneJob] = {}
         self._default, self._allowed_error, self._exports = default, allowed_error, exports
         # All share their compilers' caches, or the budget would go to building headers.
@@ -71,7 +72,8 @@ class CandidatePool:
             candidate.graph, self._caches / str(len(self.jobs))
         )
         case = candidate.case(self._default, self._allowed_error, artifact_dir)
-        case = replace(case, lists_kernels=is_default, for_export=self._exports)
+        # In a program too, a graph has to refuse the calls that it does not hold for.
+        case = replace(case, lists_kernels=is_default, for_export=self._exports or self.in_program)
         if earlier and (kept := earlier.candidate.kept_in_float32):
             case = replace(case, transforms=replace(case.transforms, kept=tuple(kept)))
         (job,) = make_jobs(self.session, [case], TuneResult)
@@ -82,6 +84,8 @@ class CandidatePool:
         row.candidate.changes = candidate.names
         row.candidate.threads, row.candidate.is_default = case.threads, is_default
         row.candidate.is_lossy = any(change.is_lossy for change in candidate.changes)
+        for each in case.transforms.buckets:
+            row.candidate.buckets["{} [{}]".format(*each.inputs[0])] = list(each.sizes)
         if self._exports and not path.export_kind:
             row.missing["exported"] = "this path has no files to export"
         job.row, job.folder = earlier or row, self._caches
@@ -103,7 +107,7 @@ class CandidatePool:
         finally:
             row.standing.cost_s = time.monotonic() - started
         row.compilation.complexity += len(row.candidate.changes)
-        if self._exports and job.case.path.export_kind != "stand-alone":
+        if self._exports and not self.in_program and job.case.path.export_kind != "stand-alone":
             row.compilation.complexity += _NEEDS_CODE
         if row.candidate.is_lossy:
             row.compilation.complexity += _LOSSY
@@ -120,6 +124,8 @@ class CandidatePool:
             job.close()
         elif self._memory_limit:
             self._hold_to_memory_limit(job, self._memory_limit)
+        elif job.artifacts.traits.traffic.buckets:  # what they cost is shown beside the others
+            passes.or_missing(job, MeasureMemory(), ("peak_memory_bytes",))
 
     def judge_steps(self, job: TuneJob) -> None:
         """It may end the worker. The steps' reference would share a lower precision."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from crosspath.base.stats import Interval
-from crosspath.records.artifacts import Artifacts
+from crosspath.records.artifacts import Artifacts, Traffic
 from crosspath.records.case import ModelTransforms
 from crosspath.records.measurements import CallChecks, RunResult
 from crosspath.records.row import PassResult, Record
@@ -37,6 +37,8 @@ class CandidateInfo(Record):
     """Its precision plan. The empty name stands for the model's own code."""
     float32_share: float | None = None
     """The share of the weights that the plan leaves in float32."""
+    buckets: dict[str, list[int]] = field(default_factory=dict)
+    """For each dimension that it pads, the sizes."""
 
 
 @dataclass(kw_only=True)
@@ -58,11 +60,22 @@ class Standing(Record):
 
 
 @dataclass(kw_only=True)
+class Placement(Record):
+    component: str | None = None
+    """In a program, the attribute path of the module that this is a candidate for."""
+    share: float | None = None
+    """That module's share of the program's time, loading apart."""
+    taken_back: str | None = None
+    """Why it was not kept in the program, though it won alone."""
+
+
+@dataclass(kw_only=True)
 class TuneResult(RunResult):
     """One candidate: a path, and the changes that were made to it."""
 
     candidate: CandidateInfo = field(default_factory=CandidateInfo)
     standing: Standing = field(default_factory=Standing)
+    placement: Placement = field(default_factory=Placement)
     calls: CallChecks = field(default_factory=CallChecks)
     summary: CandidateSummary = field(default_factory=CandidateSummary)
     folder: str | None = None
@@ -103,10 +116,23 @@ class PlanPrecision(Request[PrecisionPlan], frozen=True):
     seconds: float
 
 
+class FindTraffic(Request[Traffic], frozen=True):
+    """For a new worker of eager."""
+
+    handler = "commands.tune.worker.traffic:find"
+    artifacts: Artifacts
+
+
 class WriteStartupLines(Request[str], frozen=True):
     handler = "commands.tune.worker:startup_lines"
     artifacts: Artifacts
     remedy: str
+
+
+class ReadApply(Request[str], frozen=True):
+    """The text of `apply.py`."""
+
+    handler = "commands.tune.worker:apply_source"
 
 
 class OpenUnforked(OpenCase, frozen=True):

@@ -1,5 +1,6 @@
 """The search: waves of candidates compile side by side, and are then timed against the leaders."""
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 
@@ -38,13 +39,16 @@ class Search:
         self._size = min(max(self._session.settings.jobs, _SMALLEST_WAVE), _LARGEST_WAVE)
         self._memory = memory_budget.host_budget(self._session.settings)
         self._waiting = 0
+        # With --to, the first that can ship runs to its end too.
+        shipping = (c for c in planner.opening() if planner.ships(c.path))
+        self._needed = [*itertools.islice(shipping, 1), *baselines]
 
     def run(self) -> list[str]:
         """Returns the candidates that were left untried, the most promising first."""
         pool = self._pool
-        opening = dict.fromkeys([*self._baselines, *self._planner.opening()])
+        opening = dict.fromkeys([*self._needed, *self._planner.opening()])
         wave = [c for c in opening if c not in pool.jobs and not c.autotunes][: self._size]
-        wave = wave if any(c in self._baselines for c in wave) else self._next_wave()
+        wave = wave if any(c in self._needed for c in wave) else self._next_wave()
         while wave:
             self._take_through(wave)
             mark_chosen(pool, self._ranking, self._ranking.pick(list(pool.rows.values())))
@@ -65,9 +69,13 @@ class Search:
         left_s, wave, spent_s = self._left_s(), list[Candidate](), 0.0
         for proposal in self._planner.proposals(self._pool.rows):
             candidate = proposal.candidate
-            fits = spent_s + proposal.cost_s < left_s * self._budget.at_once
-            if proposal.cost_s >= left_s or not fits or (wave and candidate.autotunes):
-                continue
+            # A path's first turn is not left out on an estimate. The budget can still stop it.
+            cost_s = proposal.cost_s if candidate.changes else 0.0
+            fits = cost_s < left_s and spent_s + cost_s < left_s * self._budget.at_once
+            if not fits or (wave and candidate.autotunes):
+                if candidate.changes:
+                    continue
+                break
             wave.append(candidate)
             spent_s += proposal.cost_s
             # One that times its own kernels needs the device to itself.
@@ -82,7 +90,7 @@ class Search:
             job.close()
         new = {pool.add(candidate): candidate for candidate in wave}
         while len(new) > 1 and memory_budget.exceeds_memory([*leaders, *new], self._memory):
-            if new[last := list(new)[-1]] in self._baselines:
+            if new[last := list(new)[-1]] in self._needed:
                 break
             pool.remove(new.pop(last))
         self._waiting = len(new) + len(leaders)
@@ -99,15 +107,16 @@ class Search:
         self._waiting = 0
         pool.try_leaders(lambda: self._ranking.leaders(list(pool.rows.values())))
         default = pool.jobs[self._baselines[0]]
-        # The profile is only there to steer the waves to come.
-        if default in new and default.worker and self._next_wave():
+        # The profile is only there to steer the waves to come, and is of one call.
+        is_mix = bool(default.artifacts.traits.traffic.mix)
+        if default in new and default.worker and not is_mix and self._next_wave():
             pool.profile(default)
 
     def _start(self, job: TuneJob, new: dict[TuneJob, Candidate]) -> None:
         if job not in new:
             self._pool.restart(job)
             return
-        is_needed = new[job] in self._baselines
+        is_needed = new[job] in self._needed
         if not is_needed and self._left_s() <= 0:
             return
         if any(change.after for change in new[job].changes):

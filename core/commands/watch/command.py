@@ -17,7 +17,7 @@ import msgspec
 from crosspath.base.errors import CrosspathError
 from crosspath.base.secrets import redact_command, redact_command_line
 from crosspath.commands.watch.gate import ProgramGate, key_of
-from crosspath.commands.watch.launcher import Ending, Launcher, check_command
+from crosspath.commands.watch.launcher import Agent, Ending, Launcher, check_command, command_words
 from crosspath.commands.watch.records import Event, Process, WatchResult
 from crosspath.commands.watch.rows import make_rows, mark_incomplete
 from crosspath.engine.command import command as interface
@@ -33,6 +33,7 @@ from crosspath.storage.run_folder import RunFolder
 _COMMAND = Flag("The program, after --.", "COMMAND", list[str], "", lambda given, _: given or [])
 _COST = "Time the ops that each break leaves outside graphs, in a few early calls."
 _MUST_HIT = "With --check, also fail if a graph is not taken from torch's caches."
+_AGENT, _FOLLOWED = "crosspath.commands.watch.agent:WatchAgent", ("torch", "torch._dynamo")
 _LOST = "its log in TMPDIR could not be written, or was removed"
 
 
@@ -65,9 +66,7 @@ def watch(
     `with crosspath.watch() as seen:`, and `seen` is the `Run`, filled in when the block ends.
     """
     out = read_options(options).out
-    words = shlex.split(command) if isinstance(command, str) else [*map(os.fspath, command or ())]
-    if command is not None and not words:
-        raise CrosspathError("no command was given.", "Try `crosspath watch -- python train.py`.")
+    words = command_words(command, "watch")
     if stop_after is not None:
         positive(stop_after, "--stop-after")
         if not words:
@@ -79,7 +78,7 @@ def watch(
     if (check or update) and not (words or name):
         raise CrosspathError("a block needs a name in the baseline.", 'Give it name="…".')
     if words:
-        check_command(words)
+        check_command(words, "watch")
     config, shown = find_config(Path.cwd()), redact_command(words)
     name = name and redact_command_line(name)
     gate = None
@@ -127,10 +126,11 @@ class _Watching:
 
     def program(self, words: Sequence[str], stop_after: float | None, out: Path | None) -> Run:
         self._about["command"] = redact_command(words)
+        lent = ["cloudpickle"] if self._capture else []
         with (
             RunFolder(out) as folder,
             user_cache.in_use() as home,
-            Launcher(words, self._agent(home)) as program,
+            Launcher(words, Agent(_AGENT, self._agent(home), Event, _FOLLOWED, lent)) as program,
         ):
 
             def save() -> None:

@@ -1,17 +1,19 @@
-"""Runs the user's command as it is, with a agent of ours in each of its Pythons."""
+"""Runs the user's command as it is, with an agent of ours in each of its Pythons."""
 
 import contextlib
 import json
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 import psutil
@@ -23,6 +25,7 @@ from crosspath.commands.watch.records import Event
 from crosspath.commands.watch.signal_relay import SignalRelay
 from crosspath.runtime import janitor
 
+Line = TypeVar("Line")
 _MARK = "CROSSPATH_WATCH"
 _OURS = ("crosspath", *(f"crosspath.{name}" for name in ("capture", "models", "paths", "reports")))
 _GRACE_S, _POLL_S, _REPORT_EVERY_S = 5.0, 0.05, 1.0
@@ -33,32 +36,59 @@ class Ending(NamedTuple):
     exit_code: int
     # By --stop-after.
     stopped: bool
+    # Whether we were sent a signal meanwhile, as by Ctrl-C.
+    signalled: bool = False
 
 
-def check_command(command: Sequence[str]) -> None:
+def command_words(command: Any, verb: str) -> list[str]:
+    """From a list or a string. None gives no words."""
+    words = shlex.split(command) if isinstance(command, str) else [*map(os.fspath, command or ())]
+    if command is not None and not words:
+        raise CrosspathError("no command was given.", f"Try `crosspath {verb} -- python main.py`.")
+    return words
+
+
+def check_command(command: Sequence[str], verb: str) -> None:
     name = command[0]
     if not shutil.which(name):
         if Path(name).is_file():
-            fix = f"Name its interpreter, as in `crosspath watch -- python {name}`."
+            fix = f"Name its interpreter, as in `crosspath {verb} -- python {name}`."
             raise CrosspathError(f"{name} cannot be run as a command.", fix)
         raise CrosspathError(f"there is no command {name!r}.", "Check its spelling, and PATH.")
     if re.fullmatch(r"python[\d.]*t?", Path(name).name):
         asked = [name, "-c", _HAS_TORCH]
         if subprocess.run(asked, stdin=subprocess.DEVNULL, capture_output=True).returncode == 3:
             raise CrosspathError(
-                f"{shutil.which(name)} has no torch, so there is nothing to watch.",
+                f"{shutil.which(name)} has no torch, so there is nothing to {verb}.",
                 "Name the Python that has it. If this one only starts that one, put `env` first.",
             )
 
 
-class Launcher(contextlib.ExitStack):
-    def __init__(self, command: Sequence[str], agent: dict[str, Any]) -> None:
+@dataclass(frozen=True)
+class Agent(Generic[Line]):
+    """What runs in each of the command's Pythons."""
+
+    # Its class, as MODULE:NAME, and that class's arguments.
+    kind: str
+    arguments: dict[str, Any]
+    # Each line of its log. It has the field `failure`.
+    line: type[Line]
+    # It is told when the program has imported each of these.
+    follow: Sequence[str]
+    # Our packages that it may import, if the program's environment lacks them.
+    lent: Sequence[str] = ()
+
+
+class Launcher(contextlib.ExitStack, Generic[Line]):
+    def __init__(self, command: Sequence[str], agent: Agent[Line]) -> None:
         super().__init__()
-        self._command = command
+        self._command, self._line = command, agent.line
         plan = {
-            "agent": agent,
+            "kind": agent.kind,
+            "agent": agent.arguments,
+            "follow": agent.follow,
             "packages": {name: str(package_folder(name)) for name in _OURS},
-            "lent": {"cloudpickle": str(package_folder("cloudpickle"))} if agent["capture"] else {},
+            "lent": {name: str(package_folder(name)) for name in agent.lent},
         }
         try:
             self._folder = Path(tempfile.mkdtemp(prefix="crosspath-watch-")).resolve()
@@ -73,15 +103,22 @@ class Launcher(contextlib.ExitStack):
                 "Point TMPDIR at a writable folder that has room.",
             ) from error
         self._read_to: dict[Path, int] = {}
-        self.logs: dict[Path, list[Event]] = {}
+        self.logs: dict[Path, list[Line]] = {}
 
-    def run(self, stop_after: float | None, on_news: Callable[[], None]) -> Ending:
+    def run(
+        self,
+        stop_after: float | None = None,
+        on_news: Callable[[], None] = lambda: None,
+        variables: Mapping[str, str] | None = None,
+        **streams: Any,
+    ) -> Ending:
         """What the command leaves running is left alone, unless `stop_after` ends it."""
         search = [str(self._folder), *filter(None, [os.environ.get("PYTHONPATH")])]
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(search), _MARK: str(self._folder)}
+        env |= variables or {}
         with SignalRelay(self._command) as signals:
             try:
-                process = subprocess.Popen(self._command, env=env, close_fds=False)
+                process = subprocess.Popen(self._command, env=env, close_fds=False, **streams)
             except OSError as error:
                 cause = f"{self._command[0]} could not be started: {error.strerror}."
                 raise CrosspathError(cause, "Check that it runs by itself.") from error
@@ -102,7 +139,7 @@ class Launcher(contextlib.ExitStack):
                             on_news()
                 time.sleep(_POLL_S)
         self.read()
-        return Ending(process.returncode, stopped)
+        return Ending(process.returncode, stopped, signals.was_signalled)
 
     def read(self) -> bool:
         """Takes in what the agents have written, and says whether there was any."""
@@ -112,7 +149,7 @@ class Launcher(contextlib.ExitStack):
                 log.seek(self._read_to.setdefault(file, 0))
                 whole = log.read().rpartition(b"\n")
             self._read_to[file] += len(whole[0] + whole[1])
-            self.logs.setdefault(file, []).extend(map(_event, whole[0].splitlines()))
+            self.logs.setdefault(file, []).extend(map(self._event, whole[0].splitlines()))
         return before != self._read_to
 
     @property
@@ -120,7 +157,7 @@ class Launcher(contextlib.ExitStack):
         files = (self._folder / sitecustomize.NOTHING_LOST, *self.logs)
         return not all(file.exists() for file in files)
 
-    def still_running(self) -> list[int]:
+    def still_running(self: "Launcher[Event]") -> list[int]:
         """The processes that loaded torch and outlive the command, given a moment to end."""
         left = []
         for file, log in self.logs.items():
@@ -131,13 +168,12 @@ class Launcher(contextlib.ExitStack):
         self.read()
         return sorted(process.pid for process in left)
 
-
-def _event(line: bytes) -> Event:
-    try:
-        # The standard library's reader takes the lone surrogates of odd file names.
-        return msgspec.convert(json.loads(line), Event)
-    except ValueError:
-        return Event(failure="a line of its log is damaged")
+    def _event(self, line: bytes) -> Line:
+        try:
+            # The standard library's reader takes the lone surrogates of odd file names.
+            return msgspec.convert(json.loads(line), self._line)
+        except ValueError:
+            return msgspec.convert({"failure": "a line of its log is damaged"}, self._line)
 
 
 def _end_all(folder: Path, first: "subprocess.Popen[bytes]") -> None:

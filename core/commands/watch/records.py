@@ -81,6 +81,22 @@ class Skipped:
     reason: str
 
 
+@dataclass
+class Component:
+    """A module that the program calls, and that no other module is running at the time."""
+
+    # As the program would write it: a variable, and then `path`.
+    name: str
+    path: list[str]
+    # Its class.
+    kind: str
+    # The outermost method of its holders that calls it, as MODULE:CLASS.METHOD.
+    entry: str | None = None
+    device: str = "cpu"
+    calls: int = 0
+    seconds: float = 0.0
+
+
 @dataclass(frozen=True)
 class Captured:
     """A module or function that `--capture` saved, or with a `failure`, could not."""
@@ -101,6 +117,12 @@ class Captured:
     """The size of its folder. None until the program has ended."""
     has_filler: bool = False
     """Whether text in its calls was replaced by filler."""
+    component: str | None = None
+    """Its attribute path in the program. None if the program compiled it."""
+    calls_made: int | None = None
+    """How often the program called it."""
+    share: float | None = None
+    """Of the time from the first call of a module to the last. None if the program compiled it."""
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ class SignalRelay(contextlib.ExitStack):
         # When each signal came to us, and when to the witness.
         self._caught: dict[int, float] = {}
         self._witnessed: dict[int, float] = {}
+        self.was_signalled = False
 
     def __enter__(self) -> Self:
         script = Path(witness.__file__)
@@ -72,6 +73,7 @@ class SignalRelay(contextlib.ExitStack):
                     os.killpg(pid, number)
 
     def _catch(self, number: int, _: Any) -> None:
+        self.was_signalled = True
         self._caught.setdefault(number, time.monotonic())
 
     def _dismiss_witness(self) -> None:

@@ -42,7 +42,7 @@ def _process() -> dict:
 
 
 class Finder:
-    """Finds crosspath where the command that watches has it, and tells when torch has loaded."""
+    """Finds crosspath where the command that watches has it, and tells when a module has loaded."""
 
     def __init__(self, plan: dict) -> None:
         self.plan, self.finding = plan, False
@@ -52,7 +52,7 @@ class Finder:
         if name in self.plan["packages"]:
             file = self.plan["packages"][name] + "/__init__.py"
             return importlib.util.spec_from_file_location(name, file)
-        if name not in ("torch", "torch._dynamo") or self.finding:
+        if name not in self.plan["follow"] or self.finding:
             return None
         self.finding = True
         try:
@@ -73,8 +73,10 @@ class Finder:
     def loaded(self, name: str) -> None:
         try:
             if self.agent is None:
-                agent = importlib.import_module("crosspath.commands.watch.agent")
-                self.agent = agent.WatchAgent(write, **self.plan["agent"])
+                module, kind = self.plan["kind"].split(":")
+                self.agent = getattr(importlib.import_module(module), kind)(
+                    write, **self.plan["agent"]
+                )
             self.agent.follow(name)
         except Exception as error:
             old = " (crosspath needs Python 3.11)" if sys.version_info[:2] < (3, 11) else ""
@@ -111,7 +113,7 @@ def _install(plan: dict) -> None:
     finder = Finder(plan)
     sys.meta_path.insert(0, finder)  # type: ignore[arg-type]
     sys.meta_path.append(LastResort(plan["lent"]))  # type: ignore[arg-type]
-    for name in ("torch", "torch._dynamo"):
+    for name in plan["follow"]:
         if name in sys.modules:  # by a .pth file
             finder.loaded(name)
 

@@ -8,8 +8,10 @@ from crosspath.commands.tune.records import (
     CandidateSummary,
     Close,
     DescribeCandidate,
+    ReadApply,
     WriteStartupLines,
 )
+from crosspath.paths import standalone
 from crosspath.records.row import PassResult
 from crosspath.worker.context import WorkerContext
 from crosspath.worker.runner import LoadedModel, Runner
@@ -65,3 +67,7 @@ def startup_lines(context: WorkerContext, request: WriteStartupLines) -> str:
 
 def close(runner: Runner, request: Close) -> None:
     runner.compiled.close()
+
+
+def apply_source(context: WorkerContext, request: ReadApply) -> str:
+    return standalone.source(standalone.file_of("apply"))

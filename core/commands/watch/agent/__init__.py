@@ -33,6 +33,7 @@ class WatchAgent(contextlib.ExitStack):
         self._write, self._root, self._started = write, Path(root), started
         self._cost, self._capture, self._keys = cost, capture, keys
         self._capturer: Capturer | None = None
+        self._eager_hooks = contextlib.ExitStack()
         self._followed: set[str] = set()
         learn_arguments(sys.orig_argv)
 
@@ -72,8 +73,11 @@ class WatchAgent(contextlib.ExitStack):
             from crosspath.commands.watch.agent.saving import Capturer
 
             self._capturer = Capturer(Path(self._capture), self.tell)
-            self._eager_hook = outermost_calls(self.guarded(self._capturer.on_eager_call))
-            self.callback(self._eager_hook.remove)
+            self.callback(self._capturer.tell_counts)
+            after = torch.nn.modules.module.register_module_forward_hook
+            hooks = self.enter_context(self._eager_hooks)
+            hooks.callback(outermost_calls(self.guarded(self._capturer.on_eager_call)).remove)
+            hooks.callback(after(self.guarded(self._capturer.on_eager_return)).remove)
 
     def _follow_dynamo(self) -> None:
         from crosspath.capture.internals import program_hooks as hooks
@@ -101,16 +105,16 @@ class WatchAgent(contextlib.ExitStack):
 
         def on_call(function: Any, args: Any, kwargs: Any) -> Any:
             if self._capturer and self._capturer.on_compiled_call(function, args, kwargs):
-                self._eager_hook.remove()
+                self._eager_hooks.close()
             return tracing.sample(function) if self._cost else None
 
         def on_aot_compile(function: Any, args: Any, kwargs: Any) -> None:
             if self._capturer and self._capturer.on_compiled_call(function, args, kwargs):
-                self._eager_hook.remove()
+                self._eager_hooks.close()
 
         self.enter_context(hooks.aot_compiles(tracing.on_attempt, self.guarded(on_aot_compile)))
         if self._capturer:
             # Dynamo would trace a global hook, and warn of it.
-            self.enter_context(hooks.compiled_modules(self._eager_hook.remove))
+            self.enter_context(hooks.compiled_modules(self._eager_hooks.close))
         if self._capturer or self._cost:
             self.enter_context(hooks.compiled_calls(self.guarded(on_call)))

@@ -1,10 +1,15 @@
 """`watch --capture`: saves a program's models as they are first called, and some of their calls."""
 
+import atexit
+import contextlib
 import itertools
 import os
 import re
 import shutil
+import threading
+import time
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,10 +18,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from crosspath.base.errors import describe
+from crosspath.base.errors import CrosspathError, describe
 from crosspath.base.frames import library_of
+from crosspath.commands.watch.agent.components import Meter
 from crosspath.commands.watch.agent.rank import own_rank
-from crosspath.commands.watch.records import Captured, Event
+from crosspath.commands.watch.records import Captured, Component, Event
 from crosspath.models.workload import captured
 from crosspath.models.workload.captured import fillers
 from crosspath.models.workload.function import as_module, free_inputs
@@ -24,8 +30,9 @@ from crosspath.models.workload.tree import form, leaves
 from crosspath.models.workload.workload import Inputs
 
 MOST_MODELS, MOST_CALLS, MOST_OF_ONE_SHAPE = 16, 8, 2
-# Past these, a model's calls are no longer looked at.
+# Past these, a model's calls are no longer looked at, and no longer saved.
 MOST_CALLS_SEEN, MOST_CALL_BYTES = 1000, 256 * 10**6
+_TELL_EVERY_S = 1.0
 
 
 @dataclass
@@ -37,16 +44,19 @@ class _Model:
     pid: int = field(default_factory=os.getpid)
     calls_seen: int = 0
     call_bytes: int = 0
-    shapes: list[list[str]] = field(default_factory=list)
+    shapes: Counter[tuple[str, ...]] = field(default_factory=Counter)
+    # In elements: of each call that was saved, and how many calls had each size.
+    saved_sizes: list[int] = field(default_factory=list)
+    sizes: Counter[int] = field(default_factory=Counter)
+    calls_made: int = 0
+    component: Component | None = None
 
     @property
     def is_full(self) -> bool:
         return (
             self.record.failure is not None
             or self.pid != os.getpid()  # after a fork, its files are the parent's to write
-            or self.record.calls >= MOST_CALLS
             or self.calls_seen >= MOST_CALLS_SEEN
-            or self.call_bytes >= MOST_CALL_BYTES
         )
 
 
@@ -55,11 +65,42 @@ class Capturer:
         self._folder, self._tell = folder, tell
         self._models: dict[tuple[int, int, bool], _Model] = {}
         self._counts = {True: 0, False: 0}
+        self._every: list[_Model] = []
+        self._meter, self._told_at = Meter(), time.monotonic()
+        # By thread: the outermost module that is running, and since when.
+        self._running: dict[int, tuple[nn.Module, Component, float]] = {}
+        atexit.register(self.tell_counts)
 
     def on_eager_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         # A transform in a DataLoader's worker is no part of the model.
-        if torch.utils.data.get_worker_info() is None:
-            self._on_call(module, Inputs(tuple(args), dict(kwargs)), compiled=False)
+        if torch.utils.data.get_worker_info() is not None:
+            return
+        component = self._meter.component_of(module)
+        with self._meter.off_the_clock():
+            if model := self._on_call(module, Inputs(tuple(args), dict(kwargs)), compiled=False):
+                model.component = component
+        if component:
+            self._running[threading.get_ident()] = module, component, self._meter.now(component)
+
+    def on_eager_return(self, module: nn.Module, *_: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if (running := self._running.get(threading.get_ident())) and running[0] is module:
+            self._meter.count(*self._running.pop(threading.get_ident())[1:])
+
+    def tell_counts(self) -> None:
+        self._told_at, work_s = time.monotonic(), self._meter.work_s
+        for model in self._every:
+            if not model.record.calls or model.pid != os.getpid():
+                continue
+            record = replace(model.record, calls_made=model.calls_made)
+            if (component := model.component) and work_s:
+                record = replace(record, component=component.name, share=component.seconds / work_s)
+            if record != model.record:
+                model.record, folder = record, Path(record.folder)
+                self._tell(Event(captured=record))
+                with contextlib.suppress(CrosspathError):  # the calls then weigh the same
+                    captured.save_counts(folder, model.saved_sizes, model.sizes, len(model.shapes))
 
     def on_compiled_call(self, function: Any, args: Any, kwargs: Any) -> bool:
         """Whether it is the program's. Ops such as `torch.cond` compile functions of torch's."""
@@ -69,7 +110,7 @@ class Capturer:
         self._on_call(function, Inputs(tuple(args), dict(kwargs)), compiled=True)
         return True
 
-    def _on_call(self, target: Any, inputs: Inputs, compiled: bool) -> None:
+    def _on_call(self, target: Any, inputs: Inputs, compiled: bool) -> _Model | None:
         if isinstance(target, nn.parallel.DistributedDataParallel | nn.DataParallel):
             target = target.module
         owner = getattr(target, "__self__", target)
@@ -78,14 +119,19 @@ class Capturer:
         if key not in self._models:
             # The ranks of a job hold the same model.
             if self._counts[compiled] >= MOST_MODELS or own_rank():
-                return
+                return None
             self._counts[compiled] += 1
             self._models[key] = self._save_model(target, inputs, compiled)
+            self._every.append(self._models[key])
             weakref.finalize(owner, self._models.pop, key, None)
             self._tell(Event(captured=self._models[key].record))
         model = self._models[key]
+        model.calls_made += 1
         if not model.is_full and training == model.training:
             self._sample(model, inputs if isinstance(target, nn.Module) else free_inputs(inputs))
+        if time.monotonic() > self._told_at + _TELL_EVERY_S:
+            self.tell_counts()
+        return model
 
     def _save_model(self, target: Any, inputs: Inputs, compiled: bool) -> _Model:
         name = re.sub(r"\W", "", getattr(target, "__name__", type(target).__name__)) or "model"
@@ -112,14 +158,18 @@ class Capturer:
 
     def _sample(self, model: _Model, inputs: Inputs) -> None:
         model.calls_seen += 1
-        shape = [f"{n} {form(x) if isinstance(x, Tensor) else type(x)}" for n, x in leaves(inputs)]
-        if model.shapes.count(shape) >= MOST_OF_ONE_SHAPE:
+        named = leaves(inputs)
+        shape = tuple(f"{n} {form(x) if isinstance(x, Tensor) else type(x)}" for n, x in named)
+        size, record = sum(tensor.numel() for tensor in inputs.tensors()), model.record
+        model.shapes[shape] += 1
+        model.sizes[size] += 1
+        is_enough = record.calls >= MOST_CALLS or model.call_bytes >= MOST_CALL_BYTES
+        if is_enough or model.shapes[shape] > MOST_OF_ONE_SHAPE:
             return
-        model.shapes.append(shape)
-        record = model.record
         try:
             folder, stand_ins = Path(record.folder), fillers(inputs, model.own_text)
             model.call_bytes += captured.save_call(inputs, folder, record.calls, stand_ins)
+            model.saved_sizes.append(size)
             has_filler = record.has_filler or bool(stand_ins)
             model.record = replace(record, calls=record.calls + 1, has_filler=has_filler)
         except Exception as error:

@@ -1,0 +1,140 @@
+"""Puts a faster function in the place of a module's `forward`, for the calls of one plan."""
+
+import copy
+import functools
+import hashlib
+import logging
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crosspath.paths.standalone.part import (
+    Outside,
+    Part,
+    Plan,
+    as_returned,
+    describe_call,
+    run_flat,
+)
+
+LOG = logging.getLogger("apply")
+Flat = Callable[..., Sequence[Tensor]]
+
+
+def weights_of(module: torch.nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def stamp(weights: Sequence[Tensor]) -> list[tuple[int, int]]:
+    """Changes when one of them is written to, cast or moved."""
+    return [(x.data_ptr(), 0 if x.is_inference() else x._version) for x in weights]
+
+
+def fingerprint(module: torch.nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in weights_of(module):
+        digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def own_part(module: torch.nn.Module, plan: Plan) -> Part:
+    """A copy to compile and change, which shares the weights' memory."""
+    shared: dict[int, Any] = {id(x): x.detach() for x in module.buffers()}
+    for weight in module.parameters():
+        shared[id(weight)] = torch.nn.Parameter(weight.detach(), weight.requires_grad)
+    # Dynamo keeps graphs and sizes by a function's name, so each part has a function of its own.
+    code = Part.forward.__code__.replace(co_name=f"forward_{plan['label']}")
+    forward = types.FunctionType(code, Part.forward.__globals__)
+    return type("Part", (Part,), {"forward": forward})(copy.deepcopy(module, shared), plan)
+
+
+def warm_up(function: Flat, plan: Plan, calls: Sequence[Sequence[Tensor]]) -> None:
+    """A CUDA graph is recorded on a shape's second call."""
+    with torch.inference_mode(plan["inference"]), torch.no_grad():
+        for tensors in [*calls] * 2:
+            function(*(tensor.clone() for tensor in tensors))
+
+
+class Swap:
+    """`fast` takes the calls that were verified, and the module's own `forward` the others."""
+
+    def __init__(self, module: torch.nn.Module, plan: Plan, fast: Flat) -> None:
+        functools.update_wrapper(self, module.forward)  # callers read its signature
+        self.module, self.plan, self.fast, self.original = module, plan, fast, module.forward
+        self.weights = weights_of(module)
+        self.stamp = stamp(self.weights)
+        self.swapped_calls = self.original_calls = 0
+        vars(module)["forward"] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            form, call = describe_call(self.module, args, kwargs)
+            self.check(form, call.tensors)
+            if self.needs_gradients(call.tensors):
+                made = Recomputed.apply(self, len(call.tensors), *call.tensors, *self.weights)
+            else:
+                made = self.run(call.tensors)
+        except Outside as why:
+            self.original_calls += 1
+            if self.original_calls == 1:
+                said = "%s: a call goes to the original module, as %s. Later ones are only counted."
+                LOG.warning(said, self.plan["name"], why)
+            return self.original(*args, **kwargs)
+        self.swapped_calls += 1
+        return as_returned(self.plan, call, made)
+
+    def __reduce__(self) -> Any:
+        """A copy of the module may get other weights, so it has its own `forward` again."""
+        return getattr, (self.module, "forward")
+
+    def check(self, form: Any, tensors: Sequence[Tensor]) -> None:
+        plan = self.plan
+        if form != plan["form"]:
+            raise Outside("its arguments or its mode are not those that were verified")
+        for name, shape, tensor in zip(plan["names"], plan["shapes"], tensors, strict=True):
+            if any(n not in (None, m) for n, m in zip(shape, tensor.shape, strict=True)):
+                raise Outside(f"{name} is {list(tensor.shape)}, and {list(shape)} was verified")
+        if stamp(self.weights) != self.stamp:
+            raise Outside("the weights have changed")
+        if plan["changed"] and self.needs_gradients(tensors):
+            raise Outside("it changes an argument in place, and needs gradients")
+
+    def needs_gradients(self, tensors: Sequence[Tensor]) -> bool:
+        return torch.is_grad_enabled() and any(x.requires_grad for x in (*self.weights, *tensors))
+
+    def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        given = [tensor.detach().contiguous() for tensor in tensors]
+        with torch.no_grad():
+            made = self.fast(*given)
+            for number in self.plan["changed"]:
+                if given[number].data_ptr() != tensors[number].data_ptr():
+                    tensors[number].copy_(given[number])
+        return made
+
+
+class Recomputed(torch.autograd.Function):
+    """Many programs leave gradients on and never ask for one. The original gives those that do."""
+
+    @staticmethod
+    def forward(context: Any, swap: Swap, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        context.swap, context.count = swap, count
+        context.save_for_backward(*tensors)
+        return tuple(swap.run(tensors[:count]))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        swap, saved = context.swap, context.saved_tensors[: context.count]
+        given = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in saved]
+        with torch.enable_grad():
+            made = run_flat(swap.original, swap.plan, given)
+            pairs = zip(made, gradients, strict=True)
+            total = sum((x * gradient).sum() for x, gradient in pairs if x.requires_grad)
+        sources = [*given, *swap.weights]
+        wanted = [tensor for tensor in sources if tensor.requires_grad]
+        found = iter(torch.autograd.grad(torch.as_tensor(total), wanted, allow_unused=True))
+        return None, None, *(next(found) if x.requires_grad else None for x in sources)

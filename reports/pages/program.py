@@ -1,0 +1,130 @@
+"""The top of the page of `tune -- COMMAND`: the program before and after, and its components."""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from crosspath.base.stats import MARGIN
+from crosspath.base.text import listing, plural, some_of
+from crosspath.commands.tune.records import TuneResult
+from crosspath.reports import formatting
+from crosspath.reports.document import Block, Bullets, Code, Panel, Paragraph, Table, Verdict
+from crosspath.reports.formatting import MISSING
+
+_HEADER = ("component", "share", "calls", "swapped in", "before s", "after s")
+_MOST_COMPONENTS = 12
+# The run's `environment["program"]`.
+About = Mapping[str, Any]
+
+
+def summary(program: About, rows: Sequence[TuneResult]) -> Panel:
+    return Panel("tune", shlex.join(program["command"]), [*_blocks(program, rows)])
+
+
+def _blocks(program: About, rows: Sequence[TuneResult]) -> Iterator[Block]:
+    parts = program.get("components", [])
+    swapped = [part for part in parts if part["winner"]]
+    yield _verdict(program, swapped)
+    table = Table(_HEADER, [*map(_cells, parts[:_MOST_COMPONENTS])], "wrrlrr")
+    yield formatting.without_empty_columns(table, always=3)
+    reasons: dict[str, list[str]] = {}
+    taken_back = {row.placement.component: row for row in rows if row.placement.taken_back}
+    for part in parts:
+        why = f"left alone: {part['left_alone']}" if part["left_alone"] else _on_a_swap(part)
+        if row := taken_back.get(part["component"]):
+            why = f"{row.path} was taken back: {row.placement.taken_back}"
+        if why:
+            reasons.setdefault(why, []).append(part["component"])
+    yield Bullets([f"{some_of(names)}: {why}" for why, names in reasons.items()])
+    if program["before_s"] is None:
+        return
+    yield Paragraph(" ".join(_on_the_runs(program, bool(swapped))))
+    if swapped and program["folder"]:
+        roots = dict.fromkeys(part["component"].partition(".")[0].split()[0] for part in swapped)
+        file = str(Path(program["folder"], "apply.py"))
+        lines = "".join(f"runpy.run_path({file!r})['apply']({root})\n" for root in roots)
+        yield Paragraph("Add to your program, once the model is loaded:")
+        yield Code(f"import runpy\n{lines}", "python")
+    elif swapped:
+        yield Paragraph("With `--to DIR`, it writes the parts, and an apply.py that swaps them in.")
+
+
+def _verdict(program: About, swapped: Sequence[About]) -> Verdict:
+    before, after = program["before_s"], program["after_s"]
+    if before is None:
+        return Verdict("There is no verdict: the run ended before the winners were tried.", False)
+    if not swapped:
+        return Verdict(f"Nothing is swapped: the program's models take {_time(before)}.", False)
+    times = (
+        f"{_time(before)} before, and {_time(after)} with {plural(len(swapped), 'part')} swapped"
+    )
+    is_clear = min(program["before_runs_s"]) > max(program["after_runs_s"])
+    is_good = False
+    if program["disturbed"]:
+        said = f"It took {times}. There is no ratio: other work disturbed the timing."
+    elif is_clear and before > MARGIN * after:
+        said, is_good = f"The program is {before / after:.2f}× as fast: {times}.", True
+    else:
+        said = f"The program is not clearly faster: {times}."
+    return Verdict(
+        said, is_good and bool(program["same_output"]), " ".join(_on_the_output(program))
+    )
+
+
+def _on_the_output(program: About) -> Iterator[str]:
+    compared = program["compared"]
+    same = [plural(lines, "printed line")] if (lines := compared["printed_lines"]) else []
+    if compared["returns"]:
+        error = compared["error"]
+        within = f", to {formatting.error(error)} where {compared['tolerance']:.1g} is allowed"
+        same.append(
+            f"{plural(compared['returns'], 'result')} of its models{within if error else ''}"
+        )
+    if same:
+        yield f"Its output is the same: {listing(same)}."
+    else:
+        yield "Its output could not be compared, but only the calls of the swaps."
+    counts = {"printed line": compared["varying_lines"], "result": compared["varying_returns"]}
+    if varying := [plural(count, noun) for noun, count in counts.items() if count]:
+        yield f"What varies without any swap, in {listing(varying)}, is not compared."
+
+
+def _on_a_swap(part: About) -> str | None:
+    if "swapped_calls" not in part:
+        return None
+    rest = ", and the original the rest" if part["swapped_calls"] < part["calls"] else ""
+    error = f", to {formatting.error(part['error'])}" if part["error"] else ""
+    return (
+        f"{part['winner']} takes {plural(part['swapped_calls'], 'call')}{rest}. "
+        f"It matched the original on the {part['checked_calls']} that were checked{error}"
+    )
+
+
+def _on_the_runs(program: About, is_swapped: bool) -> Iterator[str]:
+    yield "Times run from the first call of a model to the last."
+    runs = {"before": program["before_runs_s"], "after": program["after_runs_s"]}
+    if is_swapped:
+        each = (f"{', '.join(map(formatting.significant, s))} s {when}" for when, s in runs.items())
+        yield f"They are the medians of {'; and '.join(each)}."
+    compiling = f", and swapping {_time(program['compile_s'])}" if is_swapped else ""
+    yield f"Apart from them, loading takes {_time(program['loading_s'])}{compiling}."
+    yield (
+        f"The program ran {plural(program['runs'], 'time')}, and all this took "
+        f"{program['took_s']:.0f} s of the {program['budget_s']:g} s budget."
+    )
+
+
+def _cells(part: About) -> list[str]:
+    before, after = part.get("before_s"), part.get("after_s") if part["winner"] else None
+    return [
+        part["component"],
+        formatting.percent(part["share"]),
+        str(part["calls"]),
+        part["winner"] or MISSING,
+        *map(formatting.significant, (before, after)),
+    ]
+
+
+def _time(seconds: float) -> str:
+    return f"{formatting.significant(seconds)} s"
