@@ -35,7 +35,7 @@ class DecodeStep(nn.Module):
         # Each picked token, at its position.
         self.text = nn.Buffer(torch.zeros(batch, context, dtype=torch.int64))
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, *memory: Tensor) -> Tensor:
         batch, context = self.text.shape
         tokens = torch.where(tokens == PICKED, self.picked, tokens)
         is_real = tokens != PAD
@@ -46,7 +46,7 @@ class DecodeStep(nn.Module):
         positions = positions.clamp(0, context - 2)
         # Padding is written to a last place, which no real token sees.
         slots = torch.where(is_real, positions, context - 1)
-        logits = self.last_logits(torch.where(is_real, tokens, 0), positions, slots)
+        logits = self.last_logits(torch.where(is_real, tokens, 0), positions, slots, *memory)
         self.length.copy_(positions[:, -1:] + 1)
         self.picked.copy_(logits.argmax(-1, keepdim=True))
         self.text[torch.arange(batch, device=tokens.device)[:, None], self.length] = self.picked
@@ -59,11 +59,21 @@ class DecodeStep(nn.Module):
             for buffer in owner.buffers(recurse=False):
                 buffer.zero_()
 
-    def last_logits(self, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+    def encoder(self) -> tuple[nn.Module, tuple[Tensor, ...]] | None:
+        """If it has one: a module that gives the `memory` for each call, and its arguments."""
+        return None
+
+    def memory(self) -> tuple[Tensor, ...]:
+        return found[0](*found[1]) if (found := self.encoder()) else ()
+
+    def last_logits(self, tokens: Tensor, positions: Tensor, slots: Tensor, *_: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def plain_logits(self, tokens: Tensor, last: int) -> Tensor:
-        """Those of the last positions, from the model's own forward pass with no cache."""
+    def plain_logits(self, tokens: Tensor, last: int, row: int = 0) -> Tensor:
+        """Those of the last positions, from the model's own forward pass with no cache.
+
+        `tokens` start at this row of the batch.
+        """
         raise NotImplementedError
 
 
@@ -91,7 +101,7 @@ class LlamaStep(DecodeStep):
             KVCache(batch, kv_heads, context, head_dim) for _ in model.layers
         )
 
-    def last_logits(self, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+    def last_logits(self, tokens: Tensor, positions: Tensor, slots: Tensor, *_: Tensor) -> Tensor:
         model = self.model
         x = model.embedding(tokens)
         cos = model.cos[positions][:, None]
@@ -105,5 +115,5 @@ class LlamaStep(DecodeStep):
             x = x + layer.mlp(layer.mlp_norm(x))
         return model.head(model.norm(x[:, -1]))
 
-    def plain_logits(self, tokens: Tensor, last: int) -> Tensor:
+    def plain_logits(self, tokens: Tensor, last: int, row: int = 0) -> Tensor:
         return self.model(tokens)[:, -last:]

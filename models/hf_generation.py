@@ -16,35 +16,38 @@ from torch import Tensor, nn
 
 from crosspath.base.errors import CrosspathError
 from crosspath.models.decode import KVCache
-from crosspath.models.generation import DecodeStep, attend_with_cache
+from crosspath.models.generation import PAD, DecodeStep, attend_with_cache
+from crosspath.records.case import ModelSpec
 
 _CACHED, _PROBING, _MASKING = "crosspath_cached", "crosspath_probing", "crosspath_masking"
 _KNOWN_LAYERS = {"full_attention", "sliding_attention"}
 
 
-def refuse_undrivable(name: str, config: Any, model_class: Any) -> None:
+def refuse_undrivable(spec: ModelSpec, config: Any, model_class: Any) -> None:
     """What its config tells, before any weight is fetched."""
-    if config.is_encoder_decoder:
-        _refuse(name, "it is an encoder-decoder")
-    if (
-        not model_class.can_generate()
-        or "input_ids" not in inspect.signature(model_class.forward).parameters
-    ):
-        _refuse(name, f"{model_class.__name__} does not generate text from tokens")
+    name, how = spec.name, spec.decoding
+    if config.is_encoder_decoder and not (how and how.generates and not how.lengths):
+        refuse(name, "it is an encoder-decoder, which only `generate` takes, with no sweep of seq")
+    tokens = "decoder_input_ids" if config.is_encoder_decoder else "input_ids"
+    takes = inspect.signature(model_class.forward).parameters
+    if not model_class.can_generate() or tokens not in takes:
+        refuse(name, f"{model_class.__name__} does not generate text from tokens")
+    if model_class.main_input_name not in ("input_ids", "input_features"):
+        refuse(name, f"it starts from {model_class.main_input_name}")
     other = set(getattr(config.get_text_config(), "layer_types", None) or ()) - _KNOWN_LAYERS
     if other or getattr(model_class, "_is_stateful", False):
         kind = min(other, default="state-space or recurrent")
-        _refuse(name, f"its {kind} layers keep a state of their own")
+        refuse(name, f"its {kind} layers keep a state of their own")
     if not model_class.is_backend_compatible():
-        _refuse(
+        refuse(
             name, "its attention has a cache of its own, outside transformers' attention interface"
         )
 
 
-def _refuse(name: str, why: str) -> None:
+def refuse(name: str, why: str) -> None:
     raise CrosspathError(
         f"crosspath cannot decode with {name}: {why}.",
-        "Name a decoder-only transformer; `crosspath run` takes one forward pass of this one.",
+        "`crosspath run` takes one forward pass of it.",
     )
 
 
@@ -86,7 +89,7 @@ class TransformersStep(DecodeStep):
             extra = [key for key in ("s_aux", "position_bias") if options.get(key) is not None]
             is_ours = isinstance(mask, Tensor) and mask.dtype == torch.int64
             if extra or not is_ours or k.shape != v.shape or hasattr(module, "kv_cache"):
-                _refuse(name, "its attention is not plain attention over one cache a layer")
+                refuse(name, "its attention is not plain attention over one cache a layer")
             module.kv_cache = KVCache(batch, k.shape[1], context, k.shape[3])
             return q.transpose(1, 2), None
 
@@ -95,16 +98,16 @@ class TransformersStep(DecodeStep):
         with torch.no_grad():
             self.last_logits(self.picked, self.length, self.length)
         if not any(isinstance(module, KVCache) for module in model.modules()):
-            _refuse(name, "it has no attention layer that transformers' interface reaches")
+            refuse(name, "it has no attention layer that transformers' interface reaches")
         with self.as_it_came(_MASKING), torch.no_grad():
             mask = torch.ones_like(self.picked)
             self._logits(self.picked, 1, position_ids=self.length, attention_mask=mask)
 
-    def last_logits(self, tokens: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+    def last_logits(self, tokens: Tensor, positions: Tensor, slots: Tensor, *_: Tensor) -> Tensor:
         given = {"position_ids": positions, "attention_mask": slots[:, None, :, None]}
         return self._logits(tokens, 1, **given)[:, 0]
 
-    def plain_logits(self, tokens: Tensor, last: int) -> Tensor:
+    def plain_logits(self, tokens: Tensor, last: int, row: int = 0) -> Tensor:
         # Only the plainest attention has a soft cap in every release.
         is_capped = getattr(self.model.config.get_text_config(), "attn_logit_softcapping", None)
         with self.as_it_came("eager" if is_capped else None):
@@ -117,6 +120,10 @@ class TransformersStep(DecodeStep):
             yield
         finally:
             self.model.set_attn_implementation(_CACHED)
+
+    def own_generate(self, prompt: Tensor, **options: Any) -> Any:
+        mask = (prompt != PAD).long()
+        return self.model.generate(prompt.clamp(min=0), attention_mask=mask, **options)
 
     def _logits(self, tokens: Tensor, last: int, **given: Any) -> Tensor:
         kept = {"logits_to_keep": last} if self.keeps_logits else {}

@@ -8,5 +8,6 @@ BUILT_IN = (
     "onnx.path",
     "xla.path",
     "dynamo",
+    "files.path",
     "hf_generate",
 )

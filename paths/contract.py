@@ -11,7 +11,7 @@ A path only compiles, calls and waits. It never times or judges itself. Its modu
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -146,6 +146,8 @@ class Compiled(ABC):
     estimates_gpu_memory = False
     # Whether each call reads the module's own tensors, and leaves its state in them.
     uses_the_modules_data = False
+    # Outputs of the model that it does not have, and says so. Read after `read`.
+    unjudged: Collection[str] = ()
 
     @abstractmethod
     def bind(self, inputs: Inputs) -> Any:

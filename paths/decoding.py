@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor
 
@@ -31,17 +31,25 @@ class Decoder(ABC):
 
 
 class StepDecoder(Decoder):
-    def __init__(self, compiled: Compiled) -> None:
-        self._compiled = compiled
+    def __init__(self, compiled: Compiled, encode: Callable[[], Sequence[Tensor]] | None) -> None:
+        """`encode` gives an encoder-decoder's memory, on the clock."""
+        self._compiled, self._encode = compiled, encode
 
     def start(self, prompt: Tensor) -> None:
         self._compiled.reset()
         self._prompt = prompt
-        self._prefill = self._compiled.bind(Inputs((prompt,)))
-        self.step = self._compiled.bind(continuing(prompt))
+        if not self._encode:
+            self._bind(())
+
+    def _bind(self, memory: Sequence[Tensor]) -> None:
+        self._memory = memory
+        self._prefill = self._compiled.bind(Inputs((self._prompt, *memory)))
+        self.step = self._compiled.bind(continuing(self._prompt, *memory))
 
     def write(self, count: int, on_token: Callable[[], None] | None = None) -> None:
         self._count, call = count, self._compiled.call
+        if self._encode:
+            self._bind(self._encode())
         with contextlib.ExitStack() as waiting:
             if on_token is None:
                 with contextlib.suppress(NotMeasured):  # then each call waits for itself
@@ -58,9 +66,11 @@ class StepDecoder(Decoder):
         return text.gather(1, lengths + lengths.new_tensor(range(self._count)))
 
     def teacher_forced_logits(self, tokens: Tensor) -> Iterator[Tensor]:
+        if self._encode:
+            self._bind(self._encode())
         compiled, bound = self._compiled, self._prefill
         for column in tokens.to(self._prompt.device).split(1, 1):
             logits = compiled.read(compiled.call(bound))["output"]
             assert isinstance(logits, Tensor)
             yield logits
-            bound = compiled.bind(Inputs((column.reshape(-1).clone().view(-1, 1),)))
+            bound = compiled.bind(Inputs((column.reshape(-1).clone().view(-1, 1), *self._memory)))

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from crosspath.base.notices import notice
 from crosspath.capture.internals.compile_options import CompileOptions
-from crosspath.models.generation import PAD
 from crosspath.paths import toolchain
 from crosspath.paths.contract import (
     Compiled,
@@ -101,9 +100,9 @@ class HFGenerate(Dynamo, Decoder):
     def _generate(self, count: int, **more: Any) -> Any:
         if self._is_static:
             more["cache_implementation"] = "static"
-        tokens, mask = self._prompt.clamp(min=0), (self._prompt != PAD).long()
+        step: Any = self.workload.module
         with self.target.mixed_precision():
-            return self._model.generate(tokens, attention_mask=mask, max_new_tokens=count, **more)
+            return step.own_generate(self._prompt, max_new_tokens=count, **more)
 
 
 def prepare(workload: Workload, target: Target) -> Compiled:

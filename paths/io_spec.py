@@ -62,7 +62,7 @@ def make_io_spec(workload: Workload, outcomes: list[Outcome]) -> IOSpec:
     io_spec, taken = IOSpec(), set[str]()
 
     def port(wanted: str, examples: list[Any]) -> TensorSpec:
-        taken.add(name := _identifier(wanted, taken))
+        taken.add(name := identifier(wanted, taken))
         sizes = zip(*(example.shape for example in examples), strict=True)
         shape = [size[0] if len(set(size)) == 1 else None for size in sizes]
         return TensorSpec(name, str(examples[0].dtype).removeprefix("torch."), shape)
@@ -81,7 +81,7 @@ def make_io_spec(workload: Workload, outcomes: list[Outcome]) -> IOSpec:
     for name in (name for name, value in outcomes[0].items() if isinstance(value, Tensor)):
         examples = [outcome[name] for outcome in outcomes]
         if name.startswith("output"):
-            io_spec.outputs.append(port(re.sub(r"^output(\['|\.)", "", name), examples))
+            io_spec.outputs.append(port(output_name(name), examples))
             io_spec.observed[name] = io_spec.outputs[-1].name
             continue
         if name.startswith("input ") and name not in in_place:  # what a call left in an object
@@ -94,11 +94,16 @@ def make_io_spec(workload: Workload, outcomes: list[Outcome]) -> IOSpec:
         io_spec.updates[changed.name] = port(f"{changed.name}_next", examples).name
         is_state = name.startswith("self.")
         io_spec.observed[name] = changed.name if is_state else io_spec.updates[changed.name]
-    io_spec.flags = _identifier("failed_checks", taken)
+    io_spec.flags = identifier("failed_checks", taken)
     return io_spec
 
 
-def _identifier(text: str, taken: Collection[str]) -> str:
+def output_name(leaf: str) -> str:
+    """`output['logits']` becomes `logits`."""
+    return identifier(re.sub(r"^output(\['|\.)", "", leaf), ())
+
+
+def identifier(text: str, taken: Collection[str]) -> str:
     """`batch['ids']` becomes `batch_ids`, which can be a keyword argument."""
     name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_") or "value"
     name = f"_{name}" if name[0].isdigit() or keyword.iskeyword(name) or name == "self" else name

@@ -41,6 +41,21 @@ def _exportable(shares: dict[str, float], complete: bool, command: str) -> str:
     )
 
 
+def _obstacle(line: str | None, kind: str, detail: str, fix: str | None, inputs: int) -> str:
+    what = _OBSTACLES[kind].format(detail)
+    tried = f"It gives eager's results on {plural(inputs, 'input')}, and gets export past the line"
+    cure = f"Write `{fix}`. {tried}" if fix else "No fix was found"
+    return f"export stops at {line or 'a line that is not known'}: {what}. {cure}"
+
+
+_OBSTACLES = {
+    "branch": "a condition on a tensor's value, `{}`",
+    "check": "a check of a tensor's value, `{}`",
+    "number": "`{}` makes a Python value of a tensor",
+    "size": "the size that `{}` gives depends on values, and a later line needs to know it",
+    "fake": "the op {} does not say what shape it returns",
+    "other": "{}",
+}
 WARNINGS: dict[str, Wording] = {
     "path-warning": "{text}",
     "disturbed": _disturbed,
@@ -69,6 +84,9 @@ WARNINGS: dict[str, Wording] = {
     "out-of-budget": "shrinking stopped after {seconds:g} s (--budget), so it may get smaller yet",
     "cache-copied": "it copies its cache on each step: its kernels write {megabytes:.2g} MB "
     "in whole layers' keys or values",
+    "outputs-lacking": lambda names: (
+        f"the file has no {listing(names)}, so it does less than the model, and the rest is judged"
+    ),
     "unsteady": "its time varied too much from round to round for a ratio",
     "ranks-wait": "there are more ranks than threads, so ranks wait for a core",
     "nothing-compiled": "nothing was compiled",
@@ -103,6 +121,12 @@ NOTES: dict[str, Wording] = {
     ),
     "submodule": "this is only the submodule {name}, on the inputs that the model first gives it",
     "exportable": _exportable,
+    "obstacle": _obstacle,
+    "obstacles-end": lambda count, exports, fixed: (
+        f"more may stop export after {'these' if count > 1 else 'this'}"
+        if not exports
+        else f"{'with the fixes' if fixed else 'once it is past those lines'}, it exports"
+    ),
     "dropout-off": "dropout is turned off, so that gradients can be checked",
     "unquantised": "{left} of {of} linear layers are not quantized, because of their sizes",
     "quantised": "its error against the original model is {error:.1e}. The verdict holds the path "
@@ -155,7 +179,11 @@ NOTES: dict[str, Wording] = {
     "upcasts": "upcasts {dtype} to float32 for {ops}",
     "no-libraries": "the profiler saw no library kernel in {launches} launches",
     "shared-compile": "its compile time is that of the row whose graph it shares",
+    "noise": "the sound is random noise; give --prompt FILE.wav for speech",
+    "encoder": "the encoder is compiled on this path too, and is part of the first token's time",
     # What was exported.
+    "no-loop": "there is no generate.py, as the model has no tokenizer that is whole in one "
+    "tokenizer.json",
     "export-limits": lambda limits: f"its loader raises unless: {'; '.join(limits)}",
     "inferred-axes": lambda axes: (
         f"the inputs look like tokens, so these dimensions are dynamic: {axes_in_words(axes)}; "
@@ -172,6 +200,7 @@ NOTES: dict[str, Wording] = {
 # These have no sentence, because a row's other fields say it, or only programs need it.
 FACTS = (
     "kernel-refused",
+    "file-refused",
     "autocasts",
     "not-built",
     "dtype-unsupported",

@@ -1,6 +1,7 @@
 """AOTInductor, whose entry points and schedule are private."""
 
 import contextlib
+import os
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, Self
 from torch._inductor import aoti_compile_and_package, aoti_load_package
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch.export import ExportedProgram
+from torch.utils._pytree import treespec_loads
 
 from crosspath.capture.inductor_wrapper import GraphAnnotations
 from crosspath.capture.internals.inductor_annotations import Annotating, Original
@@ -99,3 +101,14 @@ class Recording(Annotating):
             self._kernel_of |= {step.get_name(): len(self._scheduled) for step in steps}
             self._scheduled.append(found)
         return write()
+
+
+def load_checked_package(file: Path, device_index: int | None) -> Any:
+    """Left alone, a package reads past the end of a tensor that is smaller than it expects."""
+    os.environ["AOTI_RUNTIME_CHECK_INPUTS"] = "1"
+    return load_package(file, device_index)
+
+
+def input_tree(package: Any) -> Any:
+    """The structure of its `(args, kwargs)`."""
+    return treespec_loads(package.loader.get_call_spec()[0])

@@ -99,6 +99,10 @@ def _exit_status(run: Run, is_gate: bool, strict: bool) -> int:
             file=sys.stderr,
         )
         return NO_ANSWER
+    if unfit := dict.fromkeys(row.path for row in run.results if row.notice("file-refused")):
+        names = printable(", ".join(unfit))
+        print(f"error: {names} does not fit the model; the reason is above.", file=sys.stderr)
+        return NO_ANSWER
     answered = (r.status in (*RAN, "unsupported") or getattr(r, "culprit", 0) for r in run.results)
     if not (is_gate or "program" in run.environment or any(answered)):
         print("error: no row has an answer; the reasons are above.", file=sys.stderr)

@@ -14,6 +14,7 @@ from crosspath.base.files import read_json, refuse_newer_format
 from crosspath.engine.catalog import blocks
 from crosspath.records.case import (
     CAPTURE_FILE,
+    CAPTURE_SIZES,
     HF_SIZES,
     VISION_LIBRARIES,
     VISION_SIZES,
@@ -140,7 +141,7 @@ def decoding(spec: ModelSpec, how: Decoding, name: str | None = None) -> ModelSp
     if spec.kind != "hf" and spec.source != blocks()["llama-model"].module:
         raise CrosspathError(
             f"{spec.name} is not a language model that crosspath can decode with.",
-            "Name llama-model, or a decoder-only model as hf:ID or hf:FOLDER.",
+            "Name llama-model, or a transformers model as hf:ID or hf:FOLDER.",
         )
     return replace(spec, name=name or spec.name, decoding=how)
 
@@ -167,7 +168,7 @@ def _captured(name: str, root: Path) -> ModelSpec:
         )
     # The program's own folder comes first, as it did there, but not its copy of torch.
     search = (*theirs[:1], *sys.path, *theirs)
-    return ModelSpec(name, "captured", str(folder), sizes={}, import_path=search)
+    return ModelSpec(name, "captured", str(folder), sizes=CAPTURE_SIZES, import_path=search)
 
 
 def _require_package(package: str, name: str) -> None:

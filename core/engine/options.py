@@ -92,7 +92,8 @@ _STEPS = "Judge this many consecutive steps, on calls() in order. With --train, 
 _COMPILE_OPTIONS = "For torch.compile: mode, dynamic, fullgraph, or a Dynamo or Inductor setting."
 _PATHS = (
     "From eager, inductor, inductor:cudagraphs, inductor:freezing, inductor:max-autotune, "
-    "inductor:gemv, inductor:triton-only, inductor:aot, onnx, onnx:PROVIDER, xla and torch:BACKEND."
+    "inductor:gemv, inductor:triton-only, inductor:aot, onnx, onnx:PROVIDER, xla, torch:BACKEND "
+    "and file:PATH."
 )
 
 

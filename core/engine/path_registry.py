@@ -1,5 +1,6 @@
 """The paths that exist, found without importing any of them."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache
@@ -10,6 +11,7 @@ from typing import Any
 import msgspec
 
 from crosspath.base.errors import CrosspathError, first_line, one_of, suggest
+from crosspath.base.files import stamp
 from crosspath.engine.catalog import Declarations
 from crosspath.engine.config import find_config
 from crosspath.records.path_info import DEFAULT_PATH, PathInfo
@@ -103,6 +105,8 @@ def _named_by_user(name: str, known: list[str]) -> PathInfo:
     plain = known_paths().get(compiler) or next(
         (each.path(name) for each in _built_in() if each.capabilities["compiler"] == compiler), None
     )
+    if plain and plain.file_suffixes:
+        return replace(plain, name=name, options={"file": _model_file(variant, plain)})
     is_new = variant and name not in known_paths()
     path = replace(plain, name=name) if plain and is_new else None
     if path and path.more_variants == "any":
@@ -119,14 +123,37 @@ def _named_by_user(name: str, known: list[str]) -> PathInfo:
     return replace(path, options=variants[name], autotunes=tunes)
 
 
+def _model_file(name: str, path: PathInfo) -> str:
+    file = Path(name).expanduser()
+    kinds = f"Name a {' or '.join(path.file_suffixes)} file, or a folder that `export` wrote."
+    if not (name and os.path.exists(file)):  # noqa: PTH110
+        raise CrosspathError(f"there is no file {name!r} for the path {path.compiler}.", kinds)
+    if not (
+        (file / "loader.py").is_file()
+        if file.is_dir()
+        else file.suffix.lower() in path.file_suffixes
+    ):
+        raise CrosspathError(f"{name} is not an exported model.", kinds)
+    return os.path.abspath(file)  # noqa: PTH100
+
+
 def _unknown_path(name: str, known: list[str]) -> CrosspathError:
     by_variant = {path.partition(":")[2]: path for path in known if ":" in path}
     close = suggest((by_variant | {"triton": DEFAULT_PATH}).get(name, name), known)
     return CrosspathError(
         f"there is no path {name!r}.{close}",
-        f"The paths are: {', '.join(known)}, onnx:PROVIDER and torch:BACKEND.",
+        f"The paths are: {', '.join(known)}, onnx:PROVIDER, torch:BACKEND and file:PATH.",
     )
 
 
 def path_packages() -> list[str]:
     return list(dict.fromkeys(name for path in known_paths().values() for name in path.packages))
+
+
+def file_stamps(names: Sequence[str]) -> dict[str, str | None]:
+    """For the paths that name a file, something that changes when that does."""
+    kinds = {each.capabilities["compiler"] for each in _built_in() if each.path("").file_suffixes}
+    files = {
+        n: Path(n.partition(":")[2]).expanduser() for n in names if n.partition(":")[0] in kinds
+    }
+    return {n: stamp(str(f / "manifest.json" if f.is_dir() else f)) for n, f in files.items()}

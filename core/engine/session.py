@@ -12,7 +12,7 @@ import msgspec
 
 from crosspath.base.secrets import redact_settings
 from crosspath.engine.options import Settings
-from crosspath.engine.path_registry import known_paths, path_packages
+from crosspath.engine.path_registry import file_stamps, known_paths, path_packages
 from crosspath.records.run import Run
 from crosspath.reports.verdict import verdicts
 from crosspath.runtime import machine, user_cache
@@ -85,6 +85,8 @@ def _environment(settings: Settings) -> dict[str, object]:
         del recorded[name]
     recorded["devices"], recorded["memory_gb"] = recorded.pop("device"), recorded.pop("memory")
     recorded["params"] = redact_settings(settings.params)
+    if stamps := file_stamps(settings.paths):
+        recorded["files"] = stamps
     recorded["cache"] = "kept" if settings.keeps_caches else "cold" if settings.cold else "machine"
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),

@@ -11,10 +11,12 @@ from crosspath.records.path_info import PathInfo
 # It marks a folder that `watch --capture` wrote.
 CAPTURE_FILE = "capture.json"
 HF_SIZES = {"batch": 1, "seq": 64, "layers": None}
+CAPTURE_SIZES = {"batch": None, "seq": None, "size": None}
 VISION_LIBRARIES = ("timm", "torchvision")
 VISION_SIZES = {"batch": 1, "size": None}
 
 SEQUENCE_AXIS = 1
+USUAL_PROMPT = "Once upon a time"
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,8 @@ class PathInfo:
     replacing_module: str | None = None
     # What may follow its colon besides `VARIANTS`: any name, or one from [tool.crosspath.variants].
     more_variants: Literal["any", "declared"] | None = None
+    # What follows its colon names an export's folder, or a file that ends in one of these.
+    file_suffixes: tuple[str, ...] = ()
     # How it runs a model that is split over ranks, or else why it cannot. A mesh has a module.
     ranks: Literal["processes", "mesh"] | None = None
     mesh_module: str | None = None

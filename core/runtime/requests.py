@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, ClassVar
 
+from crosspath.base.notices import Notice
 from crosspath.records.artifacts import Artifacts, ModelInfo, ModelTraits, TrialInput, TrialInputs
 from crosspath.records.checks import OutputCheck, Trial
 from crosspath.records.kernels import Roofline
@@ -221,3 +222,10 @@ class Upcast(Request[tuple[Artifacts, list[TrialInput]]], frozen=True):
     trials: list[TrialInput]
     dtype: str
     folder: Path
+
+
+class FindObstacles(Request[list[Notice]], frozen=True):
+    """All that stops `torch.export`. For a worker of eager that is used for nothing after."""
+
+    handler = "worker.obstacles:find"
+    artifacts: Artifacts

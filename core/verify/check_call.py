@@ -103,7 +103,8 @@ def check_call(
         call.result = result_of_raising(call.exception, expected)
         return call
     call.facts = compiled.latest_call()
-    call.checks = judge(call.outcome, expected, subject.tolerance, number)
+    checks = judge(call.outcome, expected, subject.tolerance, number)
+    call.checks = [check for check in checks if check.name not in compiled.unjudged]
     overwritten = _overwritten(subject, inputs, given) if call.shared_memory else set()
     call.checks += judge_memory(call.shared_memory, expected, number, overwritten)
     call.result = result_of_checks(call.checks)

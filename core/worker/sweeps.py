@@ -43,7 +43,7 @@ def make_with_calls(loader: ModelLoader, steps: Steps) -> tuple[Workload, Steps]
         return [tensor.shape for tensor in (*module.parameters(), *buffers)]
 
     def inputs_at(step: Mapping[str, Any]) -> Inputs:
-        if loader.spec.is_from_library:
+        if loader.spec.is_from_library or loader.spec.kind == "captured":
             inputs, same_model = loader.inputs_for(step), step.get("layers") == first.get("layers")
         else:
             module, inputs = loader.build({**room, **step})

@@ -57,7 +57,7 @@ class HuggingFaceModel:
         """Its config, if crosspath can decode with it."""
         from crosspath.models.hf_generation import refuse_undrivable
 
-        refuse_undrivable(self._spec.name, self._config, self._class)
+        refuse_undrivable(self._spec, self._config, self._class)
         return self._config
 
     def inputs(self, params: Mapping[str, Any]) -> Inputs:
@@ -143,6 +143,18 @@ def _notes_on_checkpoint(spec: ModelSpec, missing: list[str]) -> Iterator[Notice
         cached = try_to_load_from_cache(spec.source, "config.json")
         if isinstance(cached, str):
             yield notice("hub-revision", revision=Path(cached).parent.name)
+
+
+def preprocessor_of(spec: ModelSpec) -> Any:
+    """The checkpoint's processor, or else its tokenizer or the like. None if it has none."""
+    found = _preprocessor(spec, False, "AutoProcessor")
+    return None if found is not None and knows_no_words(found) else found
+
+
+def knows_no_words(tokenizer: Any) -> bool:
+    """With no files for one, transformers makes a tokenizer that has only its special tokens."""
+    special = getattr(tokenizer, "all_special_tokens", None)
+    return special is not None and len(tokenizer) <= len(special) + 1
 
 
 def _preprocessor(spec: ModelSpec, prefer_cached: bool, auto_class: str) -> Any:

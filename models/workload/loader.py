@@ -21,6 +21,7 @@ from crosspath.capture.internals.names import loaded_dynamo_config
 from crosspath.models.workload import captured, own_inputs, user_code
 from crosspath.models.workload.function import Function, free_inputs
 from crosspath.models.workload.prompts import Prompts
+from crosspath.models.workload.resizing import at_sizes
 from crosspath.models.workload.submodules import narrowed
 from crosspath.models.workload.training import mark_inputs, start_training
 from crosspath.models.workload.vision import VisionModel
@@ -82,7 +83,8 @@ class ModelLoader:
                 workload = self._unpickle()
             elif spec.kind == "captured":
                 module, settings, inputs = captured.load_model(spec)
-                workload = Workload(module, inputs)
+                self._as_captured, sizes = inputs, {**self.params, **(overrides or {})}
+                workload = Workload(module, self.inputs_for(sizes) if sizes else inputs)
                 _follow(settings)
             elif spec.kind == "pt2":
                 workload = _load_exported(spec, device)
@@ -140,8 +142,10 @@ class ModelLoader:
         return user_code.unpack_built(built, self.spec)
 
     def inputs_for(self, overrides: Mapping[str, Any]) -> Inputs:
-        """Inputs for a library's model that has been made."""
+        """Inputs for a library's model, or a capture, that has been made."""
         seed_everything(self.seed)
+        if self.spec.kind == "captured":
+            return at_sizes(self._as_captured, self._sizes(overrides), self.spec.name)
         if self._hf is None:
             return VisionModel(self.spec).inputs(self._sizes(overrides))
         self._hf.require_keys(overrides)

@@ -10,13 +10,15 @@ from torch import Tensor
 from crosspath.base.errors import CrosspathError, first_line
 from crosspath.base.notices import Notice, notice
 from crosspath.models.generation import PAD, PICKED, DecodeStep, LlamaStep
+from crosspath.models.workload import encoder_inputs
 from crosspath.models.workload.workload import Inputs, Workload
-from crosspath.records.case import ModelSpec
+from crosspath.records.case import USUAL_PROMPT, ModelSpec
 
 # Fused attention kernels want the cache's length to be a multiple of this.
 _ALIGNMENT = 16
 # A step this far from the model's own pass, in float32, is not that model.
 _ANOTHER_MODEL = 1e-2
+_POSITIONS = ("max_position_embeddings", "max_target_positions")
 # The settings that change a greedy text, each with the value at which it does nothing.
 _CHANGING_THE_TEXT = {
     "repetition_penalty": 1,
@@ -39,11 +41,25 @@ class Prompts:
         self._vocabulary = text.vocab_size if config else sizes["vocab"]
         self.tokenizer = _tokenizer(spec) if self._how.prompts else None
         self._settings = _generation_settings(spec, config)
-        given = [self._encoded(prompt) for prompt in self._how.prompts]
-        self.batch = max(sizes["batch"], len(given))
-        self.rows = list(islice(cycle(given), self.batch)) or self.random(sizes["seq"])
+        self.batch = max(sizes["batch"], len(self._how.prompts))
+        # What an encoder reads. `rows` are then the decoder's first tokens.
+        self._source: dict[str, Tensor] = {}
+        self._is_noise = False
+        if hasattr(config, "num_mel_bins"):
+            files = [prompt for prompt in self._how.prompts if prompt != USUAL_PROMPT]
+            self._source = encoder_inputs.sound_source(spec, config, files, self.batch, seed)
+            self._is_noise = not files
+        else:
+            given = [self._encoded(prompt) for prompt in self._how.prompts]
+            self.rows = list(islice(cycle(given), self.batch)) or self.random(sizes["seq"])
+            if config and config.is_encoder_decoder:
+                self._source = encoder_inputs.text_source(self.rows)
+        self.prompt_tokens = None if hasattr(config, "num_mel_bins") else max(map(len, self.rows))
+        if self._source:
+            self.rows = [encoder_inputs.first_tokens(self._settings)] * self.batch
         self.longest = max(*map(len, self.rows), *self._how.lengths, 0)
-        most = getattr(text, "max_position_embeddings", None)
+        limits = (getattr(text, key, None) for key in _POSITIONS)
+        most = self._most = next(filter(None, limits), None)
         if most and self.longest + self._how.new_tokens > most:
             raise CrosspathError(
                 f"a prompt of {self.longest} tokens and {self._how.new_tokens} new ones are more "
@@ -61,9 +77,12 @@ class Prompts:
         """Up to a token that ends a text. With no tokenizer, the tokens' numbers."""
         if self.tokenizer is None:
             return " ".join(map(str, tokens))
-        ends = self._settings.get("eos_token_id", self.tokenizer.eos_token_id)
-        ends = ends if isinstance(ends, list) else [ends]
+        ends = self.ends(self.tokenizer)
         return self.tokenizer.decode(list(takewhile(lambda token: token not in ends, tokens)))
+
+    def ends(self, tokenizer: Any) -> list[int]:
+        ends = self._settings.get("eos_token_id", tokenizer.eos_token_id)
+        return [] if ends is None else ends if isinstance(ends, list) else [ends]
 
     def notices(self) -> list[Notice]:
         dropped = [
@@ -71,9 +90,13 @@ class Prompts:
             for name, neutral in _CHANGING_THE_TEXT.items()
             if self._settings.get(name, neutral) not in (neutral, [])
         ]
-        return [notice("generation-settings", names=dropped)] if dropped else []
+        found = [notice("generation-settings", names=dropped)] if dropped else []
+        return [*found, notice("noise")] if self._is_noise else found
 
     def workload(self, model: Any, with_values: bool) -> Workload:
+        if with_values and self._source and self._settings.get("is_multilingual"):
+            languages = model.detect_language(*self._source.values()).tolist()
+            self.rows = [encoder_inputs.first_tokens(self._settings, each) for each in languages]
         how, step = self._how, self._step(model).eval()
         prompt = left_padded(self.rows)
         if how.generates:
@@ -107,10 +130,13 @@ class Prompts:
         context = -(-(self.longest + self._how.new_tokens + 1) // _ALIGNMENT) * _ALIGNMENT
         if self._config is None:
             return LlamaStep(model, self.batch, context)
+        from crosspath.models.hf_encoder_decoder import EncoderDecoderStep
         from crosspath.models.hf_generation import TransformersStep
 
-        most = getattr(self._config.get_text_config(), "max_position_embeddings", None) or context
-        return TransformersStep(self._spec.name, model, self.batch, min(context, most + 1))
+        context = min(context, (self._most or context) + 1)
+        if self._source:
+            return EncoderDecoderStep(self._spec.name, model, self._source, context)
+        return TransformersStep(self._spec.name, model, self.batch, context)
 
     def _encoded(self, prompt: str) -> list[int]:
         tokenizer: Any = self.tokenizer
@@ -134,8 +160,8 @@ def left_padded(rows: Sequence[Sequence[int]]) -> Tensor:
     return torch.tensor([[PAD] * (width - len(row)) + list(row) for row in rows])
 
 
-def continuing(prompt: Tensor) -> Inputs:
-    return Inputs((prompt.new_full((len(prompt), 1), PICKED),))
+def continuing(prompt: Tensor, *memory: Tensor) -> Inputs:
+    return Inputs((prompt.new_full((len(prompt), 1), PICKED), *memory))
 
 
 def _generation_settings(spec: ModelSpec, config: Any) -> dict[str, Any]:
@@ -157,6 +183,8 @@ def _tokenizer(spec: ModelSpec) -> Any:
         raise CrosspathError(f"{spec.name} has no tokenizer.", fix)
     import transformers
 
+    from crosspath.models.workload.huggingface import knows_no_words
+
     try:
         found = transformers.AutoTokenizer.from_pretrained(
             spec.source, trust_remote_code=spec.remote_code
@@ -164,7 +192,6 @@ def _tokenizer(spec: ModelSpec) -> Any:
     except Exception as error:
         why = first_line(error).rstrip(".")
         raise CrosspathError(f"{spec.name} has no tokenizer that loads: {why}.", fix) from error
-    # With no files for one, transformers makes a tokenizer that knows only its special tokens.
-    if len(found) <= len(found.all_special_tokens) + 1:
+    if knows_no_words(found):
         raise CrosspathError(f"{spec.name} has no tokenizer.", fix)
     return found

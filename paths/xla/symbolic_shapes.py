@@ -38,6 +38,10 @@ _ARITHMETIC: dict[str, Any] = {
 class SymbolicLowering(Lowering):
     def __init__(self, program: ExportedProgram, on_gpu: bool) -> None:
         super().__init__(program, on_gpu)
+        attention = aten.scaled_dot_product_attention.default
+        for node in self.program.graph.find_nodes(op="call_function", target=attention):
+            keys, values = (each.meta["val"].shape[-2] for each in node.args[1:3])
+            bool(keys == values)  # export does not ask, and asking makes the two one symbol
         ranges = {s: r for s, r in self.program.range_constraints.items() if s.is_Symbol}
         limits = [f"{s} <= {r.upper}" for s, r in ranges.items() if r.upper < 2**31]
         self._scope = jax.export.SymbolicScope(limits)

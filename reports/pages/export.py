@@ -43,6 +43,8 @@ def checks(folders: Sequence[str]) -> Iterator[Block]:
 
 def contents(files: Sequence[str], axes: Mapping[str, Sequence[int]]) -> Iterator[str]:
     yield f"wrote {listing(files)}"
+    if "generate.py" in files:
+        yield "`python generate.py PROMPT` writes a text, and needs only `tokenizers` besides"
     if "example.pkl" in files:
         yield "its loader needs the model's code"
     else:

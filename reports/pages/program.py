@@ -97,7 +97,7 @@ def _on_a_swap(part: About) -> str | None:
     error = f", to {formatting.error(part['error'])}" if part["error"] else ""
     return (
         f"{part['winner']} takes {plural(part['swapped_calls'], 'call')}{rest}. "
-        f"It matched the original on the {part['checked_calls']} that were checked{error}"
+        f"It was checked against the original on {part['checked_calls']}, and matched{error}"
     )
 
 

@@ -12,6 +12,7 @@ from crosspath.engine import passes
 from crosspath.engine.command import ModelName, Models, Sweep, command
 from crosspath.engine.flags import Flag, sweep_steps
 from crosspath.engine.jobs import Job, compile_parallel, make_jobs, refuse_unused_compile_options
+from crosspath.engine.obstacles import find_obstacles
 from crosspath.engine.options import (
     COMPILING,
     DEVICE,
@@ -63,6 +64,7 @@ def export(
     spec, device = one_model(models, settings, steps, "export"), settings.device[0]
     folders = _folders(settings.paths, device, Path(to), settings.out)
     refuse_unused_compile_options(settings, folders)
+    jobs = []
     with open_session("export", settings) as session:
         spec = for_export(spec)
         artifacts = prepare_with_calls(session, spec, steps, infer=True)
@@ -74,7 +76,9 @@ def export(
             job.take(artifacts)
             _export(job, folder)
             job.close()
+            jobs.append(job)
             session.save()
+        find_obstacles(jobs)
     return session.run
 
 

@@ -28,7 +28,7 @@ from crosspath.engine.path_registry import choose_paths, device_kind, known_path
 from crosspath.engine.rounding import explain_rounding
 from crosspath.engine.schedule import Comparison, Passes, compare
 from crosspath.engine.session import open_session
-from crosspath.records.case import Case, Decoding, ModelSpec
+from crosspath.records.case import USUAL_PROMPT, Case, Decoding, ModelSpec
 from crosspath.records.checks import Trial
 from crosspath.records.measurements import Bottleneck
 from crosspath.records.path_info import PathInfo
@@ -36,8 +36,11 @@ from crosspath.records.run import Run
 from crosspath.runtime.protocol import Failure
 
 _ORACLE = "commands.generate.worker.reference:text_reference"
-_USUAL_PROMPT = "Once upon a time"
-_PROMPT = Flag("Give it again for a batch. Default: the start of a story.", "TEXT", list[str])
+_PROMPT = Flag(
+    "For Whisper, a WAV file. Give it again for a batch. Default: the start of a story.",
+    "TEXT",
+    list[str],
+)
 
 
 @command(
@@ -72,7 +75,7 @@ def generate(
             or how.lengths
             or "seq" in sizes[0]
         )
-        prompts = how.prompts or ((_USUAL_PROMPT,) if how.chat or not is_random else ())
+        prompts = how.prompts or ((USUAL_PROMPT,) if how.chat or not is_random else ())
         specs = [with_params(decoding(spec, replace(how, prompts=prompts)), each) for each in sizes]
         cases += make_cases(specs, settings, partial(_paths, settings, spec))
     measure: list[Any] = [partial(passes.time, seconds=1.5), _pace, passes.inspect]
@@ -170,6 +173,8 @@ def _conclude(comparison: Comparison[GenerateResult]) -> None:
         # These set one step's kernels against a whole text's latency.
         row.bottleneck = Bottleneck(roofline=row.bottleneck.roofline)
         row.speedups.payback_calls = None
+        if row.notice("noise"):
+            row.prompts = []
         if (
             roofline
             and row.timing.latency_ms

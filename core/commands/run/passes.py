@@ -10,6 +10,7 @@ from crosspath.base.notices import notice
 from crosspath.commands.reduce.locate import locate
 from crosspath.commands.run.records import FindExportable
 from crosspath.engine.jobs import note
+from crosspath.engine.obstacles import find_obstacles, stopped_by_export
 from crosspath.engine.options import COMPILING, DEVICE, MODEL, PATHS, TIMING
 from crosspath.engine.passes import (
     compile_warm,
@@ -25,20 +26,14 @@ from crosspath.engine.rounding import explain_rounding, locate_eagers_error
 from crosspath.engine.schedule import Comparison, Passes
 from crosspath.engine.steps import judge_steps, verify_with_steps
 from crosspath.engine.trials import try_inputs
-from crosspath.records.checks import RAN
 from crosspath.records.measurements import RunResult
 from crosspath.runtime.protocol import Failure
 
 
 def find_exportable(comparison: Comparison[RunResult]) -> None:
-    refused = [
-        job
-        for job in comparison.jobs
-        if job.row.stage == "export" and job.row.status not in RAN
-        if job.case.ranks == 1 and not (job.case.revision or job.case.quantize or job.row.train)
-    ]
-    if not refused or refused[0].row.notice("eager-raises") or refused[0].case.spec.decoding:
+    if not (refused := stopped_by_export(comparison.jobs)):
         return
+    find_obstacles(refused)
     first, settings = refused[0], comparison.session.settings
     comparison.show("looking for parts that export")
     asked = first.eager_among(comparison.alive)

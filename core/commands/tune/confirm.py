@@ -35,9 +35,7 @@ def decide(pool: CandidatePool, ranking: Ranking, budget: Budget, to: Path | Non
             break
         if chosen is None:
             finalists = _confirm(pool, ranking, budget)
-        elif pool.in_program and chosen.is_eager:
-            return mark_chosen(pool, ranking, chosen)
-        elif to is None or _exported(pool, pool.job_of(chosen), to):
+        elif to is None or _is_handed_over(pool, pool.job_of(chosen), to):
             break
         else:
             finalists = []
@@ -73,7 +71,9 @@ def _confirm(pool: CandidatePool, ranking: Ranking, budget: Budget) -> list[Tune
     return finalists
 
 
-def _exported(pool: CandidatePool, job: TuneJob, to: Path) -> bool:
+def _is_handed_over(pool: CandidatePool, job: TuneJob, to: Path) -> bool:
+    if pool.in_program and job.row.is_eager:  # the program has that already
+        return True
     try:
         if job.case.lists_kernels or job.worker is None:
             job.case = replace(job.case, lists_kernels=False)

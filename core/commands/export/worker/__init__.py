@@ -21,6 +21,7 @@ from crosspath.commands.export.records import Export
 from crosspath.commands.export.worker import example_pickle
 from crosspath.commands.export.worker.frozen_state import refuse_frozen_state
 from crosspath.commands.export.worker.size_limits import verified_limits
+from crosspath.commands.export.worker.text_files import write_text_files
 from crosspath.models.workload.workload import Inputs, Outcome
 from crosspath.paths import standalone
 from crosspath.paths.export import flatten
@@ -77,6 +78,7 @@ def export(runner: Runner, request: Export) -> list[Notice]:
     )
     manifest |= {"baked_in": baked, "samples": limits}
     manifest["limits"] = {"sizes": sizes, "values": package.value_checks}
+    found = write_text_files(runner, folder, manifest)
     texts = {
         "loader.py": loader,
         "check.py": standalone.source(standalone.file_of("check")),
@@ -87,7 +89,7 @@ def export(runner: Runner, request: Export) -> list[Notice]:
     is_stand_alone = runner.case.path.export_kind == "stand-alone"
     _run_check(folder, package.without, fresh_caches=runner.target.on_gpu and is_stand_alone)
     said = [*sizes, *package.value_checks]
-    return [notice("export-limits", limits=said)] if said else []
+    return [*found, notice("export-limits", limits=said)] if said else found
 
 
 def _samples(runner: Runner, calls: Path | None) -> list[_Sample]:

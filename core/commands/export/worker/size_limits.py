@@ -7,8 +7,9 @@ from torch import Tensor
 
 from crosspath.base.errors import PathError
 from crosspath.capture.internals.shape_guards import Guard
-from crosspath.commands.export.worker.size_probes import SizeProbes, at_least, resized
+from crosspath.commands.export.worker.size_probes import SizeProbes, at_least
 from crosspath.models.workload.module_state import Checkpoint
+from crosspath.models.workload.resizing import resized
 from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.export import dynamic_shapes
 from crosspath.verify.check_call import check_call

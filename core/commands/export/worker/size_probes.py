@@ -6,12 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-import torch
-from torch import Tensor
-
 from crosspath.capture.internals.shape_guards import Guard
-from crosspath.models.workload.tree import map_tensors
-from crosspath.models.workload.workload import Inputs
 from crosspath.paths.export.dynamic_shapes import Axes, Shapes, evaluate, holds
 
 # An input's position, and one of its axes.
@@ -127,25 +122,6 @@ class SizeProbes:
 
 def at_least(size: int, axis: Axis) -> Guard:
     return Guard(f"{_name(axis)} >= {size}", "op")
-
-
-def resized(inputs: Inputs, shapes: Shapes) -> Inputs:
-    """Stretched and not cycled, so that a text keeps its last token, and padding its side."""
-    remaining = iter(shapes)
-
-    def stretched(tensor: Tensor) -> Tensor:
-        for axis, size in enumerate(next(remaining)):
-            old, lines = tensor.shape[axis], tensor.movedim(axis, -1)
-            if size == old:
-                continue
-            if tensor.dtype == torch.int64 and old > 1 and bool((lines.diff() == 1).all()):
-                lines = lines[..., :1] + torch.arange(size, device=tensor.device)  # positions
-            else:
-                lines = lines[..., torch.linspace(0, old - 1, size).round().long()]
-            tensor = lines.movedim(-1, axis)
-        return tensor.clone(memory_format=torch.contiguous_format)
-
-    return map_tensors(inputs, stretched)
 
 
 def _name(axis: Axis) -> str:

@@ -2,13 +2,18 @@
 
 import gc
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from statistics import median, quantiles
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from crosspath.base.errors import Unsupported
+from crosspath.base.notices import notice
 from crosspath.commands.generate.records import (
     Divergence,
     Generate,
@@ -22,6 +27,7 @@ from crosspath.commands.generate.worker.reference import LOGITS, TextReference
 from crosspath.models.decode import KVCache
 from crosspath.models.workload import quantised
 from crosspath.models.workload.prompts import continuing, left_padded
+from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.decoding import Decoder, StepDecoder
 from crosspath.records.checks import OutputCheck
 from crosspath.records.measurements import Compilation, Correctness
@@ -34,6 +40,8 @@ from crosspath.worker.runner import LoadedModel, Runner
 
 _STREAMS = 5
 _REPEATS_A_LENGTH = 3
+# Until a CUDA graph has been recorded.
+_CALLS_TO_SETTLE = 3
 
 
 class DecodeRunner(Runner):
@@ -42,12 +50,17 @@ class DecodeRunner(Runner):
     def __init__(self, model: LoadedModel) -> None:
         workload, path = model.workload, model.case.path
         self.prompt: Tensor = workload.inputs.args[0]
+        start, encode = time.perf_counter(), None if path.only_generates else _encoder(model)
+        self.memory = encode() if encode else ()
+        encoder_s = time.perf_counter() - start
+        workload.inputs = Inputs((self.prompt, *self.memory))
         if path.uses_torch_export:  # a path with one graph needs a dynamic length of prompt
-            workload.calls = [workload.inputs, continuing(self.prompt)]
+            workload.calls = [workload.inputs, continuing(self.prompt, *self.memory)]
             model.target = replace(model.target, dynamic_dims=path.one_graph)
         super().__init__(model)
+        self.prepare_s += encoder_s
         compiled = self.compiled
-        self.decoder = compiled if isinstance(compiled, Decoder) else StepDecoder(compiled)
+        self.decoder = compiled if isinstance(compiled, Decoder) else StepDecoder(compiled, encode)
         # For each text whose tokens were waited for, each token's milliseconds.
         self.streams: list[list[float]] = []
 
@@ -86,6 +99,20 @@ class DecodeRunner(Runner):
         return [sum(times)]
 
 
+def _encoder(model: LoadedModel) -> Callable[[], Sequence[Tensor]] | None:
+    step: Any = model.workload.module
+    if not (found := step.encoder()):
+        return None
+    module, source = found
+    compiled = model.path.prepare(Workload(module, Inputs(source)), model.target)
+    encode = partial(compiled.as_module().forward, *source)
+    for _ in range(_CALLS_TO_SETTLE if model.target.on_gpu else 1):
+        encode()
+    if not compiled.facts().took_effect:
+        raise Unsupported("it did not take effect on the encoder")
+    return encode
+
+
 def generate(
     context: WorkerContext, request: Generate
 ) -> PassResult[Correctness, Compilation, Generation]:
@@ -118,6 +145,8 @@ def generate(
     )
     found = verified(runner, checks, seconds, _status(checks, generation.departure))
     notices = [each for each in found.notices if each.code != "recompiled"]
+    if runner.memory and runner.compiled.compiles():
+        notices.append(notice("encoder"))
     return PassResult(
         *found.records, generation, status=found.status, notices=notices, missing=found.missing
     )
@@ -140,7 +169,7 @@ def time_tokens(runner: DecodeRunner, request: TimeTokens) -> PassResult[TokenLa
         if runner.streams
         else [runner.time_text(runner.prompt, True) for _ in range(_STREAMS)]
     )
-    found = TokenLatency(prompt_tokens=max(map(len, runner.model.loader.prompts.rows)))
+    found = TokenLatency(prompt_tokens=runner.model.loader.prompts.prompt_tokens)
     found.first_token_ms = median(stream[0] for stream in streams)
     steps = [ms for stream in streams for ms in stream[1:]]
     found.token_ms = median(steps)
@@ -155,12 +184,13 @@ def time_tokens(runner: DecodeRunner, request: TimeTokens) -> PassResult[TokenLa
         module.keys for module in runner.workload.module.modules() if isinstance(module, KVCache)
     ]
     found.layer_cache_bytes = caches[0].nbytes
-    found.bytes_a_token = _weights_read(runner.workload.module) + 2 * sum(
-        keys.nbytes for keys in caches
-    )
+    step: Any = runner.workload.module
+    missing = {"bytes_a_token": "a step reads only a part of the model"} if step.encoder() else {}
+    if not missing:
+        found.bytes_a_token = _weights_read(step) + 2 * sum(keys.nbytes for keys in caches)
     # What is inspected next is one decode step.
-    runner.bound[None] = runner.compiled.bind(continuing(runner.prompt))
-    return PassResult(found)
+    runner.bound[None] = runner.compiled.bind(continuing(runner.prompt, *runner.memory))
+    return PassResult(found, missing=missing)
 
 
 def try_lengths(runner: DecodeRunner, request: TryLengths) -> list[PromptLength]:

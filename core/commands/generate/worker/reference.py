@@ -49,14 +49,16 @@ def text_reference(
     snapshot.load_snapshot(workload, file, str(target.device))
     with target.mixed_precision():
         calls = [workload.inputs, *[continuing(workload.inputs.args[0])] * (count - 1)]
-        stepped = [step(*call.args).cpu() for call in calls]
+        memory = step.memory()
+        stepped = [step(*call.args, *memory).cpu() for call in calls]
     tokens = torch.stack([logits.argmax(-1) for logits in stepped], 1)
 
     def plain() -> list[Tensor]:
         """Each step's logits, and then each further length's."""
         texts = (row + new[:-1] for row, new in zip(prompts.rows, tokens.tolist(), strict=True))
         rows = [
-            step.plain_logits(torch.tensor([text], device=target.device), count) for text in texts
+            step.plain_logits(torch.tensor([text], device=target.device), count, row)
+            for row, text in enumerate(texts)
         ]
         more = (
             step.plain_logits(torch.tensor(prompts.random(n), device=target.device), 1)

@@ -1,0 +1,1 @@
+"""`file:PATH`: a model that someone has exported already."""

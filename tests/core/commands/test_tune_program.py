@@ -1,0 +1,207 @@
+"""`tune -- COMMAND`, on programs whose speed is set by sleeping."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+import crosspath
+from crosspath.base.errors import CrosspathError
+from crosspath.commands.tune.program.printed import Printed
+
+# Dynamo gives up on each forward at once, so that the default candidate costs no compile.
+LIBRARY = """
+    import time
+
+    class Cache:
+        def __init__(self):
+            self.seen, self.kind = torch.zeros(1, 2, 4), "plain"
+
+    def is_slow():
+        return not torch.compiler.is_exporting()
+
+    class Encoder(nn.Linear):
+        @torch.compiler.disable
+        def forward(self, x):
+            time.sleep(0.1 * is_slow())
+            return super().forward(x).tanh()
+
+    class Decoder(nn.Linear):
+        @torch.compiler.disable
+        def forward(self, x, cache):
+            time.sleep(0.01 * is_slow())
+            cache.seen = torch.cat([cache.seen, super().forward(x)[:, None]], 1)
+            return {"next": cache.seen.sum(1).sin(), "cache": cache}
+
+    class Pipeline:
+        def __init__(self, seed=0):
+            torch.manual_seed(seed)
+            self.encoder, self.decoder = Encoder(4, 4).eval(), Decoder(4, 4).eval()
+            self.scale = nn.Linear(4, 1).eval()
+
+        def write(self, x, steps=12):
+            x, cache = self.encoder(x), Cache()
+            for _ in range(steps):
+                x = self.decoder(x, cache=cache)["next"]
+            return self.scale(x), cache.seen.shape[1]
+"""
+PROGRAM = """
+    import os, time
+    from library import Pipeline
+
+    pipe = Pipeline()
+    started = time.time()
+    score, length = pipe.write(torch.ones(1, 4))
+    print(f"{score.item():.7f} after {length} in process {os.getpid()}: {time.time() - started} s")
+"""
+WITHOUT_CROSSPATH = """
+    import copy, json, runpy, sys
+    sys.modules["crosspath"] = None
+    from library import Pipeline
+
+    apply = runpy.run_path("ship/apply.py")["apply"]
+    plain, pipe, x = Pipeline(), Pipeline(), torch.randn(1, 4, requires_grad=True)
+    parts, found = apply(pipe), {}
+    with torch.no_grad():
+        torch.testing.assert_close(pipe.write(x, 20), plain.write(x, 20))
+        for _ in range(2):
+            torch.testing.assert_close(pipe.encoder(x.repeat(2, 1)), plain.encoder(x.repeat(2, 1)))
+    found["counts"] = {name: [p.swapped_calls, p.original_calls] for name, p in parts.items()}
+    sources = ([x, each.encoder.weight, each.decoder.bias] for each in (pipe, plain))
+    gradients = (torch.autograd.grad(p.write(x, 2)[0], s) for p, s in zip((pipe, plain), sources))
+    torch.testing.assert_close(*gradients)
+    with torch.no_grad():
+        twin = copy.deepcopy(pipe.encoder)
+        for each in (twin, pipe.encoder, plain.encoder):
+            each.weight.mul_(2)
+        torch.testing.assert_close([twin(x), pipe.encoder(x)], [plain.encoder(x)] * 2)
+    for name, other in (("weights", Pipeline(seed=1)), ("model", nn.ReLU())):
+        try:
+            apply(other)
+        except ValueError as error:
+            found[name] = str(error)
+    print(json.dumps(found))
+"""
+# Right on all that it is verified on. In the program, the decoder's is wrong on its 7th call.
+LATE = """
+    import os
+    from crosspath.paths.export import GraphCompiled
+
+    KNOBS = ()
+
+    class Late(GraphCompiled):
+        def run(self, tensors):
+            outputs = self.graph.program.module()(*tensors)
+            is_in_program = "CROSSPATH_WORKER_FOLDER" not in os.environ
+            is_late = len(tensors) > 1 and tensors[1].shape[1] == 8
+            return [each * 1.01 for each in outputs] if is_in_program and is_late else outputs
+
+    def prepare(workload, target):
+        return Late(workload, target)
+
+    CAPABILITIES = {"uses_torch_export": True}
+"""
+
+
+def tuned(project, *flags, env=None):
+    project.write("library.py", LIBRARY)
+    project.write("main.py", PROGRAM)
+    flags = (*flags, "--budget", 1)
+    done = project.cli("tune", *flags, "--out", "run", "--", sys.executable, "main.py", env=env)
+    assert done.returncode == 0, done.stderr
+    return crosspath.load(project.root / "run"), done
+
+
+@pytest.fixture(scope="module")
+def shipped(module_project):
+    return tuned(module_project, "--paths", "onnx", "--to", "ship")
+
+
+def test_each_component_is_weighed_tuned_and_swapped_in(shipped):
+    run, done = shipped
+    program = run.environment["program"]
+    parts = {part["component"]: part for part in program["components"]}
+    assert {name: (part["calls"], part["winner"]) for name, part in parts.items()} == {
+        "pipe.decoder": (12, "onnx"),
+        "pipe.encoder": (1, "onnx"),
+        "pipe.scale": (1, None),
+    }
+    assert program["same_output"] is True and program["after_s"] < program["before_s"]
+    assert program["compared"] | {"error": 0} == {
+        "tolerance": 1e-3,
+        "returns": 1,
+        "varying_returns": 0,
+        "error": 0,
+        "printed_lines": 1,
+        "varying_lines": 1,
+    }
+    assert parts["pipe.decoder"]["checked_calls"] == parts["pipe.decoder"]["swapped_calls"] == 12
+    assert all(row.share == parts[row.component]["share"] for row in run.results)
+    assert "more than once" in done.stderr.splitlines()[0]
+    assert "runpy.run_path('ship/apply.py')['apply'](pipe)" in done.stdout
+    assert all("pipe.scale" in run.render(format) for format in ("html", "markdown"))
+
+
+def test_apply_needs_no_crosspath_and_leaves_other_calls_to_the_original(module_project, shipped):
+    file = module_project.write("shipped.py", WITHOUT_CROSSPATH)
+    done = subprocess.run([sys.executable, file], cwd=file.parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert found["counts"] == {"pipe.decoder": [20, 0], "pipe.encoder": [1, 2]}
+    assert done.stderr.count("goes to the original") == 1 and "x is [2, 4]" in done.stderr
+    assert "other weights" in found["weights"] and "none of the tuned parts" in found["model"]
+
+
+def test_a_programs_folder_is_known_as_ours_until_it_is_edited(module_project, shipped):
+    from crosspath.commands.export.folder import refuse_other_files
+
+    folder = module_project.root / "ship"
+    assert folder / "pipe_decoder/model.onnx" in refuse_other_files(folder)
+    (mine := folder / "pipe_decoder/notes.txt").write_text("mine")
+    with pytest.raises(CrosspathError, match=r"pipe_decoder/notes\.txt"):
+        refuse_other_files(folder)
+    mine.unlink()
+
+
+def test_a_winner_that_goes_wrong_later_in_the_program_is_taken_back(project):
+    run, done = tuned(project, "--paths", "late", env=project.plant_paths(late=LATE))
+    rows = {row.component: row for row in run.results if row.path == "late"}
+    assert rows["pipe.decoder"].is_correct and "on its call 7" in rows["pipe.decoder"].taken_back
+    chosen = {row.component: row.path for row in run.results if row.chosen}
+    assert chosen == {"pipe.decoder": "eager", "pipe.encoder": "late"}
+    assert run.environment["program"]["same_output"] and "late was taken back" in done.stdout
+
+
+@pytest.mark.parametrize(
+    "after, differs",
+    [
+        ("pid 9: cat 0.51234571 in 0.4 s, 31 it/s", False),
+        ("pid 9: cat 0.51234 in 12 ms, 3.1 it/s", False),
+        ("50%\rpid 9: cat 0.5123457 in 1.2 s, 9 it/s", False),
+        ("pid 9: dog 0.5123457 in 1.2 s, 9 it/s", True),
+        ("pid 9: cat 0.5223457 in 1.2 s, 9 it/s", True),
+        ("pid 9: cat nan in 1.2 s, 9 it/s", True),
+        ("pid 9: cat 0.5123457 in 1.2 s, 9 it/s\nmore", True),
+    ],
+)
+def test_printed_text_may_differ_only_in_times_rounding_and_what_always_varies(after, differs):
+    plain = [f"pid {pid}: cat 0.5123457 in 1.2 s, 9 it/s" for pid in (1, 2)]
+    printed = Printed(["downloading\n" + plain[0], *plain], 1e-3)
+    assert bool(printed.difference(after)) == differs
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (["--", "sh", "-c", "echo oops >&2; exit 3"], "exited with 3: oops"),
+        (["--", "true"], "not seen to call an nn.Module"),
+        (["mlp", "--", "true"], "A model does not go with a command"),
+        (["--train", "--", "true"], "--train does not go with a command"),
+        (["--", "nosuchthing"], "there is no command"),
+        ([], "no model was named"),
+    ],
+)
+def test_a_command_that_cannot_be_tuned_is_refused(project, arguments, message):
+    done = project.cli("tune", *arguments)
+    assert done.returncode == 2 and message in done.stderr
