@@ -38,7 +38,7 @@ def refuse_undrivable(spec: ModelSpec, config: Any, model_class: Any) -> None:
     if other or getattr(model_class, "_is_stateful", False):
         kind = min(other, default="state-space or recurrent")
         refuse(name, f"its {kind} layers keep a state of their own")
-    if not model_class.is_backend_compatible():
+    if not (config.is_encoder_decoder or model_class.is_backend_compatible()):
         refuse(
             name, "its attention has a cache of its own, outside transformers' attention interface"
         )

@@ -121,7 +121,8 @@ def collect_items(items: Any, holder: Any, tensors: list[Tensor], holders: list[
 def run_flat(forward: Callable[..., Any], plan: Plan, given: Sequence[Tensor]) -> tuple[Any, ...]:
     """The tensors that the call makes. One that it only hands on is not among them."""
     (node, _, autocast, _), (output, contents) = plan["form"], plan["results"]
-    tensors, holders = list(given), list[Any]()
+    tensors = list(given)
+    holders: list[Any] = []
     args, kwargs = build(node, tensors, holders)
     with torch.autocast(*autocast) if autocast else contextlib.nullcontext():
         collect(output, forward(*args, **dict(kwargs)), tensors, holders)

@@ -74,7 +74,7 @@ def tune_model(session: Session, spec: ModelSpec, steps: Steps, request: Request
         about |= {"untried": len(untried), "untried_candidates": untried}
         about["took_s"] = request.seconds - budget.left_s
         return None
-    traits.traffic = traffic = _find_traffic(session, artifacts, default)
+    traits.traffic = traffic = find_traffic(session, artifacts, default)
     if traffic.mix:
         counts = {"calls": traffic.calls, "shapes": traffic.shapes, "timed": len(traffic.mix)}
         about["traffic"] = counts | {"unpadded": traffic.unpadded}
@@ -101,7 +101,7 @@ def tune_model(session: Session, spec: ModelSpec, steps: Steps, request: Request
     return next((job for job in pool.jobs.values() if job.row.standing.chosen), None)
 
 
-def _find_traffic(session: Session, artifacts: Artifacts, default: Case) -> Traffic:
+def find_traffic(session: Session, artifacts: Artifacts, default: Case) -> Traffic:
     """A call of a model with state depends on those before it, so only the example is timed."""
     traits = artifacts.traits
     if len(set(traits.labels)) < 2 or traits.is_inferred or artifacts.accumulates:

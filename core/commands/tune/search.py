@@ -39,9 +39,10 @@ class Search:
         self._size = min(max(self._session.settings.jobs, _SMALLEST_WAVE), _LARGEST_WAVE)
         self._memory = memory_budget.host_budget(self._session.settings)
         self._waiting = 0
-        # With --to, the first that can ship runs to its end too.
-        shipping = (c for c in planner.opening() if planner.ships(c.path))
-        self._needed = [*itertools.islice(shipping, 1), *baselines]
+        # So does the first that can ship, with --to, and in a program the first of any kind.
+        others = (c for c in planner.opening() if c not in baselines)
+        firsts = (c for c in others if pool.in_program or planner.ships(c.path))
+        self._needed = [*itertools.islice(firsts, 1), *baselines]
 
     def run(self) -> list[str]:
         """Returns the candidates that were left untried, the most promising first."""

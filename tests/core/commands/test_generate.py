@@ -1,5 +1,7 @@
 """`generate`: the same text on every path, judged by each step's logits."""
 
+import runpy
+
 import pytest
 import torch
 import transformers as hf
@@ -7,6 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import crosspath
 from crosspath.commands.generate.worker.reference import LOGITS, _keep_the_scale
+from crosspath.models.hf_encoder_decoder import EncoderDecoderStep
 from crosspath.models.hf_generation import TransformersStep
 from crosspath.models.workload.prompts import continuing, left_padded
 from crosspath.verify.judge import Expected, Tolerance, judge
@@ -93,6 +96,52 @@ def test_each_path_writes_the_librarys_text_and_compiles_its_step_once(project):
         assert rows["xla"]["text"] in crosspath.report(run, format=format)
 
 
+def encoder_decoder(name):
+    torch.manual_seed(0)
+    tokens = {"vocab_size": 96, "decoder_start_token_id": 1, "pad_token_id": 0, "d_model": 16}
+    if name == "t5":
+        config = hf.T5Config(d_kv=4, d_ff=16, num_layers=2, num_heads=2, **tokens)
+    else:
+        heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "init_std": 0.5}
+        sizes = {"encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 6}
+        config = hf.WhisperConfig(num_mel_bins=4, **heads, **sizes, **tokens)
+    auto = hf.AutoModelForSeq2SeqLM if name == "t5" else hf.AutoModelForSpeechSeq2Seq
+    model = auto.from_config(config).eval()
+    model.generation_config = hf.GenerationConfig(pad_token_id=0, decoder_start_token_id=1)
+    return model
+
+
+def test_an_encoder_decoder_writes_the_librarys_text_on_a_graph(project):
+    prompts = [f"--prompt={' '.join(WORDS[n] for n in prompt)}" for prompt in PROMPTS]
+    flags = ("--new-tokens", 6, "--paths", "onnx,transformers", "--device", "cpu")
+    model = encoder_decoder("t5")
+    rows = project.rows("generate", save(model, "./m"), *prompts, *flags)
+    expected = librarys_text(model, PROMPTS, 6)
+    assert all((row["status"], row["tokens"]) == ("ok", expected) for row in rows.values()), rows
+
+
+def test_whispers_step_gives_the_logits_of_its_own_pass():
+    model, sound = encoder_decoder("whisper"), {"input_features": torch.randn(2, 4, 12)}
+    tokens = torch.randint(96, (2, 7))
+    with torch.no_grad():
+        own = model(**sound, decoder_input_ids=tokens).logits[:, 2:]
+        step = EncoderDecoderStep("whisper", model, sound, 16).eval()
+        memory, parts = step.memory(), tokens.split([3, 1, 1, 1, 1], 1)
+        logits = torch.stack([step(part, *memory) for part in parts], 1)
+    torch.testing.assert_close(logits, own, rtol=1e-4, atol=1e-4)
+
+
+def test_an_exported_decoder_writes_from_its_folder(project):
+    model = tiny("gpt2", n_positions=80)
+    name, flags = f"decode:{save(model, './m')}", ("--set", "seq=4", "--device", "cpu")
+    assert project.rows("export", name, "--paths", "onnx", "--to", "ship", *flags)["onnx"]["passed"]
+    expected = [" ".join(WORDS[n] for n in text) for text in librarys_text(model, PROMPTS, 9)]
+    writer = runpy.run_path("ship/generate.py")["Writer"]()
+    assert writer.write([" ".join(WORDS[n] for n in each) for each in PROMPTS], 9) == expected
+    with pytest.raises(ValueError, match="do not fit"):
+        writer.write(["w1"], 99)
+
+
 PLANTED = """
     from crosspath.paths.eager import Eager
 
@@ -157,10 +206,12 @@ def test_the_decode_step_is_a_model_for_other_commands(project):
 
 def test_what_cannot_be_decoded_is_refused_before_any_compile(project):
     gpt2 = save(tiny("gpt2"), "./gpt2")
-    hf.T5Config(architectures=["T5ForConditionalGeneration"]).save_pretrained("t5")
     hf.MambaConfig(architectures=["MambaForCausalLM"]).save_pretrained("mamba")
     refusals = {
-        "encoder-decoder": {"models": "hf:./t5"},
+        "no sweep of seq": {
+            "models": save(encoder_decoder("t5"), "./t5"),
+            "sweep": {"seq": [3, 4]},
+        },
         "state of their own": {"models": "hf:./mamba"},
         "no tokenizer": {"models": save(tiny("gpt2"), "./bare", with_tokenizer=False)},
         "32 positions": {"models": gpt2, "prompt": "w1 w2", "new_tokens": 31},
