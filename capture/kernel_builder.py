@@ -21,6 +21,8 @@ class SourceOp:
     op: str
     site: tuple[str, int] | None = None
     module: str | None = None
+    # If it is a part of an op that was decomposed: that op, and which call of it.
+    part_of: tuple[str, str] | None = None
 
     @property
     def line(self) -> str | None:
@@ -100,6 +102,7 @@ def _finish(
         builder.kernel,
         number=numbers[builder],
         ops=[origin.op for origin in builder.computes],
+        written_as=_as_written(builder.computes),
         lines=_distinct(origin.line for origin in origins),
         modules=_distinct(origin.module for origin in origins),
         part_of=numbers.get(builder.part_of) if builder.part_of else None,
@@ -110,6 +113,11 @@ def _finish(
             for stage, text in builder.code.items()
         },
     )
+
+
+def _as_written(origins: Sequence[SourceOp]) -> list[str]:
+    calls = dict.fromkeys(each.part_of or (each.op, str(n)) for n, each in enumerate(origins))
+    return [op for op, _ in calls] if any(each.part_of for each in origins) else []
 
 
 def _first_in_a_file(lines: list[str]) -> str | None:

@@ -9,7 +9,7 @@ from crosspath.capture.internals.names import assert_async
 from crosspath.models.decode import KVCache
 from crosspath.models.llama import rope, rope_tables
 from crosspath.models.parts import merge_heads, split_heads
-from crosspath.models.serving import grouped_attention
+from crosspath.models.serving import at_least_float32, grouped_attention
 
 # In place of a token: nothing, before a shorter prompt; and the token that the last call picked.
 PAD, PICKED = -1, -2
@@ -48,7 +48,8 @@ class DecodeStep(nn.Module):
         slots = torch.where(is_real, positions, context - 1)
         logits = self.last_logits(torch.where(is_real, tokens, 0), positions, slots, *memory)
         self.length.copy_(positions[:, -1:] + 1)
-        self.picked.copy_(logits.argmax(-1, keepdim=True))
+        # ONNX Runtime has no ArgMax in bfloat16.
+        self.picked.copy_(at_least_float32(logits).argmax(-1, keepdim=True))
         self.text[torch.arange(batch, device=tokens.device)[:, None], self.length] = self.picked
         return logits
 

@@ -26,6 +26,8 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """`route` gives the keys, the values and the mask that this attention is really to have."""
     k, v, mask = options["route"](module, k, v, options.get("position_bias"))
+    # ONNX Runtime's attention does not broadcast a mask over the queries.
+    mask = mask if mask is None else mask.expand(-1, -1, q.shape[2], -1)
     out = F.scaled_dot_product_attention(q, k, v, mask, scale=options.get("scaling"))
     return out.transpose(1, 2), None
 

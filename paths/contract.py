@@ -165,6 +165,10 @@ class Compiled(ABC):
     def reset(self) -> None:
         """Puts the model's state back to what it was before the first call."""
 
+    def vary(self, bound: Any) -> bool:
+        """May give the inputs other values before a timed call, off the clock, and says if so."""
+        return False
+
     def pipelined(self) -> contextlib.AbstractContextManager[None]:
         """Inside it, `call` returns without waiting for the device. Leaving it waits once."""
         raise NotMeasured("this path waits for each call")

@@ -54,6 +54,7 @@ KNOBS = (
     {"name": "buckets", "needs": ["cuda"]},  # for `captured`
     "captured",
     "channels-last",
+    "joined",
     "checkpoint",
     "threads",
     "tf32",

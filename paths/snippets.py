@@ -61,7 +61,7 @@ def calling(
     scopes.append("torch.enable_grad()" if trains else "torch.no_grad()")
     lines += _FAST.format(first="", scopes=", ".join(scopes), function=function)
     if target.transforms.captured:
-        lines += f"{helper('cuda_graph')}fast = graphed(fast)\n"
+        lines += f"{standalone.helper('cuda_graph')}fast = graphed(fast)\n"
     return lines
 
 
@@ -155,12 +155,7 @@ def _equals(name: str, value: object) -> str:
 def _settings(target: Target) -> tuple[str, list[str]]:
     """What a worker has set for this target: functions that set it, and the calls to enter."""
     if count := chosen_threads(target):
-        return helper("threads"), [f"threads({count})"]
+        return standalone.helper("threads"), [f"threads({count})"]
     if target.device.type == "cuda" and target.dtype in ("float32", "tf32"):
-        return helper("tf32"), [f"tf32({target.dtype == 'tf32'})"]
+        return standalone.helper("tf32"), [f"tf32({target.dtype == 'tf32'})"]
     return "", []
-
-
-def helper(name: str) -> str:
-    lines = standalone.body(name).splitlines(keepends=True)
-    return "".join(line for line in lines if line.strip() not in ("", "import torch"))

@@ -164,7 +164,8 @@ def _rates(kernel: Kernel) -> tuple[float, float] | None:
 
 def _about(row: RunResult, kernel: Kernel) -> str:
     took = kernel_format.microseconds(kernel.time_ms)
-    return f"{row.path} #{kernel.number}: {kernel_format.ops(kernel.ops)}, {took} µs"
+    ops = kernel_format.ops(kernel.written_as or kernel.ops)
+    return f"{row.path} #{kernel.number}: {ops}, {took} µs"
 
 
 def sweep(rows: Sequence[ShapesResult]) -> Chart | None:

@@ -179,6 +179,7 @@ NOTES: dict[str, Wording] = {
     "upcasts": "upcasts {dtype} to float32 for {ops}",
     "no-libraries": "the profiler saw no library kernel in {launches} launches",
     "shared-compile": "its compile time is that of the row whose graph it shares",
+    "from-a-file": "{how}",
     "noise": "the sound is random noise; give --prompt FILE.wav for speech",
     "encoder": "the encoder is compiled on this path too, and is part of the first token's time",
     # What was exported.

@@ -30,6 +30,7 @@ from triton.compiler import ASTSource
 
 from crosspath.capture.internals.inductor_hooks import block_sizes
 from crosspath.capture.internals.patching import wrapped
+from crosspath.capture.internals.python_backward import run_backward
 from crosspath.capture.kernel_builder import Binary
 from crosspath.records.chips import Chip
 
@@ -110,6 +111,7 @@ def fake_device(chip: Chip, on_wrapper: Callable[[str], None]) -> Iterator[None]
                 enable_autograd_cache=False, force_non_lazy_backward_lowering=True
             )
         )
+        stack.enter_context(wrapped(torch.autograd, "_engine_run_backward", run_backward))
         stack.enter_context(wrapped(GraphLowering, "compile_to_module", generate_only))
         stack.enter_context(
             wrapped(joint_graph.UniformValueConstantFolder, "_deduce_value", _fold_on_cpu)

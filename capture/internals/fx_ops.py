@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -41,6 +42,16 @@ def origin_of(node: fx.Node) -> SourceOp:
         if not {"stack_trace", "custom"} & source.meta.keys():
             source = next(iter(source.users), source)
     return SourceOp(aten_cost.op_name(node.target), site_of(source), module_of(source))
+
+
+def origin_with_whole(node: fx.Node) -> SourceOp:
+    """Inductor has `silu` as four ops, each of which still knows where it came from."""
+    origin, whole = origin_of(node), node.meta.get("original_aten")
+    name = aten_cost.op_name(whole).removeprefix("native_") if whole else origin.op
+    if name == origin.op or aten_cost.only_copies(name) or not aten_cost.does_work(whole):
+        return origin
+    call = f"{node.meta.get('seq_nr')} {origin.line} {origin.module}"
+    return replace(origin, part_of=(name, call))
 
 
 def does_work(node: fx.Node) -> bool:

@@ -25,7 +25,7 @@ from crosspath.capture.internals.patching import all_wrapped
 from crosspath.capture.kernel_builder import KernelTrace
 
 # Changes whenever the notes do, so that a kept cache never serves older ones.
-_VERSION = "crosspath-notes-6"
+_VERSION = "crosspath-notes-7"
 Original = Callable[..., Any]
 
 

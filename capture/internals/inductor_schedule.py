@@ -68,7 +68,7 @@ def generated_kernel(
     served = [owner for step in steps if (owner := owner_of(step.node))]
     named = [node for node in nodes if "convert_element_type" not in str(node.target)] or nodes
     builder = KernelBuilder(
-        kernel, list(map(fx_ops.origin_of, named)), list(map(fx_ops.origin_of, served))
+        kernel, list(map(fx_ops.origin_with_whole, named)), list(map(fx_ops.origin_of, served))
     )
     owners = {name: owner_of(step.node) for step in steps for name in step.get_buffer_names()}
     for position, argument in enumerate(map(str, arguments)):

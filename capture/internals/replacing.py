@@ -1,40 +1,67 @@
-"""Puts other functions in the place of the kernels in each wrapper that Inductor loads."""
+"""Puts edited kernels into each wrapper that Inductor loads. An export's loader holds this text."""
 
-import contextlib
-from collections.abc import Callable, Mapping
+import importlib.util
+import sys
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any, Self
+from typing import Any
 
 from torch._inductor.codecache import PyCodeCache
 
-from crosspath.capture.inductor_wrapper import kernel_digest, kernel_sources
-from crosspath.capture.internals.patching import wrapped
+from crosspath.capture.kernel_sources import kernel_digest, kernel_sources
 
 
-class Replacing(contextlib.ExitStack):
-    def __init__(self, launches: Mapping[str, Callable[..., Any]]) -> None:
-        """`launches` are by the digest of the kernel that each stands in for."""
-        super().__init__()
-        self._launches = launches
+def load_kernel(file: Path) -> ModuleType:
+    """As a module, since Triton reads a kernel's source from that."""
+    spec = importlib.util.spec_from_file_location(f"replaced_{file.stem}", file)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    exec(compile(file.read_bytes(), file, "exec"), vars(module))  # never a stale .pyc
+    return module
+
+
+class Replacing:
+    """Enter it around each call. Outside it, a graph that is shared has Inductor's own again."""
+
+    def __init__(self, kernels: list[ModuleType], insists: bool = False) -> None:
+        """If it `insists`, it raises when a call has ended and a file has found no place."""
+        self._kernels, self._insists = {each.REPLACES: each for each in kernels}, insists
+        self._load = vars(PyCodeCache)["load_by_key_path"]
+        # A wrapper, a kernel's name there, Inductor's own and the edited one.
+        self._places: dict[tuple[ModuleType, str], tuple[Any, Any]] = {}
         # By digest, the names of the kernels that were met.
         self.replaced: dict[str, list[str]] = {}
 
-    def __enter__(self) -> Self:
-        self.enter_context(wrapped(PyCodeCache, "load_by_key_path", self._on_load))
+    def __enter__(self) -> "Replacing":
+        setattr(PyCodeCache, "load_by_key_path", self._on_load)  # noqa: B010
+        for (wrapper, name), (_, edited) in self._places.items():
+            setattr(wrapper, name, edited)
         return self
 
-    def _on_load(self, original: Any, *args: Any, **kwargs: Any) -> ModuleType:
-        module = original.__func__(PyCodeCache, *args, **kwargs)
-        if hasattr(module, "call"):
-            for name, source in kernel_sources(Path(module.__file__).read_text("utf-8")).items():
-                if launch := self._launches.get(digest := kernel_digest(source)):
-                    self.callback(setattr, module, name, getattr(module, name))
-                    setattr(module, name, _as_triton(launch) if "@triton" in source else launch)
-                    self.replaced.setdefault(digest, []).append(name)
-        return module
+    def __exit__(self, error: object, *_: object) -> None:
+        setattr(PyCodeCache, "load_by_key_path", self._load)  # noqa: B010
+        for (wrapper, name), (own, _) in self._places.items():
+            setattr(wrapper, name, own)
+        if self._insists and not error and (unfit := self.unfit()):
+            raise RuntimeError(f"{', '.join(unfit)}: the compiled model has no such kernel")
+
+    def unfit(self) -> list[str]:
+        unmet = (each for digest, each in self._kernels.items() if digest not in self.replaced)
+        return [Path(str(each.__file__)).name for each in unmet]
+
+    def _on_load(self, *args: Any, **kwargs: Any) -> ModuleType:
+        wrapper = self._load.__func__(PyCodeCache, *args, **kwargs)
+        code = Path(wrapper.__file__).read_text("utf-8") if hasattr(wrapper, "call") else ""
+        for name, source in kernel_sources(code).items():
+            kernel = self._kernels.get(digest := kernel_digest(source))
+            if kernel and (wrapper, name) not in self._places:
+                edited = _as_triton(kernel.launch) if "@triton" in source else kernel.launch
+                self._places[wrapper, name] = getattr(wrapper, name), edited
+                self.replaced.setdefault(digest, []).append(name)
+                setattr(wrapper, name, edited)
+        return wrapper
 
 
-def _as_triton(launch: Callable[..., Any]) -> SimpleNamespace:
+def _as_triton(launch: Any) -> SimpleNamespace:
     """A wrapper names the current stream, which Triton takes by itself."""
     return SimpleNamespace(run=lambda *arguments, stream: launch(*arguments))

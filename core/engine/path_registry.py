@@ -106,7 +106,8 @@ def _named_by_user(name: str, known: list[str]) -> PathInfo:
         (each.path(name) for each in _built_in() if each.capabilities["compiler"] == compiler), None
     )
     if plain and plain.file_suffixes:
-        return replace(plain, name=name, options={"file": _model_file(variant, plain)})
+        _require_model_file(variant, plain)
+        return replace(plain, name=name)
     is_new = variant and name not in known_paths()
     path = replace(plain, name=name) if plain and is_new else None
     if path and path.more_variants == "any":
@@ -123,7 +124,7 @@ def _named_by_user(name: str, known: list[str]) -> PathInfo:
     return replace(path, options=variants[name], autotunes=tunes)
 
 
-def _model_file(name: str, path: PathInfo) -> str:
+def _require_model_file(name: str, path: PathInfo) -> None:
     file = Path(name).expanduser()
     kinds = f"Name a {' or '.join(path.file_suffixes)} file, or a folder that `export` wrote."
     if not (name and os.path.exists(file)):  # noqa: PTH110
@@ -134,7 +135,6 @@ def _model_file(name: str, path: PathInfo) -> str:
         else file.suffix.lower() in path.file_suffixes
     ):
         raise CrosspathError(f"{name} is not an exported model.", kinds)
-    return os.path.abspath(file)  # noqa: PTH100
 
 
 def _unknown_path(name: str, known: list[str]) -> CrosspathError:

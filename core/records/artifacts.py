@@ -64,6 +64,8 @@ class ModelTraits:
     has_blocks: bool = False
     # The repeated ones, torch's own among them.
     layers: tuple[str, ...] = ()
+    # Linear layers of one module that are given the same tensor, in the order of their calls.
+    joinable: tuple[tuple[str, ...], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -88,6 +88,8 @@ class ModelTransforms:
     checkpointed: tuple[str, ...] = ()
     # Edited files of `kernels --extract`, whose kernels take the place of the compiler's own.
     kernel_files: tuple[str, ...] = ()
+    # Linear layers that read one tensor, and become one matmul.
+    joined: tuple[tuple[str, ...], ...] = ()
     channels_last: bool = False
     # Compile only the repeated blocks, or only the submodules that have no graph break.
     regions: Literal["blocks", "submodules"] | None = None

@@ -61,6 +61,8 @@ class Kernel:
     """`triton`, `cpp`, `hlo` or `onnx`, if there is code to read."""
     ops: list[str] = field(default_factory=list)
     """The ops that it computes."""
+    written_as: list[str] = field(default_factory=list)
+    """The same as the model has them, if Inductor decomposed any: `silu` for its four ops."""
     lines: list[str] = field(default_factory=list)
     """As FILE:LINE. A kernel that holds no op has the lines that it works for."""
     modules: list[str] = field(default_factory=list)

@@ -10,7 +10,7 @@ from crosspath.models.workload.tree import map_tensors
 from crosspath.models.workload.workload import Inputs
 
 # For each key, its axes by a tensor's number of dimensions.
-_AXES = {
+_AXES: dict[str, Mapping[int, tuple[int, ...]]] = {
     "batch": dict.fromkeys(range(1, 6), (0,)),
     "seq": {2: (1,), 3: (1,)},
     "size": {4: (2, 3)},

@@ -59,7 +59,7 @@ class File(Compiled):
         self._file.reset()
 
     def facts(self) -> Facts:
-        facts = Facts(notes=[self._file.note])
+        facts = Facts(notices=[notice("from-a-file", how=self._file.note)])
         if self._lacking:
             facts.notices.append(notice("outputs-lacking", names=self._lacking))
         return facts
@@ -117,7 +117,7 @@ def prepare(workload: Workload, target: Target) -> Compiled:
     if workload.train:
         raise Unsupported("a file only runs inference; it has no backward pass")
     target.enter("compile")
-    file = Path(target.variant_options["file"])
+    file = Path(target.variant).expanduser()
     try:
         if file.is_dir() and read_manifest(file)["kind"] == "torch":
             fast = runpy.run_path(str(file / "loader.py"))["load"](workload.module)

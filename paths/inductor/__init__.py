@@ -25,6 +25,7 @@ KNOBS = (
         "needs": ["no-torch-export"],
     },
     "channels-last",
+    "joined",
     {
         "name": "freezing",
         "saves": {"compute": 0.15, "memory": 0.2, "launches": 0.1},

@@ -173,7 +173,7 @@ class Inductor(Dynamo):
     def snippet(self) -> str | None:
         if self.target.variant == "triton-only":  # its attention is a kernel of ours
             return None
-        lines, patches = self._options.applied_as_source()
+        lines, patches = self.lines_around_calls()
         arguments = [f"{key}={value!r}" for key, value in self._options.arguments.items()]
         if self._regions:
             lines += submodules.regions_snippet(
@@ -188,6 +188,10 @@ class Inductor(Dynamo):
         return lines + snippets.calling(
             function, self.workload, self.target, patches, takes_turns=self._wants_cudagraphs
         )
+
+    def lines_around_calls(self) -> tuple[str, list[str]]:
+        """Lines that come first, and what each call has to enter."""
+        return self._options.applied_as_source()
 
     def export(self, folder: Path, io_spec: IOSpec) -> Package:
         if saved := torch.compiler.save_cache_artifacts():

@@ -1,16 +1,22 @@
 """Inductor, with the kernels of the files that `kernels --extract` wrote and someone edited."""
 
-import importlib.util
-import sys
+import inspect
+import operator
+import random
+import re
+import shutil
 from pathlib import Path
 from types import ModuleType
 
+from torch import Tensor
+
 from crosspath.base.errors import describe
 from crosspath.base.notices import notice
-from crosspath.capture.internals.replacing import Replacing
+from crosspath.capture import kernel_sources
+from crosspath.capture.internals import replacing
 from crosspath.models.workload.tree import map_tensors
 from crosspath.models.workload.workload import Inputs, Workload
-from crosspath.paths.contract import Compiled, Facts, Target
+from crosspath.paths.contract import Compiled, Facts, IOSpec, Package, Target
 from crosspath.paths.export.dynamic_shapes import input_signature
 from crosspath.paths.inductor.path import Inductor
 from crosspath.paths.toolchain import keep_precompiled_headers
@@ -19,17 +25,17 @@ from crosspath.runtime.protocol import Failure
 
 class Replaced(Inductor):
     def __init__(self, workload: Workload, target: Target) -> None:
-        self._files: dict[str, Path] = {}
-        launches = {}
-        for file in map(Path, target.transforms.kernel_files):
-            module = _load(file)
-            if other := self._files.get(module.REPLACES):
+        self._files = [*map(Path, target.transforms.kernel_files)]
+        kernels, places = [*map(_load, self._files)], dict[str, Path]()
+        for file, kernel in zip(self._files, kernels, strict=True):
+            if (other := places.setdefault(kernel.REPLACES, file)) is not file:
                 raise _refusal(
                     f"{other.name} and {file.name} replace the same kernel.",
                     "Move one of them out.",
                 )
-            self._files[module.REPLACES], launches[module.REPLACES] = file, module.launch
-        self._replacing = self.in_force.enter_context(Replacing(launches))
+        self._replacing = self.in_force.enter_context(replacing.Replacing(kernels))
+        self._is_exported = False
+        self._values: list[Tensor] = []
         self._first: Inputs | None = None
         super().__init__(workload, target)
         self._cannot_list = "its kernels are your own files"
@@ -41,20 +47,52 @@ class Replaced(Inductor):
             return super().bind(inputs)
         if first is None or input_signature(workload, first) != input_signature(workload, inputs):
             self._first = first or inputs
+            self._values = self._values or [x.detach().clone() for x in inputs.tensors()]
             return inputs
         held = iter(first.tensors())
         return map_tensors(inputs, lambda new: next(held).copy_(new))
 
+    def vary(self, bound: Inputs) -> bool:
+        """Or a result that is kept by the inputs' values would be timed in the kernel's place."""
+        if not self._is_first(bound):
+            return False
+        has_floats = any(x.is_floating_point() for x in self._values)
+        for tensor, values in zip(bound.tensors(), self._values, strict=True):
+            if values.is_floating_point():
+                tensor.detach().copy_(values * random.uniform(0.9, 1.0))
+            elif not has_floats and values.ndim > 1:
+                tensor.copy_(values.roll(random.randrange(values.shape[-1] or 1), -1))
+        return True
+
+    def _is_first(self, bound: Inputs) -> bool:
+        own = self._first.tensors() if self._first else []
+        return bool(own) and all(map(operator.is_, bound.tensors(), own))
+
+    def lines_around_calls(self) -> tuple[str, list[str]]:
+        lines, scopes = super().lines_around_calls()
+        texts = (inspect.getsource(each).split('"""', 2)[2] for each in (kernel_sources, replacing))
+        lines += re.sub(r"(?m)^from crosspath\..*\n", "", "".join(texts))
+        place = "Path(__file__).with_name({0.name!r})" if self._is_exported else "Path({1!r})"
+        files = ", ".join(place.format(file, str(file)) for file in self._files)
+        lines += f"edited = Replacing([*map(load_kernel, [{files}])], insists=True)\n"
+        return lines, [*scopes, "edited"]
+
+    def export(self, folder: Path, io_spec: IOSpec) -> Package:
+        self._is_exported = True
+        for file in self._files:
+            shutil.copyfile(file, folder / file.name)
+        return super().export(folder, io_spec)
+
     def facts(self) -> Facts:
         facts, replaced = super().facts(), self._replacing.replaced
-        if unfit := [file.name for digest, file in self._files.items() if digest not in replaced]:
+        if unfit := self._replacing.unfit():
             raise _refusal(
                 f"{', '.join(unfit)}: this model's graph has no such kernel.",
                 "Give the sizes, dtype, device and options with which it was extracted, or extract "
                 "again and move your edit over.",
             )
         facts.replaced = [name for names in replaced.values() for name in dict.fromkeys(names)]
-        facts.notices.append(notice("replaced", files=[file.name for file in self._files.values()]))
+        facts.notices.append(notice("replaced", files=[file.name for file in self._files]))
         return facts
 
 
@@ -65,12 +103,8 @@ def prepare(workload: Workload, target: Target) -> Compiled:
 
 
 def _load(file: Path) -> ModuleType:
-    """As a module, since Triton reads a kernel's source from that."""
-    spec = importlib.util.spec_from_file_location(f"replaced_{file.stem}", file)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
-        exec(compile(file.read_bytes(), file, "exec"), vars(module))  # never a stale .pyc
+        module = replacing.load_kernel(file)
     except Exception as error:
         raise _refusal(
             f"{file.name} does not load: {describe(error)}.", "Run it by itself to see more."

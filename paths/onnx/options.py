@@ -50,6 +50,9 @@ class OnnxOptions:
     transformer_fusions: bool = False
     # Quantizes matmul weights to this many bits, and their activations to 8, in blocks.
     weight_bits: int | None = None
+    # On CUDA: replay each shape's kernels as one graph; give convolutions their channels last.
+    cuda_graph: bool = False
+    nhwc: bool = False
 
     @property
     def rewrites(self) -> bool:

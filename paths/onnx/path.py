@@ -35,7 +35,7 @@ from crosspath.paths.contract import (
     Unsupported,
     Workload,
 )
-from crosspath.paths.export import flatten
+from crosspath.paths.export import dynamic_shapes, flatten
 from crosspath.paths.export.graph import ExportedGraph, stand_in
 from crosspath.paths.io_spec import IOSpec, Package
 from crosspath.paths.onnx.blame import repro, stages
@@ -92,6 +92,15 @@ class Bound:
     # Each fed-back output is written here, and then trades places with the value it replaces.
     # None for one that is updated in place.
     spares: list[Any] = field(default_factory=list)
+    # For a CUDA graph: the options that name it, by whether the run waits.
+    runs: dict[bool, ort.RunOptions] | None = None
+
+
+def run_options(waits: bool, graph: int) -> ort.RunOptions:
+    options = ort.RunOptions()
+    options.add_run_config_entry("disable_synchronize_execution_providers", str(int(not waits)))
+    options.add_run_config_entry("gpu_graph_id", str(graph))
+    return options
 
 
 class Onnx(QueuesCalls):
@@ -109,14 +118,33 @@ class Onnx(QueuesCalls):
             program = on_cpu(program, target.autocast)
         mark_nodes(program)
         self._program, self._folder = program, tempfile.TemporaryDirectory()
-        *others, last = self._provider.opsets[-1 if self._options.rewrites else 0 :]
-        for opset in others:
+        # By whether it waits. A graph's ID of -1 keeps a run from being captured.
+        self._runs = {waits: run_options(waits, -1) for waits in (True, False)}
+        self._choose_opset(self._provider.opsets[-1 if self._options.rewrites else 0 :])
+
+    def _choose_opset(self, opsets: tuple[int, ...]) -> None:
+        """The first that works, unless a later one leaves fewer nodes on the CPU."""
+        on_cpu: dict[int, int] = {}
+        for opset in opsets:
             try:
-                self._start(program, opset)
-                return
+                self._start(self._program, opset)
             except Exception as error:
-                self._notes.append(f"opset {opset} was tried first, and failed: {_plain(error)}")
-        self._start(program, last)
+                if opset == opsets[-1] and not on_cpu:
+                    raise
+                self._notes.append(f"opset {opset} was tried, and failed: {_plain(error)}")
+                continue
+            on_cpu[opset] = len(self._left_on_cpu())
+            if not on_cpu[opset]:
+                break
+        best = min(on_cpu, key=on_cpu.__getitem__)
+        for opset in (opset for opset in on_cpu if on_cpu[opset] > on_cpu[best]):
+            self._notes.append(f"opset {opset} left {on_cpu[opset]} nodes on the CPU")
+        if best != self._opset:
+            self._start(self._program, best)
+
+    def _left_on_cpu(self) -> list[Any]:
+        on_cpu = [node for node in self._nodes if node.provider == CPU_PROVIDER]
+        return [] if self._provider.name == CPU_PROVIDER else on_cpu
 
     def bind(self, inputs: Inputs) -> Bound:
         self._graph.shapes.check(inputs)
@@ -137,7 +165,7 @@ class Onnx(QueuesCalls):
 
     def call(self, bound: Bound) -> ort.IOBinding:
         written, replaced = self._bind_fed_back(bound) if bound.spares else ([], [])
-        self._session.run_with_iobinding(bound.binding)
+        self._session.run_with_iobinding(bound.binding, (bound.runs or self._runs)[self.waits])
         self._running = bound.binding
         if self.waits:
             self._provider.wait(bound.binding)
@@ -180,7 +208,7 @@ class Onnx(QueuesCalls):
 
     def facts(self) -> Facts:
         provider = self._provider
-        left_on_cpu = [node for node in self._nodes if node.provider == CPU_PROVIDER]
+        left_on_cpu = self._left_on_cpu()
         where = f"{provider.name}, opset {self._opset}"
         facts = Facts(details={"provider": provider.name, "opset": self._opset})
         if provider.name != CPU_PROVIDER:
@@ -312,10 +340,46 @@ class Onnx(QueuesCalls):
         return written, spares
 
 
+class Replayed(Onnx):
+    """A CUDA graph has its addresses written into it, so each shape has buffers that it keeps."""
+
+    def __init__(self, workload: Workload, target: Target) -> None:
+        if workload.effects.state or workload.effects.inputs:
+            raise Unsupported("its CUDA graph cannot carry state, or an input that changes")
+        self._by_shapes: dict[Any, Bound] | None = None
+        super().__init__(workload, target)
+        self._by_shapes = {}
+
+    def bind(self, inputs: Inputs) -> Bound:
+        new = super().bind(inputs)
+        if self._by_shapes is None:  # a session is being tried
+            return new
+        kept = self._by_shapes.setdefault(dynamic_shapes.shapes_of(inputs), new)
+        if kept is new:
+            self._session.run_with_iobinding(new.binding, self._runs[True])
+            forms = [(each.shape(), each.element_type()) for each in new.binding.get_outputs()]
+            for (name, memory), form in zip(self._outputs.items(), forms, strict=True):
+                own = ort.OrtValue.ortvalue_from_shape_and_type(
+                    *form, *self._provider.place(memory)
+                )
+                new.binding.bind_ortvalue_output(name, own)
+            new.runs = {waits: run_options(waits, len(self._by_shapes)) for waits in self._runs}
+        else:
+            for buffer, value in zip(kept.inputs, new.inputs, strict=True):
+                buffer.update_inplace(value)
+        return kept
+
+    def snippet(self) -> None:
+        return None
+
+    def kernels(self, bound: Bound, stages: bool) -> KernelListing:
+        raise NotMeasured("a replayed graph has no profile of its nodes")
+
+
 def _plain(error: Exception) -> str:
     """Without ONNX Runtime's status codes, and the C++ function that raised."""
     return first_line(_CPP_FUNCTION.sub("", str(error).split(" : ", 3)[-1]))
 
 
 def prepare(workload: Workload, target: Target) -> Compiled:
-    return Onnx(workload, target)
+    return (Replayed if target.variant_options.get("cuda_graph") else Onnx)(workload, target)

@@ -1,6 +1,7 @@
 """ONNX Runtime's execution providers, and moving tensors to and from them."""
 
 import functools
+import importlib.metadata
 import importlib.util
 import tempfile
 from pathlib import Path
@@ -21,6 +22,8 @@ CPU_PROVIDER = "CPUExecutionProvider"
 # The providers that work in the memory of a device that torch calls `cuda`.
 _ON_AMD = ("rocm", "migraphx")
 _ON_GPU = ("cuda", "tensorrt", *_ON_AMD)
+# By the field of `OnnxOptions` that turns each on.
+_CUDA_FLAGS = {"cuda_graph": "enable_cuda_graph", "nhwc": "prefer_nhwc"}
 _ADDER = """<ir_version: 10, opset_import: ["": 20]>
 twice (float[4] x) => (float[4] y) { y = Add(x, x) }"""
 
@@ -43,7 +46,8 @@ class Provider:
     def open(self, file: Path, options: ort.SessionOptions) -> ort.InferenceSession:
         session = ort.InferenceSession(file, options, self.request(options), enable_fallback=False)
         if session.get_providers()[0] != self.name:
-            raise Unsupported(f"{self.name} is installed but did not start; check its libraries")
+            why = installation_fault() or "check its libraries"
+            raise Unsupported(f"{self.name} is installed but did not start; {why}")
         return session
 
     def place(self, memory: Any) -> tuple[str, int]:
@@ -83,7 +87,14 @@ class Cuda(Provider):
 
     def request(self, options: ort.SessionOptions) -> list[Any] | None:
         tf32 = int(self.target.dtype == "tf32")  # on unless it is turned off
-        return [(self.name, {"device_id": self.device_id, "use_tf32": tf32})]
+        search = "HEURISTIC" if self.has_dynamic_shapes else "EXHAUSTIVE"
+        own = {"device_id": self.device_id, "use_tf32": tf32, "cudnn_conv_algo_search": search}
+        asked = (flag for key, flag in _CUDA_FLAGS.items() if self.target.variant_options.get(key))
+        return [(self.name, own | dict.fromkeys(asked, 1))]
+
+    @property
+    def has_dynamic_shapes(self) -> bool:
+        return self.target.dynamic_dims or self.target.variant == "dynamic"
 
 
 class OtherGpu(Cuda):
@@ -185,12 +196,30 @@ def choose_provider(target: Target) -> Provider:
         )
     if Cuda.name in ort.get_available_providers():
         return Cuda(target)
+    if fault := installation_fault():
+        raise Unsupported(fault)
     if importlib.util.find_spec("onnxruntime_ep_webgpu"):
         return WebGpu(target)
-    raise Unsupported(
-        "this ONNX Runtime has no GPU provider: install onnxruntime-gpu in place of onnxruntime, "
-        "or onnxruntime-ep-webgpu beside it"
-    )
+    raise Unsupported(f"this ONNX Runtime has no GPU provider: {_how_to_install()}")
+
+
+def installation_fault() -> str | None:
+    """Both builds own one folder, so the later install wins."""
+    built_for, torchs = getattr(ort, "cuda_version", ""), torch.version.cuda or ""
+    if Cuda.name not in ort.get_available_providers():
+        is_overwritten = any(importlib.metadata.distributions(name="onnxruntime-gpu"))
+        why = "onnxruntime's CPU build was installed over onnxruntime-gpu"
+        return f"{why}: {_how_to_install()}" if is_overwritten else None
+    if built_for and torchs and built_for.split(".")[0] != torchs.split(".")[0]:
+        return (
+            f"onnxruntime-gpu is for CUDA {built_for}, and torch for {torchs}: {_how_to_install()}"
+        )
+    return None
+
+
+def _how_to_install() -> str:
+    releases = "<1.27" if (torch.version.cuda or "").startswith("12.") else ">=1.30"
+    return f"run `pip install --force-reinstall --no-deps 'onnxruntime-gpu{releases}'`"
 
 
 @functools.cache

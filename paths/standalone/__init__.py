@@ -25,3 +25,9 @@ def source(file: Path) -> str:
 def body(name: str) -> str:
     """Without its docstring, and the comments that follow that."""
     return source(file_of(name)).split('"""', 2)[2].partition("\n\n")[2]
+
+
+def helper(name: str) -> str:
+    """For lines that have imported torch already."""
+    lines = body(name).splitlines(keepends=True)
+    return "".join(line for line in lines if line.strip() not in ("", "import torch"))

@@ -68,6 +68,8 @@ def open_session(file: Path, settings: dict[str, Any]) -> ort.InferenceSession:
     for entry in settings["session_entries"].items():
         options.add_session_config_entry(*entry)
     providers = [p if isinstance(p, str) else tuple(p) for p in settings["providers"] or ()]
+    if settings["device"][0] == "cuda":
+        ort.preload_dlls()  # from NVIDIA's wheels, which otherwise only torch would have loaded
     if not providers:  # WebGPU, which is a plug-in
         import onnxruntime_ep_webgpu as plugin
 
@@ -88,8 +90,9 @@ def from_numpy(array: np.ndarray, dtype: str) -> np.ndarray:
 def to_numpy(value: Any) -> np.ndarray:
     if isinstance(value, np.ndarray):
         return value
-    if value.device_name() == "cpu":
+    if value.device_name() in ("cpu", "cuda"):
         return value.numpy().copy()  # a later call writes to the state's memory
+    # Only a plug-in's memory can be copied so.
     host = ort.OrtValue.ortvalue_from_shape_and_type(value.shape(), value.element_type())
     ort.copy_tensors([value], [host])
     return host.numpy()

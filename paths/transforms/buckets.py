@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from crosspath.models.workload.workload import positional_names
-from crosspath.paths import snippets
+from crosspath.paths import standalone
 from crosspath.paths.contract import (
     CallFacts,
     Compiled,
@@ -53,7 +53,7 @@ class Bucketed(TorchCallable):
         if (own := self._inner.snippet()) is None:
             return None
         wrapping = f"plans = {self._plans!r}\nfast = bucketed(fast, {self._names!r}, plans)\n"
-        return own + snippets.helper("buckets") + wrapping
+        return own + standalone.helper("buckets") + wrapping
 
     def export(self, folder: Path, io_spec: IOSpec) -> Package:
         return self._inner.export(folder, io_spec)

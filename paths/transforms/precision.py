@@ -1,4 +1,4 @@
-"""Precision, memory format and checkpointing, changed by running the lines that `tune` prints."""
+"""Changes to a model, such as of its precision, made by running the lines that `tune` prints."""
 
 import re
 import textwrap
@@ -6,6 +6,7 @@ import textwrap
 import torch
 from torch import Tensor, nn
 
+from crosspath.paths import standalone
 from crosspath.paths.contract import Outcome, Target
 from crosspath.records.case import ModelTransforms
 
@@ -55,6 +56,11 @@ def transform_lines(transforms: ModelTransforms, device: torch.device, dtype: st
         text = f"{_QUANTISE}quantise(model, {low!r})\nprepare_all(model)\n"
     if transforms.channels_last:
         text += "model.to(memory_format=torch.channels_last)\n"
+    if transforms.joined:
+        groups = "".join(f"    {list(names)!r},\n" for names in transforms.joined)
+        text += (
+            f"{standalone.helper('joining')}for names in [\n{groups}]:\n    join(model, names)\n"
+        )
     if transforms.checkpointed:
         text += _CHECKPOINT.format(names=_listed(transforms.checkpointed))
     return text

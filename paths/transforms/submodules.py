@@ -1,12 +1,14 @@
 """Which submodules to compile, when the whole model is not to be."""
 
+import contextlib
 import copy
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from crosspath.models.workload.module_state import Checkpoint
 from crosspath.paths.contract import Target, Unsupported, Workload
@@ -96,3 +98,24 @@ def _traces(module: nn.Module, args: Any, kwargs: Any) -> bool:
     except Exception:  # whatever stops it, the submodule stays in eager
         return False
     return True
+
+
+def joinable_layers(root: nn.Module, call: Callable[[], object]) -> tuple[tuple[str, ...], ...]:
+    """Plain linear layers that `call` gives one unchanged tensor, and runs once each."""
+    uses = Counter(id(weight) for _, weight in root.named_parameters(remove_duplicate=False))
+    calls: list[tuple[str, Tensor, Tensor]] = []
+
+    def hear(name: str, layer: nn.Module, args: Any) -> None:
+        if args and isinstance(args[0], Tensor):
+            calls.append((name, args[0], args[0].detach().sum()))
+
+    with contextlib.ExitStack() as hooks:
+        for name, layer in root.named_modules():
+            is_plain = type(layer) is nn.Linear and "forward" not in vars(layer)
+            if is_plain and uses[id(layer.weight)] == 1:
+                hooks.enter_context(layer.register_forward_pre_hook(partial(hear, name)))
+        call()
+    counts, groups = Counter(name for name, *_ in calls), defaultdict(list)
+    for name, given, total in (each for each in calls if counts[each[0]] == 1):
+        groups[id(given), float(total), name.rpartition(".")[0]].append(name)
+    return tuple(tuple(names) for names in groups.values() if names[1:])

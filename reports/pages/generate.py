@@ -111,7 +111,11 @@ def _texts(rows: Sequence[GenerateResult]) -> Iterator[Block]:
         (row.token_latency.prompt_tokens for row in rows if row.token_latency.prompt_tokens), None
     )
     length = f" of {'up to ' if count > 1 else ''}{longest} tokens" if longest else ""
-    sizes = f"{plural(count, 'prompt')}{length}, and {len(first.generation.tokens[0])} new ones."
+    new = f"{len(first.generation.tokens[0])} new {'ones' if length else 'tokens'}"
+    sizes = f"{plural(count, 'prompt')}{length}, and {new}."
+    if first.notice("noise"):
+        yield Paragraph(f"{sizes} --format json has what was written.")
+        return
     if not first.prompts and first.generation.texts[0] == " ".join(
         map(str, first.generation.tokens[0])
     ):

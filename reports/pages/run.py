@@ -168,7 +168,7 @@ def _remarks(row: RunResult) -> Iterator[str]:
         yield row.missing["location"]
     elif (
         row.compiler != EAGER
-        and not row.notice("eager-overflows", "replaced")
+        and not row.notice("eager-overflows", "replaced", "from-a-file")
         and "wrong" in (row.status, *(t.status for t in row.trials))
     ):
         yield "`crosspath reduce` finds the op and whose fault it is"

@@ -25,6 +25,7 @@ from crosspath.engine.options import (
 )
 from crosspath.engine.path_registry import choose_paths, known_paths
 from crosspath.engine.prepare import one_model, prepare_with_calls
+from crosspath.engine.replacing import ReplaceKernels, kernel_files, raise_if_refused, with_kernels
 from crosspath.engine.rounding import tell_rounding_from_faults
 from crosspath.engine.schedule import Comparison
 from crosspath.engine.session import open_session
@@ -54,6 +55,7 @@ def export(
     models: Models,
     to: Annotated[ModelName, Flag(_TO, "DIR", Path)],
     sweep: Sweep = None,
+    replace_kernels: ReplaceKernels = None,
     **options: Any,
 ) -> Run:
     """Give me the files to ship.
@@ -64,12 +66,13 @@ def export(
     spec, device = one_model(models, settings, steps, "export"), settings.device[0]
     folders = _folders(settings.paths, device, Path(to), settings.out)
     refuse_unused_compile_options(settings, folders)
+    edited = () if replace_kernels is None else kernel_files(replace_kernels, folders)
     jobs = []
     with open_session("export", settings) as session:
         spec = for_export(spec)
         artifacts = prepare_with_calls(session, spec, steps, infer=True)
         for path, folder in folders.items():
-            case = settings.case(spec, path, device)
+            case = with_kernels(settings.case(spec, path, device), edited)
             case = replace(case, lists_kernels=False, for_export=True)
             (job,) = make_jobs(session, [case], ExportResult)
             session.run.results.append(job.row)
@@ -79,7 +82,7 @@ def export(
             jobs.append(job)
             session.save()
         find_obstacles(jobs)
-    return session.run
+    return raise_if_refused(session.run)
 
 
 def _folders(

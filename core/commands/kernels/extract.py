@@ -199,7 +199,7 @@ def _file(kernel: Kernel, source: str) -> str | None:
     heading = _HEADING.format(
         name=printable(kernel.name),
         direction="backward" if kernel.backward else "forward",
-        ops=printable(ops(kernel.ops)) or "a copy",
+        ops=printable(ops(kernel.written_as or kernel.ops)) or "a copy",
         lines=printable(", ".join(kernel.lines)) or "no line of the model's own",
         digest=kernel.digest,
     )

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 from crosspath.base.errors import CrosspathError
 from crosspath.commands.run.against import run_against
 from crosspath.commands.run.passes import MEASURING_OPTIONS, default_passes
-from crosspath.commands.run.replacing import raise_if_refused, with_replaced_kernels
 from crosspath.engine import schedule as comparison
 from crosspath.engine.command import Models, command
 from crosspath.engine.flags import Flag
@@ -18,6 +17,7 @@ from crosspath.engine.jobs import make_cases, make_jobs
 from crosspath.engine.live import sent_to_workers
 from crosspath.engine.options import SAVING, TRIALS, Settings, read_options, refuse
 from crosspath.engine.path_registry import choose_paths
+from crosspath.engine.replacing import ReplaceKernels, raise_if_refused, with_replaced_kernels
 from crosspath.engine.session import open_session
 from crosspath.records.case import ModelSpec
 from crosspath.records.measurements import RunResult
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
 _AGAINST = Flag("Time this commit beside the working tree, and report what changed.", "REF")
 _AGAINST_PYTHON = Flag("The same, for this interpreter's packages.", "PYTHON")
-_REPLACE = Flag("Add a row with these edited files of `kernels --extract`.", "DIR", Path)
 
 
 @command(*MEASURING_OPTIONS, TRIALS.plus("steps"), SAVING.plus("shard", "resume"))
@@ -38,7 +37,7 @@ def run(
     *,
     against: Annotated[str | None, _AGAINST] = None,
     against_python: Annotated[str | os.PathLike[str] | None, _AGAINST_PYTHON] = None,
-    replace_kernels: Annotated[str | os.PathLike[str] | None, _REPLACE] = None,
+    replace_kernels: ReplaceKernels = None,
     **options: Any,
 ) -> Run:
     """Which path is right, and which is fastest?

@@ -29,6 +29,7 @@ from crosspath.engine.options import (
 )
 from crosspath.engine.path_registry import known_paths
 from crosspath.engine.prepare import one_model
+from crosspath.engine.replacing import ReplaceKernels, kernel_files, raise_if_refused
 from crosspath.engine.session import open_session
 from crosspath.records.run import Run
 
@@ -74,6 +75,7 @@ def tune(
     sweep: Sweep = None,
     max_memory: Annotated[float | None, _MAX_MEMORY] = None,
     command: Annotated[str | Sequence[str] | None, _COMMAND] = None,
+    replace_kernels: ReplaceKernels = None,
     **options: Any,
 ) -> Run:
     """What is the fastest configuration that is right?
@@ -94,11 +96,15 @@ def tune(
         _refuse({"--to": to, "--allow-error": allowed, "--max-memory": limit}, "--for startup")
         # The environment's cache would make a cold start warm.
         settings = replace(settings, cache=None)
-    request = Request(seconds, ranking, allowed, limit, folder, bool(words))
     if folder:
         refuse(options, ("train",), "--to")
         refuse_other_files(folder, settings.out)
     paths = paths_to_search(settings.paths, settings.device[0], settings.train)
+    edited = () if replace_kernels is None else kernel_files(replace_kernels, paths)
+    request = Request(seconds, ranking, allowed, limit, folder, edited, bool(words))
+    if edited:
+        others = {"A command": words, "--for startup": is_for_startup, "--resume": settings.resume}
+        _refuse(others, "--replace-kernels")
     if words:
         refuse(options, _FOR_A_MODEL, "a command")
         own = {"A model": models, "--sweep": sweep, "--max-memory": limit}
@@ -113,6 +119,7 @@ def tune(
         raise CrosspathError(f"{lacking[0]} has no lines for start-up.", f"These have: {able}.")
     with open_session("tune", settings) as session:
         tune_model(session, for_export(spec) if folder else spec, steps, request)
+    raise_if_refused(session.run)
     if folder and not any(row.exported for row in session.run.results):
         raise _nothing_exported(session.run)
     return session.run

@@ -1,11 +1,13 @@
 """After the search: the leaders and the default are timed again, each in a fresh process."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from crosspath.analysis.speedups import compare_with_eager
 from crosspath.commands.export.folder import export_to
 from crosspath.commands.tune.budget import Budget
+from crosspath.commands.tune.knobs import Knob
 from crosspath.commands.tune.pool import CandidatePool, TuneJob
 from crosspath.commands.tune.ranking import Ranking, is_eligible
 from crosspath.commands.tune.records import TuneResult
@@ -41,7 +43,8 @@ def decide(pool: CandidatePool, ranking: Ranking, budget: Budget, to: Path | Non
             finalists = []
     mark_chosen(pool, ranking, chosen)
     if chosen and chosen.summary.snippet is None and not pool.in_program:
-        _load_from_folder(pool.job_of(chosen), to)
+        winner = next(each for each, row in pool.rows.items() if row is chosen)
+        _load_from_folder(pool.jobs[winner], winner.changes, to)
 
 
 def _confirm(pool: CandidatePool, ranking: Ranking, budget: Budget) -> list[TuneResult]:
@@ -84,9 +87,9 @@ def _is_handed_over(pool: CandidatePool, job: TuneJob, to: Path) -> bool:
     return bool(job.row.exported)
 
 
-def _load_from_folder(job: TuneJob, to: Path | None) -> None:
+def _load_from_folder(job: TuneJob, changes: Sequence[Knob], to: Path | None) -> None:
     """For a graph that plain PyTorch would not give: XLA's, or one that carries state."""
-    if job.case.path.export_kind == "stand-alone" and not job.case.transforms.buckets:
+    if job.case.path.export_kind == "stand-alone" and all(knob.ships for knob in changes):
         job.row.summary.snippet = _FROM_FOLDER.format(
             hint="" if to else _HINT, loader=str(Path(to or "exported", "loader.py"))
         )

@@ -13,6 +13,7 @@ from crosspath.records.case import Case
 from crosspath.records.kernels import Limit
 from crosspath.records.path_info import PathInfo
 
+REPLACED = "replaced"
 _FIXES_FOR_BREAKS = {
     "tensor-to-python": "capture_scalar_outputs",
     "data-dependent-shape": "capture_dynamic_output_shape_ops",
@@ -49,6 +50,8 @@ class Knob:
     keeps: float | None = None
     # It compiles or records again for each shape.
     per_shape: bool = False
+    # Whether a stand-alone loader can do the same.
+    ships: bool = True
     # It is tried only where all of these hold.
     needs: tuple[Condition, ...] = ()
 
@@ -71,16 +74,20 @@ class SearchContext:
     exports: bool
     # The default's row, as far as it has come.
     default: Callable[[], TuneResult]
+    kernel_files: tuple[str, ...] = ()
 
 
 def knobs_for(path: PathInfo, at: SearchContext) -> dict[str, Knob]:
     """In the order in which a row's name lists them."""
     holding = _conditions(path, at)
-    knobs = (knob for declared in path.knobs for knob in _expanded(declared, path, at))
+    knobs = [knob for declared in path.knobs for knob in _expanded(declared, path, at)]
+    if at.kernel_files and path.replacing_module:
+        knobs.insert(0, Knob(REPLACED, transforms={"kernel_files": at.kernel_files}))
     return {
         knob.name: knob
         for knob in knobs
         if holding.issuperset(knob.needs) and (at.allows_error or not knob.is_lossy)
+        if knob.ships or not (at.exports and path.export_kind == "stand-alone")
     }
 
 
@@ -148,15 +155,21 @@ def _shared(path: PathInfo, at: SearchContext) -> dict[str, list[Knob]]:
         keeps=1 / max(len(at.traits.layers), 1),
         needs=("no-torch-export",),
     )
+    joined = Knob(
+        "joined",
+        {"launches": 0.15, "memory": 0.05},
+        transforms={"joined": at.traits.joinable},
+        needs=("inference",),
+    )
     precisions = {knob.name: [knob, *_with_a_plan(knob, at)] for knob in _precisions(at)}
     return precisions | {
         "captured": [captured],
         "channels-last": [channels_last],
+        "joined": [joined] if at.traits.joinable and not at.trains else [],
         "checkpoint": [checkpoint] if at.traits.layers and at.case.spec.train else [],
         "dynamo": [] if path.uses_torch_export else list(_dynamo(at)),
         "threads": list(_threads(at)),
-        # A stand-alone loader has no padding.
-        "buckets": [] if at.exports and path.uses_torch_export else list(_buckets(at)),
+        "buckets": list(_buckets(at)),
     }
 
 
@@ -187,7 +200,8 @@ def _buckets(at: SearchContext) -> Iterator[Knob]:
         gain = 0.2 - 0.3 / count
         saves: dict[Limit, float] = {"launches": 0.4, "memory": gain, "compute": gain}
         effort = max(count / 2, 1)
-        yield Knob(f"buckets={count}", saves, effort, "shapes", transforms={"buckets": plans})
+        name, transforms = f"buckets={count}", {"buckets": plans}
+        yield Knob(name, saves, effort, "shapes", transforms=transforms, ships=False)
 
 
 def _threads(at: SearchContext) -> Iterator[Knob]:

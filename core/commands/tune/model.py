@@ -1,7 +1,7 @@
 """Tunes one model: search within a budget, confirm the winner, and hand it over."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from crosspath.commands.tune.knobs import SearchContext
 from crosspath.commands.tune.planner import Candidate, Planner
 from crosspath.commands.tune.pool import CandidatePool, TuneJob
 from crosspath.commands.tune.ranking import Ranking
-from crosspath.commands.tune.records import FindTraffic, TuneResult
+from crosspath.commands.tune.records import FindJoinable, FindTraffic, TuneResult
 from crosspath.commands.tune.search import Search
 from crosspath.commands.tune.startup import tune_startup
 from crosspath.engine.jobs import make_jobs
@@ -20,7 +20,7 @@ from crosspath.engine.path_registry import choose_paths, known_paths
 from crosspath.engine.prepare import Steps, ask_builder, prepare_with_calls
 from crosspath.engine.resume import WORTH_A_RETRY, run_to_resume
 from crosspath.engine.session import Session
-from crosspath.records.artifacts import Artifacts, Traffic
+from crosspath.records.artifacts import Artifacts
 from crosspath.records.case import Case, ModelSpec
 from crosspath.records.path_info import DEFAULT_PATH, EAGER, PathInfo
 from crosspath.reports.pages.tune import standing
@@ -35,6 +35,7 @@ class Request:
     allowed_error: float | None
     memory_limit: int | None
     to: Path | None
+    kernel_files: tuple[str, ...] = ()
     # The model is a component of a program, which has its code, and can do without a swap.
     in_program: bool = False
 
@@ -74,8 +75,8 @@ def tune_model(session: Session, spec: ModelSpec, steps: Steps, request: Request
         about |= {"untried": len(untried), "untried_candidates": untried}
         about["took_s"] = request.seconds - budget.left_s
         return None
-    traits.traffic = traffic = find_traffic(session, artifacts, default)
-    if traffic.mix:
+    study(session, artifacts, default)
+    if (traffic := traits.traffic).mix:
         counts = {"calls": traffic.calls, "shapes": traffic.shapes, "timed": len(traffic.mix)}
         about["traffic"] = counts | {"unpadded": traffic.unpadded}
     limits = request.allowed_error, exports, request.memory_limit
@@ -85,7 +86,7 @@ def tune_model(session: Session, spec: ModelSpec, steps: Steps, request: Request
     at = SearchContext(
         default, model.dtype, traits, artifacts.trains, allows_error, exports, default_row
     )
-    planner = Planner(paths, at, ranking)
+    planner = Planner(paths, replace(at, kernel_files=request.kernel_files), ranking)
     _resume(pool, planner, [*paths, *(each.path for each in baselines)])
     try:
         untried = Search(pool, planner, ranking, budget, baselines).run()
@@ -101,15 +102,18 @@ def tune_model(session: Session, spec: ModelSpec, steps: Steps, request: Request
     return next((job for job in pool.jobs.values() if job.row.standing.chosen), None)
 
 
-def find_traffic(session: Session, artifacts: Artifacts, default: Case) -> Traffic:
-    """A call of a model with state depends on those before it, so only the example is timed."""
-    traits = artifacts.traits
-    if len(set(traits.labels)) < 2 or traits.is_inferred or artifacts.accumulates:
-        return Traffic()
+def study(session: Session, artifacts: Artifacts, default: Case) -> None:
+    """Adds the traits that take a run in eager, on the device."""
     (job,) = make_jobs(session, [default], TuneResult)
-    job.artifacts = artifacts
-    with job.in_eager() as eager:
-        return ask_builder(eager, FindTraffic(artifacts))
+    job.artifacts, traits = artifacts, artifacts.traits
+    # A call of a model with state depends on those before it, so only its example is timed.
+    has_mix = len(set(traits.labels)) > 1 and not (traits.is_inferred or artifacts.accumulates)
+    may_join = traits.has_linear_layers and not artifacts.trains
+    if has_mix or may_join:
+        with job.in_eager() as eager:
+            traits.joinable = ask_builder(eager, FindJoinable(artifacts)) if may_join else ()
+            if has_mix:
+                traits.traffic = ask_builder(eager, FindTraffic(artifacts))
 
 
 def _row_so_far(pool: CandidatePool, candidate: Candidate) -> TuneResult:

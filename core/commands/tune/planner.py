@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from crosspath.base.stats import MARGIN
-from crosspath.commands.tune.knobs import Knob, SearchContext, knobs_for
+from crosspath.commands.tune.knobs import REPLACED, Knob, SearchContext, knobs_for
 from crosspath.commands.tune.ranking import Ranking, is_eligible
 from crosspath.commands.tune.records import TuneResult
+from crosspath.engine.replacing import with_kernels
 from crosspath.records.case import Case, ModelTransforms
 from crosspath.records.kernels import Limit
 from crosspath.records.path_info import PathInfo
@@ -50,7 +51,7 @@ class Candidate:
 
     def case(self, default: Case, allowed_error: float | None, artifact_dir: Path) -> Case:
         options = {k: v for change in self.changes for k, v in change.options.items()}
-        return replace(
+        case = replace(
             default,
             path=replace(self.path, options=self.path.options | options, autotunes=self.autotunes),
             transforms=ModelTransforms(
@@ -60,6 +61,7 @@ class Candidate:
             tolerance=allowed_error if any(c.is_lossy for c in self.changes) else default.tolerance,
             artifact_dir=artifact_dir,
         )
+        return with_kernels(case, case.transforms.kernel_files)
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,9 @@ class Planner:
         groups = {change.group for change in changes}
         # Each region's CUDA graph would overwrite the outputs of the one before.
         clashes = "regions" in groups and "cudagraphs" in names
+        # Edited kernels fit one graph, and quantizing needs each layer's own weight.
+        clashes |= REPLACED in names and any(c.group != "graphs" for c in changes[1:])
+        clashes |= "joined" in names and any(c.bits or c.after for c in changes)
         if self._at.traits.traffic.shapes > _MOST_SHAPES and any(c.per_shape for c in changes):
             clashes |= not any("buckets" in change.transforms for change in changes)
         return None if len(changes) < len(names) or clashes else Candidate(path, changes)
@@ -97,7 +102,8 @@ class Planner:
             for names in (_OPENING if default in paths else ())
         )
         early = (next(filter(None, each), None) for each in tries)
-        return [*map(Candidate, paths), *filter(None, early)]
+        edited = (self.candidate(path, [REPLACED]) for path in paths)
+        return [*map(Candidate, paths), *filter(None, (*edited, *early))]
 
     def ships(self, path: PathInfo) -> bool:
         return self._at.exports and path.export_kind == "stand-alone"

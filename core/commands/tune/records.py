@@ -116,6 +116,13 @@ class PlanPrecision(Request[PrecisionPlan], frozen=True):
     seconds: float
 
 
+class FindJoinable(Request[tuple[tuple[str, ...], ...]], frozen=True):
+    """For a worker of eager."""
+
+    handler = "commands.tune.worker:find_joinable"
+    artifacts: Artifacts
+
+
 class FindTraffic(Request[Traffic], frozen=True):
     """For a new worker of eager."""
 

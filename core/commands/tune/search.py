@@ -6,6 +6,7 @@ from functools import partial
 
 from crosspath.analysis.comparability import is_comparable
 from crosspath.commands.tune.budget import Budget, stopped_when
+from crosspath.commands.tune.knobs import REPLACED
 from crosspath.commands.tune.planner import Candidate, Planner
 from crosspath.commands.tune.pool import CandidatePool, TuneJob
 from crosspath.commands.tune.ranking import Ranking, is_eligible
@@ -39,16 +40,18 @@ class Search:
         self._size = min(max(self._session.settings.jobs, _SMALLEST_WAVE), _LARGEST_WAVE)
         self._memory = memory_budget.host_budget(self._session.settings)
         self._waiting = 0
-        # So does the first that can ship, with --to, and in a program the first of any kind.
+        # Nor does it stop edited kernels, the first path that can ship, or a program's first.
         others = (c for c in planner.opening() if c not in baselines)
         firsts = (c for c in others if pool.in_program or planner.ships(c.path))
-        self._needed = [*itertools.islice(firsts, 1), *baselines]
+        edited = (c for c in planner.opening() if REPLACED in c.names)
+        self._needed = [*itertools.islice(firsts, 1), *baselines, *edited]
 
     def run(self) -> list[str]:
         """Returns the candidates that were left untried, the most promising first."""
         pool = self._pool
         opening = dict.fromkeys([*self._needed, *self._planner.opening()])
-        wave = [c for c in opening if c not in pool.jobs and not c.autotunes][: self._size]
+        wave = [c for c in opening if c not in pool.jobs and not c.autotunes]
+        wave = wave[: max(self._size, len(self._needed))]
         wave = wave if any(c in self._needed for c in wave) else self._next_wave()
         while wave:
             self._take_through(wave)

@@ -80,6 +80,31 @@ def test_a_cheat_is_caught(module_project, extracted, tmp_path, cheat):
     assert [row.is_correct for row in rows] == [True, False]
 
 
+REMEMBERS = """
+    key = tuple(x.flatten().tolist())
+    if key not in kept:
+        time.sleep(0.01)
+        right(x, total, out)
+        kept[key] = out.clone()
+    out.copy_(kept[key])"""
+
+
+def test_a_result_that_is_kept_by_value_gains_nothing_in_tune(module_project, extracted, tmp_path):
+    folder = edited(extracted, tmp_path / "k", f"import time{REMEMBERS}").parent
+    flags = ("--paths", "inductor", "--replace-kernels", folder, "--budget", 1, "--device", "cpu")
+    row = module_project.rows("tune", "net.py", *flags)["inductor+replaced"]
+    assert row["status"] == "ok" and row["latency_ms"]["median"] >= 10 and not row["chosen"]
+
+
+def test_an_export_ships_the_edited_kernel(module_project, extracted, tmp_path):
+    ran = tmp_path / "ran"
+    body = f"open({str(ran)!r}, 'a').write(__file__ + ' '); right(x, total, out)"
+    flags = ("--replace-kernels", edited(extracted, tmp_path / "k", body).parent, "--device", "cpu")
+    rows = module_project.rows("export", "net.py", "--paths", "inductor", "--to", "ship", *flags)
+    assert extracted.name in rows["inductor+replaced"]["files"]
+    assert ran.read_text().split()[-1].endswith(f".partial/{extracted.name}")  # by check.py
+
+
 def test_a_file_that_does_not_fit_is_refused_by_name(module_project, extracted, tmp_path):
     (tmp_path / "kernel_7.py").write_text("REPLACES = 'another'\nlaunch = print")
     flags = ("--paths", "inductor", "--replace-kernels", tmp_path)

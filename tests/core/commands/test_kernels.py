@@ -5,10 +5,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import crosspath
 from crosspath.analysis.roofline import classify_bound
 from crosspath.base.stats import Interval
+from crosspath.capture.internals import python_backward
 from crosspath.records.kernels import Kernel, Roofline
 from crosspath.records.measurements import RunResult
 from planted_rows import row_of
@@ -122,6 +124,29 @@ def test_triton_is_generated_and_assembled_with_no_gpu(project):
         assert not any("/inductor/" in text for text in row.files.values())
     shown = project.cli("kernels", "run", "--show", "1", "--stage", "ptx", "--format", "markdown")
     assert "```ptx" in shown.stdout and ".target sm_90" in shown.stdout
+
+
+def test_a_backward_pass_is_generated_with_no_gpu_and_ops_have_the_models_names(project):
+    project.model("net.py", "def forward(self, x):\n    return F.silu(self.proj(x))")
+    (row,) = project.rows("kernels", "net.py", "--train", "--target", "sm_90").values()
+    generated = [k for k in row["kernels"] if k["kind"] == "generated"]
+    assert (generated[0]["written_as"], generated[0]["backward"]) == (["silu"], False)
+    (backward,) = (k for k in generated if "silu_backward" in k["written_as"])
+    assert backward["backward"] and backward["lines"] == generated[0]["lines"]
+
+
+def test_the_backward_pass_in_python_gives_autograds_gradients():
+    class Scaled(torch.autograd.Function):
+        forward = staticmethod(lambda _, by, x: (x * by, x + 1))
+        backward = staticmethod(lambda _, first, second: (None, 3 * first + second))
+
+    sources = [torch.randn(size, requires_grad=True) for size in ((3, 4), (4,), (1,))]
+    x, bias, _ = sources
+    first, _ = (x + bias).double().chunk(2, 1)
+    outputs = [Scaled.apply(3, first)[0] * x[:, :2], x.sum()]
+    seeds = [torch.randn_like(each) for each in outputs]
+    got = python_backward.gradients_of(outputs, seeds, sources, False)
+    torch.testing.assert_close(got, torch.autograd.grad(outputs, sources, seeds, allow_unused=True))
 
 
 def test_generating_says_where_values_were_needed(project):

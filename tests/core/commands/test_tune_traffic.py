@@ -8,7 +8,7 @@ import torch
 
 from crosspath.base.stats import strata
 from crosspath.commands.tune.knobs import SearchContext
-from crosspath.commands.tune.model import find_traffic
+from crosspath.commands.tune.model import study
 from crosspath.commands.tune.planner import Planner
 from crosspath.commands.tune.pool import CandidatePool
 from crosspath.commands.tune.ranking import Ranking
@@ -76,7 +76,8 @@ def test_the_mix_is_timed_and_only_harmless_padding_is_tried(project, quiet_mach
         (spec,) = settings.specs("net.py")
         default = settings.case(spec, paths["inductor"], "cpu")
         artifacts = prepare_with_calls(session, spec, (), False)
-        artifacts.traits.traffic = traffic = find_traffic(session, artifacts, default)
+        study(session, artifacts, default)
+        traffic = artifacts.traits.traffic
         planner = Planner([], search_context(default, artifacts.traits), Ranking())
         pool = CandidatePool(session, artifacts, default, None, False, None)
         wanted = [("eager", []), ("onnx", ["buckets=2"])]

@@ -1,5 +1,7 @@
 """A candidate's lines to paste, and how near its outputs are to the reference."""
 
+from functools import partial
+
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -8,10 +10,12 @@ from crosspath.commands.tune.records import (
     CandidateSummary,
     Close,
     DescribeCandidate,
+    FindJoinable,
     ReadApply,
     WriteStartupLines,
 )
 from crosspath.paths import standalone
+from crosspath.paths.transforms.submodules import joinable_layers
 from crosspath.records.row import PassResult
 from crosspath.worker.context import WorkerContext
 from crosspath.worker.runner import LoadedModel, Runner
@@ -71,3 +75,10 @@ def close(runner: Runner, request: Close) -> None:
 
 def apply_source(context: WorkerContext, request: ReadApply) -> str:
     return standalone.source(standalone.file_of("apply"))
+
+
+def find_joinable(context: WorkerContext, request: FindJoinable) -> tuple[tuple[str, ...], ...]:
+    model = LoadedModel(context, request.artifacts)
+    workload, precision = model.workload, model.target.mixed_precision()
+    call = partial(workload.step, workload.module, workload.inputs.fresh(), precision)
+    return joinable_layers(workload.module, call)
