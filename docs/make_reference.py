@@ -165,11 +165,11 @@ def _section(title: str, *paragraphs: str) -> str:
 
 def _flag(parameter: Any) -> tuple[str, str]:
     is_argument = parameter.param_type_name == "argument"
-    words = [] if is_argument else [", ".join(parameter.opts)]
+    words = [] if is_argument else ["--" if parameter.hidden else ", ".join(parameter.opts)]
     if parameter.metavar:
         words.append(parameter.metavar + ("…" if parameter.nargs == -1 else ""))
     default = f" Default: {parameter.default}." if parameter.default else ""
-    meaning = "See [Models](models.md)." if parameter.help == FORMS else parameter.help
+    meaning = parameter.help.replace(FORMS, "See [Models](models.md).")
     return f"`{' '.join(words)}`", meaning + default
 
 

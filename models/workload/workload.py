@@ -111,6 +111,9 @@ class Workload:
         """A name for each of `inputs.tensors()`."""
         return [name for name, leaf in self.named_inputs(inputs) if isinstance(leaf, Tensor)]
 
+    def state(self) -> list[Tensor]:
+        return tensors([read_slot(self.module, slot) for slot in self.effects.state])
+
     def dynamic_axes(self) -> list[list[int]] | None:
         """For each input tensor, the axes that change over the calls. None if their ranks do."""
         calls = [[tensor.shape for tensor in call.tensors()] for call in self.calls]

@@ -26,7 +26,7 @@ from crosspath.capture.internals.names import load_dynamo, tree_leaves, tree_map
 from crosspath.models.workload import training
 from crosspath.models.workload.function import takes_a_training_step
 from crosspath.models.workload.module_state import Checkpoint, UnfilledSlots, read_slot, write_slot
-from crosspath.models.workload.tree import form, leaves, map_tensors, tensors
+from crosspath.models.workload.tree import form, leaves, map_tensors
 from crosspath.models.workload.workload import Inputs, Outcome, Workload, to_outcome
 from crosspath.paths.contract import Target
 from crosspath.paths.export.decompositions import export_workarounds, without_block_masks
@@ -89,10 +89,6 @@ class Signature:
                 state[position - len(inputs)] = value
 
 
-def state_of(workload: Workload) -> list[Tensor]:
-    return tensors([read_slot(workload.module, slot) for slot in workload.effects.state])
-
-
 def baked_inputs(workload: Workload, inputs: Inputs) -> dict[str, Any]:
     """The arguments that are not tensors, and so become constants. Text is given by its digest."""
     return {
@@ -110,7 +106,7 @@ def export(
     in_place: bool = False,
     portable: bool = True,
 ) -> tuple[ExportedProgram, Signature]:
-    """The graph takes `inputs.tensors()`, then `state_of(workload)`."""
+    """The graph takes `inputs.tensors()`, then `workload.state()`."""
     if takes_a_training_step(workload.module):
         raise Unsupported("a step with its own backward pass cannot be exported; --train can be")
     if target.for_export and (frozen := workload.effects.python_state):
@@ -121,7 +117,7 @@ def export(
     target.enter("export")
     signature = Signature(in_place=in_place, portable=portable)
     layout = torch.contiguous_format if in_place else torch.preserve_format
-    state = state_of(workload)
+    state = workload.state()
     example = tuple(
         tensor.detach()
         .clone(memory_format=layout)

@@ -44,7 +44,7 @@ class ExportedGraph:
 
     def state(self) -> list[Tensor]:
         """As it is before the first call."""
-        return flatten.state_of(self._workload)
+        return self._workload.state()
 
     def notes(self) -> list[str]:
         notes = self.signature.notes

@@ -24,7 +24,10 @@ class ModelFile(ABC):
     inputs: Sequence[str | None]
     # How it is run.
     note: str
-    keeps_state = False
+
+    def state(self) -> list[Tensor] | None:
+        """None if the file does not say what it carries from call to call."""
+        return None
 
     def bind(self, given: dict[str, Any]) -> Any:
         """`given` is in the order of `inputs`."""
@@ -132,7 +135,6 @@ class _Folder(ModelFile):
     """A stand-alone export, through its own loader."""
 
     note = "its loader's checks and copies are timed too"
-    keeps_state = True
 
     def __init__(self, folder: Path, target: Target) -> None:
         self._manifest = manifest = read_manifest(folder)
@@ -169,6 +171,9 @@ class _Folder(ModelFile):
         dtypes |= {update: dtypes[name] for name, update in manifest["updates"].items()}
         to_numpy = self._loader["to_numpy"]
         return {name: torch.tensor(to_numpy(x), dtype=dtypes[name]) for name, x in values.items()}
+
+    def state(self) -> list[Tensor]:
+        return list(self.read({}).values())
 
     def reset(self) -> None:
         self._model.reset()

@@ -29,11 +29,14 @@ KNOBS = ()
 
 class File(Compiled):
     def __init__(self, workload: Workload, target: Target, file: ModelFile) -> None:
-        if workload.effects != Effects() and not file.keeps_state:
+        state, own = file.state(), workload.state()
+        if workload.effects != Effects() and state is None:
             raise Unsupported(
                 "the model changes its state or its inputs, and only an export's folder says how "
                 "a file carries those"
             )
+        if state and not (len(state) == len(own) and all(map(_is_same, state, own))):
+            raise Unsupported("it starts from another state than the model, as an empty cache does")
         self._workload, self._target, self._file = workload, target, file
         self._names = self._match_inputs()
         self._outputs: dict[str, str] | None = None
@@ -128,6 +131,10 @@ def prepare(workload: Workload, target: Target) -> Compiled:
     except Exception as error:
         raise _refusal(f"it could not be opened: {describe(error)}") from error
     return File(workload, target, opened)
+
+
+def _is_same(stored: Tensor, own: Tensor) -> bool:
+    return stored.shape == own.shape and stored.equal(own.to("cpu", stored.dtype))
 
 
 def _mismatch(verb: str, in_file: Iterable[str], in_model: Iterable[str]) -> Failure:

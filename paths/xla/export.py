@@ -12,7 +12,6 @@ from torch.export import ExportedProgram
 
 from crosspath.base.notices import Notice, notice
 from crosspath.paths.contract import Target, Unsupported, Workload
-from crosspath.paths.export import flatten
 from crosspath.paths.export.graph import ExportedGraph
 from crosspath.paths.xla.arrays import jax_dtype, platform_of
 from crosspath.paths.xla.lowering import Lowering
@@ -37,7 +36,7 @@ def serialize(workload: Workload, target: Target) -> Serialized:
     graph = ExportedGraph(workload, target)
     program, example = graph.program, graph.example
     target.enter("lowering")
-    given = [*example.tensors(), *flatten.state_of(workload)]
+    given = [*example.tensors(), *workload.state()]
 
     def serialized(on_gpu: bool, *notices: Notice) -> Serialized:
         lowering = (SymbolicLowering if graph.axes else Lowering)(program, on_gpu)
@@ -80,7 +79,7 @@ def describe_as_stablehlo(
 ) -> str:
     """Lowers it, and runs nothing."""
     lowering = Lowering(program, on_gpu=False)
-    given = [*workload.inputs.tensors(), *flatten.state_of(workload)]
+    given = [*workload.inputs.tensors(), *workload.state()]
     forms = _forms(lowering.weights), _forms(given)
     key = jax.eval_shape(lambda: jax.random.key(0)) if lowering.draws_random else None
     model = jax.jit(lambda weights, inputs, key: lowering(weights, inputs, key))

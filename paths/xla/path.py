@@ -152,7 +152,7 @@ class Xla(QueuesCalls):
         return stand_in(self, self._workload, self._target, _results)
 
     def reset(self) -> None:
-        state = [to_jax(tensor, self._device) for tensor in flatten.state_of(self._workload)]
+        state = [to_jax(tensor, self._device) for tensor in self._workload.state()]
         self._state = jax.block_until_ready(state)
 
     def compiles(self) -> int:

@@ -67,7 +67,7 @@ def export(runner: Runner, request: Export) -> list[Notice]:
         pristine = runner.model.pristine()
         example_pickle.write(pristine, calls, io_spec.observed, folder / "example.pkl")
     else:
-        state = zip(io_spec.state, flatten.state_of(workload), strict=True)
+        state = zip(io_spec.state, workload.state(), strict=True)
         numpy.savez(folder / "state.npz", **{port.name: _array(value) for port, value in state})  # type: ignore[arg-type]
     manifest = request.about | {"kind": package.kind, "settings": package.settings}
     manifest |= {key: value for key, value in vars(io_spec).items() if key != "observed"}
