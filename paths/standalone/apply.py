@@ -47,6 +47,9 @@ def apply(model: Any) -> dict[str, Swap]:
     for part, module in found:
         if all(module is not other for _, other in fitting):
             raise ValueError(f"{part['name']} has other weights than were tuned; tune it again")
+    for part, module in fitting:
+        if "forward" in vars(module) and not hasattr(module.forward, "swapped_calls"):
+            raise ValueError(f"the forward of {part['name']} has been replaced already")
     return {part["name"]: swap_in(module, part["label"]) for part, module in fitting}
 
 
@@ -62,8 +65,8 @@ def find(model: Any, part: dict[str, Any]) -> torch.nn.Module | None:
 
 
 def swap_in(module: torch.nn.Module, label: str) -> Swap:
-    if isinstance(module.forward, Swap):
-        return module.forward
+    if hasattr(earlier := module.forward, "swapped_calls"):
+        return earlier  # type: ignore[return-value]
     folder, plan = HERE / label, pickle.loads((HERE / f"{label}.pkl").read_bytes())
     manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
     loader, device = runpy.run_path(str(folder / "loader.py")), torch.device(plan["device"])

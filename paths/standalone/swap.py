@@ -21,6 +21,7 @@ from crosspath.paths.standalone.part import (
 )
 
 LOG = logging.getLogger("apply")
+REGISTRIES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 Flat = Callable[..., Sequence[Tensor]]
 
 
@@ -59,6 +60,33 @@ def warm_up(function: Flat, plan: Plan, calls: Sequence[Sequence[Tensor]]) -> No
             function(*(tensor.clone() for tensor in tensors))
 
 
+class Structure:
+    """Notices a submodule, a parameter, a hook or an attribute that is set to something else."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self.attributes = [vars(each) for each in module.modules()]
+        self.registries = [own[name] for own in self.attributes for name in REGISTRIES]
+        self.were = [[each.copy() for each in live] for live in (self.attributes, self.registries)]
+
+    def has_changed(self) -> bool:
+        try:
+            if [self.attributes, self.registries] == self.were:
+                return False
+            if self.registries != self.were[1] or not all(map(kept, self.were[0], self.attributes)):
+                return True
+        except (RuntimeError, ValueError):  # two arrays were compared
+            return True
+        self.were[0] = [each.copy() for each in self.attributes]
+        return False
+
+
+def kept(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    """A first call may add attributes, and another part's swap adds its `forward`."""
+    forward = now.get("forward")
+    is_ours = forward is before.get("forward") or hasattr(forward, "swapped_calls")
+    return is_ours and before == {name: now.get(name) for name in before}
+
+
 class Swap:
     """`fast` takes the calls that were verified, and the module's own `forward` the others."""
 
@@ -69,6 +97,7 @@ class Swap:
         self.stamp = stamp(self.weights)
         self.swapped_calls = self.original_calls = 0
         vars(module)["forward"] = self
+        self.structure = Structure(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -98,8 +127,8 @@ class Swap:
         for name, shape, tensor in zip(plan["names"], plan["shapes"], tensors, strict=True):
             if any(n not in (None, m) for n, m in zip(shape, tensor.shape, strict=True)):
                 raise Outside(f"{name} is {list(tensor.shape)}, and {list(shape)} was verified")
-        if stamp(self.weights) != self.stamp:
-            raise Outside("the weights have changed")
+        if stamp(self.weights) != self.stamp or self.structure.has_changed():
+            raise Outside("its weights, submodules, hooks or attributes have changed")
         if plan["changed"] and self.needs_gradients(tensors):
             raise Outside("it changes an argument in place, and needs gradients")
 

@@ -5,10 +5,13 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from torch import nn
 
 import crosspath
 from crosspath.base.errors import CrosspathError
 from crosspath.commands.tune.program.printed import Printed
+from crosspath.paths.standalone.swap import Structure
 
 # Dynamo gives up on each forward at once, so that the default candidate costs no compile.
 LIBRARY = """
@@ -76,6 +79,9 @@ WITHOUT_CROSSPATH = """
         for each in (twin, pipe.encoder, plain.encoder):
             each.weight.mul_(2)
         torch.testing.assert_close([twin(x), pipe.encoder(x)], [plain.encoder(x)] * 2)
+        for each in (pipe, plain):
+            each.decoder.bias = nn.Parameter(torch.ones(4))
+        torch.testing.assert_close(pipe.write(x), plain.write(x))
     for name, other in (("weights", Pipeline(seed=1)), ("model", nn.ReLU())):
         try:
             apply(other)
@@ -205,3 +211,21 @@ def test_printed_text_may_differ_only_in_times_rounding_and_what_always_varies(a
 def test_a_command_that_cannot_be_tuned_is_refused(project, arguments, message):
     done = project.cli("tune", *arguments)
     assert done.returncode == 2 and message in done.stderr
+
+
+@pytest.mark.parametrize(
+    "change, is_noticed",
+    [
+        (lambda net: setattr(net[0], "cached", torch.ones(2)), False),
+        (lambda net: setattr(net[0], "in_features", 2), False),
+        (lambda net: net.append(nn.ReLU()), True),
+        (lambda net: net[1].train(), True),
+        (lambda net: net[0].register_forward_hook(print), True),
+        (lambda net: setattr(net[0], "forward", print), True),
+        (lambda net: setattr(net[0], "weight", nn.Parameter(torch.ones(2, 2))), True),
+    ],
+)
+def test_a_change_to_a_swapped_module_is_noticed(change, is_noticed):
+    structure = Structure(net := nn.Sequential(nn.Linear(2, 2), nn.Dropout()).eval())
+    change(net)
+    assert [structure.has_changed(), structure.has_changed()] == [is_noticed] * 2

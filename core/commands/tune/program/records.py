@@ -45,6 +45,7 @@ class ProgramReport:
     first_call_at: float
     work_s: float
     compile_s: float
+    threads: int
     # How many results of outermost models were compared, and by number, how those that differ do.
     returns: int = 0
     differing: dict[str, str] = field(default_factory=dict)

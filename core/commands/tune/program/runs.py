@@ -78,7 +78,8 @@ class Program:
             if ending.exit_code:
                 raise self._failure(ending.exit_code, stderr.read().decode(errors="replace"))
             report = self._report(list(launcher.logs.values()))
-        spare = len(machine.allowed_cpus()) - self._session.settings.threads
+        on_cpu = all(each.device == "cpu" for each in report.components)
+        spare = len(machine.allowed_cpus()) - (report.threads if on_cpu else 1)
         disturbed = foreign_s / wall_s > max(spare, 0) + TOLERATED_FOREIGN_CORES
         return ProgramRun(report, printed, report.first_call_at - started, wall_s, disturbed)
 

@@ -72,6 +72,8 @@ def tune_program(session: Session, words: Sequence[str], request: Request) -> No
         "do all that it does each time"
     )
     survey = program.run("finding where its time goes", {})
+    # A winner must not gain by threads that the program keeps from torch.
+    session.settings = replace(settings, threads=min(settings.threads, survey.report.threads))
     parts = _parts_of(survey)
     about["components"] = [_about_part(part) for part in parts]
     program.entries = sorted({each.entry for each in survey.report.components if each.entry})

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -76,7 +76,10 @@ class ProgramAgent:
         self._in_component.add(thread := threading.get_ident())
         try:
             is_loading_data = torch.utils.data.get_worker_info() is not None
-            if is_loading_data or not (component := self._meter.component_of(module)):
+            component = None
+            with self._guarded():
+                component = None if is_loading_data else self._meter.component_of(module)
+            if component is None:
                 return call(module, *args, **kwargs)
             with self._meter.off_the_clock():
                 part = self._part(component, module)
@@ -109,7 +112,7 @@ class ProgramAgent:
 
     def _returned(self, result: Any) -> Any:
         if self._returns:
-            with self._meter.off_the_clock():
+            with self._meter.off_the_clock(), self._guarded():
                 self._returns.add(result)
         return result
 
@@ -117,13 +120,24 @@ class ProgramAgent:
         meter = self._meter
         if meter.first_call_at is None or os.getpid() != self._pid:
             return
-        try:
+        with self._guarded():
             parts = {name: part.finish() for name, part in self._parts.items() if part}
             report = ProgramReport(
-                meter.components, parts, meter.first_call_at, meter.work_s, self._compile_s
+                meter.components,
+                parts,
+                meter.first_call_at,
+                meter.work_s,
+                self._compile_s,
+                torch.get_num_threads(),
             )
             if self._returns:
                 self._returns.finish(report)
             self._write({"report": dataclasses.asdict(report)})
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """A fault of ours is reported, and never raised into the program."""
+        try:
+            yield
         except Exception as error:
             self._write({"failure": reason_for(error)})
