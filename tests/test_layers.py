@@ -18,6 +18,7 @@ from crosspath.runtime.protocol import Request
 from crosspath.worker.serve import handler_of
 
 CONFIG = Path(__file__).parent.parent / "pyproject.toml"
+HANDED_OVER = (("standalone", "aot_loader.py"), ("standalone", "buckets.py"))
 PLANTED = {
     "base/text.py": ("import crosspath.engine.flags", ["The parent's layers", "No cycle"]),
     "analysis/roofline.py": ("import torch", ["imports no compiler"]),
@@ -99,9 +100,9 @@ def private_uses(source):
 
 
 def test_torchs_private_parts_are_used_in_one_package(package_copy):
-    # The loader is handed to users, and AOTInductor's documented entry point has an underscore.
+    # Two files are handed to users, and so cannot import that package.
     files = (f for f in package_copy.rglob("*.py") if f.parent.name != "internals")
-    files = (file for file in files if file.name != "aot_loader.py")
+    files = (file for file in files if file.parts[-2:] not in HANDED_OVER)
     assert {file.name: uses for file in files if (uses := private_uses(file.read_text()))} == {}
     assert private_uses("import torch._dynamo\nfrom torch.utils import _pytree\ntorch._C.x")[2:]
 

@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
+# With the same torch and kind of device, this saves most of the compile.
+CACHE = Path(__file__).with_name("cache.bin")
+
 
 def load(model: torch.nn.Module) -> Callable[..., Any]:
-    # With the same torch and kind of device, this saves most of the compile.
-    if (cache := Path(__file__).with_name("cache.bin")).exists():
-        torch.compiler.load_cache_artifacts(cache.read_bytes())
+    if CACHE.exists():
+        torch.compiler.load_cache_artifacts(CACHE.read_bytes())
     return model

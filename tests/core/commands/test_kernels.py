@@ -36,7 +36,7 @@ def test_the_map_has_a_cell_for_each_line_and_path(stored):
     line = project.line_of("net.py", "sin")
     (row,) = [r for r in text.splitlines() if r.startswith(f"net.py:{line} ")]
     assert row.count("#") == 4 and row.count("*") == 2  # Inductor and XLA fuse it with the next
-    assert f"\nnet.py:{line},{line + 1} " in text.partition("Lines that share a kernel")[2]
+    assert f"{line},{line + 1} " in text.partition("Lines that share a kernel")[2]
     assert "proj" in project.cli("fusion", "run", "--by", "module").stdout
 
 

@@ -64,8 +64,13 @@ def test_one_clamped_overflow_among_many_values_is_found_and_a_mask_is_none():
     assert "mul reaches 2e+05" in found.detail
 
 
-def test_tune_keeps_only_the_module_that_cancels_in_float32(project):
+def test_tune_keeps_only_the_module_that_cancels_in_float32(project, monkeypatch):
     project.write("net.py", NET)
+    # What is worth a try would otherwise depend on how fast this machine is.
+    monkeypatch.setattr(
+        "crosspath.commands.tune.planner.Planner._hoped_ms",
+        lambda _, ms, knob: 0 if knob.name in ("bfloat16", "mixed-bfloat16") else 1e9,
+    )
     run = crosspath.tune("net.py", allow_error=0.02, paths="eager", budget=600, threads=1)
     rows = {row.path: row for row in run.results}
     plain, mixed = rows["eager+bfloat16"], rows["eager+mixed-bfloat16"]

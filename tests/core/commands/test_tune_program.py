@@ -89,7 +89,7 @@ WITHOUT_CROSSPATH = """
             found[name] = str(error)
     print(json.dumps(found))
 """
-# Right on all that it is verified on. In the program, the decoder's is wrong on its 7th call.
+# Right on all that it is verified on. In the program, it is wrong on its 7th call.
 LATE = """
     import os
     from crosspath.paths.export import GraphCompiled
@@ -98,9 +98,10 @@ LATE = """
 
     class Late(GraphCompiled):
         def run(self, tensors):
-            outputs = self.graph.program.module()(*tensors)
+            self.function = getattr(self, "function", None) or self.graph.program.module()
+            outputs = self.function(*tensors)
             is_in_program = "CROSSPATH_WORKER_FOLDER" not in os.environ
-            is_late = len(tensors) > 1 and tensors[1].shape[1] == 8
+            is_late = tensors[1].shape[1] == 8
             return [each * 1.01 for each in outputs] if is_in_program and is_late else outputs
 
     def prepare(workload, target):
@@ -110,8 +111,8 @@ LATE = """
 """
 
 
-def tuned(project, *flags, env=None):
-    project.write("library.py", LIBRARY)
+def tuned(project, *flags, env=None, library=LIBRARY):
+    project.write("library.py", library)
     project.write("main.py", PROGRAM)
     flags = (*flags, "--budget", 1)
     done = project.cli("tune", *flags, "--out", "run", "--", sys.executable, "main.py", env=env)
@@ -171,11 +172,16 @@ def test_a_programs_folder_is_known_as_ours_until_it_is_edited(module_project, s
 
 
 def test_a_winner_that_goes_wrong_later_in_the_program_is_taken_back(project):
-    run, done = tuned(project, "--paths", "late", env=project.plant_paths(late=LATE))
+    # A hook leaves the encoder alone.
+    hooked = "self.encoder.register_forward_hook(lambda *_: None); self.scale ="
+    library = LIBRARY.replace("self.scale =", hooked)
+    run, done = tuned(
+        project, "--paths", "late", env=project.plant_paths(late=LATE), library=library
+    )
     rows = {row.component: row for row in run.results if row.path == "late"}
     assert rows["pipe.decoder"].is_correct and "on its call 7" in rows["pipe.decoder"].taken_back
     chosen = {row.component: row.path for row in run.results if row.chosen}
-    assert chosen == {"pipe.decoder": "eager", "pipe.encoder": "late"}
+    assert chosen == {"pipe.decoder": "eager"} and "left alone: it has a hook" in done.stdout
     assert run.environment["program"]["same_output"] and "late was taken back" in done.stdout
 
 
