@@ -26,6 +26,7 @@ from crosspath.paths.standalone.swap import (
     Swap,
     fingerprint,
     own_part,
+    random_state_kept,
     warm_up,
 )
 
@@ -69,7 +70,7 @@ def swap_in(module: torch.nn.Module, label: str) -> Swap:
         return earlier  # type: ignore[return-value]
     folder, plan = HERE / label, pickle.loads((HERE / f"{label}.pkl").read_bytes())
     manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
-    loader, device = runpy.run_path(str(folder / "loader.py")), torch.device(plan["device"])
+    loader = runpy.run_path(str(folder / "loader.py"))
     with np.load(folder / "samples.npz") as arrays:
         calls = [
             [
@@ -79,7 +80,7 @@ def swap_in(module: torch.nn.Module, label: str) -> Swap:
             for index in range(len(manifest["samples"]))
         ]
     calls = [[x.to(on) for x, on in zip(call, plan["devices"], strict=True)] for call in calls]
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+    with random_state_kept(plan):
         if manifest["kind"] == "torch":
             fast = loader["load"](own_part(module, plan))
         else:

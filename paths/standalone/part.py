@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# ("tensor", number), ("held", number), ("value", class, value) or ("new", class, items).
+# ("tensor", number), ("held", number), ("value", class, value), ("new", class, items), or
+# ("opaque", class) for an object that cannot be built again, and that the call must not read.
 Node = tuple[Any, ...]
 Plan = dict[str, Any]
 VALUES = (type(None), bool, int, float, str, type, enum.Enum, torch.dtype, torch.device, torch.Size)
@@ -20,6 +21,25 @@ VALUES = (type(None), bool, int, float, str, type, enum.Enum, torch.dtype, torch
 
 class Outside(ValueError):
     """A call is not of the kind that was verified."""
+
+
+class Opaque:
+    def __init__(self, kind: type) -> None:
+        self.opaque_kind = kind.__name__
+
+    def __call__(self, *_: Any, **__: Any) -> Any:
+        raise Outside(f"it reads a {self.opaque_kind} among its arguments")
+
+    __getattr__ = __bool__ = __iter__ = __len__ = __getitem__ = __eq__ = __call__
+
+
+def is_opaque(value: Any) -> bool:
+    if isinstance(value, list):  # such as a tokenizer's, with an item for each row
+        return bool(value) and all(map(is_opaque, value))
+    if isinstance(value, (*VALUES, Tensor, tuple, dict)):
+        return False
+    is_plain = type(value).__new__ is object.__new__ and hasattr(value, "__dict__")
+    return callable(value) or not is_plain
 
 
 class Describer:
@@ -39,7 +59,9 @@ class Describer:
             self._known[id(value)] = "tensor", len(self.tensors)
             self.tensors.append(value)
             return self._known[id(value)]
-        node = "new", type(value), self.items(value)
+        node: Node = "opaque", type(value)
+        if not is_opaque(value):
+            node = "new", type(value), self.items(value)
         if not isinstance(value, tuple):
             self._known[id(value)] = "held", len(self.holders)
             self.holders.append(value)
@@ -54,8 +76,6 @@ def children(holder: Any) -> dict[Any, Any]:
         return holder
     if isinstance(holder, list | tuple):
         return dict(enumerate(holder))
-    if callable(holder) or not hasattr(holder, "__dict__") or type(holder).__module__ == "torch._C":
-        raise Outside(f"a {type(holder).__name__} is among its arguments or results")
     return vars(holder)
 
 
@@ -74,6 +94,9 @@ def describe_call(module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[Any,
 def build(node: Node, tensors: Sequence[Tensor], holders: list[Any]) -> Any:
     if node[0] == "value":
         return node[2]
+    if node[0] == "opaque":
+        holders.append(Opaque(node[1]))
+        return holders[-1]
     if node[0] != "new":
         return (tensors if node[0] == "tensor" else holders)[node[1]]
     kind: Any = node[1]
@@ -102,6 +125,8 @@ def collect(node: Node, value: Any, tensors: list[Tensor], holders: list[Any]) -
         if node[1] == len(tensors):
             tensors.append(value)
         fits = isinstance(value, Tensor) and value is tensors[node[1]]
+    elif node[0] == "opaque":
+        raise Outside(f"it makes a {node[1].__name__}")
     elif fits := type(value) is node[1]:
         collect_items(node[2], value, tensors, holders)
         if not isinstance(value, tuple):
@@ -127,7 +152,8 @@ def run_flat(forward: Callable[..., Any], plan: Plan, given: Sequence[Tensor]) -
     with torch.autocast(*autocast) if autocast else contextlib.nullcontext():
         collect(output, forward(*args, **dict(kwargs)), tensors, holders)
     for number, items in enumerate(contents):
-        collect_items(items, holders[number], tensors, holders)
+        if items is not None:
+            collect_items(items, holders[number], tensors, holders)
     return tuple(tensors[len(given) :])
 
 
@@ -136,6 +162,8 @@ def as_returned(plan: Plan, call: Describer, made: Sequence[Tensor]) -> Any:
     (output, contents), tensors = plan["results"], [*call.tensors, *made]
     result = build(output, tensors, call.holders)
     for holder, items in zip(call.holders, contents, strict=False):
+        if items is None:
+            continue
         now = {key: build(node, tensors, call.holders) for key, node in items}
         if isinstance(holder, list):
             holder[:] = now.values()

@@ -53,6 +53,13 @@ def own_part(module: torch.nn.Module, plan: Plan) -> Part:
     return type("Part", (Part,), {"forward": forward})(copy.deepcopy(module, shared), plan)
 
 
+def random_state_kept(plan: Plan) -> Any:
+    device = torch.device(plan["device"])
+    if device.type == "cpu":
+        return torch.random.fork_rng([])
+    return torch.random.fork_rng([device], device_type=device.type)
+
+
 def warm_up(function: Flat, plan: Plan, calls: Sequence[Sequence[Tensor]]) -> None:
     """A CUDA graph is recorded on a shape's second call."""
     with torch.inference_mode(plan["inference"]), torch.no_grad():

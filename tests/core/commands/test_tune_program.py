@@ -20,6 +20,7 @@ LIBRARY = """
     class Cache:
         def __init__(self):
             self.seen, self.kind = torch.zeros(1, 2, 4), "plain"
+            self.unread = [torch.Generator(), print]
 
     def is_slow():
         return not torch.compiler.is_exporting()

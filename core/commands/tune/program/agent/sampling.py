@@ -17,18 +17,28 @@ from crosspath.base.errors import describe
 from crosspath.base.frames import is_model_code, library_of
 from crosspath.base.stats import strata
 from crosspath.capture.internals.module_calls import compiled_parts, forward_hooks
+from crosspath.commands.tune.program.agent.returns import difference
 from crosspath.commands.tune.program.records import PLAN_FILE, PartOrder, PartReport
 from crosspath.commands.watch.records import Component
 from crosspath.models.workload import captured
 from crosspath.models.workload.tree import leaves
-from crosspath.models.workload.workload import Inputs, Workload
-from crosspath.paths.standalone.part import Describer, Outside, Part, Plan, describe_call
-from crosspath.paths.standalone.swap import fingerprint, stamp, weights_of
+from crosspath.models.workload.workload import Inputs, Workload, to_outcome
+from crosspath.paths.standalone.part import (
+    Describer,
+    Outside,
+    Part,
+    Plan,
+    describe_call,
+    is_opaque,
+    run_flat,
+)
+from crosspath.paths.standalone.swap import fingerprint, random_state_kept, stamp, weights_of
 
 # Besides the smallest call and the largest. Fewer, if they would take more than this room.
 _STRATA, _MOST_BYTES = 8, 128 * 10**6
 # Each different number among the arguments makes another form.
 _MOST_FORMS = 256
+_REPEATABLE = 1e-2
 Shapes = tuple[tuple[int, ...], ...]
 OnReturn = Callable[[Any, float], None]
 
@@ -118,6 +128,7 @@ class Capture:
             return None
         self._seen[_shapes(call)] += 1
         given, holders = list(call.tensors), list(call.holders)
+        opaque = [*map(is_opaque, holders)]
         copies = [_copy(tensor) for tensor in given] if is_wanted else []
         named = (
             [] if self._plan else Workload(module, Inputs(())).named_inputs(Inputs(args, kwargs))
@@ -125,13 +136,16 @@ class Capture:
 
         def on_return(result: Any, seconds: float) -> None:
             try:
-                results = call.node(result), tuple(call.items(holder) for holder in holders)
+                output = call.node(result)
+                held = zip(holders, opaque, strict=True)
+                results = output, tuple(None if skip else call.items(each) for each, skip in held)
                 if not self._plan:
                     self._save_model(module, form, results, given, named)
                 if results != self._plan["results"]:
                     raise Outside("what its calls return or change differs in more than tensors")
                 if is_wanted:
                     self._save_call(copies, given)
+                    self._replay(module, copies, call.tensors[len(given) :])
             except Exception as error:
                 self._report.problem = _in_words(error)
 
@@ -178,6 +192,14 @@ class Capture:
         self._folder.mkdir()
         captured.save_model(Part(module, self._plan), self._folder)
         self._report.weights = fingerprint(module)
+
+    def _replay(self, module: nn.Module, given: list[Tensor], made: list[Tensor]) -> None:
+        """Candidates are judged against the part, so the part is judged against the real call."""
+        with torch.no_grad(), random_state_kept(self._plan):
+            again = run_flat(module.forward, self._plan, given)
+        got, real = (to_outcome(leaves(list(each), "output")) for each in (again, made))
+        if why := difference(got, real, _REPEATABLE)[0]:
+            raise Outside(f"a second call gives another result, as if it were random: {why}")
 
     def _save_call(self, before: list[Tensor], after: list[Tensor]) -> None:
         for number, (old, new) in enumerate(zip(before, after, strict=True)):

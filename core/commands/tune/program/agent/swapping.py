@@ -20,7 +20,7 @@ from crosspath.models.workload import captured
 from crosspath.models.workload.tree import leaves
 from crosspath.models.workload.workload import Effects, Inputs, Outcome, Workload, to_outcome
 from crosspath.paths.standalone.part import Outside, Part, Plan
-from crosspath.paths.standalone.swap import Flat, Swap, own_part, warm_up
+from crosspath.paths.standalone.swap import Flat, Swap, own_part, random_state_kept, warm_up
 from crosspath.records.case import ModelSpec
 
 # Every call is checked until checking has taken this much longer than the program itself.
@@ -34,13 +34,11 @@ class Swapping:
         self._order, self._meter, self._report = order, meter, PartReport()
         self._swap: Swap | None = None
         self._checking_s = 0.0
-        device = torch.accelerator.current_accelerator(check_available=True)
-        others = [torch.accelerator.current_device_index()] if device else []
         try:
             self._plan = plan = pickle.loads(Path(order.folder, PLAN_FILE).read_bytes())
             saved = captured.load_calls(ModelSpec(plan["name"], "captured", order.folder))
             calls = [[*map(Tensor.to, call.args, plan["devices"])] for call in saved]
-            with torch.random.fork_rng(others, device_type=device.type if device else "cuda"):
+            with random_state_kept(plan):
                 self._original = Part(module, plan) if not order.how else own_part(module, plan)
                 warm_up(self._original, plan, calls[:1])
                 self._swap = _swap_in(module, plan, order, calls) if order.how else None
