@@ -67,15 +67,29 @@ def warm_up(function: Flat, plan: Plan, calls: Sequence[Sequence[Tensor]]) -> No
             function(*(tensor.clone() for tensor in tensors))
 
 
-class Structure:
-    """Notices a submodule, a parameter, a hook or an attribute that is set to something else."""
+class ModuleState:
+    """Notices a write to a weight, and a submodule, hook or attribute that is set anew."""
 
     def __init__(self, module: torch.nn.Module) -> None:
+        self.weights = weights_of(module)
+        self.stamp = stamp(self.weights)
+        # A write through `.data`, as in merging a LoRA, leaves no stamp. A few values show it.
+        plain = [x.detach() for x in self.weights if x.ndim and x.numel() and not x.is_sparse]
+        self.probes = [
+            [x[(-1,) * (x.ndim - 1)][-2:] for x in plain if (x.dtype, x.device) == kind]
+            for kind in {(x.dtype, x.device) for x in plain}
+        ]
+        self.values = self.probed()
         self.attributes = [vars(each) for each in module.modules()]
         self.registries = [own[name] for own in self.attributes for name in REGISTRIES]
         self.were = [[each.copy() for each in live] for live in (self.attributes, self.registries)]
 
+    def probed(self) -> list[bytes]:
+        return [torch.cat(each).cpu().view(torch.uint8).numpy().tobytes() for each in self.probes]
+
     def has_changed(self) -> bool:
+        if stamp(self.weights) != self.stamp or self.probed() != self.values:
+            return True
         try:
             if [self.attributes, self.registries] == self.were:
                 return False
@@ -101,10 +115,9 @@ class Swap:
         functools.update_wrapper(self, module.forward)  # callers read its signature
         self.module, self.plan, self.fast, self.original = module, plan, fast, module.forward
         self.weights = weights_of(module)
-        self.stamp = stamp(self.weights)
         self.swapped_calls = self.original_calls = 0
         vars(module)["forward"] = self
-        self.structure = Structure(module)
+        self.as_it_was = ModuleState(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -134,7 +147,7 @@ class Swap:
         for name, shape, tensor in zip(plan["names"], plan["shapes"], tensors, strict=True):
             if any(n not in (None, m) for n, m in zip(shape, tensor.shape, strict=True)):
                 raise Outside(f"{name} is {list(tensor.shape)}, and {list(shape)} was verified")
-        if stamp(self.weights) != self.stamp or self.structure.has_changed():
+        if self.as_it_was.has_changed():
             raise Outside("its weights, submodules, hooks or attributes have changed")
         if plan["changed"] and self.needs_gradients(tensors):
             raise Outside("it changes an argument in place, and needs gradients")

@@ -288,6 +288,9 @@ def _on_the_search(rows: Sequence[TuneResult], about: About) -> Iterator[str]:
     )
     if traffic := about.get("traffic"):
         yield from _on_the_traffic(traffic)
+    if why := about.get("study_failure"):
+        timed = "" if traffic else "Only the example is timed, and no buckets are tried. "
+        yield f"{timed}No layers are joined, since studying the model in eager failed: {why}."
     if took and took > about["budget_s"]:
         yield "The default, eager and the second timing always run to their end."
     if count := about.get("untried"):

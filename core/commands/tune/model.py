@@ -17,13 +17,14 @@ from crosspath.commands.tune.search import Search
 from crosspath.commands.tune.startup import tune_startup
 from crosspath.engine.jobs import make_jobs
 from crosspath.engine.path_registry import choose_paths, known_paths
-from crosspath.engine.prepare import Steps, ask_builder, prepare_with_calls
+from crosspath.engine.prepare import Steps, building_limit, prepare_with_calls
 from crosspath.engine.resume import WORTH_A_RETRY, run_to_resume
 from crosspath.engine.session import Session
 from crosspath.records.artifacts import Artifacts
 from crosspath.records.case import Case, ModelSpec
 from crosspath.records.path_info import DEFAULT_PATH, EAGER, PathInfo
 from crosspath.reports.pages.tune import standing
+from crosspath.runtime.protocol import Failure
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,10 @@ def tune_model(session: Session, spec: ModelSpec, steps: Steps, request: Request
         about |= {"untried": len(untried), "untried_candidates": untried}
         about["took_s"] = request.seconds - budget.left_s
         return None
-    study(session, artifacts, default)
+    try:
+        study(session, artifacts, default)
+    except Failure as failure:
+        about["study_failure"] = failure.reason
     if (traffic := traits.traffic).mix:
         counts = {"calls": traffic.calls, "shapes": traffic.shapes, "timed": len(traffic.mix)}
         about["traffic"] = counts | {"unpadded": traffic.unpadded}
@@ -111,9 +115,10 @@ def study(session: Session, artifacts: Artifacts, default: Case) -> None:
     may_join = traits.has_linear_layers and not artifacts.trains
     if has_mix or may_join:
         with job.in_eager() as eager:
-            traits.joinable = ask_builder(eager, FindJoinable(artifacts)) if may_join else ()
             if has_mix:
-                traits.traffic = ask_builder(eager, FindTraffic(artifacts))
+                traits.traffic = eager.ask(FindTraffic(artifacts), building_limit(eager))
+            if may_join:
+                traits.joinable = eager.ask(FindJoinable(artifacts), building_limit(eager))
 
 
 def _row_so_far(pool: CandidatePool, candidate: Candidate) -> TuneResult:

@@ -11,7 +11,7 @@ from torch import nn
 import crosspath
 from crosspath.base.errors import CrosspathError
 from crosspath.commands.tune.program.printed import Printed
-from crosspath.paths.standalone.swap import Structure
+from crosspath.paths.standalone.swap import ModuleState
 
 # Dynamo gives up on each forward at once, so that the default candidate costs no compile.
 LIBRARY = """
@@ -227,12 +227,14 @@ def test_a_command_that_cannot_be_tuned_is_refused(project, arguments, message):
         (lambda net: setattr(net[0], "in_features", 2), False),
         (lambda net: net.append(nn.ReLU()), True),
         (lambda net: net[1].train(), True),
+        (lambda net: net[0].weight.detach()[0, 0].add_(1), True),
+        (lambda net: net[0].weight.data.mul_(2), True),
         (lambda net: net[0].register_forward_hook(print), True),
         (lambda net: setattr(net[0], "forward", print), True),
         (lambda net: setattr(net[0], "weight", nn.Parameter(torch.ones(2, 2))), True),
     ],
 )
 def test_a_change_to_a_swapped_module_is_noticed(change, is_noticed):
-    structure = Structure(net := nn.Sequential(nn.Linear(2, 2), nn.Dropout()).eval())
+    state = ModuleState(net := nn.Sequential(nn.Linear(2, 2), nn.Dropout()).eval())
     change(net)
-    assert [structure.has_changed(), structure.has_changed()] == [is_noticed] * 2
+    assert [state.has_changed(), state.has_changed()] == [is_noticed] * 2

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from crosspath.base.errors import reason_for
+from crosspath.base.secrets import learn_arguments, learn_environment
 from crosspath.capture.internals.module_calls import around_calls
 from crosspath.commands.tune.program.agent.returns import Returns
 from crosspath.commands.tune.program.agent.sampling import Capture, Survey
@@ -43,6 +44,8 @@ class ProgramAgent:
         self._in_component, self._in_entry = set[int](), set[int]()
         self._in_force = contextlib.ExitStack()
         self._in_force.enter_context(around_calls(self._on_call))
+        learn_arguments(sys.orig_argv)
+        learn_environment()
         atexit.register(self._report)
 
     def follow(self, module: str) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from crosspath.base.errors import describe
 from crosspath.base.frames import is_model_code, library_of
+from crosspath.base.secrets import redact
 from crosspath.base.stats import strata
 from crosspath.capture.internals.module_calls import compiled_parts, forward_hooks
 from crosspath.commands.tune.program.agent.returns import difference
@@ -175,7 +176,9 @@ class Capture:
         if not given:
             raise Outside("it is given no tensor")
         texts = (leaf for _, leaf in leaves((form, results)) if isinstance(leaf, str))
-        if any(captured.is_prose(text) for text in texts if text != form[1]):
+        if any(
+            captured.is_prose(text) or redact(text) != text for text in texts if text != form[1]
+        ):
             raise Outside("it is given text, or returns some, which its files would hold")
         names = {id(leaf): re.sub(r"\W+", "_", name).strip("_") for name, leaf in reversed(named)}
         devices = [str(tensor.device) for tensor in given]
