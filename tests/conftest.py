@@ -62,6 +62,8 @@ def shared_compiler_cache(tmp_path_factory):
         # Two tests at once would each spin on the other's cores.
         patch.setenv("OMP_WAIT_POLICY", "passive")
         patch.setenv("AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL", "O0")  # the kernels keep theirs
+        # Or each new Python that compiles would start five more, to probe the CPU.
+        patch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
         patch.setenv(user_cache.MACHINE_VARIABLE, str(folder / user_cache.MACHINE))
         # One thread count needs one fork server. `project.spawn` has the real default.
         patch.setattr(settings, "machine", OneThread())

@@ -61,10 +61,14 @@ def random_state_kept(plan: Plan) -> Any:
 
 
 def warm_up(function: Flat, plan: Plan, calls: Sequence[Sequence[Tensor]]) -> None:
-    """A CUDA graph is recorded on a shape's second call."""
-    with torch.inference_mode(plan["inference"]), torch.no_grad():
-        for tensors in [*calls] * 2:
-            function(*(tensor.clone() for tensor in tensors))
+    """In the program's modes, which Dynamo guards. A second call records a CUDA graph."""
+    for tensors in [*calls] * 2:
+        given = []
+        for tensor, is_inference in zip(tensors, plan["inference_tensors"], strict=True):
+            with torch.inference_mode(is_inference):
+                given.append(tensor.clone())
+        with torch.inference_mode(plan["inference"]), torch.no_grad():
+            function(*given)
 
 
 class ModuleState:

@@ -29,7 +29,6 @@ def build():
 
 def test_a_remedys_own_lines_are_started_cold_and_warm_and_verified(project, monkeypatch):
     project.write("net.py", NET)
-    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
     monkeypatch.setitem(
         vars(known_paths()["inductor"]), "remedies", {"": "caches", "saved-caches": "files"}
     )

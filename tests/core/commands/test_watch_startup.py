@@ -42,7 +42,6 @@ def starts(module_project):
     module_project.write("start.py", PROGRAM)
     env = {
         "TORCHINDUCTOR_CACHE_DIR": str(module_project.root / "cache"),
-        "TORCHINDUCTOR_VEC_ISA_OK": "1",
     }
     done = []
     for out, flags, beta in (("cold", ["--update"], 2), ("warm", ["--check", "--must-hit"], 3)):

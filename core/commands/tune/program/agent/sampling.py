@@ -191,6 +191,7 @@ class Capture:
             "device": self._component.device,
             "devices": devices,
             "inference": torch.is_inference_mode_enabled(),
+            "inference_tensors": [x.detach().contiguous().is_inference() for x in given],
         }
         self._folder.mkdir()
         captured.save_model(Part(module, self._plan), self._folder)
