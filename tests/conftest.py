@@ -4,6 +4,7 @@ import importlib
 import io
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
@@ -26,6 +27,8 @@ from crosspath.runtime.fork_server import keeping_fork_servers
 # Many tests start a Python that imports torch, and the README's install compiles no bytecode.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+STARTUP = Path(__file__).parent / "support/startup"
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
 PRELUDE = "import torch\nfrom torch import nn\nfrom torch.nn import functional as F\n"
 
 
@@ -71,6 +74,8 @@ def shared_compiler_cache(tmp_path_factory):
         patch.setattr(passes, "MeasureRoofline", keeping_roofline)
         patch.delenv("GITHUB_ACTIONS", raising=False)
         patch.setattr(sys, "path", [*sys.path, str(Path(__file__).parent / "support")])
+        patch.setenv("PYTHONPATH", str(STARTUP), prepend=os.pathsep)
+        patch.setattr(sys, "path", [*sys.path, str(STARTUP)])
         # The docs' `python` is the one that has torch, as in an activated environment.
         patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
         importlib.import_module("quick_export")

@@ -46,13 +46,14 @@ def gradients_of(
 
 def _applied(node: Any, given: dict[int, Tensor]) -> Iterator[tuple[Any, Tensor | None]]:
     edges: Sequence[Any] = node.next_functions
-    arguments = [given.get(at) for at in range(len(node._input_metadata))]
+    forms = node._input_metadata
+    arguments = [given.get(at) for at in range(len(forms))]
     if isinstance(node, BackwardCFunction):
-        for at, like in enumerate(node._input_metadata):
+        for at, like in enumerate(forms):
             if at not in given:
                 arguments[at] = torch.zeros(like.shape, dtype=like.dtype, device=like.device)
         results = _as_tuple(node.apply(*arguments))
-        needed = zip(results, node.needs_input_grad, strict=False)  # type: ignore[attr-defined]
+        needed = zip(results, node.needs_input_grad, strict=False)
         real = [edge for edge in edges if edge[0] is not None]
         return zip(real, [result for result, is_needed in needed if is_needed], strict=True)
     return zip(edges, _as_tuple(node(*arguments)), strict=True)

@@ -157,7 +157,7 @@ def test_apply_needs_no_crosspath_and_leaves_other_calls_to_the_original(module_
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     assert found["counts"] == {"pipe.decoder": [20, 0], "pipe.encoder": [1, 2]}
-    assert done.stderr.count("goes to the original") == 1 and "x is [2, 4]" in done.stderr
+    assert done.stderr.count("pipe.encoder: a call goes") == 1 and "x is [2, 4]" in done.stderr
     assert "other weights" in found["weights"] and "none of the tuned parts" in found["model"]
 
 
