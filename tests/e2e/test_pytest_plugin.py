@@ -38,12 +38,12 @@ def test_one_flag_updates_under_xdist_and_changes_then_show(project):
     )
     tests = json.loads((project.root / "crosspath-baseline.json").read_text())["tests"]
     assert list(tests) == [f"checks/test_net.py::test_net[{size}]" for size in (2, 3)]
-    project.write("checks/test_net.py", SUITE.format(line="x.cos().item"))
-    fixed = run_pytest(project, "-k", "2")
-    assert fixed.returncode == 0 and "fixed: the graph break in Net.forward" in fixed.stdout
-    project.write("checks/test_net.py", SUITE.format(line="x = x + x.sum().item()"))
-    broken, line = run_pytest(project, "-k", "2"), project.line_of("checks/test_net.py", "item")
-    assert broken.returncode == 1 and f"checks/test_net.py:{line}: new graph break" in broken.stdout
+    # The break is mended at one size, and another takes its place at the other.
+    project.write("checks/test_net.py", SUITE.format(line="if len(x) > 2: x = x + x.sum().item()"))
+    done, line = run_pytest(project), project.line_of("checks/test_net.py", "item")
+    assert "1 failed, 1 passed" in done.stdout
+    assert "fixed: the graph break in Net.forward" in done.stdout
+    assert f"checks/test_net.py:{line}: new graph break" in done.stdout
 
 
 def test_a_suite_that_does_not_use_it_imports_no_torch(project):
