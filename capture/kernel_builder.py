@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from crosspath.base.frames import short_path
+from crosspath.base.frames import file_and_line
 from crosspath.capture.sites import site_at
 from crosspath.records.kernels import Collective, Holder, Kernel, LooseOp, NotFused, SourceLine
 from crosspath.records.measurements import KernelList
@@ -26,7 +26,7 @@ class SourceOp:
 
     @property
     def line(self) -> str | None:
-        return self.site and f"{short_path(self.site[0])}:{self.site[1]}"
+        return self.site and file_and_line(self.site)
 
 
 @dataclass(eq=False)

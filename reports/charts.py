@@ -164,8 +164,7 @@ def _rates(kernel: Kernel) -> tuple[float, float] | None:
 
 def _about(row: RunResult, kernel: Kernel) -> str:
     took = kernel_format.microseconds(kernel.time_ms)
-    ops = kernel_format.ops(kernel.written_as or kernel.ops)
-    return f"{row.path} #{kernel.number}: {ops}, {took} µs"
+    return f"{row.path} #{kernel.number}: {kernel_format.computes(kernel)}, {took} µs"
 
 
 def sweep(rows: Sequence[ShapesResult]) -> Chart | None:

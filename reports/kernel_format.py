@@ -51,6 +51,11 @@ def ops(names: Sequence[str]) -> str:
     return " ".join(name if count == 1 else f"{name}×{count}" for name, count in counts.items())
 
 
+def computes(kernel: Kernel) -> str:
+    """Its ops as the model has them."""
+    return ops(kernel.written_as or kernel.ops)
+
+
 def short_name(name: str) -> str:
     """Inductor's names list their ops, which are shown beside them."""
     return _PADDING.sub(

@@ -5,7 +5,7 @@ import re
 import traceback
 from collections.abc import Collection, Iterable
 
-from crosspath.base.frames import is_model_code, library_of, short_path
+from crosspath.base.frames import file_and_line, library_of, raising_sites
 from crosspath.base.secrets import learn_environment, redact
 
 _LONGEST_MESSAGE = 300
@@ -70,9 +70,9 @@ def describe(error: BaseException) -> str:
 
 def raised_at(error: BaseException) -> str | None:
     """Libraries run code of their own from strings, so a frame with a file comes first."""
-    own = [f for f in traceback.extract_tb(error.__traceback__) if is_model_code(f.filename)]
-    frames = [frame for frame in own if frame.filename != "<string>"] or own
-    return f"{short_path(frames[-1].filename)}:{frames[-1].lineno}" if frames else None
+    own = raising_sites(error)
+    sites = [(file, line) for file, line in own if file != "<string>"] or own
+    return file_and_line(sites[-1]) if sites else None
 
 
 def raised_in(error: BaseException, package: str) -> bool:

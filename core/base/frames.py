@@ -72,6 +72,16 @@ def calling_site() -> tuple[str, int] | None:
     return None
 
 
+def raising_sites(error: BaseException) -> list[tuple[str, int]]:
+    """The lines of the model's code that led to it, the innermost last."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return [(each.filename, each.lineno or 0) for each in frames if is_model_code(each.filename)]
+
+
+def file_and_line(site: tuple[str, int], root: Path | None = None) -> str:
+    return f"{short_path(site[0], root)}:{site[1]}"
+
+
 def short_path(file: str, root: Path | None = None) -> str:
     """A path that reads the same on another machine: from its package, or from the project."""
     if "-packages/" in file:

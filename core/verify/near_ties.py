@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from crosspath.base.frames import calling_site, short_path
+from crosspath.base.frames import calling_site, file_and_line
 from crosspath.models.workload.tree import tensors
 from crosspath.verify.judge import MASK_FILL
 
@@ -87,7 +87,7 @@ class Perturbation(TorchFunctionMode):
 
     def _compared(self, plain: Tensor, flipped: Tensor) -> Tensor:
         if not plain.equal(flipped) and (site := calling_site()):
-            self.flipped_at.append(f"{short_path(site[0])}:{site[1]}")
+            self.flipped_at.append(file_and_line(site))
         return flipped
 
     def _nudged(self, operand: Tensor, name: str, kwargs: Any) -> Tensor:

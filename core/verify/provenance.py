@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from crosspath.base.frames import calling_site, short_path
+from crosspath.base.frames import calling_site, file_and_line
 from crosspath.capture.internals.names import running_step, tree_leaves
 from crosspath.capture.internals.op_schemas import OpMode, written_by
 from crosspath.capture.internals.patching import wrapped
@@ -88,7 +88,7 @@ class Lines(OpMode):
         self._ops += 1
         if running_step() is not None:
             self.backward_starts = self.backward_starts or self._ops
-        now = Moment(self._ops, site and f"{short_path(site[0])}:{site[1]}")
+        now = Moment(self._ops, site and file_and_line(site))
         for tensor in _tensors((args, kwargs)):
             self._read.setdefault(_memory_of(tensor), now)
         for tensor in _changed(op, args, kwargs, result):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from crosspath.base.frames import calling_site, short_path
+from crosspath.base.frames import calling_site, file_and_line
 from crosspath.models.workload.module_state import read_slots
 from crosspath.models.workload.tree import Structure, leaves, map_tensors
 from crosspath.models.workload.workload import Effects, Inputs, Workload
@@ -81,7 +81,7 @@ def _where_reshaped(
     with Watching():
         run(inputs)
     name, site = sites[0] if sites else ("", None)
-    where = f"{short_path(site[0])}:{site[1]}" if site else "the model"
+    where = file_and_line(site) if site else "the model"
     return f"{where} changes the shape of the input {name} in place"
 
 

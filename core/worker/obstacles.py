@@ -9,7 +9,6 @@ import functools
 import linecache
 import re
 import time
-import traceback
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
 from crosspath.base.errors import describe
-from crosspath.base.frames import calling_site, is_model_code, short_path
+from crosspath.base.frames import calling_site, file_and_line, raising_sites
 from crosspath.base.notices import Notice, notice
 from crosspath.capture.internals.names import OpOverload
 from crosspath.models.workload.tree import map_tensors, tensors
@@ -150,7 +149,7 @@ class _Search:
         return self._notice(call[0], "fake", name, fix)
 
     def _notice(self, site: Site | None, kind: str, detail: str, fix: str | None = None) -> Notice:
-        line = site and f"{short_path(site[0])}:{site[1]}"
+        line = site and file_and_line(site)
         inputs = len(self._inputs)
         return notice("obstacle", line=line, kind=kind, detail=detail, fix=fix, inputs=inputs)
 
@@ -207,8 +206,7 @@ def _has_open_size(value: Any) -> bool:
 
 
 def _site_of(error: BaseException) -> Site | None:
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_model_code(f.filename)]
-    return (frames[-1].filename, frames[-1].lineno or 0) if frames else None
+    return sites[-1] if (sites := raising_sites(error)) else None
 
 
 def _is_at(error: BaseException | None, site: Site | None) -> bool:

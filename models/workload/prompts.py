@@ -45,7 +45,8 @@ class Prompts:
         # What an encoder reads. `rows` are then the decoder's first tokens.
         self._source: dict[str, Tensor] = {}
         self._is_noise = False
-        if hasattr(config, "num_mel_bins"):
+        listens = hasattr(config, "num_mel_bins")
+        if listens:
             files = [prompt for prompt in self._how.prompts if prompt != USUAL_PROMPT]
             self._source = encoder_inputs.sound_source(spec, config, files, self.batch, seed)
             self._is_noise = not files
@@ -54,7 +55,7 @@ class Prompts:
             self.rows = list(islice(cycle(given), self.batch)) or self.random(sizes["seq"])
             if config and config.is_encoder_decoder:
                 self._source = encoder_inputs.text_source(self.rows)
-        self.prompt_tokens = None if hasattr(config, "num_mel_bins") else max(map(len, self.rows))
+        self.prompt_tokens = None if listens else max(map(len, self.rows))
         if self._source:
             self.rows = [encoder_inputs.first_tokens(self._settings)] * self.batch
         self.longest = max(*map(len, self.rows), *self._how.lengths, 0)

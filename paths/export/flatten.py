@@ -20,7 +20,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from torch.overrides import TorchFunctionMode
 
 from crosspath.base.errors import PathError, Unsupported, raised_at, raised_in
-from crosspath.base.frames import calling_site, short_path
+from crosspath.base.frames import calling_site, file_and_line
 from crosspath.capture.internals.fx_ops import SITE, origin_of
 from crosspath.capture.internals.names import load_dynamo, tree_leaves, tree_map_only
 from crosspath.models.workload import training
@@ -198,7 +198,7 @@ class _WatchingSizes(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         for axis in (axis for axis in were_open if is_concrete_int(self._sizes[axis])):
             site = calling_site()
-            where = f" at {short_path(site[0])}:{site[1]}" if site else ""
+            where = f" at {file_and_line(site)}" if site else ""
             self._fixed_by[axis] = f"{getattr(func, '__name__', func)}{where}"
         return result
 

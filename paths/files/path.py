@@ -19,7 +19,6 @@ from crosspath.runtime.protocol import Failure
 
 CAPABILITIES = {
     "compiler": "file",
-    "more_variants": "any",
     "file_suffixes": (".onnx", ".pt2"),
     "trains": False,
     "no_ranks": "a file is not split, so it cannot take --ranks",

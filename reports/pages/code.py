@@ -87,7 +87,7 @@ def _named(row: RunResult, wanted: str) -> list[Kernel]:
 
 def facts(kernel: Kernel) -> list[str]:
     said = [
-        f"computes {kernel_format.ops(kernel.written_as or kernel.ops)}"
+        f"computes {kernel_format.computes(kernel)}"
         if kernel.ops
         else "computes no op of the model's"
     ]

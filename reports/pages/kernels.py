@@ -88,7 +88,7 @@ def _cells(kernel: Kernel, row: RunResult) -> list[str]:
     ops = (
         f"(part of {kernel.part_of})"
         if kernel.part_of
-        else kernel_format.ops(kernel.written_as or kernel.ops) or MISSING
+        else kernel_format.computes(kernel) or MISSING
     )
     share = MISSING
     if kernel.share_of_limit and kernel.limit and not row.disturbed:
@@ -121,11 +121,7 @@ def _where_time_goes(kernels: Sequence[Kernel]) -> list[Block]:
         return []
     alike: dict[tuple[str, str, str], list[Kernel]] = {}
     for kernel in kernels:
-        key = (
-            _maker(kernel),
-            kernel_format.ops(kernel.written_as or kernel.ops) or MISSING,
-            _first_lines(kernel.lines),
-        )
+        key = _maker(kernel), kernel_format.computes(kernel) or MISSING, _first_lines(kernel.lines)
         alike.setdefault(key, []).append(kernel)
     spent = {key: sum(k.time_ms or 0 for k in group) for key, group in alike.items()}
     lines = [

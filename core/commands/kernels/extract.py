@@ -16,7 +16,7 @@ from crosspath.base.text import printable
 from crosspath.engine.jobs import note
 from crosspath.records.kernels import Argument, Kernel
 from crosspath.records.measurements import RunResult
-from crosspath.reports.kernel_format import ops, short_name
+from crosspath.reports.kernel_format import computes, short_name
 
 _HEADING = """\
 # {name}, of the {direction} pass: {ops}
@@ -199,7 +199,7 @@ def _file(kernel: Kernel, source: str) -> str | None:
     heading = _HEADING.format(
         name=printable(kernel.name),
         direction="backward" if kernel.backward else "forward",
-        ops=printable(ops(kernel.written_as or kernel.ops)) or "a copy",
+        ops=printable(computes(kernel)) or "a copy",
         lines=printable(", ".join(kernel.lines)) or "no line of the model's own",
         digest=kernel.digest,
     )

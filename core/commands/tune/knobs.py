@@ -76,6 +76,10 @@ class SearchContext:
     default: Callable[[], TuneResult]
     kernel_files: tuple[str, ...] = ()
 
+    def ships(self, path: PathInfo) -> bool:
+        """Whether its winner would be exported to stand alone."""
+        return self.exports and path.export_kind == "stand-alone"
+
 
 def knobs_for(path: PathInfo, at: SearchContext) -> dict[str, Knob]:
     """In the order in which a row's name lists them."""
@@ -87,7 +91,7 @@ def knobs_for(path: PathInfo, at: SearchContext) -> dict[str, Knob]:
         knob.name: knob
         for knob in knobs
         if holding.issuperset(knob.needs) and (at.allows_error or not knob.is_lossy)
-        if knob.ships or not (at.exports and path.export_kind == "stand-alone")
+        if knob.ships or not at.ships(path)
     }
 
 

@@ -1,7 +1,7 @@
 """Tunes one model: search within a budget, confirm the winner, and hand it over."""
 
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -83,14 +83,21 @@ def tune_model(session: Session, spec: ModelSpec, steps: Steps, request: Request
     if (traffic := traits.traffic).mix:
         counts = {"calls": traffic.calls, "shapes": traffic.shapes, "timed": len(traffic.mix)}
         about["traffic"] = counts | {"unpadded": traffic.unpadded}
-    limits = request.allowed_error, exports, request.memory_limit
-    pool = CandidatePool(session, artifacts, default, *limits, request.in_program)
-    default_row = partial(_row_so_far, pool, baselines[0])
-    allows_error = bool(request.allowed_error)
-    at = SearchContext(
-        default, model.dtype, traits, artifacts.trains, allows_error, exports, default_row
+    allowed = request.allowed_error
+    pool = CandidatePool(
+        session, artifacts, default, allowed, exports, request.memory_limit, request.in_program
     )
-    planner = Planner(paths, replace(at, kernel_files=request.kernel_files), ranking)
+    at = SearchContext(
+        default,
+        model.dtype,
+        traits,
+        artifacts.trains,
+        allows_error=bool(allowed),
+        exports=exports,
+        default=partial(_row_so_far, pool, baselines[0]),
+        kernel_files=request.kernel_files,
+    )
+    planner = Planner(paths, at, ranking)
     _resume(pool, planner, [*paths, *(each.path for each in baselines)])
     try:
         untried = Search(pool, planner, ranking, budget, baselines).run()

@@ -93,20 +93,20 @@ class Planner:
         return None if len(changes) < len(names) or clashes else Candidate(path, changes)
 
     def opening(self) -> list[Candidate]:
-        """Each path as it comes, and before them all, those that can ship if that is asked for."""
+        """Each path as it comes, those that ship first; then the changes that need no profile."""
         default = self._at.case.path
         paths = sorted(self._paths, key=lambda path: not self.ships(path))
-        padding = [()] + [(f"buckets={count}",) for count in self._at.traits.traffic.buckets]
-        tries = (
-            (self.candidate(default, (*names, *more)) for more in (padding[0], padding[-1]))
-            for names in (_OPENING if default in paths else ())
+        most_buckets = [f"buckets={count}" for count in self._at.traits.traffic.buckets][-1:]
+        early = (
+            self.candidate(default, names) or self.candidate(default, [*names, *most_buckets])
+            for names in _OPENING
+            if default in paths
         )
-        early = (next(filter(None, each), None) for each in tries)
         edited = (self.candidate(path, [REPLACED]) for path in paths)
         return [*map(Candidate, paths), *filter(None, (*edited, *early))]
 
     def ships(self, path: PathInfo) -> bool:
-        return self._at.exports and path.export_kind == "stand-alone"
+        return self._at.ships(path)
 
     def proposals(self, rows: Mapping[Candidate, TuneResult]) -> list[Proposal]:
         """The paths that have had no turn, and then the most gain for each second first."""

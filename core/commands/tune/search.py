@@ -1,6 +1,5 @@
 """The search: waves of candidates compile side by side, and are then timed against the leaders."""
 
-import itertools
 from collections.abc import Sequence
 from functools import partial
 
@@ -41,15 +40,15 @@ class Search:
         self._memory = memory_budget.host_budget(self._session.settings)
         self._waiting = 0
         # Nor does it stop edited kernels, the first path that can ship, or a program's first.
-        others = (c for c in planner.opening() if c not in baselines)
-        firsts = (c for c in others if pool.in_program or planner.ships(c.path))
-        edited = (c for c in planner.opening() if REPLACED in c.names)
-        self._needed = [*itertools.islice(firsts, 1), *baselines, *edited]
+        self._others = [c for c in planner.opening() if c not in baselines]
+        firsts = [c for c in self._others if pool.in_program or planner.ships(c.path)]
+        edited = [c for c in self._others if REPLACED in c.names]
+        self._needed = [*firsts[:1], *baselines, *edited]
 
     def run(self) -> list[str]:
         """Returns the candidates that were left untried, the most promising first."""
         pool = self._pool
-        opening = dict.fromkeys([*self._needed, *self._planner.opening()])
+        opening = dict.fromkeys([*self._needed, *self._others])
         wave = [c for c in opening if c not in pool.jobs and not c.autotunes]
         wave = wave[: max(self._size, len(self._needed))]
         wave = wave if any(c in self._needed for c in wave) else self._next_wave()

@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from crosspath.base.errors import Unsupported, raised_at, reason_for
-from crosspath.base.frames import short_path
+from crosspath.base.frames import file_and_line, short_path
 from crosspath.capture.sites import site_at
 from crosspath.commands.reduce.records import Fault
 from crosspath.models.workload.workload import Workload
@@ -68,4 +68,4 @@ def where_it_raises(error: Exception, stage: str) -> Location:
 
 
 def other_lines(sites: Iterable[Site], besides: Site) -> list[str]:
-    return [f"{short_path(s[0])}:{s[1]}" for s in dict.fromkeys(sites) if s and s != besides]
+    return [file_and_line(s) for s in dict.fromkeys(sites) if s and s != besides]

@@ -67,8 +67,9 @@ class Program:
             (self._folder / "stderr").open("w+b") as stderr,
         ):
             started, foreign_s = time.time(), _foreign_seconds()
-            streams = {"stdin": subprocess.DEVNULL, "stdout": stdout, "stderr": stderr}
-            ending = launcher.run(None, lambda: None, variables, **streams)
+            ending = launcher.run(
+                variables=variables, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr
+            )
             wall_s, foreign_s = time.time() - started, _foreign_seconds() - foreign_s
             if ending.signalled:
                 raise KeyboardInterrupt

@@ -56,11 +56,8 @@ class _Part:
 
 
 def tune_program(session: Session, words: Sequence[str], request: Request) -> None:
-    settings, program, captures = (
-        session.settings,
-        Program(session, words),
-        session.pool.new_folder(),
-    )
+    settings, program = session.settings, Program(session, words)
+    captures = session.pool.new_folder()
     budget = Budget(settings.started, request.seconds, settings.jobs, False)
     about = session.run.environment["program"] = {
         "command": redact_command(words),
@@ -77,17 +74,7 @@ def tune_program(session: Session, words: Sequence[str], request: Request) -> No
     parts = _parts_of(survey)
     about["components"] = [_about_part(part) for part in parts]
     program.entries = sorted({each.entry for each in survey.report.components if each.entry})
-    orders = {
-        name: PartOrder(str(captures / part.label), survey.report.parts[name].wanted)
-        for part in parts
-        if (name := part.component.name) and not part.left_alone
-    }
-    capture = program.run("saving its models and some of their calls", orders) if orders else None
-    for part in (part for part in parts if capture and not part.left_alone):
-        assert capture
-        saved = capture.report.parts.get(part.component.name)
-        part.left_alone = saved.problem if saved else "it was not called in the second run"
-        part.weights = saved.weights if saved else None
+    capture = _capture(program, survey, parts, captures)
     with contextlib.ExitStack() as stack:
         staging = request.to and stack.enter_context(export_folder.staged(request.to))
         share = _LATER_RUNS * survey.wall_s / request.seconds
@@ -132,6 +119,25 @@ def _parts_of(survey: ProgramRun) -> list[_Part]:
             part.left_alone = "its calls differ in more than their tensors, and no kind is frequent"
         parts.append(part)
     return parts
+
+
+def _capture(
+    program: Program, survey: ProgramRun, parts: Sequence[_Part], captures: Path
+) -> ProgramRun | None:
+    """None if no part is worth a run. One that cannot be saved is left alone."""
+    wanted = {part.component.name: part for part in parts if not part.left_alone}
+    if not wanted:
+        return None
+    orders = {
+        name: PartOrder(str(captures / part.label), survey.report.parts[name].wanted)
+        for name, part in wanted.items()
+    }
+    run = program.run("saving its models and some of their calls", orders)
+    for name, part in wanted.items():
+        saved = run.report.parts.get(name)
+        part.left_alone = saved.problem if saved else "it was not called in the second run"
+        part.weights = saved.weights if saved else None
+    return run
 
 
 def _weight(part: _Part) -> float:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from crosspath.base.frames import calling_site, short_path
+from crosspath.base.frames import calling_site, file_and_line
 from crosspath.models.workload.tree import tensors
 from crosspath.models.workload.workload import Inputs
 
@@ -44,7 +44,7 @@ def line_that_sees_padding(run: Callable[[Inputs], Any], plain: Inputs, padded: 
     with _Listening(compare):
         output = run(padded)
     site = next((site for site, *_ in origins_of(tensors(output)) if site), None)
-    return f"{short_path(site[0])}:{site[1]}" if site else ""
+    return file_and_line(site) if site else ""
 
 
 def _starts_with(padded: Tensor, plain: Tensor) -> bool:

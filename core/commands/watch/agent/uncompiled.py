@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import nn
 
-from crosspath.base.frames import calling_site, short_path
+from crosspath.base.frames import calling_site, file_and_line
 from crosspath.commands.watch.records import Event, UncompiledModule
 
 _TELL_EVERY_S = 1.0
@@ -32,5 +32,5 @@ class UncompiledCounter:
         self._told, self._told_at = calls, time.monotonic()
         for (module, training, site), count in calls.items():
             if count != told[module, training, site]:
-                line = f"{short_path(site[0], self._root)}:{site[1]}" if site else None
+                line = file_and_line(site, self._root) if site else None
                 self._tell(Event(uncompiled=UncompiledModule(module, training, line, count)))

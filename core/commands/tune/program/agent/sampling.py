@@ -25,7 +25,6 @@ from crosspath.models.workload import captured
 from crosspath.models.workload.tree import leaves
 from crosspath.models.workload.workload import Inputs, Workload, to_outcome
 from crosspath.paths.standalone.part import (
-    Describer,
     Outside,
     Part,
     Plan,
@@ -77,7 +76,7 @@ class Survey:
             form, call = describe_call(module, args, kwargs)
             if form in self._forms or len(self._forms) < _MOST_FORMS:
                 calls = self._forms.setdefault(form, calls)
-            calls.counts[shapes := _shapes(call)] += 1
+            calls.counts[shapes := _shapes(call.tensors)] += 1
             calls.numbers[shapes] = [*calls.numbers[shapes], self._calls][:2]
             calls.largest_bytes = max(calls.largest_bytes, sum(x.nbytes for x in call.tensors))
         except Exception as error:
@@ -127,7 +126,7 @@ class Capture:
             return None
         if self._report.problem or not (form == self._plan["form"] if self._plan else is_wanted):
             return None
-        self._seen[_shapes(call)] += 1
+        self._seen[_shapes(call.tensors)] += 1
         given, holders = list(call.tensors), list(call.holders)
         opaque = [*map(is_opaque, holders)]
         copies = [_copy(tensor) for tensor in given] if is_wanted else []
@@ -212,7 +211,7 @@ class Capture:
             if not torch.isclose(old, new, 0, 0, equal_nan=True).all():
                 self._changed.add(number)
         captured.save_call(Inputs(tuple(before)), self._folder, len(self._saved), {})
-        self._saved.append(tuple(tuple(tensor.shape) for tensor in before))
+        self._saved.append(_shapes(before))
 
 
 def _why_not(module: nn.Module) -> str | None:
@@ -232,8 +231,8 @@ def _copy(tensor: Tensor) -> Tensor:
         return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
-def _shapes(call: Describer) -> Shapes:
-    return tuple(tuple(tensor.shape) for tensor in call.tensors)
+def _shapes(tensors: list[Tensor]) -> Shapes:
+    return tuple(tuple(tensor.shape) for tensor in tensors)
 
 
 def _size(shapes: Shapes) -> int:
