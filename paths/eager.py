@@ -20,6 +20,7 @@ from crosspath.paths.contract import (
     Compiled,
     KernelCount,
     KernelListing,
+    NotMeasured,
     QueuesCalls,
     StandIn,
     Target,
@@ -127,7 +128,12 @@ class TorchCallable(QueuesCalls):
             self.call(bound)
         return KernelCount(counter.count, "ops")
 
+    def refuse_to_list_a_capture(self) -> None:
+        if self.target.transforms.captured:
+            raise NotMeasured("a captured call runs no op that its kernels could be named after")
+
     def kernels(self, bound: Inputs, stages: bool) -> KernelListing:
+        self.refuse_to_list_a_capture()
         findings = OpProfiler(self.workload.module).findings(lambda: self.call(bound), self._on_gpu)
         count_own_ops(findings, findings.builders)
         return findings.listing()

@@ -1,6 +1,7 @@
 """The private parts of Inductor that show what it did, and what it generated."""
 
 import contextlib
+import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType, SimpleNamespace
@@ -11,13 +12,16 @@ from torch._dynamo.utils import counters
 from torch._inductor import (
     codecache,
     compile_fx,
+    config,
     cudagraph_trees,
     cudagraph_utils,
     decomposition,
     exc,
 )
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.select_algorithm import AlgorithmSelectorCache
+from torch.fx import Graph
 
 from crosspath.base.errors import PathError
 from crosspath.capture.internals.patching import TorchInternalsChanged, all_wrapped, listening
@@ -66,6 +70,22 @@ def decomposing(op: Any, function: Callable[..., Any]) -> Iterator[None]:
     """Inductor traces `function` in place of the op, unless that returns NotImplemented."""
     with mock.patch.dict(decomposition.select_decomp_table(), {op: function}):
         yield
+
+
+class _Rewrite(CustomGraphPass):
+    def __init__(self, function: Callable[[Graph], None]) -> None:
+        self._function = function
+
+    def __call__(self, graph: Graph) -> None:
+        self._function(graph)
+
+    def uuid(self) -> bytes:
+        return get_hash_for_files((inspect.getfile(self._function),))
+
+
+def rewriting(function: Callable[[Graph], None]) -> contextlib.AbstractContextManager[Any]:
+    """Inductor hands it each graph of Dynamo's first, whose nodes have an `example_value`."""
+    return config.patch(pre_grad_custom_pass=_Rewrite(function))
 
 
 def wrapper_modules() -> list[ModuleType]:

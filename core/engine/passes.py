@@ -35,7 +35,7 @@ def verify(job: Job[RunResult], request: Request[Any] | None = None) -> None:
         compile_with(job, request or Verify(job.artifacts))
     finally:
         row.compilation.compile_overlapped = job.overlapped
-        row.compilation.complexity = case.path.complexity + bool(case.transforms.kernel_files)
+        row.compilation.complexity = case.path.complexity
     row.missing["latency_ms"] = "the run was stopped before this row was timed"
     if case.ranks > 1:
         code = "gpu-ranks" if case.on_gpu else "cpu-ranks"

@@ -12,6 +12,7 @@ from crosspath.records.case import Case
 from crosspath.records.path_info import PathInfo
 from crosspath.records.run import Run
 
+REPLACED = "replaced"
 ReplaceKernels = Annotated[
     str | os.PathLike[str] | None,
     Flag("Add a row with these edited files of `kernels --extract`.", "DIR", Path),
@@ -37,10 +38,9 @@ def with_kernels(case: Case, files: tuple[str, ...]) -> Case:
     """The case as it is, if there are no files or its path takes none."""
     if not (files and (module := case.path.replacing_module)):
         return case
-    path, transforms = (
-        replace(case.path, module=module),
-        replace(case.transforms, kernel_files=files),
-    )
+    changes = tuple(dict.fromkeys([REPLACED, *case.path.changes]))
+    path = replace(case.path, module=module, changes=changes)
+    transforms = replace(case.transforms, kernel_files=files)
     return replace(case, path=path, transforms=transforms, lists_kernels=False)
 
 

@@ -66,6 +66,8 @@ class ModelTraits:
     layers: tuple[str, ...] = ()
     # Linear layers of one module that are given the same tensor, in the order of their calls.
     joinable: tuple[tuple[str, ...], ...] = ()
+    # Attention of a few queries under a boolean mask, as over a static KV cache.
+    has_decode_attention: bool = False
 
 
 @dataclass(frozen=True)

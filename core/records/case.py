@@ -16,6 +16,8 @@ VISION_LIBRARIES = ("timm", "torchvision")
 VISION_SIZES = {"batch": 1, "size": None}
 
 SEQUENCE_AXIS = 1
+# The knob whose layers only a call of the model shows.
+JOINED = "joined"
 USUAL_PROMPT = "Once upon a time"
 
 
@@ -77,7 +79,7 @@ class Buckets:
 
 @dataclass(frozen=True)
 class ModelTransforms:
-    """What `tune` does to a model besides choosing a path and that path's options."""
+    """What a knob does to a model, besides setting its path's options."""
 
     # "tf32", a half type or a quantization scheme. Inputs and outputs keep their dtypes.
     precision: str | None = None
@@ -90,6 +92,8 @@ class ModelTransforms:
     kernel_files: tuple[str, ...] = ()
     # Linear layers that read one tensor, and become one matmul.
     joined: tuple[tuple[str, ...], ...] = ()
+    # Attention of a few queries reads only the keys that its mask shows.
+    filled: bool = False
     channels_last: bool = False
     # Compile only the repeated blocks, or only the submodules that have no graph break.
     regions: Literal["blocks", "submodules"] | None = None
@@ -150,8 +154,8 @@ class Case:
     def label(self) -> str:
         """For people: nothing reads it back."""
         repeat = f" #{self.repeat}" if self.repeat > 1 else ""
-        repeat += "+replaced" if self.transforms.kernel_files else ""
-        return self.path.name + repeat + (f"+{self.quantize}" if self.quantize else "")
+        quantized = [self.quantize] if self.quantize else []
+        return "+".join([self.path.name + repeat, *self.path.changes, *quantized])
 
 
 def refuse_unknown_params(given: Iterable[str], known: Iterable[str], names: Sequence[str]) -> None:

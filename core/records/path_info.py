@@ -67,6 +67,8 @@ class PathInfo:
     knobs: tuple[str | dict[str, Any], ...] = field(default=("threads",), hash=False)
     # For a variant from `[tool.crosspath.variants]`, or from `tune`.
     options: dict[str, Any] = field(default_factory=dict, hash=False)
+    # The names of the knobs that are turned.
+    changes: tuple[str, ...] = ()
 
     @property
     def is_eager(self) -> bool:
@@ -74,9 +76,8 @@ class PathInfo:
 
     @property
     def complexity(self) -> int:
-        if self.is_eager:
-            return 0
-        return 1 + bool(self.variant) + (2 if self.uses_torch_export else 0)
+        own = 1 + bool(self.variant) + (2 if self.uses_torch_export else 0)
+        return len(self.changes) + (0 if self.is_eager else own)
 
     @property
     def variant(self) -> str:

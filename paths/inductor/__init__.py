@@ -27,6 +27,12 @@ KNOBS = (
     "channels-last",
     "joined",
     {
+        "name": "filled",
+        "saves": {"memory": 0.2, "launches": 0.05},
+        "transforms": {"filled": True},
+        "needs": ["decode-attention", "no-torch-export", "may-import-crosspath"],
+    },
+    {
         "name": "freezing",
         "saves": {"compute": 0.15, "memory": 0.2, "launches": 0.1},
         "options": {"freezing": True},
@@ -56,6 +62,18 @@ KNOBS = (
         "autotunes": True,
         "options": {"coordinate_descent_tuning": True},
         "needs": ["gpu"],
+    },
+    {
+        "name": "dependent-launch",
+        "saves": {"memory": 0.1, "launches": 0.1},
+        "options": {"triton.enable_pdl": True},
+        "needs": ["cuda", "decode-attention"],
+    },
+    {
+        "name": "combo-kernels",
+        "saves": {"memory": 0.05, "launches": 0.1},
+        "options": {"combo_kernels": True},
+        "needs": ["cuda", "decode-attention"],
     },
     {
         "name": "budget=0.7",

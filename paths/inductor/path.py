@@ -33,7 +33,7 @@ from crosspath.paths.contract import (
 from crosspath.paths.dynamo import Dynamo, calling_torch_compile, dynamo_stage
 from crosspath.paths.inductor.triton_only import plain_convolutions, triton_attention
 from crosspath.paths.io_spec import IOSpec, Package
-from crosspath.paths.transforms import submodules
+from crosspath.paths.transforms import decode_attention, submodules
 from crosspath.records.case import ModelTransforms
 
 CAPABILITIES = {
@@ -149,6 +149,8 @@ class Inductor(Dynamo):
         if target.variant == "triton-only":
             self.in_force.enter_context(triton_attention())
             self.in_force.enter_context(plain_convolutions())
+        if target.transforms.filled:
+            self.in_force.enter_context(decode_attention.over_filled_keys())
         for name in self._regions:
             workload.module.get_submodule(name).compile(**options.arguments)
         function = workload.module if self._regions else options.compile(workload.module)
@@ -191,7 +193,11 @@ class Inductor(Dynamo):
 
     def lines_around_calls(self) -> tuple[str, list[str]]:
         """Lines that come first, and what each call has to enter."""
-        return self._options.applied_as_source()
+        lines, scopes = self._options.applied_as_source()
+        if self.target.transforms.filled:
+            lines += f"from {decode_attention.__name__} import over_filled_keys\n"
+            scopes.append("over_filled_keys()")
+        return lines, scopes
 
     def export(self, folder: Path, io_spec: IOSpec) -> Package:
         if saved := torch.compiler.save_cache_artifacts():
@@ -227,6 +233,8 @@ class Inductor(Dynamo):
             yield notice("not-frozen")
         if self._options.inductor.get("max_autotune") and compiled_here and not effects.autotuned:
             yield notice("not-autotuned")
+        if self.target.transforms.filled and not decode_attention.calls:
+            yield notice("not-filled")
 
     def host_time(self, ready: Callable[[], Inputs]) -> tuple[float, float, float]:
         if self.workload.effects.python_state or self.tracing.limited_functions():
@@ -245,6 +253,7 @@ class Inductor(Dynamo):
     def kernels(self, bound: Inputs, stages: bool) -> KernelListing:
         if self._cannot_list:
             raise NotMeasured(self._cannot_list)
+        self.refuse_to_list_a_capture()
         reader, call = InductorKernels(self.workload.module), lambda: self.call(bound)
         if self._wants_cudagraphs and self._effects.has_cudagraphs():
             return reader.replayed(call, stages).listing()

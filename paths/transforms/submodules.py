@@ -70,7 +70,7 @@ def _is_written_out(module: nn.Module) -> bool:
 
 def _without_breaks(workload: Workload, target: Target) -> list[str]:
     """The largest submodules that trace as one graph, on the inputs that they get in eager."""
-    root, effects, seen = workload.module, workload.effects, dict[nn.Module, Any]()
+    root, seen = workload.module, dict[nn.Module, Any]()
 
     def is_traceable(_: str, child: nn.Module) -> bool:
         return child in seen and _traces(child, *seen[child])
@@ -79,16 +79,22 @@ def _without_breaks(workload: Workload, target: Target) -> list[str]:
         if child not in seen and _is_written_out(child):
             seen[child] = copy.deepcopy((args, kwargs))
 
-    start, inputs = Checkpoint(root, effects.state + effects.python_state), workload.inputs.fresh()
-    hooks = [child.register_forward_pre_hook(keep, with_kwargs=True) for child in root.modules()]
-    with target.mixed_precision():
-        root(*inputs.args, **inputs.kwargs)
-        for hook in hooks:
-            hook.remove()
+    with _state_kept(workload), target.mixed_precision():
+        with contextlib.ExitStack() as hooks:
+            for child in root.modules():
+                hooks.enter_context(child.register_forward_pre_hook(keep, with_kwargs=True))
+            inputs = workload.inputs.fresh()
+            root(*inputs.args, **inputs.kwargs)
         found = [name for name, _ in largest_submodules(root, is_traceable)]
-    start.restore()
     torch.compiler.reset()
     return found
+
+
+@contextlib.contextmanager
+def _state_kept(workload: Workload) -> Iterator[None]:
+    start = Checkpoint(workload.module, workload.effects.state + workload.effects.python_state)
+    yield
+    start.restore()
 
 
 def _traces(module: nn.Module, args: Any, kwargs: Any) -> bool:
@@ -100,8 +106,9 @@ def _traces(module: nn.Module, args: Any, kwargs: Any) -> bool:
     return True
 
 
-def joinable_layers(root: nn.Module, call: Callable[[], object]) -> tuple[tuple[str, ...], ...]:
-    """Plain linear layers that `call` gives one unchanged tensor, and runs once each."""
+def joinable_layers(workload: Workload, target: Target) -> tuple[tuple[str, ...], ...]:
+    """Plain linear layers that the example gives one unchanged tensor, and runs once each."""
+    root = workload.module
     uses = Counter(id(weight) for _, weight in root.named_parameters(remove_duplicate=False))
     calls: list[tuple[str, Tensor, Tensor]] = []
 
@@ -109,12 +116,12 @@ def joinable_layers(root: nn.Module, call: Callable[[], object]) -> tuple[tuple[
         if args and isinstance(args[0], Tensor):
             calls.append((name, args[0], args[0].detach().sum()))
 
-    with contextlib.ExitStack() as hooks:
+    with _state_kept(workload), contextlib.ExitStack() as hooks:
         for name, layer in root.named_modules():
             is_plain = type(layer) is nn.Linear and "forward" not in vars(layer)
             if is_plain and uses[id(layer.weight)] == 1:
                 hooks.enter_context(layer.register_forward_pre_hook(partial(hear, name)))
-        call()
+        workload.step(root, workload.inputs.fresh(), target.mixed_precision())
     counts, groups = Counter(name for name, *_ in calls), defaultdict(list)
     for name, given, total in (each for each in calls if counts[each[0]] == 1):
         groups[id(given), float(total), name.rpartition(".")[0]].append(name)

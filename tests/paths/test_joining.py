@@ -5,6 +5,7 @@ import copy
 import torch
 from torch import nn
 
+from crosspath.paths.contract import Inputs, Target, Workload
 from crosspath.paths.transforms.precision import apply_transforms
 from crosspath.paths.transforms.submodules import joinable_layers
 from crosspath.records.case import ModelTransforms
@@ -26,7 +27,8 @@ class Net(nn.Module):
 @torch.no_grad()
 def test_only_layers_with_one_unchanged_input_are_joined_and_they_trace_as_one_matmul():
     model, x = Net(), torch.randn(3, 4)
-    plain, groups = copy.deepcopy(model), joinable_layers(model, lambda: model(x))
+    workload, target = Workload(model, Inputs((x,))), Target(torch.device("cpu"), "float32")
+    plain, groups = copy.deepcopy(model), joinable_layers(workload, target)
     assert groups == (("q", "k", "v"),)
     apply_transforms(model, ModelTransforms(joined=groups), torch.device("cpu"), "float32")
     graphs = []

@@ -16,7 +16,7 @@ import numpy
 import pytest
 
 from crosspath.commands.doctor.command import _probes_on
-from crosspath.commands.tune.knobs import SearchContext, knobs_for
+from crosspath.engine.knobs import SearchContext, knobs_for
 from crosspath.engine.path_registry import known_paths
 from crosspath.records.artifacts import ModelTraits
 from crosspath.records.case import Case, ModelSpec

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import notice
+from crosspath.commands.generate.paths import paths_to_run, turn_knobs
 from crosspath.commands.generate.records import Generate, GenerateResult, TimeTokens, TryLengths
 from crosspath.engine import passes
 from crosspath.engine.command import Models, Sweep, command
@@ -24,14 +25,12 @@ from crosspath.engine.options import (
     read_options,
 )
 from crosspath.engine.passes import compute_speedups
-from crosspath.engine.path_registry import choose_paths, device_kind, known_paths
 from crosspath.engine.rounding import explain_rounding
 from crosspath.engine.schedule import Comparison, Passes, compare
 from crosspath.engine.session import open_session
-from crosspath.records.case import USUAL_PROMPT, Case, Decoding, ModelSpec
+from crosspath.records.case import USUAL_PROMPT, Case, Decoding
 from crosspath.records.checks import Trial
 from crosspath.records.measurements import Bottleneck
-from crosspath.records.path_info import PathInfo
 from crosspath.records.run import Run
 from crosspath.runtime.protocol import Failure
 
@@ -77,7 +76,7 @@ def generate(
         )
         prompts = how.prompts or ((USUAL_PROMPT,) if how.chat or not is_random else ())
         specs = [with_params(decoding(spec, replace(how, prompts=prompts)), each) for each in sizes]
-        cases += make_cases(specs, settings, partial(_paths, settings, spec))
+        cases += map(turn_knobs, make_cases(specs, settings, partial(paths_to_run, settings, spec)))
     measure: list[Any] = [partial(passes.time, seconds=1.5), _pace, passes.inspect]
     measure += [
         partial(passes.list_kernels, stages=False),
@@ -90,6 +89,7 @@ def generate(
         for job in jobs:
             assert job.case.spec.decoding
             job.row.prompts = list(job.case.spec.decoding.prompts)
+            job.row.changes = list(job.case.path.changes)
         compare(session, jobs, Passes[Any](_write, measure, [compute_speedups, _conclude]))
     return session.run
 
@@ -130,16 +130,6 @@ def _read(
     first = {"seq": lengths[0]} if lengths else {}
     sizes = [first | {"batch": batch} for batch in batches] or [first]
     return Decoding(True, new_tokens, prompts, chat, tuple(lengths[1:])), sizes
-
-
-def _paths(settings: Settings, spec: ModelSpec, device: str) -> list[PathInfo]:
-    usual = [
-        path.name
-        for path in known_paths().values()
-        if device_kind(device) in path.generates_on
-        and (spec.kind == "hf" or not path.only_generates)
-    ]
-    return choose_paths(settings.paths or usual, device, generating=True)
 
 
 def _write(job: Job[Any]) -> None:

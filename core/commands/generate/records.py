@@ -77,6 +77,12 @@ class GenerateResult(RunResult):
     """`bytes_a_token` over a step's time, as a share of the measured bandwidth."""
     lengths: list[PromptLength] = field(default_factory=list)
     """With `--sweep seq=…`, the figures for each further length of prompt."""
+    changes: list[str] = field(default_factory=list)
+    """The knobs that its path was given, as in `inductor+joined`."""
+
+    @property
+    def is_eager(self) -> bool:
+        return super().is_eager and not self.changes
 
 
 class Generate(Request[PassResult[Correctness, Compilation, Generation]], frozen=True):

@@ -7,12 +7,12 @@ from pathlib import Path
 from crosspath.analysis.speedups import compare_with_eager
 from crosspath.commands.export.folder import export_to
 from crosspath.commands.tune.budget import Budget
-from crosspath.commands.tune.knobs import Knob
 from crosspath.commands.tune.pool import CandidatePool, TuneJob
 from crosspath.commands.tune.ranking import Ranking, is_eligible
 from crosspath.commands.tune.records import TuneResult
 from crosspath.commands.tune.search import mark_chosen
 from crosspath.engine.jobs import compile_parallel
+from crosspath.engine.knobs import Knob
 from crosspath.runtime.protocol import Failure
 
 _TIMING_S = 1.0

@@ -8,14 +8,14 @@ from pathlib import Path
 from crosspath.base.errors import CrosspathError
 from crosspath.commands.tune import confirm
 from crosspath.commands.tune.budget import Budget
-from crosspath.commands.tune.knobs import SearchContext
 from crosspath.commands.tune.planner import Candidate, Planner
 from crosspath.commands.tune.pool import CandidatePool, TuneJob
 from crosspath.commands.tune.ranking import Ranking
-from crosspath.commands.tune.records import FindJoinable, FindTraffic, TuneResult
+from crosspath.commands.tune.records import FindTraffic, StudyLayers, TuneResult
 from crosspath.commands.tune.search import Search
 from crosspath.commands.tune.startup import tune_startup
 from crosspath.engine.jobs import make_jobs
+from crosspath.engine.knobs import SearchContext
 from crosspath.engine.path_registry import choose_paths, known_paths
 from crosspath.engine.prepare import Steps, building_limit, prepare_with_calls
 from crosspath.engine.resume import WORTH_A_RETRY, run_to_resume
@@ -119,13 +119,14 @@ def study(session: Session, artifacts: Artifacts, default: Case) -> None:
     job.artifacts, traits = artifacts, artifacts.traits
     # A call of a model with state depends on those before it, so only its example is timed.
     has_mix = len(set(traits.labels)) > 1 and not (traits.is_inferred or artifacts.accumulates)
-    may_join = traits.has_linear_layers and not artifacts.trains
-    if has_mix or may_join:
+    may_rewrite = traits.has_linear_layers and not artifacts.trains
+    if has_mix or may_rewrite:
         with job.in_eager() as eager:
             if has_mix:
                 traits.traffic = eager.ask(FindTraffic(artifacts), building_limit(eager))
-            if may_join:
-                traits.joinable = eager.ask(FindJoinable(artifacts), building_limit(eager))
+            if may_rewrite:
+                found = eager.ask(StudyLayers(artifacts), building_limit(eager))
+                traits.joinable, traits.has_decode_attention = found
 
 
 def _row_so_far(pool: CandidatePool, candidate: Candidate) -> TuneResult:

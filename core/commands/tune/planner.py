@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from crosspath.base.stats import MARGIN
-from crosspath.commands.tune.knobs import REPLACED, Knob, SearchContext, knobs_for
 from crosspath.commands.tune.ranking import Ranking, is_eligible
 from crosspath.commands.tune.records import TuneResult
-from crosspath.engine.replacing import with_kernels
-from crosspath.records.case import Case, ModelTransforms
+from crosspath.engine.knobs import Knob, SearchContext, knobs_for, with_knobs
+from crosspath.engine.replacing import REPLACED
+from crosspath.records.case import JOINED, Case
 from crosspath.records.kernels import Limit
 from crosspath.records.path_info import PathInfo
 
@@ -50,18 +50,10 @@ class Candidate:
         return self.path.autotunes or any(change.autotunes for change in self.changes)
 
     def case(self, default: Case, allowed_error: float | None, artifact_dir: Path) -> Case:
-        options = {k: v for change in self.changes for k, v in change.options.items()}
-        case = replace(
-            default,
-            path=replace(self.path, options=self.path.options | options, autotunes=self.autotunes),
-            transforms=ModelTransforms(
-                **{k: v for change in self.changes for k, v in change.transforms.items()}
-            ),
-            threads=next((c.threads for c in self.changes if c.threads), default.threads),
-            tolerance=allowed_error if any(c.is_lossy for c in self.changes) else default.tolerance,
-            artifact_dir=artifact_dir,
-        )
-        return with_kernels(case, case.transforms.kernel_files)
+        is_lossy = any(change.is_lossy for change in self.changes)
+        tolerance = allowed_error if is_lossy else default.tolerance
+        case = replace(default, path=self.path, tolerance=tolerance, artifact_dir=artifact_dir)
+        return with_knobs(case, self.changes)
 
 
 @dataclass(frozen=True)
@@ -74,7 +66,9 @@ class Proposal:
 
 
 class Planner:
-    def __init__(self, paths: Sequence[PathInfo], at: SearchContext, ranking: Ranking) -> None:
+    def __init__(
+        self, paths: Sequence[PathInfo], at: SearchContext[TuneResult], ranking: Ranking
+    ) -> None:
         """`paths` are those to search, which the default and eager need not be among."""
         self._paths, self._at, self._ranking = paths, at, ranking
 
@@ -87,7 +81,7 @@ class Planner:
         clashes = "regions" in groups and "cudagraphs" in names
         # Edited kernels fit one graph, and quantizing needs each layer's own weight.
         clashes |= REPLACED in names and any(c.group != "graphs" for c in changes[1:])
-        clashes |= "joined" in names and any(c.bits or c.after for c in changes)
+        clashes |= JOINED in names and any(c.bits or c.after for c in changes)
         if self._at.traits.traffic.shapes > _MOST_SHAPES and any(c.per_shape for c in changes):
             clashes |= not any("buckets" in change.transforms for change in changes)
         return None if len(changes) < len(names) or clashes else Candidate(path, changes)

@@ -79,7 +79,6 @@ class CandidatePool:
         (job,) = make_jobs(self.session, [case], TuneResult)
         job.take(self._artifacts)
         row, path = job.row, candidate.path
-        row.path = candidate.label
         row.candidate.base_path = path.name
         row.candidate.changes = candidate.names
         row.candidate.threads, row.candidate.is_default = case.threads, is_default
@@ -106,7 +105,6 @@ class CandidatePool:
                 fill(row, job.ask(DescribeCandidate()))
         finally:
             row.standing.cost_s = time.monotonic() - started
-        row.compilation.complexity += len(row.candidate.changes)
         if self._exports and not self.in_program and job.case.path.export_kind != "stand-alone":
             row.compilation.complexity += _NEEDS_CODE
         if row.candidate.is_lossy:

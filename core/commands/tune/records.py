@@ -116,10 +116,10 @@ class PlanPrecision(Request[PrecisionPlan], frozen=True):
     seconds: float
 
 
-class FindJoinable(Request[tuple[tuple[str, ...], ...]], frozen=True):
-    """For a worker of eager."""
+class StudyLayers(Request[tuple[tuple[tuple[str, ...], ...], bool]], frozen=True):
+    """For a worker of eager: the traits `joinable` and `has_decode_attention`."""
 
-    handler = "commands.tune.worker:find_joinable"
+    handler = "commands.tune.worker:study_layers"
     artifacts: Artifacts
 
 

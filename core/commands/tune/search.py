@@ -5,13 +5,13 @@ from functools import partial
 
 from crosspath.analysis.comparability import is_comparable
 from crosspath.commands.tune.budget import Budget, stopped_when
-from crosspath.commands.tune.knobs import REPLACED
 from crosspath.commands.tune.planner import Candidate, Planner
 from crosspath.commands.tune.pool import CandidatePool, TuneJob
 from crosspath.commands.tune.ranking import Ranking, is_eligible
 from crosspath.commands.tune.records import TuneResult
 from crosspath.engine import memory_budget
 from crosspath.engine.jobs import compile_parallel, fill
+from crosspath.engine.replacing import REPLACED
 from crosspath.records.row import PassResult, status_of
 from crosspath.reports.pages.tune import standing
 from crosspath.runtime.protocol import Failure

@@ -64,15 +64,13 @@ def tune_startup(
 
 def _job_for(session: Session, artifacts: Artifacts, case: Case, remedy: str) -> TuneJob:
     folder = session.pool.new_folder()
-    (job,) = make_jobs(
-        session, [replace(case, artifact_dir=folder, lists_kernels=False)], TuneResult
-    )
+    path = replace(case.path, changes=(remedy,) if remedy else ())
+    case = replace(case, path=path, artifact_dir=folder, lists_kernels=False)
+    (job,) = make_jobs(session, [case], TuneResult)
     job.take(artifacts)
-    changes = [remedy] if remedy else []
-    job.row.path = "+".join([case.path.name, *changes])
     job.row.candidate = CandidateInfo(
         base_path=case.path.name,
-        changes=changes,
+        changes=list(path.changes),
         threads=case.threads,
         is_default=job.row.path == DEFAULT_PATH,
     )
@@ -89,7 +87,6 @@ def _start_twice(job: TuneJob, remedy: str) -> None:
 
         job.start(OpenUnforked(job.case))
         passes.verify_on_all_calls(job)
-        row.compilation.complexity += len(row.candidate.changes)
         if row.status != "ok" or not row.compilation.took_effect:
             job.close()
             return

@@ -197,6 +197,48 @@ def test_a_new_length_of_prompt_stalls_a_compiler_and_is_plotted(project):
     assert "<svg" in crosspath.report(crosspath.load("kept"), format="html")
 
 
+def test_a_path_takes_the_changes_of_tune(project):
+    paths = ("--paths", "eager+joined,eager,inductor+joined+filled", "--device", "cpu")
+    rows = project.rows("generate", "llama-model", *SMALL, "--set=seq=4", "--new-tokens", 4, *paths)
+    joined, eager, compiled = rows.values()
+    assert list(rows) == paths[1].split(",") and compiled["changes"] == ["joined", "filled"]
+    for row in (joined, compiled):
+        assert (row["status"], row["tokens"], row["took_effect"]) == ("ok", eager["tokens"], True)
+    assert joined["speedup"] and not eager["speedup"]
+    matmuls = [sum("mm" in k["ops"] for k in row["kernels"]) for row in (joined, eager)]
+    assert matmuls == [5, 8]
+    assert any("attend_to_filled" in kernel["name"] for kernel in compiled["kernels"])
+
+
+def test_layers_that_cannot_be_joined_are_not_timed_under_that_name(project):
+    flags = (
+        "--set",
+        "seq=4",
+        "--new-tokens",
+        4,
+        "--paths",
+        "eager,eager+joined",
+        "--device",
+        "cpu",
+    )
+    row = project.rows("generate", save(tiny("gpt2"), "./m"), *flags)["eager+joined"]
+    assert row["status"] == "unsupported" and "none can be joined" in row["reason"]
+
+
+@pytest.mark.parametrize(
+    "path, cause",
+    [
+        ("inductor+joind", "Did you mean 'joined'"),
+        ("inductor+captured", "no change 'captured' for inductor on cpu"),
+        ("onnx+basic+extended", "both basic and extended"),
+        ("inductor+int8", "no change 'int8'"),
+    ],
+)
+def test_a_change_that_does_not_apply_is_refused(path, cause):
+    with pytest.raises(crosspath.CrosspathError, match=cause):
+        crosspath.generate("llama-model", paths=path, device="cpu")
+
+
 def test_the_decode_step_is_a_model_for_other_commands(project):
     flags = ("--set", "seq=4", "--paths", "eager", "--device", "cpu")
     (row,) = project.rows("kernels", f"decode:{save(tiny('qwen'), './m')}", *flags).values()
@@ -226,7 +268,7 @@ def test_what_cannot_be_decoded_is_refused_before_any_compile(project):
 @pytest.mark.gpu
 def test_cuda_graphs_and_xla_decode_in_place_on_a_gpu(project):
     flags = ("--set", "seq=5", "--new-tokens", 12, "--device", "cuda")
-    paths = ("--paths", "inductor:cudagraphs,xla")
+    paths = ("--paths", "inductor:cudagraphs,inductor+captured+joined+filled,xla")
     rows = project.rows("generate", save(tiny("mistral"), "./m"), *flags, *paths)
     for row in rows.values():
         assert (row["status"], row["departure"], row["decode_compiles"]) == ("ok", None, 1), row

@@ -6,9 +6,9 @@ import torch
 import crosspath
 from crosspath.base.errors import CrosspathError
 from crosspath.commands.tune.command import tune
-from crosspath.commands.tune.knobs import Knob
 from crosspath.commands.tune.planner import Candidate
 from crosspath.commands.tune.pool import CandidatePool
+from crosspath.engine.knobs import Knob
 from crosspath.engine.options import read_options
 from crosspath.engine.path_registry import known_paths
 from crosspath.engine.prepare import prepare_with_calls

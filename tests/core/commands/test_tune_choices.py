@@ -9,10 +9,10 @@ import pytest
 from crosspath.base import stats
 from crosspath.base.stats import Interval
 from crosspath.commands.tune.budget import Budget, stopped_when
-from crosspath.commands.tune.knobs import SearchContext
 from crosspath.commands.tune.planner import Candidate, Planner
 from crosspath.commands.tune.ranking import Ranking
 from crosspath.commands.tune.records import TuneResult
+from crosspath.engine.knobs import SearchContext
 from crosspath.engine.path_registry import known_paths
 from crosspath.records.artifacts import ModelTraits
 from crosspath.records.breaks import GraphBreak

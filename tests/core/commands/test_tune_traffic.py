@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from crosspath.base.stats import strata
-from crosspath.commands.tune.knobs import SearchContext
 from crosspath.commands.tune.model import study
 from crosspath.commands.tune.planner import Planner
 from crosspath.commands.tune.pool import CandidatePool
 from crosspath.commands.tune.ranking import Ranking
 from crosspath.commands.tune.records import TuneResult
 from crosspath.commands.tune.worker.traffic import best_buckets
+from crosspath.engine.knobs import SearchContext
 from crosspath.engine.options import read_options
 from crosspath.engine.path_registry import known_paths
 from crosspath.engine.prepare import prepare_with_calls

@@ -29,6 +29,9 @@ from crosspath.models.workload import quantised
 from crosspath.models.workload.prompts import continuing, left_padded
 from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.decoding import Decoder, StepDecoder
+from crosspath.paths.transforms.precision import apply_transforms
+from crosspath.paths.transforms.submodules import joinable_layers
+from crosspath.records.case import JOINED, ModelTransforms
 from crosspath.records.checks import OutputCheck
 from crosspath.records.measurements import Compilation, Correctness
 from crosspath.records.row import PassResult, StatusInfo, status_of
@@ -54,6 +57,8 @@ class DecodeRunner(Runner):
         self.memory = encode() if encode else ()
         encoder_s = time.perf_counter() - start
         workload.inputs = Inputs((self.prompt, *self.memory))
+        if JOINED in path.changes:
+            _join_layers(model)
         if path.uses_torch_export:  # a path with one graph needs a dynamic length of prompt
             workload.calls = [workload.inputs, continuing(self.prompt, *self.memory)]
             model.target = replace(model.target, dynamic_dims=path.one_graph)
@@ -99,12 +104,20 @@ class DecodeRunner(Runner):
         return [sum(times)]
 
 
+def _join_layers(model: LoadedModel) -> None:
+    workload, target = model.workload, model.target
+    if not (groups := joinable_layers(workload, target)):
+        raise Unsupported("no two of its nn.Linear layers read one tensor, so none can be joined")
+    apply_transforms(workload.module, ModelTransforms(joined=groups), target.device, target.dtype)
+
+
 def _encoder(model: LoadedModel) -> Callable[[], Sequence[Tensor]] | None:
     step: Any = model.workload.module
     if not (found := step.encoder()):
         return None
     module, source = found
-    compiled = model.path.prepare(Workload(module, Inputs(source)), model.target)
+    target = replace(model.target, transforms=replace(model.target.transforms, filled=False))
+    compiled = model.path.prepare(Workload(module, Inputs(source)), target)
     encode = partial(compiled.as_module().forward, *source)
     for _ in range(_CALLS_TO_SETTLE if model.target.on_gpu else 1):
         encode()

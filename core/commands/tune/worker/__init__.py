@@ -1,7 +1,5 @@
 """A candidate's lines to paste, and how near its outputs are to the reference."""
 
-from functools import partial
-
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -10,11 +8,12 @@ from crosspath.commands.tune.records import (
     CandidateSummary,
     Close,
     DescribeCandidate,
-    FindJoinable,
     ReadApply,
+    StudyLayers,
     WriteStartupLines,
 )
 from crosspath.paths import standalone
+from crosspath.paths.transforms.decode_attention import NoticingDecodeAttention
 from crosspath.paths.transforms.submodules import joinable_layers
 from crosspath.records.row import PassResult
 from crosspath.worker.context import WorkerContext
@@ -77,8 +76,10 @@ def apply_source(context: WorkerContext, request: ReadApply) -> str:
     return standalone.source(standalone.file_of("apply"))
 
 
-def find_joinable(context: WorkerContext, request: FindJoinable) -> tuple[tuple[str, ...], ...]:
+def study_layers(
+    context: WorkerContext, request: StudyLayers
+) -> tuple[tuple[tuple[str, ...], ...], bool]:
     model = LoadedModel(context, request.artifacts)
-    workload, precision = model.workload, model.target.mixed_precision()
-    call = partial(workload.step, workload.module, workload.inputs.fresh(), precision)
-    return joinable_layers(workload.module, call)
+    with NoticingDecodeAttention() as attention:
+        joinable = joinable_layers(model.workload, model.target)
+    return joinable, attention.is_found

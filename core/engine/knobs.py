@@ -1,29 +1,29 @@
-"""What `tune` can change about a path: the knobs that paths share, and those that one declares."""
+"""What can be changed about a path: the knobs that paths share, and those that one declares."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
 from crosspath.base.errors import CrosspathError, first_line, one_of
-from crosspath.commands.tune.records import TuneResult
+from crosspath.engine.replacing import REPLACED, with_kernels
 from crosspath.records.artifacts import ModelTraits
-from crosspath.records.case import Case
+from crosspath.records.case import JOINED, Case, ModelTransforms
 from crosspath.records.kernels import Limit
+from crosspath.records.measurements import RunResult
 from crosspath.records.path_info import PathInfo
 
-REPLACED = "replaced"
 _FIXES_FOR_BREAKS = {
     "tensor-to-python": "capture_scalar_outputs",
     "data-dependent-shape": "capture_dynamic_output_shape_ops",
     "recurrent-module": "allow_rnn",
 }
 
-
+Row = TypeVar("Row", bound=RunResult)
 Condition = Literal[
     "cpu", "gpu", "cuda", "inference", "convolutions", "linear-layers", "float32", "full-precision",
-    "no-torch-export", "may-quantize", "training",
+    "no-torch-export", "may-import-crosspath", "training", "joinable-layers", "decode-attention",
 ]  # fmt: skip
 
 
@@ -61,7 +61,7 @@ class Knob:
 
 
 @dataclass(frozen=True)
-class SearchContext:
+class SearchContext(Generic[Row]):
     """What decides which changes are worth a try."""
 
     # The default's.
@@ -73,8 +73,10 @@ class SearchContext:
     allows_error: bool
     exports: bool
     # The default's row, as far as it has come.
-    default: Callable[[], TuneResult]
+    default: Callable[[], Row]
     kernel_files: tuple[str, ...] = ()
+    # Nobody has looked inside the model, so a worker will refuse a change that does not apply.
+    is_unseen: bool = False
 
     def ships(self, path: PathInfo) -> bool:
         """Whether its winner would be exported to stand alone."""
@@ -93,6 +95,20 @@ def knobs_for(path: PathInfo, at: SearchContext) -> dict[str, Knob]:
         if holding.issuperset(knob.needs) and (at.allows_error or not knob.is_lossy)
         if knob.ships or not at.ships(path)
     }
+
+
+def with_knobs(case: Case, knobs: Sequence[Knob]) -> Case:
+    options = {key: value for knob in knobs for key, value in knob.options.items()}
+    transforms = {key: value for knob in knobs for key, value in knob.transforms.items()}
+    path = replace(
+        case.path,
+        options=case.path.options | options,
+        autotunes=case.path.autotunes or any(knob.autotunes for knob in knobs),
+        changes=tuple(knob.name for knob in knobs),
+    )
+    threads = next((knob.threads for knob in knobs if knob.threads), case.threads)
+    case = replace(case, path=path, transforms=ModelTransforms(**transforms), threads=threads)
+    return with_kernels(case, case.transforms.kernel_files)
 
 
 def _expanded(declared: str | dict[str, Any], path: PathInfo, at: SearchContext) -> list[Knob]:
@@ -127,12 +143,14 @@ def _conditions(path: PathInfo, at: SearchContext) -> set[Condition]:
         "inference": not case.spec.train,
         "training": at.trains,
         "convolutions": at.traits.has_convolutions,
-        "linear-layers": at.traits.has_linear_layers,
+        "linear-layers": at.traits.has_linear_layers or at.is_unseen,
+        "joinable-layers": bool(at.traits.joinable) or at.is_unseen,
+        "decode-attention": at.traits.has_decode_attention or at.is_unseen,
         "float32": at.dtype == "float32",
         "full-precision": at.dtype in ("float32", "tf32"),
         "no-torch-export": not path.uses_torch_export,
-        # The layers that torch's paths quantize with are ours, so only a graph can be shipped.
-        "may-quantize": path.uses_torch_export or not at.exports,
+        # Of a change that is made of our own layers or kernels, only a graph can be shipped.
+        "may-import-crosspath": path.uses_torch_export or not at.exports,
     }
     return {condition for condition, is_true in holds.items() if is_true}
 
@@ -160,16 +178,16 @@ def _shared(path: PathInfo, at: SearchContext) -> dict[str, list[Knob]]:
         needs=("no-torch-export",),
     )
     joined = Knob(
-        "joined",
+        JOINED,
         {"launches": 0.15, "memory": 0.05},
         transforms={"joined": at.traits.joinable},
-        needs=("inference",),
+        needs=("joinable-layers",),
     )
     precisions = {knob.name: [knob, *_with_a_plan(knob, at)] for knob in _precisions(at)}
     return precisions | {
         "captured": [captured],
         "channels-last": [channels_last],
-        "joined": [joined] if at.traits.joinable and not at.trains else [],
+        JOINED: [joined],
         "checkpoint": [checkpoint] if at.traits.layers and at.case.spec.train else [],
         "dynamo": [] if path.uses_torch_export else list(_dynamo(at)),
         "threads": list(_threads(at)),
@@ -231,7 +249,7 @@ def _precisions(at: SearchContext) -> Iterator[Knob]:
         autocast = {"precision": half, "autocast": True}
         needs: tuple[Condition, ...] = ("full-precision", "no-torch-export", *native)
         yield knob(f"autocast-{half}", gain - 0.15, 0.2, *needs, transforms=autocast)
-    needs = ("linear-layers", "inference", "may-quantize")
+    needs = ("linear-layers", "inference", "may-import-crosspath")
     yield knob("int8", 0.5, 0.6, *needs, bits=8)
     yield knob("int4", 0.2, 0.4, *needs, bits=4)
     yield knob("fp8", 0.4, 0.5, *needs, "gpu", bits=8)
