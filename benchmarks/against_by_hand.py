@@ -84,7 +84,7 @@ def by_hand(flags: argparse.Namespace, paths: list[str], folder: Path) -> tuple[
         tries = [one(path)]
         if path == "xla" and flags.device == "cuda" and flags.dtype != "float32":
             tries.append(one("xla:cudnn"))
-        if path == "onnx" and flags.device == "cpu":
+        if path == "onnx":
             tries.append(one("onnx", "--opset", 20))
         seconds, figures[path] = min(tries, key=lambda t: t[1].get("kernel_ms", t[1]["latency_ms"]))
         total += seconds

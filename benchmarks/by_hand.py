@@ -108,28 +108,19 @@ def with_onnx(layer: Layer, inputs: list[Tensor], flags: argparse.Namespace) -> 
     options.intra_op_num_threads = torch.get_num_threads()
     if getattr(flags, "interleaved", False):  # or its pool spins on, into the next path's round
         options.add_session_config_entry("session.force_spinning_stop", "1")
-    place, opset = ("webgpu", 20) if flags.device == "cuda" else ("cpu", flags.opset)
-    torch.onnx.export(layer, tuple(inputs), file, opset_version=opset, verbose=False)
-    if place == "webgpu":
-        import onnxruntime_ep_webgpu as plugin
-
-        ort.register_execution_provider_library("webgpu", plugin.get_library_path())
-        gpus = [d for d in ort.get_ep_devices() if d.ep_name == plugin.get_ep_name()]
-        options.add_provider_for_devices(gpus[:1], {})
-    session = ort.InferenceSession(file, options, enable_fallback=False)
+    torch.onnx.export(layer, tuple(inputs), file, opset_version=flags.opset, verbose=False)
+    place = flags.device
+    providers = [("CUDAExecutionProvider", {"use_tf32": 0})] if place == "cuda" else None
+    session = ort.InferenceSession(file, options, providers, enable_fallback=False)
     binding = session.io_binding()
     for argument, tensor in zip(session.get_inputs(), inputs, strict=True):
         value = ort.OrtValue.ortvalue_from_numpy(tensor.cpu().numpy(), place)
         binding.bind_ortvalue_input(argument.name, value)
     binding.bind_output(session.get_outputs()[0].name, place)
-    there, here = (
-        ort.OrtValue.ortvalue_from_numpy(torch.ones(4).numpy(), p) for p in (place, "cpu")
-    )
 
     def call() -> None:
         session.run_with_iobinding(binding)
-        if place == "webgpu":  # only a copy waits for its queue
-            ort.copy_tensors([there], [here])
+        binding.synchronize_outputs()
 
     return call, lambda _: torch.from_numpy(binding.copy_outputs_to_cpu()[0])
 

@@ -169,6 +169,10 @@ class Compiled(ABC):
         """May give the inputs other values before a timed call, off the clock, and says if so."""
         return False
 
+    def audit(self, bound: Any) -> str | None:
+        """A fault that right results can hide. Asked after a trial, so looking may slow it."""
+        return None
+
     def pipelined(self) -> contextlib.AbstractContextManager[None]:
         """Inside it, `call` returns without waiting for the device. Leaving it waits once."""
         raise NotMeasured("this path waits for each call")

@@ -1,27 +1,22 @@
 """What only a real GPU can show. The rest of the suite covers the same code on the CPU."""
 
-import importlib.util
-
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
+from marks import needs_onnx_cuda, needs_webgpu
+
 pytestmark = pytest.mark.gpu
 
-needs_webgpu = pytest.mark.skipif(
-    importlib.util.find_spec("onnxruntime_ep_webgpu") is None,
-    reason="onnxruntime-ep-webgpu is not installed",
-)
 
-
-@needs_webgpu
+@needs_onnx_cuda
 def test_llama_in_float16_is_ok_on_every_default_path(project):
     rows = project.rows("run", "llama", "--dtype", "float16")
     statuses = {path: (row["device"], row["status"], row["reason"]) for path, row in rows.items()}
     paths = ("eager", "inductor", "inductor:cudagraphs", "onnx", "xla")
     assert statuses == dict.fromkeys(paths, ("cuda", "ok", None))
-    assert rows["onnx"]["details"]["provider"] != "CPUExecutionProvider"
+    assert rows["onnx"]["details"]["provider"] == "CUDAExecutionProvider"
     assert rows["onnx"]["details"]["cpu_nodes"] == []
     assert rows["inductor:cudagraphs"]["took_effect"]
     assert "attention runs in cuDNN's fused kernel" in rows["xla"]["notes"]
@@ -36,7 +31,7 @@ def test_one_setting_drives_the_precision_of_every_path(project, dtype, low, hig
     assert rows["xla"]["error"] < 10 * rows["eager"]["error"]
 
 
-@needs_webgpu
+@needs_onnx_cuda
 def test_cuda_graphs_say_when_a_mutated_input_kept_them_from_working(project):
     forward = (
         "def forward(self, x):\n    self.total.add_(x.sum(0))\n    return self.proj(x.mul_(2))"
@@ -48,7 +43,7 @@ def test_cuda_graphs_say_when_a_mutated_input_kept_them_from_working(project):
     assert "mutated inputs" in " ".join(rows["inductor:cudagraphs"]["warnings"])
 
 
-@needs_webgpu
+@needs_onnx_cuda
 def test_autocast_reaches_the_exported_paths(project):
     rows = project.rows(
         "run", "gpt2", "--autocast", "--dtype", "float16", "--paths", "eager,onnx,xla"
@@ -193,12 +188,12 @@ def llama(size=0.0):
 def test_webgpus_rounding_is_not_wrong_and_a_fault_of_its_size_is(project, model, needs):
     pytest.importorskip(needs)
     project.write("net.py", THIRD_PARTY)
-    command = ("run", f"net.py:{model}", "--dtype", "float16", "--paths", "eager,onnx")
+    command = ("run", f"net.py:{model}", "--dtype", "float16", "--paths", "eager,onnx:webgpu")
     eager, rounded = project.rows(*command).values()
     assert rounded["status"] in ("ok", "imprecise"), rounded["reason"]
     assert {trial["status"] for trial in rounded["trials"]} <= {"ok", "imprecise"}
     size = max(rounded["error"], rounded["outputs"][0]["rms_allowed"])
-    planted = project.rows(*command, "--set", f"size={size}")["onnx"]
+    planted = project.rows(*command, "--set", f"size={size}")["onnx:webgpu"]
     print(
         model, eager["error"], *((r["status"], r["error"], r["reason"]) for r in (rounded, planted))
     )

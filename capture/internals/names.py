@@ -48,6 +48,11 @@ def running_step() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def trace_start_ns(profiler: Any) -> int:
+    """The moment from which the times of its events count, as `time.time_ns` gives it."""
+    return profiler.profiler.kineto_results.trace_start_ns()
+
+
 def allocator_events(profiler: Any) -> list[int]:
     """In order, the bytes of each allocation on the CPU, and minus those of each release."""
     events = [e for e in profiler.kineto_results.events() if e.name() == "[memory]"]

@@ -1,7 +1,9 @@
 """Puts edited kernels into each wrapper that Inductor loads. An export's loader holds this text."""
 
+import contextlib
 import importlib.util
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -44,6 +46,14 @@ class Replacing:
             setattr(wrapper, name, own)
         if self._insists and not error and (unfit := self.unfit()):
             raise RuntimeError(f"{', '.join(unfit)}: the compiled model has no such kernel")
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        self.__exit__(None)
+        try:
+            yield
+        finally:
+            self.__enter__()
 
     def unfit(self) -> list[str]:
         unmet = (each for digest, each in self._kernels.items() if digest not in self.replaced)

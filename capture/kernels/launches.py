@@ -10,7 +10,7 @@ from torch.profiler import ProfilerActivity, profile, supported_activities
 
 from crosspath.base.errors import NotMeasured
 from crosspath.capture.internals.aten_cost import does_work
-from crosspath.capture.internals.names import TorchDispatchMode
+from crosspath.capture.internals.names import TorchDispatchMode, trace_start_ns
 from crosspath.capture.rank_sync import all_ranks
 from crosspath.records.kernels import KernelCount
 
@@ -66,6 +66,23 @@ def typical_call(call: Callable[[], object]) -> list[Launch]:
     ]
 
 
+def streams(call: Callable[[], object]) -> set[int]:
+    with profile(activities=supported_activities() - {ProfilerActivity.CPU}) as profiler:
+        call()
+    return {event.device_resource_id for event in _gpu_events(profiler)}
+
+
+def by_the_clock(call: Callable[[], object]) -> list[tuple[int, float]]:
+    """When the CPU asked for each launch, as `time.time_ns` counts, and its milliseconds."""
+    with profile(activities=supported_activities()) as profiler:
+        call()
+    asked_at, start_ns = _asked_at(profiler), trace_start_ns(profiler)
+    return [
+        (start_ns + round(1000 * asked_at.get(event.id, -1)), event.device_time / 1000)
+        for event in _gpu_events(profiler)
+    ]
+
+
 def range_name(index: int) -> str:
     return f"{_RANGE}{index}"
 
@@ -80,10 +97,7 @@ def launches_by_range(call: Callable[[], object]) -> list[tuple[str, int | None]
         for e in on_cpu
         if e.name.startswith(_RANGE)
     ]
-    asked_at = {
-        e.id: e.time_range.start for e in on_cpu if e.name.startswith(("cu", "hip", "ur", "ze"))
-    }
-    range_at = span_finder(spans)
+    asked_at, range_at = _asked_at(profiler), span_finder(spans)
     return [(e.name, range_at(asked_at.get(e.id, -1))) for e in _gpu_events(profiler)]
 
 
@@ -117,6 +131,14 @@ def _launches(call: Callable[[], object], calls: int) -> list[Launch]:
         for _ in range(calls):
             call()
     return [Launch(event.name, event.device_time / 1000) for event in _gpu_events(profiler)]
+
+
+def _asked_at(profiler: profile) -> dict[int, float]:
+    """A call of the driver has the ID of the launch that it asks for."""
+    on_cpu = (e for e in profiler.events() or () if e.device_type == DeviceType.CPU)
+    return {
+        e.id: e.time_range.start for e in on_cpu if e.name.startswith(("cu", "hip", "ur", "ze"))
+    }
 
 
 def _gpu_events(profiler: profile) -> list[Any]:

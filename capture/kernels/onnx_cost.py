@@ -4,8 +4,8 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import onnx
 
 from crosspath.capture import flop_counts
+from crosspath.capture.kernels.launches import span_finder
 from crosspath.records.kernels import Kernel
 
 _VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Shape"}
@@ -41,9 +42,12 @@ class Ran:
     name: str
     op: str
     provider: str
-    milliseconds: float
+    # None on a GPU, where the profile has only the time that the host took to ask for it.
+    milliseconds: float | None
     inputs: list[Form]
     outputs: list[Form]
+    # When the host was in it, in microseconds of the profile.
+    spans: list[tuple[int, int]]
 
 
 def read_profile(file: Path, calls: int) -> list[Ran]:
@@ -52,16 +56,44 @@ def read_profile(file: Path, calls: int) -> list[Ran]:
     for event in json.loads(file.read_text()):
         if event["cat"] == "Node" and "provider" in event["args"]:
             events[event["name"].removesuffix("_kernel_time")].append(event)
+    return [_ran(name, each, calls) for name, each in events.items()]
+
+
+def _ran(name: str, events: list[dict[str, Any]], calls: int) -> Ran:
+    args = events[0]["args"]
+    milliseconds = median(event["dur"] for event in events) / 1000 * len(events) / calls
+    return Ran(
+        name,
+        args["op_name"],
+        args["provider"],
+        milliseconds if args["provider"] == _CPU else None,
+        _forms(args.get("input_type_shape", [])),
+        _forms(args.get("output_type_shape", [])),
+        [(event["ts"], event["ts"] + event["dur"]) for event in events],
+    )
+
+
+def with_gpu_times(
+    ran: list[Ran], launches: Sequence[tuple[float, float]], calls: int
+) -> list[Ran] | None:
+    """Each launch is a moment of the profile with its milliseconds, and belongs to the node that
+    the host was in. None if the two profilers' clocks disagree, which leaves some in no node."""
+    runs = [(at, *span) for at, node in enumerate(ran) for span in node.spans]
+    # The profile cuts a start and a length each to whole microseconds.
+    run_at = span_finder([(start, end + 2, number) for number, (_, start, end) in enumerate(runs)])
+    times = [0.0] * len(runs)
+    for moment, milliseconds in launches:
+        if (number := run_at(moment)) is None:
+            return None
+        times[number] += milliseconds
+    by_node = defaultdict(list)
+    for (at, *_), milliseconds in zip(runs, times, strict=True):
+        by_node[at].append(milliseconds)
     return [
-        Ran(
-            name,
-            args["op_name"],
-            args["provider"],
-            median(event["dur"] for event in each) / 1000 * len(each) / calls,
-            *(_forms(args.get(f"{side}_type_shape", [])) for side in ("input", "output")),
-        )
-        for name, each in events.items()
-        for args in [each[0]["args"]]
+        replace(node, milliseconds=median(by_node[at]) * len(node.spans) / calls)
+        if node.milliseconds is None
+        else node
+        for at, node in enumerate(ran)
     ]
 
 
@@ -86,7 +118,7 @@ def kernel_for(ran: Ran, node: onnx.NodeProto, weights: Mapping[str, onnx.Tensor
         bytes_written=written,
         flops=_flops(ran.op, node, inputs, ran.outputs),
         low_precision=is_low_precision if multiplies else None,
-        time_ms=ran.milliseconds if on_cpu else None,
+        time_ms=ran.milliseconds,
     )
 
 

@@ -78,6 +78,8 @@ def run_trial(runner: Runner, request: requests.RunTrial) -> Trial:
     is_made_up = request.input.is_made_up
     if expected.raises or not runner.target.same_draws:
         call = check_call(runner, inputs, expected, is_made_up=is_made_up)
+        if not call.exception and (fault := runner.compiled.audit(call.bound)):
+            return Trial(request.input.name, status="wrong", reason=fault)
         if not _may_be_an_accident(runner, call):
             return Trial(request.input.name, **vars(call.result))
         runner.compiled.reset()

@@ -14,6 +14,7 @@ from crosspath.base.errors import describe
 from crosspath.base.notices import notice
 from crosspath.capture import kernel_sources
 from crosspath.capture.internals import replacing
+from crosspath.capture.kernels import launches
 from crosspath.models.workload.tree import map_tensors
 from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.contract import Compiled, Facts, IOSpec, Package, Target
@@ -63,6 +64,15 @@ class Replaced(Inductor):
             elif not has_floats and values.ndim > 1:
                 tensor.copy_(values.roll(random.randrange(values.shape[-1] or 1), -1))
         return True
+
+    def audit(self, bound: Inputs) -> str | None:
+        """A CUDA graph cannot hold work on another stream that the call does not wait for."""
+        if not self._on_gpu or self._wants_cudagraphs or self.target.transforms.captured:
+            return None
+        used = launches.streams(lambda: self.call(bound))
+        with self._replacing.set_aside():
+            used -= launches.streams(lambda: self.call(bound))
+        return "an edited kernel launches work on another stream" if used else None
 
     def _is_first(self, bound: Inputs) -> bool:
         own = self._first.tensors() if self._first else []

@@ -4,6 +4,7 @@ import copy
 import re
 import tempfile
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,8 @@ from torch import nn
 
 from crosspath.base.errors import UnsupportedDtype, first_line
 from crosspath.base.notices import notice
-from crosspath.capture.kernels.onnx_cost import read_profile
+from crosspath.capture.kernels import launches
+from crosspath.capture.kernels.onnx_cost import Ran, read_profile, with_gpu_times
 from crosspath.capture.kernels.onnx_kernels import OnnxKernels, mark_nodes
 from crosspath.capture.kernels.op_profiler import repeated
 from crosspath.paths import snippets, standalone
@@ -41,7 +43,7 @@ from crosspath.paths.io_spec import IOSpec, Package
 from crosspath.paths.onnx.blame import repro, stages
 from crosspath.paths.onnx.export import write_named_model
 from crosspath.paths.onnx.options import NO_TELEMETRY, OnnxOptions
-from crosspath.paths.onnx.providers import CPU_PROVIDER, choose_provider, probe
+from crosspath.paths.onnx.providers import CPU_PROVIDER, Cuda, Provider, choose_provider, probe
 from crosspath.paths.onnx.translation import (
     input_name,
     needs_our_translations,
@@ -254,25 +256,44 @@ class Onnx(QueuesCalls):
         self._open(self._file, options)
         self.reset()
         bound = self.bind(self._latest.fresh())
-        calls = len(repeated(lambda: self.call(bound)))
-        ran = read_profile(Path(self._session.end_profiling()), calls)
+        ran = self._profile(partial(self.call, bound))
         graphs = (onnx.load(file, load_external_data=False).graph for file in (self._file, saved))
         findings = OnnxKernels(self._program, *graphs).findings(ran, self._in_place.values())
-        if self._provider.name != CPU_PROVIDER:
-            findings.notes.append(
-                "nodes are not timed: on a GPU the profile has only their dispatch"
-            )
+        if any(node.milliseconds is None for node in ran):
+            findings.notes.append("nodes are not timed: their launches could not be told apart")
         return findings.listing()
 
+    def _profile(self, call: Callable[[], object]) -> list[Ran]:
+        """Its own profiler has no time of the GPU's, so torch's watches the same calls."""
+        session, calls = self._session, launches.PROFILED_CALLS
+        if self._provider.name != Cuda.name:
+            calls = len(repeated(call))
+            return read_profile(Path(session.end_profiling()), calls)
+        call()  # the first searches for algorithms
+        seen = launches.by_the_clock(lambda: [call() for _ in range(calls)])
+        start_ns = session.get_profiling_start_time_ns()
+        ran = read_profile(Path(session.end_profiling()), calls + 1)
+        moments = [((asked_ns - start_ns) / 1000, ms) for asked_ns, ms in seen]
+        return (moments and with_gpu_times(ran, moments, calls + 1)) or ran
+
     def cpu_memory(self, bound: Bound) -> tuple[int, str]:
-        """A session never gives its arena back, so this opens another."""
-        twin = copy.copy(self)
-        twin._open(self._file, ort.SessionOptions())
-        twin.reset()
-        return added_during(partial(twin.call, twin.bind(self._latest.fresh()))), "resident memory"
+        return added_during(self._first_call(self._provider)), "resident memory"
 
     def gpu_memory(self, bound: Bound) -> tuple[int, str]:
-        raise NotMeasured(f"{self._provider.name} does not report its GPU memory")
+        if self._provider.name != Cuda.name:
+            raise NotMeasured(f"{self._provider.name} does not report its GPU memory")
+        call = self._first_call(Cuda(self._target, has_tight_arena=True))
+        free = torch.cuda.mem_get_info()[0]
+        call()
+        return max(free - torch.cuda.mem_get_info()[0], 0), "growth of the GPU's memory in use"
+
+    def _first_call(self, provider: Provider) -> Callable[[], object]:
+        """A session never gives its arena back, so this opens another."""
+        twin = copy.copy(self)
+        twin._provider = provider
+        twin._open(self._file, ort.SessionOptions())
+        twin.reset()
+        return partial(twin.call, twin.bind(self._latest.fresh()))
 
     def _start(self, program: torch.export.ExportedProgram, opset: int) -> None:
         """Loading is not proof that a graph works, so it is run once, and that run is profiled."""
@@ -368,6 +389,12 @@ class Replayed(Onnx):
             for buffer, value in zip(kept.inputs, new.inputs, strict=True):
                 buffer.update_inplace(value)
         return kept
+
+    def count_kernels(self, bound: Bound) -> KernelCount:
+        return launches.on_gpu(partial(self.call, bound))
+
+    def gpu_memory(self, bound: Bound) -> tuple[int, str]:
+        raise NotMeasured("a replayed graph keeps its buffers in the session that is being timed")
 
     def snippet(self) -> None:
         return None

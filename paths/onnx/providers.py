@@ -82,6 +82,11 @@ class Cuda(Provider):
     name = "CUDAExecutionProvider"
     device_type = "cuda"
 
+    def __init__(self, target: Target, has_tight_arena: bool = False) -> None:
+        """Left alone, its arena doubles each time that it grows."""
+        super().__init__(target)
+        self._arena = {"arena_extend_strategy": "kSameAsRequested"} if has_tight_arena else {}
+
     def wait(self, binding: ort.IOBinding) -> None:
         binding.synchronize_outputs()
 
@@ -90,7 +95,7 @@ class Cuda(Provider):
         search = "HEURISTIC" if self.has_dynamic_shapes else "EXHAUSTIVE"
         own = {"device_id": self.device_id, "use_tf32": tf32, "cudnn_conv_algo_search": search}
         asked = (flag for key, flag in _CUDA_FLAGS.items() if self.target.variant_options.get(key))
-        return [(self.name, own | dict.fromkeys(asked, 1))]
+        return [(self.name, own | self._arena | dict.fromkeys(asked, 1))]
 
     @property
     def has_dynamic_shapes(self) -> bool:
@@ -117,10 +122,7 @@ class WebGpu(Provider):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         if target.dtype not in ("float32", "float16"):
-            raise UnsupportedDtype(
-                f"WebGPU has no {target.dtype}; use float16 or float32, or install onnxruntime-gpu "
-                "in place of onnxruntime"
-            )
+            raise UnsupportedDtype(f"WebGPU has no {target.dtype}; use float16 or float32")
         if self.device_id:
             raise Unsupported("the WebGPU plug-in picks its own GPU, so it cannot be given one")
         self._devices = webgpu_devices()
@@ -196,11 +198,8 @@ def choose_provider(target: Target) -> Provider:
         )
     if Cuda.name in ort.get_available_providers():
         return Cuda(target)
-    if fault := installation_fault():
-        raise Unsupported(fault)
-    if importlib.util.find_spec("onnxruntime_ep_webgpu"):
-        return WebGpu(target)
-    raise Unsupported(f"this ONNX Runtime has no GPU provider: {_how_to_install()}")
+    lacks = f"this ONNX Runtime has no CUDA provider: {_how_to_install()}"
+    raise Unsupported(installation_fault() or lacks)
 
 
 def installation_fault() -> str | None:

@@ -1,21 +1,24 @@
 """ONNX Runtime's CUDA provider, and as much of its handling as the CPU can show."""
 
+from dataclasses import replace
+from pathlib import Path
+
 import onnxruntime
 import pytest
 import torch
 from torch import nn
 
 import crosspath
+from crosspath.capture.internals.names import trace_start_ns
+from crosspath.capture.kernels.onnx_cost import read_profile, with_gpu_times
 from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.contract import Target, Unsupported
 from crosspath.paths.onnx import providers
 from crosspath.paths.onnx.path import prepare
+from marks import needs_onnx_cuda
 
 CUDA = "CUDAExecutionProvider"
-needs_cuda = pytest.mark.skipif(
-    CUDA not in onnxruntime.get_available_providers(), reason="onnxruntime-gpu is not installed"
-)
-ON_A_GPU = pytest.param("cuda", marks=[pytest.mark.gpu, needs_cuda])
+ON_A_GPU = pytest.param("cuda", marks=[pytest.mark.gpu, needs_onnx_cuda])
 
 
 @pytest.mark.parametrize("device", ["cpu", ON_A_GPU])
@@ -47,8 +50,46 @@ def test_a_cpu_build_over_the_gpus_or_another_cuda_is_named(tmp_path, monkeypatc
     assert "for CUDA 13.0, and torch for 12.8" in providers.installation_fault()
 
 
+def test_the_plain_build_does_not_fall_back_to_webgpu(tmp_path, monkeypatch):
+    (tmp_path / "onnxruntime_ep_webgpu.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [providers.CPU_PROVIDER])
+    with pytest.raises(Unsupported, match=r"pip install .*onnxruntime-gpu"):
+        providers.choose_provider(Target(torch.device("cuda"), "float32"))
+
+
+@torch.no_grad()
+def test_a_launch_belongs_to_the_node_that_the_host_was_in_by_one_clock(tmp_path):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Softmax(1)).eval(), torch.randn(2, 4)
+    target = Target(torch.device("cpu"), "float32", artifact_dir=tmp_path)
+    prepare(Workload(model, Inputs((x,))), target)
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    session = onnxruntime.InferenceSession(next(tmp_path.rglob("model.onnx")), options)
+    with torch.profiler.profile() as profiler, torch.profiler.record_function("call"):
+        session.run(None, {"input_0": x.numpy()})
+    offset = (trace_start_ns(profiler) - session.get_profiling_start_time_ns()) / 1000
+    (around,) = (event.time_range for event in profiler.events() if event.name == "call")
+    ran = [replace(n, milliseconds=None) for n in read_profile(Path(session.end_profiling()), 1)]
+    (first, _), (_, last) = ran[0].spans[0], ran[-1].spans[0]
+    assert offset + around.start < first < last < offset + around.end
+    timed = with_gpu_times(ran, [(last, 0.25), (last, 0.5)], 1)
+    assert [node.milliseconds for node in timed] == [0, 0.75]
+    assert with_gpu_times(ran, [(first - 1, 0.25)], 1) is None
+
+
 @pytest.mark.gpu
-@needs_cuda
+@needs_onnx_cuda
+def test_the_matmuls_have_the_time_and_their_result_is_in_the_memory():
+    model = nn.Sequential(nn.Linear(2048, 8192), nn.Sigmoid(), nn.Linear(8192, 8)).eval().cuda()
+    rows = crosspath.compare(model, (torch.randn(4096, 2048).cuda(),), paths="eager,onnx").results
+    eager, onnx = (max(row.kernels, key=lambda kernel: kernel.time_ms) for row in rows)
+    assert onnx.flops > 10**11 and 0.5 < onnx.time_ms / eager.time_ms < 2
+    assert 1 <= rows[1].peak_memory_bytes / (4096 * 8192 * 4) < 4
+
+
+@pytest.mark.gpu
+@needs_onnx_cuda
 def test_no_node_is_left_on_the_cpu_that_another_opset_keeps_on_the_gpu():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.MaxPool2d(2)).eval().cuda()
     (row,) = crosspath.compare(model, (torch.randn(2, 3, 16, 16).cuda(),), paths="onnx").results
@@ -56,7 +97,7 @@ def test_no_node_is_left_on_the_cpu_that_another_opset_keeps_on_the_gpu():
 
 
 @pytest.mark.gpu
-@needs_cuda
+@needs_onnx_cuda
 def test_state_is_exported_and_bfloat16_generates(project):
     assert project.rows("export", "decode", "--paths", "onnx", "--to", "ship")["onnx"]["passed"]
     flags = ("--paths", "onnx", "--dtype", "bfloat16", "--new-tokens", 8)

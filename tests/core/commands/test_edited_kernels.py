@@ -118,6 +118,16 @@ def test_an_edited_file_is_never_written_over(module_project, extracted, tmp_pat
     assert done.returncode == 2 and file.name in done.stderr and file.read_text() == before
 
 
+ON_ANOTHER_STREAM = """
+right, side = launch, torch.cuda.Stream()
+def launch(*arguments):
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        right(*arguments)
+
+"""
+
+
 @pytest.mark.gpu
 def test_a_triton_kernel_is_extracted_run_and_put_back(project):
     project.model("net.py", FORWARD)
@@ -126,6 +136,10 @@ def test_a_triton_kernel_is_extracted_run_and_put_back(project):
     assert "µs a launch" in done.stdout, done.stderr
     _, row = replaced(project, "k", "cuda")
     assert row.is_correct and row.replaced
+    file = project.root / "k" / name
+    file.write_text(file.read_text().replace("# -----", ON_ANOTHER_STREAM + "# -----", 1))
+    _, row = replaced(project, "k", "cuda")
+    assert not row.is_correct and "another stream" in row.trials[0].reason
 
 
 def test_lines_are_grouped_by_any_paths_kernels_and_the_slow_one_is_named():

@@ -1,18 +1,21 @@
 """`inductor:aot`, back-to-back times, `tune` and `export`, as only a GPU can show them."""
 
-import importlib.util
 import json
 
 import pytest
 import torch
 
+from marks import needs_onnx_cuda, needs_webgpu
+
 pytestmark = pytest.mark.gpu
-ONNX = ["onnx"] * bool(importlib.util.find_spec("onnxruntime_ep_webgpu"))
+ONNX = [
+    pytest.param("onnx", marks=needs_onnx_cuda),
+    pytest.param("onnx:webgpu", marks=needs_webgpu),
+]
 
 
 def test_each_path_is_timed_back_to_back_and_aot_lists_its_launches(project):
-    paths = ",".join(["eager", "inductor:aot", "xla", *ONNX])
-    rows = project.rows("run", "mlp", "--paths", paths)
+    rows = project.rows("run", "mlp", "--paths", "eager,inductor:aot,xla")
     for path, row in rows.items():
         assert (path, row["status"], row["reason"]) == (path, "ok", None)
         assert row["back_to_back_ms"], (path, row["missing"])
