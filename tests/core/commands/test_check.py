@@ -12,6 +12,7 @@ import crosspath
 from crosspath import CrosspathError
 from crosspath.engine.config import find_config
 from crosspath.storage.baseline import read_baseline
+from marks import needs_later_torch
 
 FORWARD = """
 def forward(self, x):
@@ -121,6 +122,7 @@ def test_a_model_that_cannot_be_traced_fails_and_is_not_written(project, recorde
     assert (project.root / BASELINE).read_bytes() == before
 
 
+@needs_later_torch("is_exporting() is true under torch.compile")
 def test_compiles_kernels_and_export_are_gated(project):
     # Inductor specialises on a float that sets up an op; Dynamo alone compiles this only twice.
     calls = "def calls(): return [(torch.ones(3, 4), low) for low in {}]"
@@ -254,6 +256,7 @@ def test_a_training_gate_passes_on_unchanged_code_and_on_a_baseline_that_names_g
     assert row.passed and not row.changes
 
 
+@needs_later_torch("compile() does nothing to a layer of torch's own")
 def test_breaks_tries_the_fixes_that_need_no_edit_and_ranks_by_cost(project):
     source = """
     class Net(nn.Module):

@@ -199,12 +199,13 @@ def test_a_new_length_of_prompt_stalls_a_compiler_and_is_plotted(project):
 
 def test_a_path_takes_the_changes_of_tune(project):
     paths = ("--paths", "eager+joined,eager,inductor+joined+filled", "--device", "cpu")
-    rows = project.rows("generate", "llama-model", *SMALL, "--set=seq=4", "--new-tokens", 4, *paths)
+    flags = ("--set=seq=4", "--new-tokens", 4, "--out", "kept")
+    rows = project.rows("generate", "llama-model", *SMALL, *flags, *paths)
     joined, eager, compiled = rows.values()
     assert list(rows) == paths[1].split(",") and compiled["changes"] == ["joined", "filled"]
     for row in (joined, compiled):
         assert (row["status"], row["tokens"], row["took_effect"]) == ("ok", eager["tokens"], True)
-    assert joined["speedup"] and not eager["speedup"]
+    assert [row.is_eager for row in crosspath.load("kept").results] == [False, True, False]
     matmuls = [sum("mm" in k["ops"] for k in row["kernels"]) for row in (joined, eager)]
     assert matmuls == [5, 8]
     assert any("attend_to_filled" in kernel["name"] for kernel in compiled["kernels"])

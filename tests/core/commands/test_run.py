@@ -11,6 +11,7 @@ from torch import nn
 
 import crosspath
 from crosspath.runtime import machine
+from marks import needs_later_torch
 
 FAULTY = """
 from crosspath.paths.eager import Eager
@@ -161,6 +162,7 @@ def test_a_live_module_is_compared_without_being_changed(project):
         crosspath.compare(module, (torch.ones(3),), {"scale": 2})
 
 
+@needs_later_torch("the CPU has candidates to time without freezing")
 def test_freezing_and_autotuning_show_that_they_took_effect(project):
     project.model("net.py", "def forward(self, x):\n    return self.proj(x).relu()")
     paths = "inductor:freezing,inductor:max-autotune,inductor:cudagraphs"

@@ -119,7 +119,12 @@ def test_the_stored_run_opens_in_every_format(stopped_then_resumed, format):
     assert "speedup_over_default_median" in page if format == "csv" else names_the_winner(page)
 
 
-def test_a_lower_precision_is_held_to_the_allowed_error_and_the_winner_is_exported(project):
+def test_a_lower_precision_is_held_to_the_allowed_error_and_the_winner_is_exported(
+    project, monkeypatch
+):
+    # Or noise in so short a call would decide whether one is worth a try.
+    hoped_ms = lambda _, ms, change: 0 if change.bits else ms  # noqa: E731
+    monkeypatch.setattr("crosspath.commands.tune.planner.Planner._hoped_ms", hoped_ms)
     project.write("net.py", TOKENS)
     options = {"paths": "onnx", "threads": 1, "progress": False}
     run = tune("net.py", allow_error=1e-5, to="ship", **options)

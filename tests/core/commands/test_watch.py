@@ -19,6 +19,7 @@ from torch import nn
 import crosspath
 from crosspath.capture.internals import patching, program_hooks
 from crosspath.commands.watch import launcher as program
+from marks import needs_later_torch
 
 PYTHON = sys.executable
 TRAINING = """
@@ -328,6 +329,7 @@ def test_a_gate_that_did_not_see_everything_neither_passes_nor_records(project, 
     assert (project.root / "crosspath-baseline.json").read_text() == recorded
 
 
+@needs_later_torch("aot_compile does not take this backend")
 def test_a_compile_ahead_of_time_is_seen(project):
     def double(x):
         return x * 2
