@@ -24,6 +24,7 @@ from crosspath.paths.contract import (
 )
 from crosspath.paths.export import dynamic_shapes, flatten
 from crosspath.paths.io_spec import Package
+from crosspath.paths.standalone.cores import with_the_cores
 
 
 class ExportedGraph:
@@ -133,7 +134,7 @@ def stand_in(
             given[position].copy_(named[f"input {names[position]}"])
         return _as_returned(signature, named, target)
 
-    return StandIn(workload.module, forward)
+    return StandIn(workload.module, forward if target.on_gpu else with_the_cores(forward))
 
 
 def _like_the_example(workload: Workload, inputs: Inputs) -> Inputs:

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from crosspath.paths.standalone.cores import with_the_cores
 from crosspath.paths.standalone.swap import (
     LOG,
     Flat,
@@ -114,4 +115,4 @@ def on_tensors(loader: dict[str, Any], manifest: dict[str, Any], plan: Plan) -> 
                 tensor.copy_(as_tensor(made[update], port))
         return [as_tensor(made[port["name"]], port) for port in manifest["outputs"]]
 
-    return fast
+    return fast if takes_tensors or plan["device"] != "cpu" else with_the_cores(fast)

@@ -2,12 +2,17 @@
 
 import copy
 import dataclasses
+import sys
+import time
 
+import psutil
 import pytest
 import torch
 from torch import nn
 
 from crosspath.base.errors import Unsupported
+from crosspath.paths.standalone.cores import with_the_cores
+from crosspath.paths.standalone.threads import threads
 
 
 @dataclasses.dataclass
@@ -56,3 +61,17 @@ def test_one_graph_refuses_what_it_was_not_exported_for(in_process):
     ]:
         with pytest.raises(Unsupported, match=said):
             fast(**given)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only GNU OpenMP ends its paused threads")
+def test_torchs_threads_are_stopped_for_a_long_call_and_start_again():
+    def running():
+        time.sleep(0.05)
+        return {thread.id for thread in psutil.Process().threads()}
+
+    seen, call = [], with_the_cores(running)
+    with threads(2):
+        for _ in range(2):
+            assert torch.ones(10**6).sum() == 10**6
+            seen.append(call())
+        assert seen[0] - seen[1] and torch.ones(10**6).sum() == 10**6

@@ -64,3 +64,13 @@ def test_a_file_is_matched_by_name_and_judged_like_any_path(project, built):
 def test_what_is_no_models_file_is_refused_at_once(project, built, name, said):
     done = project.cli("run", "net.py", "--paths", f"file:{name}")
     assert done.returncode == 2 and said in done.stderr
+
+
+def test_an_exports_folder_and_its_package_are_judged_too(project, built):
+    flags = ("--paths", "onnx,inductor:aot", "--to", "ship", "--device", "cpu")
+    folders = [row["folder"] for row in project.rows("export", "net.py", *flags).values()]
+    paths = ",".join(f"file:{name}" for name in (*folders, f"{folders[1]}/model.pt2"))
+    judged = ("run", "net.py", "--paths", paths, "--device", "cpu")
+    assert [row["reason"] for row in project.rows(*judged).values()] == [None] * 3
+    project.write("net.py", NET.replace("manual_seed(0)", "manual_seed(1)"))
+    assert [row["status"] for row in project.rows(*judged).values()] == ["wrong"] * 3

@@ -18,6 +18,8 @@ from crosspath.runtime.protocol import Failure
 
 # A wave is at least this large, so that a core seldom waits for another's compile.
 _SMALLEST_WAVE, _LARGEST_WAVE = 3, 9
+# They are timed again with each wave.
+_LEADERS = 2
 _TIMING_S = 0.4
 # A disturbed wave is timed again only while the search has this much left.
 _SPARE_S = 30.0
@@ -68,7 +70,7 @@ class Search:
         )
 
     def _next_wave(self) -> list[Candidate]:
-        self._waiting = self._size
+        self._waiting = self._size + _LEADERS
         left_s, wave, spent_s = self._left_s(), list[Candidate](), 0.0
         for proposal in self._planner.proposals(self._pool.rows):
             candidate = proposal.candidate
@@ -105,8 +107,9 @@ class Search:
         for job, candidate in new.items():
             if job.row.status == "not_run":
                 pool.remove(candidate)
-        with pool.keeping_quiet_times(leaders):
-            pool.time([*leaders, *new], _TIMING_S, lambda: self._left_s() > _SPARE_S)
+        if any(job.worker for job in new):
+            with pool.keeping_quiet_times(leaders):
+                pool.time([*leaders, *new], _TIMING_S, lambda: self._left_s() > _SPARE_S)
         self._waiting = 0
         pool.try_leaders(lambda: self._ranking.leaders(list(pool.rows.values())))
         default = pool.jobs[self._baselines[0]]

@@ -86,10 +86,13 @@ class InPlace:
             if not isinstance(found, ProgramRun):
                 return found if isinstance(found, dict) else self._blame(found)
             self.after.append(found)
-            pair_s = found.wall_s + self.before[-1].wall_s
-            if len(self.after) == _MOST_PAIRS or pair_s > budget.left_s:
-                break
+            losers, pair_s = self._slower_so_far(), found.wall_s + self.before[-1].wall_s
+            # One slow run can be noise, and to take a swap back throws its search away.
+            if len(self.after) == _MOST_PAIRS or (pair_s > budget.left_s and not losers):
+                return losers
             self._time_before()
+
+    def _slower_so_far(self) -> dict[str, str]:
         both = (self.before, self.after)
         spent = {
             name: [median(run.seconds_in(name) for run in runs) for runs in both]

@@ -115,7 +115,9 @@ class Capture:
         self._report, self._calls = PartReport(), 0
         self._plan: Plan = {}
         self._saved: list[Shapes] = []
-        self._seen, self._changed = Counter[Shapes](), set[int]()
+        # By form, since the first call that is wanted may come after others of its kind.
+        self._seen = defaultdict[Any, Counter[Shapes]](Counter)
+        self._changed = set[int]()
 
     def on_call(self, module: nn.Module, args: Any, kwargs: Any) -> OnReturn | None:
         self._calls += 1
@@ -124,9 +126,10 @@ class Capture:
             form, call = describe_call(module, args, kwargs)
         except Outside:
             return None
+        if form in self._seen or len(self._seen) < _MOST_FORMS or is_wanted:
+            self._seen[form][_shapes(call.tensors)] += 1
         if self._report.problem or not (form == self._plan["form"] if self._plan else is_wanted):
             return None
-        self._seen[_shapes(call.tensors)] += 1
         given, holders = list(call.tensors), list(call.holders)
         opaque = [*map(is_opaque, holders)]
         copies = [_copy(tensor) for tensor in given] if is_wanted else []
@@ -154,10 +157,10 @@ class Capture:
     def finish(self) -> PartReport:
         if self._report.problem or not self._saved:
             return PartReport(self._report.problem or "its calls were others in the second run")
-        sizes = Counter[int]()
-        for shapes, count in self._seen.items():
+        sizes, seen = Counter[int](), self._seen[self._plan["form"]]
+        for shapes, count in seen.items():
             sizes[_size(shapes)] += count
-        captured.save_counts(self._folder, [*map(_size, self._saved)], sizes, len(self._seen))
+        captured.save_counts(self._folder, [*map(_size, self._saved)], sizes, len(seen))
         verified = [
             [each[0] if len(set(each)) == 1 else None for each in zip(*own, strict=True)]
             for own in zip(*self._saved, strict=True)
