@@ -24,8 +24,10 @@ from crosspath.paths.standalone.swap import (
     Flat,
     Outside,
     Plan,
-    Swap,
+    Route,
+    add_route,
     fingerprint,
+    is_swap,
     own_part,
     random_state_kept,
     warm_up,
@@ -34,8 +36,8 @@ from crosspath.paths.standalone.swap import (
 HERE = Path(__file__).absolute().parent
 
 
-def apply(model: Any) -> dict[str, Swap]:
-    """Changes `model` in place. Each part counts its `swapped_calls` and its `original_calls`."""
+def apply(model: Any) -> dict[str, Any]:
+    """Changes `model` in place. Each result counts its `swapped_calls` and its `original_calls`."""
     parts = json.loads((HERE / "manifest.json").read_text(encoding="utf-8"))["parts"]
     if not parts:
         LOG.warning("nothing is swapped: no part of this program was faster")
@@ -50,9 +52,11 @@ def apply(model: Any) -> dict[str, Swap]:
         if all(module is not other for _, other in fitting):
             raise ValueError(f"{part['name']} has other weights than were tuned; tune it again")
     for part, module in fitting:
-        if "forward" in vars(module) and not hasattr(module.forward, "swapped_calls"):
+        if "forward" in vars(module) and not is_swap(module.forward):
             raise ValueError(f"the forward of {part['name']} has been replaced already")
-    return {part["name"]: swap_in(module, part["label"]) for part, module in fitting}
+    for part, module in [pair for pair in fitting if not is_swap(pair[1].forward)]:
+        swap_in(module, part["label"])
+    return {part["name"]: module.forward for part, module in fitting}
 
 
 def find(model: Any, part: dict[str, Any]) -> torch.nn.Module | None:
@@ -66,9 +70,7 @@ def find(model: Any, part: dict[str, Any]) -> torch.nn.Module | None:
     return None
 
 
-def swap_in(module: torch.nn.Module, label: str) -> Swap:
-    if hasattr(earlier := module.forward, "swapped_calls"):
-        return earlier  # type: ignore[return-value]
+def swap_in(module: torch.nn.Module, label: str) -> Route:
     folder, plan = HERE / label, pickle.loads((HERE / f"{label}.pkl").read_bytes())
     manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
     loader = runpy.run_path(str(folder / "loader.py"))
@@ -87,7 +89,7 @@ def swap_in(module: torch.nn.Module, label: str) -> Swap:
         else:
             fast = on_tensors(loader, manifest, plan)
         warm_up(fast, plan, calls)
-    return Swap(module, plan, fast)
+    return add_route(module, plan, fast)
 
 
 def on_tensors(loader: dict[str, Any], manifest: dict[str, Any], plan: Plan) -> Flat:

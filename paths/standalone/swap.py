@@ -1,4 +1,4 @@
-"""Puts a faster function in the place of a module's `forward`, for the calls of one plan."""
+"""Puts faster functions in the place of a module's `forward`, each for the calls of one plan."""
 
 import copy
 import functools
@@ -108,56 +108,23 @@ class ModuleState:
 def kept(before: dict[str, Any], now: dict[str, Any]) -> bool:
     """A first call may add attributes, and another part's swap adds its `forward`."""
     forward = now.get("forward")
-    is_ours = forward is before.get("forward") or hasattr(forward, "swapped_calls")
+    is_ours = forward is before.get("forward") or is_swap(forward)
     return is_ours and before == {name: now.get(name) for name in before}
 
 
-class Swap:
-    """`fast` takes the calls that were verified, and the module's own `forward` the others."""
+class Route:
+    """`fast` takes the calls of its plan that were verified."""
 
-    def __init__(self, module: torch.nn.Module, plan: Plan, fast: Flat) -> None:
-        functools.update_wrapper(self, module.forward)  # callers read its signature
-        self.module, self.plan, self.fast, self.original = module, plan, fast, module.forward
-        self.weights = weights_of(module)
-        self.swapped_calls = self.original_calls = 0
-        vars(module)["forward"] = self
-        self.as_it_was = ModuleState(module)
+    def __init__(self, plan: Plan, fast: Flat) -> None:
+        self.plan, self.fast, self.calls = plan, fast, 0
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            form, call = describe_call(self.module, args, kwargs)
-            self.check(form, call.tensors)
-            if self.needs_gradients(call.tensors):
-                made = Recomputed.apply(self, len(call.tensors), *call.tensors, *self.weights)
-            else:
-                made = self.run(call.tensors)
-        except Outside as why:
-            self.original_calls += 1
-            if self.original_calls == 1:
-                said = "%s: a call goes to the original module, as %s. Later ones are only counted."
-                LOG.warning(said, self.plan["name"], why)
-            return self.original(*args, **kwargs)
-        self.swapped_calls += 1
-        return as_returned(self.plan, call, made)
-
-    def __reduce__(self) -> Any:
-        """A copy of the module may get other weights, so it has its own `forward` again."""
-        return getattr, (self.module, "forward")
-
-    def check(self, form: Any, tensors: Sequence[Tensor]) -> None:
+    def check(self, tensors: Sequence[Tensor], needs_gradients: bool) -> None:
         plan = self.plan
-        if form != plan["form"]:
-            raise Outside("its arguments or its mode are not those that were verified")
         for name, shape, tensor in zip(plan["names"], plan["shapes"], tensors, strict=True):
             if any(n not in (None, m) for n, m in zip(shape, tensor.shape, strict=True)):
                 raise Outside(f"{name} is {list(tensor.shape)}, and {list(shape)} was verified")
-        if self.as_it_was.has_changed():
-            raise Outside("its weights, submodules, hooks or attributes have changed")
-        if plan["changed"] and self.needs_gradients(tensors):
+        if plan["changed"] and needs_gradients:
             raise Outside("it changes an argument in place, and needs gradients")
-
-    def needs_gradients(self, tensors: Sequence[Tensor]) -> bool:
-        return torch.is_grad_enabled() and any(x.requires_grad for x in (*self.weights, *tensors))
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         given = [tensor.detach().contiguous() for tensor in tensors]
@@ -166,28 +133,94 @@ class Swap:
             for number in self.plan["changed"]:
                 if given[number].data_ptr() != tensors[number].data_ptr():
                     tensors[number].copy_(given[number])
+        self.calls += 1
         return made
+
+
+class Swap:
+    """A module's `forward`. Its own takes the calls that no route does."""
+
+    def __init__(self, module: torch.nn.Module, name: str) -> None:
+        functools.update_wrapper(self, module.forward)  # callers read its signature
+        self.module, self.name, self.original = module, name, module.forward
+        self.weights = weights_of(module)
+        self.routes: list[Route] = []
+        self.original_calls = 0
+        vars(module)["forward"] = self
+        self.as_it_was = ModuleState(module)
+
+    @property
+    def swapped_calls(self) -> int:
+        return sum(route.calls for route in self.routes)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            form, call = describe_call(self.module, args, kwargs)
+            route = self.route_for(form)
+            made = self.take(route, call.tensors)
+        except Outside as why:
+            self.original_calls += 1
+            if self.original_calls == 1:
+                said = "%s: a call goes to the original module, as %s. Later ones are only counted."
+                LOG.warning(said, self.name, why)
+            return self.original(*args, **kwargs)
+        return as_returned(route.plan, call, made)
+
+    def __reduce__(self) -> Any:
+        """A copy of the module may get other weights, so it has its own `forward` again."""
+        return getattr, (self.module, "forward")
+
+    def route_for(self, form: Any) -> Route:
+        for route in self.routes:
+            if route.plan["form"] == form:
+                return route
+        raise Outside("its arguments or its mode are not those that were verified")
+
+    def take(self, route: Route, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        sources = (*tensors, *self.weights)
+        needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in sources)
+        route.check(tensors, needs_gradients)
+        if self.as_it_was.has_changed():
+            raise Outside("its weights, submodules, hooks or attributes have changed")
+        if needs_gradients:
+            return Recomputed.apply(self.original, route, len(tensors), *sources)
+        return route.run(tensors)
+
+
+def is_swap(forward: Any) -> bool:
+    """Not by its class, since each run of an apply.py makes that anew."""
+    return hasattr(forward, "swapped_calls")
+
+
+def add_route(module: torch.nn.Module, plan: Plan, fast: Flat) -> Route:
+    swap: Any = module.forward if is_swap(module.forward) else Swap(module, plan["name"])
+    swap.routes.append(route := Route(plan, fast))
+    return route
 
 
 class Recomputed(torch.autograd.Function):
     """Many programs leave gradients on and never ask for one. The original gives those that do."""
 
     @staticmethod
-    def forward(context: Any, swap: Swap, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        context.swap, context.count = swap, count
+    def forward(
+        context: Any, original: Any, route: Route, count: int, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        """The call has the first `count` of the tensors, and the rest are the weights."""
+        context.original, context.plan, context.weights = original, route.plan, tensors[count:]
+        context.count = count
         context.save_for_backward(*tensors)
-        return tuple(swap.run(tensors[:count]))
+        return tuple(route.run(tensors[:count]))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        swap, saved = context.swap, context.saved_tensors[: context.count]
+        saved = context.saved_tensors[: context.count]
         given = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in saved]
         with torch.enable_grad():
-            made = run_flat(swap.original, swap.plan, given)
+            made = run_flat(context.original, context.plan, given)
             pairs = zip(made, gradients, strict=True)
             total = sum((x * gradient).sum() for x, gradient in pairs if x.requires_grad)
-        sources = [*given, *swap.weights]
+        sources = [*given, *context.weights]
         wanted = [tensor for tensor in sources if tensor.requires_grad]
         found = iter(torch.autograd.grad(torch.as_tensor(total), wanted, allow_unused=True))
-        return None, None, *(next(found) if x.requires_grad else None for x in sources)
+        return None, None, None, *(next(found) if x.requires_grad else None for x in sources)

@@ -23,25 +23,21 @@ def summary(program: About, rows: Sequence[TuneResult]) -> Panel:
 
 
 def _blocks(program: About, rows: Sequence[TuneResult]) -> Iterator[Block]:
-    parts = program.get("components", [])
-    swapped = [part for part in parts if part["winner"]]
-    yield _verdict(program, swapped)
-    table = Table(_HEADER, [*map(_cells, parts[:_MOST_COMPONENTS])], "wrrlrr")
+    components = program.get("components", [])
+    swapped = [each for each in components if each["winner"]]
+    yield _verdict(program, [part for each in swapped for part in each["parts"] if part["winner"]])
+    table = Table(_HEADER, [*map(_cells, components[:_MOST_COMPONENTS])], "wrrlrr")
     yield formatting.without_empty_columns(table, always=3)
     reasons: dict[str, list[str]] = {}
-    taken_back = {row.placement.component: row for row in rows if row.placement.taken_back}
-    for part in parts:
-        why = f"left alone: {part['left_alone']}" if part["left_alone"] else _on_a_swap(part)
-        if row := taken_back.get(part["component"]):
-            why = f"{row.path} was taken back: {row.placement.taken_back}"
-        if why:
-            reasons.setdefault(why, []).append(part["component"])
+    for each in components:
+        for name, why in _remarks(each, rows):
+            reasons.setdefault(why, []).append(name)
     yield Bullets([f"{some_of(names)}: {why}" for why, names in reasons.items()])
     if program["before_s"] is None:
         return
     yield Paragraph(" ".join(_on_the_runs(program, bool(swapped))))
     if swapped and program["folder"]:
-        roots = dict.fromkeys(part["component"].partition(".")[0].split()[0] for part in swapped)
+        roots = dict.fromkeys(each["component"].partition(".")[0].split()[0] for each in swapped)
         file = str(Path(program["folder"], "apply.py"))
         lines = "".join(f"runpy.run_path({file!r})['apply']({root})\n" for root in roots)
         yield Paragraph("Add to your program, once the model is loaded:")
@@ -90,10 +86,22 @@ def _on_the_output(program: About) -> Iterator[str]:
         yield f"What varies without any swap, in {listing(varying)}, is not compared."
 
 
-def _on_a_swap(part: About) -> str | None:
-    if "swapped_calls" not in part:
-        return None
-    rest = ", and the original the rest" if part["swapped_calls"] < part["calls"] else ""
+def _remarks(component: About, rows: Sequence[TuneResult]) -> Iterator[tuple[str, str]]:
+    if component["left_alone"]:
+        yield component["component"], f"left alone: {component['left_alone']}"
+    taken_back = {row.model: row for row in rows if row.placement.taken_back}
+    swapped = sum(part.get("swapped_calls", 0) for part in component["parts"])
+    for part in component["parts"]:
+        if row := taken_back.get(name := part["name"]):
+            yield name, f"{row.path} was taken back: {row.placement.taken_back}"
+        elif part["left_alone"]:
+            yield name, f"left alone: {part['left_alone']}"
+        elif "swapped_calls" in part:
+            yield name, _on_a_swap(part, leaves_some=swapped < component["calls"])
+
+
+def _on_a_swap(part: About, leaves_some: bool) -> str:
+    rest = ", and some go to the original" if leaves_some else ""
     error = f", to {formatting.error(part['error'])}" if part["error"] else ""
     return (
         f"{part['winner']} takes {plural(part['swapped_calls'], 'call')}{rest}. "
@@ -115,13 +123,16 @@ def _on_the_runs(program: About, is_swapped: bool) -> Iterator[str]:
     )
 
 
-def _cells(part: About) -> list[str]:
-    before, after = part.get("before_s"), part.get("after_s") if part["winner"] else None
+def _cells(component: About) -> list[str]:
+    before, after = (
+        component.get("before_s"),
+        component.get("after_s") if component["winner"] else None,
+    )
     return [
-        part["component"],
-        formatting.percent(part["share"]),
-        str(part["calls"]),
-        part["winner"] or MISSING,
+        component["component"],
+        formatting.percent(component["share"]),
+        str(component["calls"]),
+        component["winner"] or MISSING,
         *map(formatting.significant, (before, after)),
     ]
 

@@ -83,7 +83,8 @@ def _workload(rows: Sequence[TuneResult], about: About) -> Iterator[Block]:
 
 
 def _component(rows: Sequence[TuneResult], program: About) -> Iterator[Block]:
-    own = (each for each in program["components"] if each["component"] == rows[0].model)
+    parts = (part for each in program["components"] for part in each["parts"])
+    own = (part for part in parts if part["name"] == rows[0].model)
     about = next((each["tuning"] for each in own), None) or {}
     yield _candidates(rows, about)
     yield Paragraph(" ".join(_on_the_search(rows, about)))

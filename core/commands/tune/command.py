@@ -81,7 +81,7 @@ def tune(
     """What is the fastest configuration that is right?
 
     One row has `chosen` set, unless none could be verified. With a `command` in place of a model,
-    one row of each component has, and `environment["program"]` has the program's figures.
+    one row of each part has, and `environment["program"]` has the program's figures.
     """
     settings, steps = replace(read_options(options), all_trials=True), sweep_steps(sweep or {})
     words = command_words(command, "tune")

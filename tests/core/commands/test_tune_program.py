@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,10 @@ from torch import nn
 
 import crosspath
 from crosspath.base.errors import CrosspathError
+from crosspath.commands.tune.program.in_place import InPlace
 from crosspath.commands.tune.program.printed import Printed
+from crosspath.commands.tune.program.records import PartOrder, PartReport, ProgramReport
+from crosspath.commands.tune.program.runs import ProgramRun
 from crosspath.paths.standalone.swap import ModuleState
 
 # Dynamo gives up on each forward at once, so that the default candidate costs no compile.
@@ -33,8 +37,9 @@ LIBRARY = """
 
     class Decoder(nn.Linear):
         @torch.compiler.disable
-        def forward(self, x, cache):
-            time.sleep(0.01 * is_slow())
+        def forward(self, x, cache, is_prefill=False):
+            time.sleep((0.06 if is_prefill else 0.01) * is_slow())
+            x = x.cos() if is_prefill else x
             cache.seen = torch.cat([cache.seen, super().forward(x)[:, None]], 1)
             return {"next": cache.seen.sum(1).sin(), "cache": cache}
 
@@ -46,6 +51,7 @@ LIBRARY = """
 
         def write(self, x, steps=12):
             x, cache = self.encoder(x), Cache()
+            x = self.decoder(x, cache=cache, is_prefill=True)["next"]
             for _ in range(steps):
                 x = self.decoder(x, cache=cache)["next"]
             return self.scale(x), cache.seen.shape[1]
@@ -115,8 +121,11 @@ LATE = """
 def tuned(project, *flags, env=None, library=LIBRARY):
     project.write("library.py", library)
     project.write("main.py", PROGRAM)
-    flags = (*flags, "--budget", 1)
-    done = project.cli("tune", *flags, "--out", "run", "--", sys.executable, "main.py", env=env)
+    with pytest.MonkeyPatch.context() as patch:
+        # There is time for each part, and none for a change or for a second pair of runs.
+        patch.setattr("crosspath.commands.tune.search.Search._next_wave", lambda _: [])
+        patch.setattr("crosspath.commands.tune.program.in_place._MOST_PAIRS", 1)
+        done = project.cli("tune", *flags, "--out", "run", "--", sys.executable, "main.py", env=env)
     assert done.returncode == 0, done.stderr
     return crosspath.load(project.root / "run"), done
 
@@ -131,7 +140,7 @@ def test_each_component_is_weighed_tuned_and_swapped_in(shipped):
     program = run.environment["program"]
     parts = {part["component"]: part for part in program["components"]}
     assert {name: (part["calls"], part["winner"]) for name, part in parts.items()} == {
-        "pipe.decoder": (12, "onnx"),
+        "pipe.decoder": (13, "onnx"),
         "pipe.encoder": (1, "onnx"),
         "pipe.scale": (1, None),
     }
@@ -144,7 +153,11 @@ def test_each_component_is_weighed_tuned_and_swapped_in(shipped):
         "printed_lines": 1,
         "varying_lines": 1,
     }
-    assert parts["pipe.decoder"]["checked_calls"] == parts["pipe.decoder"]["swapped_calls"] == 12
+    kinds = parts["pipe.decoder"]["parts"]
+    assert {each["name"]: (each["swapped_calls"], each["checked_calls"]) for each in kinds} == {
+        "pipe.decoder as on call 1": (1, 1),
+        "pipe.decoder as on call 2": (12, 12),
+    }
     assert all(row.share == parts[row.component]["share"] for row in run.results)
     assert "more than once" in done.stderr.splitlines()[0]
     assert "runpy.run_path('ship/apply.py')['apply'](pipe)" in done.stdout
@@ -156,7 +169,7 @@ def test_apply_needs_no_crosspath_and_leaves_other_calls_to_the_original(module_
     done = subprocess.run([sys.executable, file], cwd=file.parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
-    assert found["counts"] == {"pipe.decoder": [20, 0], "pipe.encoder": [1, 2]}
+    assert found["counts"] == {"pipe.decoder": [21, 0], "pipe.encoder": [1, 2]}
     assert done.stderr.count("pipe.encoder: a call goes") == 1 and "x is [2, 4]" in done.stderr
     assert "other weights" in found["weights"] and "none of the tuned parts" in found["model"]
 
@@ -165,9 +178,9 @@ def test_a_programs_folder_is_known_as_ours_until_it_is_edited(module_project, s
     from crosspath.commands.export.folder import refuse_other_files
 
     folder = module_project.root / "ship"
-    assert folder / "pipe_decoder/model.onnx" in refuse_other_files(folder)
-    (mine := folder / "pipe_decoder/notes.txt").write_text("mine")
-    with pytest.raises(CrosspathError, match=r"pipe_decoder/notes\.txt"):
+    assert folder / "pipe_encoder/model.onnx" in refuse_other_files(folder)
+    (mine := folder / "pipe_encoder/notes.txt").write_text("mine")
+    with pytest.raises(CrosspathError, match=r"pipe_encoder/notes\.txt"):
         refuse_other_files(folder)
     mine.unlink()
 
@@ -179,11 +192,31 @@ def test_a_winner_that_goes_wrong_later_in_the_program_is_taken_back(project):
     run, done = tuned(
         project, "--paths", "late", env=project.plant_paths(late=LATE), library=library
     )
-    rows = {row.component: row for row in run.results if row.path == "late"}
-    assert rows["pipe.decoder"].is_correct and "on its call 7" in rows["pipe.decoder"].taken_back
-    chosen = {row.component: row.path for row in run.results if row.chosen}
-    assert chosen == {"pipe.decoder": "eager"} and "left alone: it has a hook" in done.stdout
+    prefill, steps = (f"pipe.decoder as on call {n}" for n in (1, 2))
+    rows = {row.model: row for row in run.results if row.path == "late"}
+    assert rows[steps].is_correct and "on its call 7" in rows[steps].taken_back
+    chosen = {row.model: row.path for row in run.results if row.chosen}
+    assert (
+        chosen == {prefill: "late", steps: "eager"} and "left alone: it has a hook" in done.stdout
+    )
     assert run.environment["program"]["same_output"] and "late was taken back" in done.stdout
+
+
+@pytest.mark.parametrize(
+    "swapped_s, is_kept, timed",
+    [([0.5], True, 1), ([1.2, 0.5, 0.5], True, 2), ([1.2] * 3, False, 3)],
+)
+def test_with_no_budget_left_one_slow_run_does_not_take_a_swap_back(swapped_s, is_kept, timed):
+    times = iter([1.0, *swapped_s])
+
+    def run(why, orders, tolerance):
+        seconds = next(times) if orders["net"].how else 1.0
+        parts = {"net": PartReport(seconds=seconds, swapped_calls=1)}
+        return ProgramRun(ProgramReport([], parts, 0, seconds, 0, 1), "", 0, seconds, False)
+
+    trial = InPlace(SimpleNamespace(run=run), {"net": PartOrder("net", "", how="lines")}, 1e-3)
+    trial.settle([], SimpleNamespace(left_s=0))
+    assert (bool(trial.swaps), len(trial.before)) == (is_kept, timed)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ _MOST_PAIRS = 3
 @dataclass
 class InPlace:
     program: Program
-    # For each component, how to swap its winner in. One that is taken back is removed.
+    # For each part, how to swap its winner in. One that is taken back is removed.
     swaps: dict[str, PartOrder]
     tolerance: float
     taken_back: dict[str, str] = field(default_factory=dict)
@@ -28,7 +28,9 @@ class InPlace:
         """`earlier` runs were unmodified too, and show what varies by itself."""
         if not self.swaps:
             return
-        self._originals = {name: PartOrder(order.folder) for name, order in self.swaps.items()}
+        self._originals = {
+            name: PartOrder(order.component, order.folder) for name, order in self.swaps.items()
+        }
         self._time_before()
         texts = [run.printed for run in (*earlier, *self.before)]
         self.printed = Printed(texts, self.tolerance)
@@ -77,7 +79,7 @@ class InPlace:
             if not isinstance(found, ProgramRun):
                 alone[name] = found if isinstance(found, str) else found[name]
         together = f"together with the other swaps, {why}" if len(self.swaps) > 1 else why
-        return alone or {min(self.swaps, key=self.before[0].seconds_in): together}
+        return alone or {min(self.swaps, key=self.before[0].seconds_in_part): together}
 
     def _losers(self, budget: Budget) -> dict[str, str]:
         unchecked = {name: replace(order, tolerance=None) for name, order in self.swaps.items()}
@@ -95,7 +97,7 @@ class InPlace:
     def _slower_so_far(self) -> dict[str, str]:
         both = (self.before, self.after)
         spent = {
-            name: [median(run.seconds_in(name) for run in runs) for runs in both]
+            name: [median(run.seconds_in_part(name) for run in runs) for runs in both]
             for name in self.swaps
         }
         losers = {

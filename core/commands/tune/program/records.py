@@ -10,8 +10,9 @@ PLAN_FILE = "plan.pkl"
 
 @dataclass(frozen=True)
 class PartOrder:
-    """What the agent is to do with one component."""
+    """What the agent is to do with one kind of call of a component."""
 
+    component: str
     # Its capture, which also has its plan.
     folder: str
     # To capture: its calls that are wanted, by their number among all of them.
@@ -23,15 +24,26 @@ class PartOrder:
     tolerance: float | None = None
 
 
+@dataclass(frozen=True)
+class CallKind:
+    """Calls that differ only in their tensors. They are numbered among all of a component's."""
+
+    first_call: int
+    # Some that stand for all.
+    wanted: list[int]
+    # Their share of the component's time.
+    covered: float
+
+
 @dataclass
 class PartReport:
     # Why it cannot be captured, or went wrong once it was swapped in.
     problem: str | None = None
-    # Of its most costly kind of call: some that stand for all, and their share of its time.
-    wanted: list[int] = field(default_factory=list)
-    covered: float = 0.0
+    # From a survey, which reports on whole components. The most costly first.
+    kinds: list[CallKind] = field(default_factory=list)
     # Once it is captured, a hash of its weights.
     weights: str | None = None
+    seconds: float = 0.0
     swapped_calls: int = 0
     checked_calls: int = 0
     error: float | None = None

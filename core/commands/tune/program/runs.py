@@ -36,6 +36,9 @@ class ProgramRun:
     def seconds_in(self, name: str) -> float:
         return sum(each.seconds for each in self.report.components if each.name == name)
 
+    def seconds_in_part(self, name: str) -> float:
+        return self.report.parts[name].seconds if name in self.report.parts else 0.0
+
 
 class Program:
     def __init__(self, session: Session, words: Sequence[str]) -> None:

@@ -3,26 +3,23 @@
 import contextlib
 import json
 import pickle
-import re
 import shutil
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 from crosspath.base.errors import CrosspathError
 from crosspath.base.secrets import redact_command
 from crosspath.commands.export import folder as export_folder
 from crosspath.commands.tune.budget import Budget
 from crosspath.commands.tune.model import Request, tune_model
-from crosspath.commands.tune.pool import TuneJob
 from crosspath.commands.tune.program.in_place import InPlace
+from crosspath.commands.tune.program.parts import Part, Surveyed, components_of
 from crosspath.commands.tune.program.records import PLAN_FILE, PartOrder
 from crosspath.commands.tune.program.runs import Program, ProgramRun
 from crosspath.commands.tune.records import Placement, ReadApply, TuneResult
-from crosspath.commands.watch.records import Component
 from crosspath.engine.jobs import make_jobs
 from crosspath.engine.model_specs import parse_spec
 from crosspath.engine.path_registry import known_paths
@@ -30,8 +27,6 @@ from crosspath.engine.session import Session
 from crosspath.records.case import Case, ModelSpec
 from crosspath.records.path_info import EAGER
 
-# A component with less of the time is left alone.
-_LEAST_SHARE = 0.03
 # The runs that follow the search may take this many times a plain run, or this share of the budget.
 _LATER_RUNS, _LEAST_RESERVE, _MOST_RESERVE = 8, 0.2, 0.5
 # A swap and its original can each be off by what a path is allowed, and errors add up over calls.
@@ -39,20 +34,6 @@ _APART, _ADDED_UP = 4, 10
 _LEAST_TOLERANCE, _MOST_TOLERANCE = 1e-3, 0.1
 # Unless a program turns TF32 off, its own convolutions use it.
 _ON_A_GPU, _EXACT = 4e-3, 1e-9
-
-
-@dataclass
-class _Part:
-    component: Component
-    share: float
-    # A name for its files.
-    label: str
-    left_alone: str | None = None
-    covered: float | None = None
-    weights: str | None = None
-    # As `environment["tuning"]` is for a model.
-    tuning: dict[str, Any] | None = None
-    winner: TuneJob | None = None
 
 
 def tune_program(session: Session, words: Sequence[str], request: Request) -> None:
@@ -71,24 +52,29 @@ def tune_program(session: Session, words: Sequence[str], request: Request) -> No
     survey = program.run("finding where its time goes", {})
     # A winner must not gain by threads that the program keeps from torch.
     session.settings = replace(settings, threads=min(settings.threads, survey.report.threads))
-    parts = _parts_of(survey)
-    about["components"] = [_about_part(part) for part in parts]
+    components = components_of(survey)
+    parts = sorted((part for each in components for part in each.parts), key=lambda p: -p.share)
+    about["components"] = [each.about() for each in components]
     program.entries = sorted({each.entry for each in survey.report.components if each.entry})
-    capture = _capture(program, survey, parts, captures)
+    capture = _capture(program, parts, captures)
     with contextlib.ExitStack() as stack:
         staging = request.to and stack.enter_context(export_folder.staged(request.to))
         share = _LATER_RUNS * survey.wall_s / request.seconds
         reserve_s = request.seconds * min(max(share, _LEAST_RESERVE), _MOST_RESERVE)
         waiting = [part for part in parts if not part.left_alone]
         while waiting:
-            fraction = _weight(waiting[0]) / sum(map(_weight, waiting))
+            # By its share, and for the other half equally, since any part has its baselines to run.
+            fraction = (waiting[0].share / sum(p.share for p in waiting) + 1 / len(waiting)) / 2
             seconds = max(budget.left_s - reserve_s, 0) * fraction
             part = waiting.pop(0)
             to = staging and staging / part.label
-            _tune_part(session, part, captures, replace(request, seconds=seconds, to=to))
-            about["components"] = [_about_part(part) for part in parts]
+            if part.is_further and not seconds:
+                part.left_alone = "the budget ended before this kind of call"
+            else:
+                _tune_part(session, part, captures, replace(request, seconds=seconds, to=to))
+            about["components"] = [each.about() for each in components]
             session.save()
-        winners = {part.component.name: part for part in parts if part.winner}
+        winners = {part.name: part for part in parts if part.winner}
         if staging:
             _write_apply(session, staging, captures, list(winners.values()))
         swaps = {name: _order(part, captures, staging) for name, part in winners.items()}
@@ -99,54 +85,30 @@ def tune_program(session: Session, words: Sequence[str], request: Request) -> No
             _take_back(session, winners.pop(name), why, staging)
         if staging:
             _publish(session, staging, list(winners.values()))
-    _conclude(session, parts, trial, survey)
+    _conclude(session, components, trial, survey)
     about |= {"runs": program.runs, "took_s": request.seconds - budget.left_s}
     about["folder"] = request.to and str(request.to)
 
 
-def _parts_of(survey: ProgramRun) -> list[_Part]:
-    parts: list[_Part] = []
-    for component in sorted(survey.report.components, key=lambda each: -each.seconds):
-        label = re.sub(r"\W+", "_", component.name, flags=re.ASCII)
-        while label.lower() in (part.label.lower() for part in parts):
-            label += "_"
-        seen = survey.report.parts[component.name]
-        part = _Part(component, component.seconds / (survey.report.work_s or 1), label)
-        part.left_alone, part.covered = seen.problem, None if seen.problem else seen.covered
-        if part.share < _LEAST_SHARE:
-            part.left_alone = f"it takes under {_LEAST_SHARE:.0%} of the time"
-        elif not seen.problem and _weight(part) < _LEAST_SHARE:
-            part.left_alone = "its calls differ in more than their tensors, and no kind is frequent"
-        parts.append(part)
-    return parts
-
-
-def _capture(
-    program: Program, survey: ProgramRun, parts: Sequence[_Part], captures: Path
-) -> ProgramRun | None:
+def _capture(program: Program, parts: Sequence[Part], captures: Path) -> ProgramRun | None:
     """None if no part is worth a run. One that cannot be saved is left alone."""
-    wanted = {part.component.name: part for part in parts if not part.left_alone}
-    if not wanted:
+    if not parts:
         return None
     orders = {
-        name: PartOrder(str(captures / part.label), survey.report.parts[name].wanted)
-        for name, part in wanted.items()
+        part.name: PartOrder(part.component.name, str(captures / part.label), part.kind.wanted)
+        for part in parts
     }
     run = program.run("saving its models and some of their calls", orders)
-    for name, part in wanted.items():
-        saved = run.report.parts.get(name)
+    for part in parts:
+        saved = run.report.parts.get(part.name)
         part.left_alone = saved.problem if saved else "it was not called in the second run"
         part.weights = saved.weights if saved else None
     return run
 
 
-def _weight(part: _Part) -> float:
-    return part.share * (part.covered or 0.0)
-
-
-def _tune_part(session: Session, part: _Part, captures: Path, request: Request) -> None:
+def _tune_part(session: Session, part: Part, captures: Path, request: Request) -> None:
     name, device = part.component.name, part.component.device
-    spec = replace(parse_spec(str(captures / part.label)), name=name)
+    spec = replace(parse_spec(str(captures / part.label)), name=part.name)
     with session.beside("tune", None) as own:
         own.settings = replace(own.settings, device=(device,), started=time.monotonic())
         try:
@@ -156,7 +118,7 @@ def _tune_part(session: Session, part: _Part, captures: Path, request: Request) 
             return
         finally:
             for row in own.run.results:
-                row.placement = Placement(component=name, share=part.share)
+                row.placement = Placement(component=name, share=part.share / part.kind.covered)
             session.run.results += own.run.results
     part.tuning = own.run.environment["tuning"]
     if job is None:
@@ -167,15 +129,14 @@ def _tune_part(session: Session, part: _Part, captures: Path, request: Request) 
         part.winner = job
 
 
-def _order(part: _Part, captures: Path, staging: Path | None) -> PartOrder:
+def _order(part: Part, captures: Path, staging: Path | None) -> PartOrder:
     """What ships is what is tried. Lines, unlike a worker's path, patch nothing for good."""
     assert part.winner
     job, folder = part.winner, captures / part.label
     allowed = max((check.rms_allowed or 0 for check in job.row.correctness.outputs), default=0)
     tolerance = allowed if job.row.candidate.is_lossy else _APART * allowed
-    order = PartOrder(
-        str(folder), tolerance=max(tolerance, _ON_A_GPU if job.case.on_gpu else _EXACT)
-    )
+    tolerance = max(tolerance, _ON_A_GPU if job.case.on_gpu else _EXACT)
+    order = PartOrder(part.component.name, str(folder), tolerance=tolerance)
     if staging:
         return replace(order, how="apply", source=str(staging / "apply.py"))
     if job.case.path.export_kind == "settings" and job.row.summary.snippet:
@@ -191,7 +152,7 @@ def _tolerance(swaps: dict[str, PartOrder], request: Request) -> float:
     return max(min(own, most), _LEAST_TOLERANCE)
 
 
-def _write_apply(session: Session, staging: Path, captures: Path, parts: Sequence[_Part]) -> None:
+def _write_apply(session: Session, staging: Path, captures: Path, parts: Sequence[Part]) -> None:
     case = Case(ModelSpec("apply.py", "file", ""), known_paths()[EAGER])
     with make_jobs(session, [case], TuneResult)[0] as writer:
         (staging / "apply.py").write_text(writer.ask(ReadApply()), encoding="utf-8")
@@ -199,7 +160,7 @@ def _write_apply(session: Session, staging: Path, captures: Path, parts: Sequenc
         shutil.copy(captures / part.label / PLAN_FILE, staging / f"{part.label}.pkl")
 
 
-def _take_back(session: Session, part: _Part, why: str, staging: Path | None) -> None:
+def _take_back(session: Session, part: Part, why: str, staging: Path | None) -> None:
     assert part.winner
     row, part.winner, part.left_alone = part.winner.row, None, "its winner was taken back"
     row.placement.taken_back, row.folder, row.exported = why, None, []
@@ -210,7 +171,7 @@ def _take_back(session: Session, part: _Part, why: str, staging: Path | None) ->
         (staging / f"{part.label}.pkl").unlink()
 
 
-def _publish(session: Session, staging: Path, parts: Sequence[_Part]) -> None:
+def _publish(session: Session, staging: Path, parts: Sequence[Part]) -> None:
     listed = []
     for part in parts:
         assert part.winner
@@ -222,7 +183,9 @@ def _publish(session: Session, staging: Path, parts: Sequence[_Part]) -> None:
     export_folder.publish(staging)
 
 
-def _conclude(session: Session, parts: list[_Part], trial: InPlace, survey: ProgramRun) -> None:
+def _conclude(
+    session: Session, components: list[Surveyed], trial: InPlace, survey: ProgramRun
+) -> None:
     """With nothing swapped, the program after is the program before."""
     about, before = session.run.environment["program"], trial.before or [survey]
     after = trial.after or before
@@ -236,7 +199,6 @@ def _conclude(session: Session, parts: list[_Part], trial: InPlace, survey: Prog
         "compile_s": median(run.report.compile_s for run in after),
         "disturbed": any(run.disturbed for run in (*before, *after)),
         "same_output": True,
-        "components": [],
     }
     if checked := trial.checked:
         varying = len(trial.varying - {"count"})
@@ -250,32 +212,20 @@ def _conclude(session: Session, parts: list[_Part], trial: InPlace, survey: Prog
             "printed_lines": trial.printed.lines,
             "varying_lines": trial.printed.varying_lines,
         }
-    for part in parts:
-        name = part.component.name
+    for each in components:
+        name = each.component.name
         old, new = (median(run.seconds_in(name) for run in runs) for runs in (before, after))
-        part.share = old / (about["before_s"] or 1)
-        for row in _rows_of(session, part):
-            row.placement.share = part.share
-        known = _about_part(part) | {"before_s": old, "after_s": new}
-        if part.winner and checked:
-            seen = checked.report.parts[name]
-            known |= {
-                key: getattr(seen, key) for key in ("swapped_calls", "checked_calls", "error")
-            }
-        about["components"].append(known)
+        each.share, each.times = old / (about["before_s"] or 1), {"before_s": old, "after_s": new}
+        for part in each.parts:
+            for row in _rows_of(session, part):
+                row.placement.share = each.share
+            if part.winner and checked:
+                seen = vars(checked.report.parts[part.name])
+                part.checked = {
+                    key: seen[key] for key in ("swapped_calls", "checked_calls", "error")
+                }
+    about["components"] = [each.about() for each in components]
 
 
-def _about_part(part: _Part) -> dict[str, Any]:
-    return {
-        "component": part.component.name,
-        "class": part.component.kind,
-        "share": part.share,
-        "calls": part.component.calls,
-        "winner": part.winner and part.winner.row.path,
-        "left_alone": part.left_alone,
-        "tuning": part.tuning,
-    }
-
-
-def _rows_of(session: Session, part: _Part) -> list[TuneResult]:
-    return [row for row in session.run.results if row.placement.component == part.component.name]
+def _rows_of(session: Session, part: Part) -> list[TuneResult]:
+    return [row for row in session.run.results if row.model == part.name]

@@ -24,6 +24,8 @@ from crosspath.commands.tune.program.records import PartOrder, ProgramReport
 from crosspath.commands.watch.agent.components import Meter
 from crosspath.commands.watch.records import Component
 
+Listener = Survey | Capture | Swapping
+
 
 class ProgramAgent:
     """With no `orders` it surveys every component. It reports once, as the process ends."""
@@ -39,7 +41,8 @@ class ProgramAgent:
         self._orders = {name: PartOrder(**order) for name, order in orders.items()}
         self._returns = Returns(**returns) if returns else None
         self._meter, self._compile_s = Meter(), 0.0
-        self._parts: dict[str, Survey | Capture | Swapping | None] = {}
+        # By component, and then by the name that each reports under.
+        self._parts: dict[str, dict[str, Listener]] = {}
         # The threads that are in a component, and those that are in a method which calls one.
         self._in_component, self._in_entry = set[int](), set[int]()
         self._in_force = contextlib.ExitStack()
@@ -85,33 +88,34 @@ class ProgramAgent:
             if component is None:
                 return call(module, *args, **kwargs)
             with self._meter.off_the_clock():
-                part = self._part(component, module)
-                on_return = part and part.on_call(module, args, kwargs)
+                parts = self._parts_of(component, module).values()
+                listeners = [part.on_call(module, args, kwargs) for part in parts]
             started = self._meter.now(component)
             result = call(module, *args, **kwargs)
             seconds = self._meter.count(component, started)
-            if on_return:
+            for on_return in filter(None, listeners):
                 with self._meter.off_the_clock():
                     on_return(result, seconds)
             return result if thread in self._in_entry else self._returned(result)
         finally:
             self._in_component.remove(thread)
 
-    def _part(self, component: Component, module: nn.Module) -> Survey | Capture | Swapping | None:
-        if component.name in self._parts:
-            return self._parts[component.name]
-        self._write({"calls_a_module": True})
-        part: Survey | Capture | Swapping | None = None
-        if not self._orders:
-            part = Survey(module)
-        elif (order := self._orders.get(component.name)) and order.wanted:
-            part = Capture(module, component, order)
-        elif order:
-            started = time.perf_counter()
-            part = Swapping(module, order, self._meter)
-            self._compile_s += time.perf_counter() - started if order.how else 0.0
-        self._parts[component.name] = part
-        return part
+    def _parts_of(self, component: Component, module: nn.Module) -> dict[str, Listener]:
+        if component.name not in self._parts:
+            self._write({"calls_a_module": True})
+            own: dict[str, Listener] = {} if self._orders else {component.name: Survey(module)}
+            for name, order in self._orders.items():
+                if order.component == component.name:
+                    own[name] = self._obey(order, component, module)
+            self._parts[component.name] = own
+        return self._parts[component.name]
+
+    def _obey(self, order: PartOrder, component: Component, module: nn.Module) -> Listener:
+        if order.wanted:
+            return Capture(module, component, order)
+        started, swapping = time.perf_counter(), Swapping(module, order, self._meter)
+        self._compile_s += time.perf_counter() - started if order.how else 0.0
+        return swapping
 
     def _returned(self, result: Any) -> Any:
         if self._returns:
@@ -124,7 +128,9 @@ class ProgramAgent:
         if meter.first_call_at is None or os.getpid() != self._pid:
             return
         with self._guarded():
-            parts = {name: part.finish() for name, part in self._parts.items() if part}
+            parts = {
+                name: part.finish() for own in self._parts.values() for name, part in own.items()
+            }
             report = ProgramReport(
                 meter.components,
                 parts,

@@ -1,4 +1,4 @@
-"""A survey finds a component's most costly kind of call. The next run captures some of those."""
+"""A survey finds a component's most costly kinds of call. The next run captures some of each."""
 
 import math
 import pickle
@@ -19,7 +19,7 @@ from crosspath.base.secrets import redact
 from crosspath.base.stats import strata
 from crosspath.capture.internals.module_calls import compiled_parts, forward_hooks
 from crosspath.commands.tune.program.agent.returns import difference
-from crosspath.commands.tune.program.records import PLAN_FILE, PartOrder, PartReport
+from crosspath.commands.tune.program.records import PLAN_FILE, CallKind, PartOrder, PartReport
 from crosspath.commands.watch.records import Component
 from crosspath.models.workload import captured
 from crosspath.models.workload.tree import leaves
@@ -37,7 +37,7 @@ from crosspath.paths.standalone.swap import fingerprint, random_state_kept, stam
 # Besides the smallest call and the largest. Fewer, if they would take more than this room.
 _STRATA, _MOST_BYTES = 8, 128 * 10**6
 # Each different number among the arguments makes another form.
-_MOST_FORMS = 256
+_MOST_FORMS, _MOST_KINDS = 256, 3
 _REPEATABLE = 1e-2
 Shapes = tuple[tuple[int, ...], ...]
 OnReturn = Callable[[Any, float], None]
@@ -57,6 +57,15 @@ class _Calls:
     def cost(self) -> float:
         """A first call pays for a cold start, which no kind of call is to blame for."""
         return len(self.seconds) * statistics.median_low(self.seconds or [0.0])
+
+    def as_kind(self, component_s: float) -> CallKind:
+        by_size = sorted(self.counts, key=_size)
+        count = min(max(_MOST_BYTES // self.largest_bytes - 2, 2), _STRATA)
+        chosen = {by_size[0], by_size[-1], *strata({s: self.counts[s] for s in by_size}, count)}
+        each = 1 if by_size[1:] else 2
+        wanted = sorted(n for shapes in chosen for n in self.numbers[shapes][:each])
+        first = min(numbers[0] for numbers in self.numbers.values())
+        return CallKind(first, wanted, sum(self.seconds) / component_s)
 
 
 class Survey:
@@ -96,17 +105,11 @@ class Survey:
         return on_return
 
     def finish(self) -> PartReport:
-        report = self._report
-        calls = max(self._forms.values(), key=lambda each: each.cost, default=_Calls())
-        if report.problem or not calls.seconds:
-            return PartReport(report.problem or self._refusal or "none of its calls returned")
-        by_size = sorted(calls.counts, key=_size)
-        count = min(max(_MOST_BYTES // calls.largest_bytes - 2, 2), _STRATA)
-        chosen = {by_size[0], by_size[-1], *strata({s: calls.counts[s] for s in by_size}, count)}
-        each = 1 if by_size[1:] else 2
-        report.wanted = sorted(n for shapes in chosen for n in calls.numbers[shapes][:each])
-        report.covered = sum(calls.seconds) / self._seconds
-        return report
+        returned = [calls for calls in self._forms.values() if calls.seconds]
+        if self._report.problem or not returned:
+            return PartReport(self._report.problem or self._refusal or "none of its calls returned")
+        returned.sort(key=lambda calls: -calls.cost)
+        return PartReport(kinds=[calls.as_kind(self._seconds) for calls in returned[:_MOST_KINDS]])
 
 
 class Capture:

@@ -1,5 +1,6 @@
-"""Swaps a component's winner into the running program, and checks it against the original."""
+"""Swaps a part's winner into the running program, and checks it against the original."""
 
+import functools
 import pickle
 import runpy
 import time
@@ -14,17 +15,27 @@ from torch import Tensor, nn
 
 from crosspath.base.errors import Unsupported, reason_for
 from crosspath.commands.tune.program.agent.returns import difference
+from crosspath.commands.tune.program.agent.sampling import OnReturn
 from crosspath.commands.tune.program.records import PLAN_FILE, PartOrder, PartReport
 from crosspath.commands.watch.agent.components import Meter
 from crosspath.models.workload import captured
 from crosspath.models.workload.tree import leaves
 from crosspath.models.workload.workload import Effects, Inputs, Outcome, Workload, to_outcome
-from crosspath.paths.standalone.part import Outside, Part, Plan
-from crosspath.paths.standalone.swap import Flat, Swap, own_part, random_state_kept, warm_up
+from crosspath.paths.standalone.part import Outside, Part, Plan, describe_call
+from crosspath.paths.standalone.swap import (
+    Flat,
+    Route,
+    add_route,
+    own_part,
+    random_state_kept,
+    warm_up,
+)
 from crosspath.records.case import ModelSpec
 
 # Every call is checked until checking has taken this much longer than the program itself.
 _CHECKING_S = 20.0
+# Each run would make another class `Outside`, and a module's routes have to share one.
+_run_once = functools.cache(runpy.run_path)
 
 
 class Swapping:
@@ -32,8 +43,9 @@ class Swapping:
 
     def __init__(self, module: nn.Module, order: PartOrder, meter: Meter) -> None:
         self._order, self._meter, self._report = order, meter, PartReport()
-        self._swap: Swap | None = None
-        self._checking_s = 0.0
+        self._route: Route | None = None
+        self._plan: Plan = {}
+        self._checking_s, self._calls = 0.0, 0
         try:
             self._plan = plan = pickle.loads(Path(order.folder, PLAN_FILE).read_bytes())
             saved = captured.load_calls(ModelSpec(plan["name"], "captured", order.folder))
@@ -41,17 +53,25 @@ class Swapping:
             with random_state_kept(plan):
                 self._original = Part(module, plan) if not order.how else own_part(module, plan)
                 warm_up(self._original, plan, calls[:1])
-                self._swap = _swap_in(module, plan, order, calls) if order.how else None
+                self._route = _swap_in(module, plan, order, calls) if order.how else None
         except Exception as error:
             self._report.problem = f"it could not be swapped in: {reason_for(error)}"
-        if self._swap and order.tolerance:
-            self._fast, self._swap.fast = self._swap.fast, self._checked
+        if self._route and order.tolerance:
+            self._fast, self._route.fast = self._route.fast, self._checked
 
-    def on_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        """A swap sees its own calls."""
+    def on_call(self, module: nn.Module, args: Any, kwargs: Any) -> OnReturn | None:
+        self._calls += 1
+        try:
+            form, _ = describe_call(module, args, kwargs)
+        except Outside:
+            return None
+        return self._add_time if form == self._plan.get("form") else None
+
+    def _add_time(self, result: Any, seconds: float) -> None:
+        self._report.seconds += seconds
 
     def finish(self) -> PartReport:
-        return replace(self._report, swapped_calls=self._swap.swapped_calls if self._swap else 0)
+        return replace(self._report, swapped_calls=self._route.calls if self._route else 0)
 
     def _checked(self, *tensors: Tensor) -> Sequence[Tensor]:
         report, started = self._report, time.perf_counter()
@@ -60,13 +80,12 @@ class Swapping:
         copies = [tensor.clone() for tensor in tensors]
         made = self._fast(*tensors)
         with self._meter.off_the_clock():
-            assert self._swap and self._order.tolerance
+            assert self._order.tolerance
             original = self._outcome(self._original(*copies), copies)
             why, error = difference(self._outcome(made, tensors), original, self._order.tolerance)
             report.checked_calls += 1
             if why:
-                number = self._swap.swapped_calls + self._swap.original_calls + 1
-                report.problem = f"it differs from the original on its call {number}: {why}"
+                report.problem = f"it differs from the original on its call {self._calls}: {why}"
             elif error is not None:
                 report.error = max(error, report.error or 0.0)
         self._checking_s += time.perf_counter() - started
@@ -77,9 +96,9 @@ class Swapping:
         return to_outcome([*leaves(list(made), "output"), *changed])
 
 
-def _swap_in(module: nn.Module, plan: Plan, order: PartOrder, calls: list[list[Tensor]]) -> Swap:
+def _swap_in(module: nn.Module, plan: Plan, order: PartOrder, calls: list[list[Tensor]]) -> Route:
     if order.how == "apply":
-        return runpy.run_path(order.source)["swap_in"](module, plan["label"])
+        return _run_once(order.source)["swap_in"](module, plan["label"])
     part = own_part(module, plan)
     if order.how == "lines":
         names: dict[str, Any] = {"model": part, "args": tuple(calls[0]), "kwargs": {}}
@@ -88,7 +107,7 @@ def _swap_in(module: nn.Module, plan: Plan, order: PartOrder, calls: list[list[T
     else:
         fast = _as_module(part, plan, order, calls)
     warm_up(fast, plan, calls)
-    return Swap(module, plan, fast)
+    return add_route(module, plan, fast)
 
 
 def _as_module(part: Part, plan: Plan, order: PartOrder, calls: list[list[Tensor]]) -> Flat:
