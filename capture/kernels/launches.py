@@ -67,9 +67,7 @@ def typical_call(call: Callable[[], object]) -> list[Launch]:
 
 
 def streams(call: Callable[[], object]) -> set[int]:
-    with profile(activities=supported_activities() - {ProfilerActivity.CPU}) as profiler:
-        call()
-    return {event.device_resource_id for event in _gpu_events(profiler)}
+    return {event.device_resource_id for event in _watch_the_gpu(call, 1)}
 
 
 def by_the_clock(call: Callable[[], object]) -> list[tuple[int, float]]:
@@ -127,10 +125,14 @@ def _profiled_calls(call: Callable[[], object]) -> list[list[Launch]]:
 
 
 def _launches(call: Callable[[], object], calls: int) -> list[Launch]:
+    return [Launch(event.name, event.device_time / 1000) for event in _watch_the_gpu(call, calls)]
+
+
+def _watch_the_gpu(call: Callable[[], object], calls: int) -> list[Any]:
     with profile(activities=supported_activities() - {ProfilerActivity.CPU}) as profiler:
         for _ in range(calls):
             call()
-    return [Launch(event.name, event.device_time / 1000) for event in _gpu_events(profiler)]
+    return _gpu_events(profiler)
 
 
 def _asked_at(profiler: profile) -> dict[int, float]:

@@ -15,7 +15,8 @@ from torch.export import ExportedProgram
 
 from crosspath.capture.internals import aten_cost, fx_ops
 from crosspath.capture.kernel_builder import KernelBuilder, KernelTrace, SourceOp
-from crosspath.capture.kernels.onnx_cost import MATMUL, MOVES, Ran, kernel_for
+from crosspath.capture.kernels.onnx_cost import MATMUL, MOVES, kernel_for
+from crosspath.capture.kernels.onnx_profile import Ran
 
 _MARK = '  File "<crosspath>", line {}, in op\n'
 _PATTERNS = re.compile(r"\w*(Normalization|Gelu|RotaryEmbedding|HardSwish) ")

@@ -19,9 +19,12 @@ from torch import nn
 from crosspath.base.errors import UnsupportedDtype, first_line
 from crosspath.base.notices import notice
 from crosspath.capture.kernels import launches
-from crosspath.capture.kernels.onnx_cost import Ran, read_profile, with_gpu_times
 from crosspath.capture.kernels.onnx_kernels import OnnxKernels, mark_nodes
-from crosspath.capture.kernels.op_profiler import repeated
+from crosspath.capture.kernels.onnx_profile import (
+    profile_nodes,
+    profile_nodes_on_cuda,
+    read_profile,
+)
 from crosspath.paths import snippets, standalone
 from crosspath.paths.contract import (
     CallFacts,
@@ -256,25 +259,15 @@ class Onnx(QueuesCalls):
         self._open(self._file, options)
         self.reset()
         bound = self.bind(self._latest.fresh())
-        ran = self._profile(partial(self.call, bound))
+        profile = profile_nodes_on_cuda if self._provider.name == Cuda.name else profile_nodes
+        ran = profile(self._session, partial(self.call, bound))
         graphs = (onnx.load(file, load_external_data=False).graph for file in (self._file, saved))
         findings = OnnxKernels(self._program, *graphs).findings(ran, self._in_place.values())
         if any(node.milliseconds is None for node in ran):
-            findings.notes.append("nodes are not timed: their launches could not be told apart")
+            findings.notes.append(
+                "nodes are not timed: on a GPU the profile has only their dispatch"
+            )
         return findings.listing()
-
-    def _profile(self, call: Callable[[], object]) -> list[Ran]:
-        """Its own profiler has no time of the GPU's, so torch's watches the same calls."""
-        session, calls = self._session, launches.PROFILED_CALLS
-        if self._provider.name != Cuda.name:
-            calls = len(repeated(call))
-            return read_profile(Path(session.end_profiling()), calls)
-        call()  # the first searches for algorithms
-        seen = launches.by_the_clock(lambda: [call() for _ in range(calls)])
-        start_ns = session.get_profiling_start_time_ns()
-        ran = read_profile(Path(session.end_profiling()), calls + 1)
-        moments = [((asked_ns - start_ns) / 1000, ms) for asked_ns, ms in seen]
-        return (moments and with_gpu_times(ran, moments, calls + 1)) or ran
 
     def cpu_memory(self, bound: Bound) -> tuple[int, str]:
         return added_during(self._first_call(self._provider)), "resident memory"

@@ -16,9 +16,9 @@ import psutil
 import torch
 
 from crosspath.base.errors import UnsupportedDtype, first_line
+from crosspath.capture.kernels.onnx_profile import CPU_PROVIDER
 from crosspath.paths.contract import Target, Unsupported
 
-CPU_PROVIDER = "CPUExecutionProvider"
 # The providers that work in the memory of a device that torch calls `cuda`.
 _ON_AMD = ("rocm", "migraphx")
 _ON_GPU = ("cuda", "tensorrt", *_ON_AMD)

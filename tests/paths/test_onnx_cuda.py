@@ -10,7 +10,7 @@ from torch import nn
 
 import crosspath
 from crosspath.capture.internals.names import trace_start_ns
-from crosspath.capture.kernels.onnx_cost import read_profile, with_gpu_times
+from crosspath.capture.kernels.onnx_profile import read_profile, with_gpu_times
 from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.contract import Target, Unsupported
 from crosspath.paths.onnx import providers

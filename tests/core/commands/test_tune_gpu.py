@@ -27,6 +27,13 @@ def test_each_path_is_timed_back_to_back_and_aot_lists_its_launches(project):
     assert generated["lines"][0].partition(":")[0].endswith("mlp.py")
 
 
+@pytest.mark.parametrize("path", ONNX)
+def test_each_provider_is_timed_back_to_back(project, path):
+    row = project.rows("run", "mlp", "--paths", path)[path]
+    assert (row["status"], row["reason"]) == ("ok", None)
+    assert row["back_to_back_ms"], row["missing"]
+
+
 @pytest.mark.parametrize("path", ["inductor:aot", "inductor:cudagraphs", "xla", *ONNX])
 def test_a_kv_cache_is_exported(project, path):
     done = project.cli("export", "decode", "--dtype", "float16", "--paths", path, "--to", "out")

@@ -21,8 +21,8 @@ class Part:
     name: str
     # A name for its files.
     label: str
-    # Of the program's time.
-    share: float
+    # Of the program's time, in the survey.
+    component_share: float
     # Whether its component has a more costly kind of call.
     is_further: bool
     left_alone: str | None = None
@@ -32,6 +32,10 @@ class Part:
     winner: TuneJob | None = None
     # What the run that checked its swap found.
     checked: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def share(self) -> float:
+        return self.component_share * self.kind.covered
 
     def about(self) -> dict[str, Any]:
         winner = self.winner and self.winner.row.path
@@ -77,8 +81,7 @@ def components_of(survey: ProgramRun) -> list[Surveyed]:
         for kind in kinds:
             name = component.name + (f" as on call {kind.first_call}" if kinds[1:] else "")
             labels.append(_label(name, labels))
-            share, is_further = own.share * kind.covered, bool(own.parts)
-            own.parts.append(Part(component, kind, name, labels[-1], share, is_further))
+            own.parts.append(Part(component, kind, name, labels[-1], own.share, bool(own.parts)))
     return found
 
 

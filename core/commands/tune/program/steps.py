@@ -118,7 +118,7 @@ def _tune_part(session: Session, part: Part, captures: Path, request: Request) -
             return
         finally:
             for row in own.run.results:
-                row.placement = Placement(component=name, share=part.share / part.kind.covered)
+                row.placement = Placement(component=name, share=part.component_share)
             session.run.results += own.run.results
     part.tuning = own.run.environment["tuning"]
     if job is None:
