@@ -18,6 +18,7 @@ from crosspath.records.case import Sharding
 
 # Everything that a call returned or changed, by name: "output['logits']", "self.total", "input x".
 Outcome = dict[str, Tensor | str | None]
+_MOST_QUEUED_ELEMENTS = 2**14
 
 
 @dataclass(frozen=True)
@@ -197,15 +198,30 @@ def _have_common_elements(a: Tensor, b: Tensor) -> bool:
 def to_outcome(observed: Iterator[tuple[str, Any]] | list[tuple[str, Any]]) -> Outcome:
     """Copies to the CPU, so that a later call cannot change them. Numbers become tensors."""
     outcome: Outcome = {}
+    queued: dict[str, Tensor] = {}
     for name, leaf in observed:
         if isinstance(leaf, Tensor):
             dense = leaf if leaf.layout == torch.strided else leaf.to_dense()
-            outcome[name] = dense.detach().to("cpu", copy=True)
+            if dense.is_cuda and dense.numel() <= _MOST_QUEUED_ELEMENTS:
+                outcome[name] = queued[name] = dense.detach()
+            else:
+                outcome[name] = dense.detach().to("cpu", copy=True)
         elif isinstance(leaf, bool | int | float | numpy.ndarray | numpy.number | numpy.bool_):
             outcome[name] = torch.from_numpy(numpy.array(leaf))
         elif leaf is None or isinstance(leaf, str):
             outcome[name] = leaf
-    return outcome
+    return outcome | _downloaded_together(queued)
+
+
+def _downloaded_together(values: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A training step has hundreds, and on a shared GPU each wait costs a time slice."""
+    streams = {torch.cuda.current_stream(each) for each in {x.device for x in values.values()}}
+    for stream in streams:  # pinned memory cannot be freed once a kernel has failed
+        stream.synchronize()
+    pinned = {name: value.to("cpu", non_blocking=True) for name, value in values.items()}
+    for stream in streams:
+        stream.synchronize()
+    return {name: value.clone() for name, value in pinned.items()}
 
 
 def positional_names(module: nn.Module) -> list[str]:
