@@ -100,6 +100,7 @@ WARNINGS: dict[str, Wording] = {
     "no-cudagraphs": "CUDA graphs did not take effect: {why}",
     "some-cudagraphs": "CUDA graphs did not take effect for part of the model: {why}",
     "not-frozen": "freezing did not take effect: Inductor did not run that pass",
+    "no-matvec": "`matvec` did not take effect: no linear layer has an input of one row",
     "not-filled": "`filled` did not take effect: no attention has a few queries and a boolean mask",
     "not-autotuned": "autotuning did not take effect: no op had candidate kernels to time",
     "libraries-unknown": "the profiler could not confirm that no library kernel ran",

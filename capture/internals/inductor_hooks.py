@@ -73,19 +73,22 @@ def decomposing(op: Any, function: Callable[..., Any]) -> Iterator[None]:
 
 
 class _Rewrite(CustomGraphPass):
-    def __init__(self, function: Callable[[Graph], None]) -> None:
-        self._function = function
+    def __init__(self, *functions: Callable[[Graph], None]) -> None:
+        self.functions = functions
 
     def __call__(self, graph: Graph) -> None:
-        self._function(graph)
+        for function in self.functions:
+            function(graph)
 
     def uuid(self) -> bytes:
-        return get_hash_for_files((inspect.getfile(self._function),))
+        return get_hash_for_files(tuple(map(inspect.getfile, self.functions)))
 
 
 def rewriting(function: Callable[[Graph], None]) -> contextlib.AbstractContextManager[Any]:
     """Inductor hands it each graph of Dynamo's first, whose nodes have an `example_value`."""
-    return config.patch(pre_grad_custom_pass=_Rewrite(function))
+    outer = config.pre_grad_custom_pass
+    earlier = outer.functions if isinstance(outer, _Rewrite) else ()
+    return config.patch(pre_grad_custom_pass=_Rewrite(*earlier, function))
 
 
 def wrapper_modules() -> list[ModuleType]:

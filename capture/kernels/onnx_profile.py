@@ -14,6 +14,7 @@ from crosspath.capture.kernels.launches import PROFILED_CALLS, by_the_clock, spa
 from crosspath.capture.kernels.op_profiler import repeated
 
 CPU_PROVIDER = "CPUExecutionProvider"
+_MOST_AXES = 8
 
 
 class Form(NamedTuple):
@@ -38,6 +39,12 @@ class Ran:
     outputs: list[Form]
     # When the host was in it, in microseconds of the profile.
     spans: list[tuple[int, int]]
+
+    @property
+    def computes_sizes(self) -> bool:
+        """On any device, ONNX Runtime keeps arithmetic on dynamic shapes on the CPU."""
+        forms = (*self.inputs, *self.outputs)
+        return all(x.dtype == "int64" and math.prod(x.shape) <= _MOST_AXES for x in forms)
 
 
 def profile_nodes(session: Any, call: Callable[[], object]) -> list[Ran]:

@@ -80,7 +80,7 @@ def device_kind(device: str) -> str:
 
 
 def choose_paths(names: Sequence[str], device: str, generating: bool = False) -> list[PathInfo]:
-    usable = (path for path in known_paths().values() if generating or not path.only_generates)
+    usable = (path for path in known_paths().values() if generating or not path.is_for_generate)
     known = {path.name: path for path in usable if not path.shapes_only}
     if not names:
         return [path for path in known.values() if device_kind(device) in path.default_on]
@@ -89,7 +89,7 @@ def choose_paths(names: Sequence[str], device: str, generating: bool = False) ->
 
 def choose_strategies(names: Sequence[str]) -> list[PathInfo]:
     """For `shapes`. A compiler's name stands for all its strategies."""
-    known = {name: path for name, path in known_paths().items() if not path.only_generates}
+    known = {name: path for name, path in known_paths().items() if not path.is_for_generate}
     chosen: list[PathInfo] = []
     for name in names or [path.name for path in choose_paths((), "cpu")]:
         its = [

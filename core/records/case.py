@@ -94,6 +94,8 @@ class ModelTransforms:
     joined: tuple[tuple[str, ...], ...] = ()
     # Attention of a few queries reads only the keys that its mask shows.
     filled: bool = False
+    # A linear layer on one row runs a kernel of ours.
+    matvec: bool = False
     channels_last: bool = False
     # Compile only the repeated blocks, or only the submodules that have no graph break.
     regions: Literal["blocks", "submodules"] | None = None

@@ -53,6 +53,8 @@ class PathInfo:
     shapes_only: bool = False
     # It is a transformers model's own way to write a text, and so exists for `generate` alone.
     only_generates: bool = False
+    # For `generate` alone: it is its compiler with these knobs turned, each where it applies.
+    stands_for: tuple[str, ...] = ()
     # Rough needs, used only to schedule: start the slowest first, and see what fits in memory.
     compile_effort: int = 1
     weight_copies: float = 2
@@ -73,6 +75,10 @@ class PathInfo:
     @property
     def is_eager(self) -> bool:
         return self.compiler == EAGER
+
+    @property
+    def is_for_generate(self) -> bool:
+        return self.only_generates or bool(self.stands_for)
 
     @property
     def complexity(self) -> int:

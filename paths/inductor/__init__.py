@@ -33,6 +33,12 @@ KNOBS = (
         "needs": ["decode-attention", "no-torch-export", "may-import-crosspath"],
     },
     {
+        "name": "matvec",
+        "saves": {"memory": 0.25},
+        "transforms": {"matvec": True},
+        "needs": ["cuda", "decode-attention", "no-torch-export", "may-import-crosspath"],
+    },
+    {
         "name": "freezing",
         "saves": {"compute": 0.15, "memory": 0.2, "launches": 0.1},
         "options": {"freezing": True},

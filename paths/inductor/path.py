@@ -33,7 +33,7 @@ from crosspath.paths.contract import (
 from crosspath.paths.dynamo import Dynamo, calling_torch_compile, dynamo_stage
 from crosspath.paths.inductor.triton_only import plain_convolutions, triton_attention
 from crosspath.paths.io_spec import IOSpec, Package
-from crosspath.paths.transforms import decode_attention, submodules
+from crosspath.paths.transforms import decode_attention, matvec, submodules
 from crosspath.records.case import ModelTransforms
 
 CAPABILITIES = {
@@ -79,6 +79,18 @@ VARIANTS = {
         "summary": "replays the kernels as one CUDA graph",
         "default_on": ("cuda",),
         "generates_on": ("cuda",),
+    },
+    "inductor:decode": {
+        "summary": "one CUDA graph a step, with joined layers and our kernels for decoding",
+        "generates_on": ("cuda",),
+        "stands_for": (
+            "captured",
+            "joined",
+            "filled",
+            "matvec",
+            "dependent-launch",
+            "combo-kernels",
+        ),
     },
     "inductor:freezing": {"summary": "treats the weights as constants"},
     "inductor:gemv": {
@@ -133,6 +145,13 @@ def options_of(target: Target) -> CompileOptions:
     return CompileOptions(target.compile_options, own, target.variant_options, draws)
 
 
+def _rewrites(target: Target) -> Iterator[Callable[[], Any]]:
+    if target.transforms.filled:
+        yield decode_attention.over_filled_keys
+    if target.transforms.matvec:
+        yield matvec.streaming_weights
+
+
 class Inductor(Dynamo):
     def __init__(self, workload: Workload, target: Target) -> None:
         options = self._options = options_of(target)
@@ -149,8 +168,8 @@ class Inductor(Dynamo):
         if target.variant == "triton-only":
             self.in_force.enter_context(triton_attention())
             self.in_force.enter_context(plain_convolutions())
-        if target.transforms.filled:
-            self.in_force.enter_context(decode_attention.over_filled_keys())
+        for rewriting in _rewrites(target):
+            self.in_force.enter_context(rewriting())
         for name in self._regions:
             workload.module.get_submodule(name).compile(**options.arguments)
         function = workload.module if self._regions else options.compile(workload.module)
@@ -194,9 +213,9 @@ class Inductor(Dynamo):
     def lines_around_calls(self) -> tuple[str, list[str]]:
         """Lines that come first, and what each call has to enter."""
         lines, scopes = self._options.applied_as_source()
-        if self.target.transforms.filled:
-            lines += f"from {decode_attention.__name__} import over_filled_keys\n"
-            scopes.append("over_filled_keys()")
+        for rewriting in _rewrites(self.target):
+            lines += f"from {rewriting.__module__} import {rewriting.__name__}\n"
+            scopes.append(f"{rewriting.__name__}()")
         return lines, scopes
 
     def export(self, folder: Path, io_spec: IOSpec) -> Package:
@@ -215,6 +234,8 @@ class Inductor(Dynamo):
         for proof in self._shortfalls():
             facts.notices.append(proof)
             facts.took_effect = False
+        if self.target.variant == "decode":
+            facts.notices += self._idle_rewrites()
         if self.target.variant == "max-autotune":
             facts.details["autotuned_ops"] = self._effects.autotuned
         return facts
@@ -233,8 +254,14 @@ class Inductor(Dynamo):
             yield notice("not-frozen")
         if self._options.inductor.get("max_autotune") and compiled_here and not effects.autotuned:
             yield notice("not-autotuned")
+        if self.target.variant != "decode":  # which has each only where it applies
+            yield from self._idle_rewrites()
+
+    def _idle_rewrites(self) -> Iterator[Notice]:
         if self.target.transforms.filled and not decode_attention.calls:
             yield notice("not-filled")
+        if self.target.transforms.matvec and not matvec.calls:
+            yield notice("no-matvec")
 
     def host_time(self, ready: Callable[[], Inputs]) -> tuple[float, float, float]:
         if self.workload.effects.python_state or self.tracing.limited_functions():

@@ -33,7 +33,6 @@ KNOBS = (
         "effort": 0,
         "group": "graphs",
         "per_shape": True,
-        "ships": False,
         "options": {"cuda_graph": True},
         "needs": ["cuda"],
     },

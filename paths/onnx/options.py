@@ -81,6 +81,7 @@ class OnnxOptions:
             "threads": snippets.chosen_threads(provider.target),
             "optimization_level": self._level,
             "session_entries": _SESSION_ENTRIES,
+            "cuda_graph": self.cuda_graph,
             "provider": provider.name,
             "providers": provider.request(ort.SessionOptions()),
             "device": [provider.device_type, provider.device_id],

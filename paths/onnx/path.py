@@ -139,7 +139,7 @@ class Onnx(QueuesCalls):
                 self._notes.append(f"opset {opset} was tried, and failed: {_plain(error)}")
                 continue
             on_cpu[opset] = len(self._left_on_cpu())
-            if not on_cpu[opset]:
+            if all(node.computes_sizes for node in self._left_on_cpu()):
                 break
         best = min(on_cpu, key=on_cpu.__getitem__)
         for opset in (opset for opset in on_cpu if on_cpu[opset] > on_cpu[best]):
@@ -388,9 +388,6 @@ class Replayed(Onnx):
 
     def gpu_memory(self, bound: Bound) -> tuple[int, str]:
         raise NotMeasured("a replayed graph keeps its buffers in the session that is being timed")
-
-    def snippet(self) -> None:
-        return None
 
     def kernels(self, bound: Bound, stages: bool) -> KernelListing:
         raise NotMeasured("a replayed graph has no profile of its nodes")

@@ -27,6 +27,7 @@ class Model(ExportedModel):
         updates = self.manifest["updates"]
         self.carried = {name: updates[name] for name in updates if name not in self.inputs}
         self.outputs += [updates[name] for name in updates if name in self.inputs]
+        self.graphs: dict[Any, Any] = {}
         self.reset()
 
     def load_state(self) -> None:
@@ -45,6 +46,9 @@ class Model(ExportedModel):
         return np.asarray(value, order="C")
 
     def run(self, given: dict[str, Any]) -> dict[str, np.ndarray]:
+        if self.settings["cuda_graph"]:
+            with self.lock:
+                return self.replay(given)
         if not self.state:
             return dict(zip(self.outputs, self.session.run(self.outputs, given), strict=True))
         binding = self.session.io_binding()
@@ -58,6 +62,36 @@ class Model(ExportedModel):
         self.session.run_with_iobinding(binding)
         self.state, self.spares = self.spares, self.state
         return dict(zip(self.outputs, map(to_numpy, binding.get_outputs()), strict=False))
+
+    def replay(self, given: dict[str, Any]) -> dict[str, np.ndarray]:
+        """A CUDA graph has its addresses written into it, so each shape has buffers of its own."""
+        shapes = tuple(array.shape for array in given.values())
+        if shapes not in self.graphs:
+            self.graphs[shapes] = self.buffers_for(given)
+        binding, inputs, outputs, options = self.graphs[shapes]
+        for name, array in given.items():
+            inputs[name].update_inplace(array)
+        self.session.run_with_iobinding(binding, options)
+        return dict(zip(self.outputs, map(to_numpy, outputs), strict=True))
+
+    def buffers_for(self, given: dict[str, Any]) -> tuple[Any, ...]:
+        binding = self.session.io_binding()
+        inputs = {name: self.on_device(array) for name, array in given.items()}
+        for name, value in inputs.items():
+            binding.bind_ortvalue_input(name, value)
+        for name in self.outputs:
+            binding.bind_output(name, *self.settings["device"])
+        self.session.run_with_iobinding(binding, as_graph(-1))  # not captured: it finds the shapes
+        outputs = [self.on_device(to_numpy(value)) for value in binding.get_outputs()]
+        for name, value in zip(self.outputs, outputs, strict=True):
+            binding.bind_ortvalue_output(name, value)
+        return binding, inputs, outputs, as_graph(len(self.graphs) + 1)
+
+
+def as_graph(number: int) -> ort.RunOptions:
+    options = ort.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(number))
+    return options
 
 
 def open_session(file: Path, settings: dict[str, Any]) -> ort.InferenceSession:

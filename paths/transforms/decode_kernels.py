@@ -5,12 +5,21 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 # The keys of one program take at most this much, and so do its values.
 _BLOCK_BYTES = 32_768
 # Triton's matmul takes no smaller side.
 _LEAST_SIDE = 16
 _BLOCKS_AT_ONCE = 32
+
+
+def overlapping(operand: Tensor) -> dict[str, bool]:
+    """Launch options. From Hopper on, a kernel may start early and wait for the one before."""
+    is_nvidia = operand.is_cuda and not torch.version.hip
+    if is_nvidia and torch.cuda.get_device_capability(operand.device) >= (9, 0):
+        return {"OVERLAPS": True, "launch_pdl": True}
+    return {"OVERLAPS": False}
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
@@ -35,6 +44,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
         TILE_KEYS=tile_keys,
         TILE_WIDTH=tile_width,
         num_warps=8,  # with 4, it spills registers
+        **overlapping(query),
     )
     if blocks > 1:
         _add_blocks[(batch * heads * queries,)](
@@ -74,8 +84,12 @@ def _attend_to_block(
     TILE_QUERIES: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     TILE_WIDTH: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ):
     """A key that no query sees is not read, and a block of only such keys is not computed."""
+    if OVERLAPS:
+        gdc_launch_dependents()
+        gdc_wait()
     block = tl.program_id(0).to(tl.int64)
     head, batch = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
     rows, features = tl.arange(0, TILE_QUERIES), tl.arange(0, TILE_WIDTH)

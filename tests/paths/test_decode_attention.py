@@ -57,6 +57,9 @@ def test_the_triton_kernels_are_right_in_its_interpreter(project):
         for shape in tests["SHAPES"]:
             for dtype in (torch.float32, torch.float16):
                 tests["assert_right"](attend, shape, dtype)
+        tests = runpy.run_path({__file__.replace("decode_attention.py", "matvec.py")!r})
+        for shape in tests["SHAPES"]:
+            tests["assert_right"](shape, torch.float32)
     """
     command = [sys.executable, project.write("interpreted.py", script)]
     env = os.environ | {"TRITON_INTERPRET": "1"}

@@ -1,5 +1,7 @@
 """ONNX Runtime's CUDA provider, and as much of its handling as the CPU can show."""
 
+import json
+import runpy
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from torch import nn
 
 import crosspath
 from crosspath.capture.internals.names import trace_start_ns
-from crosspath.capture.kernels.onnx_profile import read_profile, with_gpu_times
+from crosspath.capture.kernels.onnx_profile import Form, Ran, read_profile, with_gpu_times
 from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.contract import Target, Unsupported
 from crosspath.paths.onnx import providers
@@ -35,6 +37,31 @@ def test_a_cuda_graphs_buffers_are_refilled_for_each_call_and_shape(device):
         got = compiled.read(raw)["output"]
         torch.testing.assert_close(got, model(*call.args).cpu(), rtol=1e-2, atol=1e-2)
     assert compiled.bind(calls[0]) is compiled.bind(calls[2])
+
+
+@pytest.mark.parametrize("device", ["cpu", ON_A_GPU])
+def test_the_loader_of_a_cuda_graph_refills_its_buffers_too(project, device):
+    calls = "def calls():\n    return [(torch.randn(n, 4),) for n in (3, 5)]"
+    project.model("net.py", "def forward(self, x):\n    return x.relu() * 2", more=calls)
+    project.rows("export", "net.py", "--paths", "onnx", "--device", device, "--to", "ship")
+    manifest = json.loads((file := project.root / "ship/manifest.json").read_text())
+    manifest["settings"]["cuda_graph"] = True
+    if device == "cuda":
+        manifest["settings"]["providers"][0][1]["enable_cuda_graph"] = 1
+    file.write_text(json.dumps(manifest))
+    model = runpy.run_path("ship/loader.py")["load"]()
+    given = [torch.randn(rows, 4) for rows in (3, 5) * 4]
+    for x, outputs in zip(given, [model(x.numpy()) for x in given], strict=True):
+        assert torch.equal(torch.from_numpy(*outputs.values()), x.relu() * 2)
+    assert len(model.graphs) == 2
+
+
+def test_only_small_vectors_of_int64_count_as_sizes():
+    def node(*forms):
+        return Ran("n", "Max", providers.CPU_PROVIDER, 0, [*forms], [Form("int64", [2])], [])
+
+    assert node(Form("int64", [2]), Form("int64", [])).computes_sizes
+    assert not any(node(x).computes_sizes for x in (Form("int64", [1, 128]), Form("float", [1])))
 
 
 def test_a_cpu_build_over_the_gpus_or_another_cuda_is_named(tmp_path, monkeypatch):

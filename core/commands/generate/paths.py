@@ -30,7 +30,8 @@ def _named(name: str, device: str) -> PathInfo:
 
 
 def turn_knobs(case: Case) -> Case:
-    if not (names := case.path.changes):
+    names, usual = case.path.changes, case.path.stands_for
+    if not (names or usual):
         return case
     unrun = RunResult(model="", path="", device="", dtype="")
     at = SearchContext(case, "", ModelTraits(), False, False, False, lambda: unrun, is_unseen=True)
@@ -41,9 +42,11 @@ def turn_knobs(case: Case) -> Case:
             + suggest(unknown, knobs),
             f"It has: {', '.join(knobs) or 'none'}.",
         )
-    for first, second in combinations((knobs[name] for name in names), 2):
+    turned = [knobs[name] for name in (*usual, *names) if name in knobs]
+    for first, second in combinations(turned, 2):
         if first is second or (first.group and first.group == second.group):
             raise CrosspathError(
                 f"{case.label} has both {first.name} and {second.name}.", "Keep one of them."
             )
-    return with_knobs(case, [knobs[name] for name in names])
+    case = with_knobs(case, turned)
+    return replace(case, path=replace(case.path, changes=names))

@@ -176,8 +176,9 @@ class Planner:
 
     def _hoped_ms(self, ms: float, change: Knob) -> float:
         default = self._at.default()
-        shares = default.bottleneck.time_by_limit or _USUAL_SHARES[self._at.case.on_gpu]
-        default_ms = self._ranking.ms(default) if default.timing.latency_ms else ms
+        profiled = default.bottleneck.time_by_limit
+        shares = profiled or _USUAL_SHARES[self._at.case.on_gpu]
+        default_ms = self._ranking.ms(default) if profiled and default.timing.latency_ms else ms
         # Paths differ most in their overhead, so the kernels are taken to be the default's.
         in_kernels = 1 - shares["launches"]
         kernel_ms = min(ms, default_ms * in_kernels) if self._at.case.on_gpu else ms * in_kernels

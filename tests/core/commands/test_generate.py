@@ -226,6 +226,14 @@ def test_layers_that_cannot_be_joined_are_not_timed_under_that_name(project):
     assert row["status"] == "unsupported" and "none can be joined" in row["reason"]
 
 
+def test_the_decode_variant_has_each_change_that_applies_and_only_generates(project):
+    flags = ("--set", "seq=4", "--paths", "inductor:decode", "--device", "cpu")
+    (row,) = project.rows("generate", save(tiny("gpt2"), "./m"), "--new-tokens", 4, *flags).values()
+    assert (row["path"], row["status"], row["took_effect"]) == ("inductor:decode", "ok", True)
+    assert any("attend_to_filled" in kernel["name"] for kernel in row["kernels"])
+    assert project.cli("run", "mlp", *flags).returncode == 2
+
+
 @pytest.mark.parametrize(
     "path, cause",
     [
@@ -269,8 +277,9 @@ def test_what_cannot_be_decoded_is_refused_before_any_compile(project):
 @pytest.mark.gpu
 def test_cuda_graphs_and_xla_decode_in_place_on_a_gpu(project):
     flags = ("--set", "seq=5", "--new-tokens", 12, "--device", "cuda")
-    paths = ("--paths", "inductor:cudagraphs,inductor+captured+joined+filled,xla")
+    paths = ("--paths", "inductor:cudagraphs,inductor:decode,xla")
     rows = project.rows("generate", save(tiny("mistral"), "./m"), *flags, *paths)
     for row in rows.values():
         assert (row["status"], row["departure"], row["decode_compiles"]) == ("ok", None, 1), row
         assert row["took_effect"] is not False
+    assert "did not take effect" not in str(rows["inductor:decode"])

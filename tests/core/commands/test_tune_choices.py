@@ -101,6 +101,14 @@ def test_the_profile_says_what_is_worth_a_try(limit, first, never):
     assert names[0] == first and never not in names
 
 
+def test_with_no_profile_a_path_that_beats_the_default_is_still_tried_as_a_cuda_graph():
+    default, onnx = row("default", 3.5), known_paths()["onnx"]
+    case = Case(ModelSpec("m", "file", "m.py"), INDUCTOR, "cuda")
+    at = SearchContext(case, "float32", ModelTraits(), False, False, True, lambda: default)
+    rows = {Candidate(INDUCTOR): default, Candidate(onnx): row("onnx", 2.0)}
+    assert Planner([onnx], at, Ranking()).proposals(rows)[0].candidate.label == "onnx+cuda-graph"
+
+
 def test_precision_changes_only_when_an_error_is_allowed():
     lossy = {"tf32", "float16", "bfloat16", "autocast-bfloat16", "int8"}
     assert not lossy & set(proposed(row("default", 1.0)))

@@ -53,12 +53,12 @@ class DecodeRunner(Runner):
     def __init__(self, model: LoadedModel) -> None:
         workload, path = model.workload, model.case.path
         self.prompt: Tensor = workload.inputs.args[0]
+        if JOINED in (*path.stands_for, *path.changes):  # before a CUDA graph holds the old weights
+            _join_layers(model, self.prompt)
         start, encode = time.perf_counter(), None if path.only_generates else _encoder(model)
         self.memory = encode() if encode else ()
         encoder_s = time.perf_counter() - start
         workload.inputs = Inputs((self.prompt, *self.memory))
-        if JOINED in path.changes:
-            _join_layers(model)
         if path.uses_torch_export:  # a path with one graph needs a dynamic length of prompt
             workload.calls = [workload.inputs, continuing(self.prompt, *self.memory)]
             model.target = replace(model.target, dynamic_dims=path.one_graph)
@@ -104,9 +104,12 @@ class DecodeRunner(Runner):
         return [sum(times)]
 
 
-def _join_layers(model: LoadedModel) -> None:
+def _join_layers(model: LoadedModel, prompt: Tensor) -> None:
     workload, target = model.workload, model.target
-    if not (groups := joinable_layers(workload, target)):
+    step: Any = workload.module
+    workload.inputs = Inputs((prompt, *step.memory()))
+    groups = joinable_layers(workload, target)
+    if not groups and JOINED in model.case.path.changes:
         raise Unsupported("no two of its nn.Linear layers read one tensor, so none can be joined")
     apply_transforms(workload.module, ModelTransforms(joined=groups), target.device, target.dtype)
 
@@ -116,7 +119,8 @@ def _encoder(model: LoadedModel) -> Callable[[], Sequence[Tensor]] | None:
     if not (found := step.encoder()):
         return None
     module, source = found
-    target = replace(model.target, transforms=replace(model.target.transforms, filled=False))
+    transforms = replace(model.target.transforms, filled=False, matvec=False)
+    target = replace(model.target, transforms=transforms)
     compiled = model.path.prepare(Workload(module, Inputs(source)), target)
     encode = partial(compiled.as_module().forward, *source)
     for _ in range(_CALLS_TO_SETTLE if model.target.on_gpu else 1):
