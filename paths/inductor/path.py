@@ -79,6 +79,7 @@ VARIANTS = {
         "summary": "replays the kernels as one CUDA graph",
         "default_on": ("cuda",),
         "generates_on": ("cuda",),
+        "replacing_module": "crosspath.paths.inductor.replaced",
     },
     "inductor:decode": {
         "summary": "one CUDA graph a step, with joined layers and our kernels for decoding",

@@ -10,6 +10,7 @@ from typing import Any
 import numpy
 import onnx
 import onnx.parser
+import onnx_ir as ir
 import onnxruntime as ort
 import onnxscript
 import psutil
@@ -24,6 +25,9 @@ _ON_AMD = ("rocm", "migraphx")
 _ON_GPU = ("cuda", "tensorrt", *_ON_AMD)
 # By the field of `OnnxOptions` that turns each on.
 _CUDA_FLAGS = {"cuda_graph": "enable_cuda_graph", "nhwc": "prefer_nhwc"}
+_HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+# Parts of the names of the ops that TF32 could round, ONNX Runtime's fused ones included.
+_MULTIPLYING = ("Conv", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN")
 _ADDER = """<ir_version: 10, opset_import: ["": 20]>
 twice (float[4] x) => (float[4] y) { y = Add(x, x) }"""
 
@@ -86,12 +90,18 @@ class Cuda(Provider):
         """Left alone, its arena doubles each time that it grows."""
         super().__init__(target)
         self._arena = {"arena_extend_strategy": "kSameAsRequested"} if has_tight_arena else {}
+        self._uses_tf32 = target.dtype == "tf32"
+
+    def open(self, file: Path, options: ort.SessionOptions) -> ort.InferenceSession:
+        # Without TF32, it denies tensor cores to convolutions of every dtype.
+        self._uses_tf32 = self.target.dtype == "tf32" or convolves_only_in_half(ir.load(file))
+        return super().open(file, options)
 
     def wait(self, binding: ort.IOBinding) -> None:
         binding.synchronize_outputs()
 
     def request(self, options: ort.SessionOptions) -> list[Any] | None:
-        tf32 = int(self.target.dtype == "tf32")  # on unless it is turned off
+        tf32 = int(self._uses_tf32)  # on unless it is turned off
         search = "HEURISTIC" if self.has_dynamic_shapes else "EXHAUSTIVE"
         own = {"device_id": self.device_id, "use_tf32": tf32, "cudnn_conv_algo_search": search}
         asked = (flag for key, flag in _CUDA_FLAGS.items() if self.target.variant_options.get(key))
@@ -100,6 +110,13 @@ class Cuda(Provider):
     @property
     def has_dynamic_shapes(self) -> bool:
         return self.target.dynamic_dims or self.target.variant == "dynamic"
+
+
+def convolves_only_in_half(model: ir.Model) -> bool:
+    """It has a convolution, and no product that TF32 could round. An unknown dtype might be."""
+    nodes = [n for n in model.graph.all_nodes() if any(op in n.op_type for op in _MULTIPLYING)]
+    is_half = all((first := node.inputs[0]) and first.dtype in _HALF for node in nodes)
+    return is_half and not model.functions and any("Conv" in node.op_type for node in nodes)
 
 
 class OtherGpu(Cuda):

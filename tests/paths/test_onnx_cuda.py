@@ -5,6 +5,7 @@ import runpy
 from dataclasses import replace
 from pathlib import Path
 
+import onnx_ir
 import onnxruntime
 import pytest
 import torch
@@ -17,6 +18,7 @@ from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.contract import Target, Unsupported
 from crosspath.paths.onnx import providers
 from crosspath.paths.onnx.path import prepare
+from crosspath.paths.onnx.translation import write_onnx
 from marks import needs_onnx_cuda
 
 CUDA = "CUDAExecutionProvider"
@@ -54,6 +56,19 @@ def test_the_loader_of_a_cuda_graph_refills_its_buffers_too(project, device):
     for x, outputs in zip(given, [model(x.numpy()) for x in given], strict=True):
         assert torch.equal(torch.from_numpy(*outputs.values()), x.relu() * 2)
     assert len(model.graphs) == 2
+
+
+@pytest.mark.parametrize("last, is_safe", [(torch.float16, True), (torch.float32, False)])
+@torch.no_grad()
+def test_tensor_cores_are_let_in_only_where_tf32_has_nothing_to_round(tmp_path, last, is_safe):
+    class Net(nn.Sequential):
+        def forward(self, x):
+            return self[2](self[1](self[0](x)).float().sin().to(last))
+
+    model = Net(nn.Conv2d(3, 4, 1).half(), nn.BatchNorm2d(4).half(), nn.Linear(4, 4, dtype=last))
+    program = torch.export.export(model.eval(), (torch.randn(1, 3, 4, 4).half(),))
+    write_onnx(program, 20, tmp_path / "model.onnx")
+    assert providers.convolves_only_in_half(onnx_ir.load(tmp_path / "model.onnx")) == is_safe
 
 
 def test_only_small_vectors_of_int64_count_as_sizes():

@@ -99,7 +99,12 @@ def error_against(original, seed):
 def microseconds(function):
     from torch.utils.benchmark import Timer
 
-    names = {{"function": function, "given": list(made_up(1).values())}}
+    given = list(made_up(1).values())
+    if DEVICE == "cuda":  # replayed, or a short kernel would be timed by its launch from Python
+        from triton.testing import do_bench_cudagraph
+
+        return 1e3 * do_bench_cudagraph(lambda: function(*given), return_mode="median")
+    names = {{"function": function, "given": given}}
     timer = Timer("function(*given)", globals=names, num_threads=torch.get_num_threads())
     return 1e6 * timer.blocked_autorange(min_run_time=0.3).median
 

@@ -136,6 +136,9 @@ def test_a_triton_kernel_is_extracted_run_and_put_back(project):
     assert "µs a launch" in done.stdout, done.stderr
     _, row = replaced(project, "k", "cuda")
     assert row.is_correct and row.replaced
+    flags = ("--paths", "inductor:cudagraphs", "--replace-kernels", "k")
+    graphed = project.rows("run", "net.py", *flags)["inductor:cudagraphs+replaced"]
+    assert (graphed["status"], graphed["took_effect"]) == ("ok", True) and graphed["replaced"]
     file = project.root / "k" / name
     file.write_text(file.read_text().replace("# -----", ON_ANOTHER_STREAM + "# -----", 1))
     _, row = replaced(project, "k", "cuda")
