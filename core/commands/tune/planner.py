@@ -163,6 +163,9 @@ class Planner:
         def replays(candidate: Candidate) -> bool:
             return any(each.group == "graphs" and each != change for each in candidate.changes)
 
+        alone = rows.get(Candidate(base.path, (change,)))
+        if alone and alone.status == "unsupported":
+            return True
         tried = [c for c in rows if change in c.changes and replays(c) == replays(base)]
         for candidate in tried:
             without = rows.get(

@@ -31,7 +31,7 @@ def attention(
         try:
             result = _fused(query, key, value, attn_mask, is_causal, scale)
         except (NotImplementedError, ValueError, RuntimeError) as error:
-            op.remark(f"attention is plain XLA, not cuDNN: {first_line(error).rstrip('.')}")
+            op.remark(f"some attention is plain XLA, not cuDNN: {first_line(error).rstrip('.')}")
         else:
             op.remark("attention runs in cuDNN's fused kernel")
             return result

@@ -109,6 +109,20 @@ def test_with_no_profile_a_path_that_beats_the_default_is_still_tried_as_a_cuda_
     assert Planner([onnx], at, Ranking()).proposals(rows)[0].candidate.label == "onnx+cuda-graph"
 
 
+def test_a_change_that_is_unsupported_alone_is_not_tried_again_in_a_cuda_graph():
+    default, onnx = row("default", 3.5), known_paths()["onnx"]
+    case = Case(ModelSpec("m", "file", "m.py"), INDUCTOR, "cuda")
+    traits = ModelTraits(has_linear_layers=True)
+    at = SearchContext(case, "float32", traits, False, False, False, lambda: default)
+    planner = Planner([onnx], at, Ranking())
+    rows = {
+        Candidate(onnx): row("onnx", 2.0),
+        planner.candidate(onnx, ["cuda-graph"]): row("graphed", 1.0),
+        planner.candidate(onnx, ["fusions"]): row("fused", 1.0, status="unsupported"),
+    }
+    assert not any("fusions" in each.candidate.names for each in planner.proposals(rows))
+
+
 def test_precision_changes_only_when_an_error_is_allowed():
     lossy = {"tf32", "float16", "bfloat16", "autocast-bfloat16", "int8"}
     assert not lossy & set(proposed(row("default", 1.0)))
