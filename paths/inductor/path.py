@@ -235,8 +235,10 @@ class Inductor(Dynamo):
         for proof in self._shortfalls():
             facts.notices.append(proof)
             facts.took_effect = False
-        if self.target.variant == "decode":
-            facts.notices += self._idle_rewrites()
+        for idle in self._idle_rewrites():
+            facts.notices.append(idle)
+            if self.target.variant != "decode":  # which has each only where it applies
+                facts.took_effect = False
         if self.target.variant == "max-autotune":
             facts.details["autotuned_ops"] = self._effects.autotuned
         return facts
@@ -255,8 +257,6 @@ class Inductor(Dynamo):
             yield notice("not-frozen")
         if self._options.inductor.get("max_autotune") and compiled_here and not effects.autotuned:
             yield notice("not-autotuned")
-        if self.target.variant != "decode":  # which has each only where it applies
-            yield from self._idle_rewrites()
 
     def _idle_rewrites(self) -> Iterator[Notice]:
         if self.target.transforms.filled and not decode_attention.calls:

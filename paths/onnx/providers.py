@@ -90,18 +90,18 @@ class Cuda(Provider):
         """Left alone, its arena doubles each time that it grows."""
         super().__init__(target)
         self._arena = {"arena_extend_strategy": "kSameAsRequested"} if has_tight_arena else {}
-        self._uses_tf32 = target.dtype == "tf32"
+        self._convolves_only_in_half = False
 
     def open(self, file: Path, options: ort.SessionOptions) -> ort.InferenceSession:
-        # Without TF32, it denies tensor cores to convolutions of every dtype.
-        self._uses_tf32 = self.target.dtype == "tf32" or convolves_only_in_half(ir.load(file))
+        self._convolves_only_in_half = convolves_only_in_half(ir.load(file))
         return super().open(file, options)
 
     def wait(self, binding: ort.IOBinding) -> None:
         binding.synchronize_outputs()
 
     def request(self, options: ort.SessionOptions) -> list[Any] | None:
-        tf32 = int(self._uses_tf32)  # on unless it is turned off
+        # It is on unless it is turned off. Off, it drops tensor-core plans for any convolution.
+        tf32 = int(self.target.dtype == "tf32" or self._convolves_only_in_half)
         search = "HEURISTIC" if self.has_dynamic_shapes else "EXHAUSTIVE"
         own = {"device_id": self.device_id, "use_tf32": tf32, "cudnn_conv_algo_search": search}
         asked = (flag for key, flag in _CUDA_FLAGS.items() if self.target.variant_options.get(key))

@@ -1,7 +1,7 @@
 """The knob `matvec`: a linear layer on one row streams its weight through a kernel of ours.
 
-Decoding one text is bound by reading the weights. The kernel starts on its own while those ahead of
-it still run.
+Decoding one text is bound by reading the weights. The kernel starts to read its weight while the
+kernels ahead of it still run.
 """
 
 from contextlib import AbstractContextManager
@@ -27,6 +27,7 @@ def streaming_weights() -> AbstractContextManager[Any]:
 
 def _rewrite(graph: fx.Graph) -> None:
     linear = graph.find_nodes(op="call_function", target=F.linear)
+    # All are chosen first, since a rewritten layer no longer counts as a reader of a tied weight.
     for node in [node for node in linear if _is_on_one_row(node)]:
         node.target, node.args = torch.ops.crosspath.matvec.default, (*node.args, None)[:3]
 

@@ -54,7 +54,7 @@ class DecodeRunner(Runner):
         workload, path = model.workload, model.case.path
         self.prompt: Tensor = workload.inputs.args[0]
         if JOINED in (*path.stands_for, *path.changes):  # before a CUDA graph holds the old weights
-            _join_layers(model, self.prompt)
+            _join_layers(model)
         start, encode = time.perf_counter(), None if path.only_generates else _encoder(model)
         self.memory = encode() if encode else ()
         encoder_s = time.perf_counter() - start
@@ -104,10 +104,10 @@ class DecodeRunner(Runner):
         return [sum(times)]
 
 
-def _join_layers(model: LoadedModel, prompt: Tensor) -> None:
+def _join_layers(model: LoadedModel) -> None:
     workload, target = model.workload, model.target
     step: Any = workload.module
-    workload.inputs = Inputs((prompt, *step.memory()))
+    workload.inputs = Inputs((workload.inputs.args[0], *step.memory()))
     groups = joinable_layers(workload, target)
     if not groups and JOINED in model.case.path.changes:
         raise Unsupported("no two of its nn.Linear layers read one tensor, so none can be joined")
