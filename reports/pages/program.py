@@ -89,12 +89,13 @@ def _on_the_output(program: About) -> Iterator[str]:
 def _remarks(component: About, rows: Sequence[TuneResult]) -> Iterator[tuple[str, str]]:
     if component["left_alone"]:
         yield component["component"], f"left alone: {component['left_alone']}"
-    taken_back = {row.model: row for row in rows if row.placement.taken_back}
     swapped = sum(part.get("swapped_calls", 0) for part in component["parts"])
     for part in component["parts"]:
-        if row := taken_back.get(name := part["name"]):
+        name = part["name"]
+        taken_back = [row for row in rows if row.model == name and row.placement.taken_back]
+        for row in taken_back:
             yield name, f"{row.path} was taken back: {row.placement.taken_back}"
-        elif part["left_alone"]:
+        if part["left_alone"] and not taken_back:
             yield name, f"left alone: {part['left_alone']}"
         elif "swapped_calls" in part:
             yield name, _on_a_swap(part, leaves_some=swapped < component["calls"])

@@ -41,14 +41,35 @@ class Request:
     in_program: bool = False
 
 
+@dataclass(frozen=True)
+class TunedModel:
+    """A model's candidates after the search."""
+
+    pool: CandidatePool
+    request: Request
+
+    @property
+    def winner(self) -> TuneJob | None:
+        return next((job for job in self.pool.jobs.values() if job.row.standing.chosen), None)
+
+    def decide(self, budget: Budget) -> None:
+        """Among those that are eligible by now."""
+        try:
+            confirm.decide(self.pool, self.request.ranking, budget, self.request.to)
+        finally:
+            self.pool.close()
+
+
 def paths_to_search(names: tuple[str, ...], device: str, trains: bool) -> list[PathInfo]:
     able = (path for path in known_paths().values() if path.trains or not trains)
     usual = [name for _, name in sorted((p.tune_order, p.name) for p in able if p.tune_order)]
     return list(dict.fromkeys(choose_paths(names or usual, device)))
 
 
-def tune_model(session: Session, spec: ModelSpec, steps: Steps, request: Request) -> TuneJob | None:
-    """Returns the winner's job, unless the goal is the start-up."""
+def tune_model(
+    session: Session, spec: ModelSpec, steps: Steps, request: Request
+) -> TunedModel | None:
+    """None if the goal is the start-up."""
     settings, ranking, exports = session.settings, request.ranking, bool(request.to)
     (device,) = settings.device
     paths = paths_to_search(settings.paths, device, spec.train)
@@ -97,20 +118,19 @@ def tune_model(session: Session, spec: ModelSpec, steps: Steps, request: Request
         default=partial(_row_so_far, pool, baselines[0]),
         kernel_files=request.kernel_files,
     )
-    planner = Planner(paths, at, ranking)
+    planner = Planner(paths, at, ranking, request.in_program)
     _resume(pool, planner, [*paths, *(each.path for each in baselines)])
     try:
         untried = Search(pool, planner, ranking, budget, baselines).run()
         about |= {"untried": len(untried), "untried_candidates": untried}
-        confirm.decide(pool, ranking, budget, request.to)
+        (tuned := TunedModel(pool, request)).decide(budget)
     except KeyboardInterrupt:
         _say_how_to_go_on(pool)
         raise
     finally:
-        for job in pool.jobs.values():
-            job.close()
+        pool.close()
     about["took_s"] = request.seconds - budget.left_s
-    return next((job for job in pool.jobs.values() if job.row.standing.chosen), None)
+    return tuned
 
 
 def study(session: Session, artifacts: Artifacts, default: Case) -> None:

@@ -67,10 +67,18 @@ class Proposal:
 
 class Planner:
     def __init__(
-        self, paths: Sequence[PathInfo], at: SearchContext[TuneResult], ranking: Ranking
+        self,
+        paths: Sequence[PathInfo],
+        at: SearchContext[TuneResult],
+        ranking: Ranking,
+        in_program: bool = False,
     ) -> None:
         """`paths` are those to search, which the default and eager need not be among."""
         self._paths, self._at, self._ranking = paths, at, ranking
+        traffic = at.traits.traffic
+        # A sweep's calls stand for many, but a program's are all there are, as on a growing cache.
+        seldom_repeat = in_program and bool(traffic.mix) and 2 * traffic.shapes > traffic.calls
+        self._has_many_shapes = traffic.shapes > _MOST_SHAPES or seldom_repeat
 
     def candidate(self, path: PathInfo, names: Sequence[str]) -> Candidate | None:
         """None if one of the changes does not apply."""
@@ -82,7 +90,7 @@ class Planner:
         # Edited kernels fit one graph, and quantizing needs each layer's own weight.
         clashes |= REPLACED in names and any(c.group != "graphs" for c in changes[1:])
         clashes |= JOINED in names and any(c.bits or c.after for c in changes)
-        if self._at.traits.traffic.shapes > _MOST_SHAPES and any(c.per_shape for c in changes):
+        if self._has_many_shapes and any(c.per_shape for c in changes):
             clashes |= not any("buckets" in change.transforms for change in changes)
         return None if len(changes) < len(names) or clashes else Candidate(path, changes)
 

@@ -96,6 +96,10 @@ class CandidatePool:
         row = self.jobs.pop(candidate).row
         self.session.run.results = [each for each in self.session.run.results if each is not row]
 
+    def close(self) -> None:
+        for job in self.jobs.values():
+            job.close()
+
     def verify(self, job: TuneJob) -> None:
         """Its worker has just been started."""
         row, started = job.row, time.monotonic()

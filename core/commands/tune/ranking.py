@@ -17,6 +17,7 @@ def is_eligible(row: TuneResult) -> bool:
         and row.timing.latency_ms is not None
         and row.standing.fits is not False
         and "exported" not in row.missing
+        and not row.placement.taken_back
     )
 
 

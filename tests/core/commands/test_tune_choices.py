@@ -14,7 +14,7 @@ from crosspath.commands.tune.ranking import Ranking
 from crosspath.commands.tune.records import TuneResult
 from crosspath.engine.knobs import SearchContext
 from crosspath.engine.path_registry import known_paths
-from crosspath.records.artifacts import ModelTraits
+from crosspath.records.artifacts import ModelTraits, Traffic
 from crosspath.records.breaks import GraphBreak
 from crosspath.records.case import Case, ModelSpec
 from crosspath.records.checks import Trial
@@ -121,6 +121,17 @@ def test_a_change_that_is_unsupported_alone_is_not_tried_again_in_a_cuda_graph()
         planner.candidate(onnx, ["fusions"]): row("fused", 1.0, status="unsupported"),
     }
     assert not any("fusions" in each.candidate.names for each in planner.proposals(rows))
+
+
+@pytest.mark.parametrize(
+    "in_program, calls, is_tried", [(True, 29, False), (True, 290, True), (False, 29, True)]
+)
+def test_a_graph_for_each_shape_needs_a_programs_shapes_to_repeat(in_program, calls, is_tried):
+    case = Case(ModelSpec("m", "file", "m.py"), INDUCTOR, "cuda")
+    traits = ModelTraits(traffic=Traffic({0: 0.5, 1: 0.5}, calls, shapes=29))
+    at = SearchContext(case, "float32", traits, False, False, False, lambda: row("default", 1.0))
+    planner = Planner([INDUCTOR], at, Ranking(), in_program)
+    assert bool(planner.candidate(INDUCTOR, ["captured"])) == is_tried
 
 
 def test_precision_changes_only_when_an_error_is_allowed():

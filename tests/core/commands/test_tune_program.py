@@ -16,6 +16,7 @@ from crosspath.commands.tune.program.printed import Printed
 from crosspath.commands.tune.program.records import PartOrder, PartReport, ProgramReport
 from crosspath.commands.tune.program.runs import ProgramRun
 from crosspath.paths.standalone.swap import ModuleState
+from marks import needs_onnx_cuda
 
 # Dynamo gives up on each forward at once, so that the default candidate costs no compile.
 LIBRARY = """
@@ -118,9 +119,15 @@ LATE = """
 """
 
 
-def tuned(project, *flags, env=None, library=LIBRARY):
+# Slower than that one, and faster than eager.
+STEADY = LATE.replace("* 1.01", "* 1").replace(
+    "return [each", "__import__('time').sleep(0.003)\n            return [each"
+)
+
+
+def tuned(project, *flags, env=None, library=LIBRARY, program=PROGRAM):
     project.write("library.py", library)
-    project.write("main.py", PROGRAM)
+    project.write("main.py", program)
     with pytest.MonkeyPatch.context() as patch:
         # There is time for each part, and none for a change or for a second pair of runs.
         patch.setattr("crosspath.commands.tune.search.Search._next_wave", lambda _: [])
@@ -185,21 +192,36 @@ def test_a_programs_folder_is_known_as_ours_until_it_is_edited(module_project, s
     mine.unlink()
 
 
-def test_a_winner_that_goes_wrong_later_in_the_program_is_taken_back(project):
+def test_a_winner_that_goes_wrong_later_in_the_program_gives_way_to_the_next(project):
     # A hook leaves the encoder alone.
     hooked = "self.encoder.register_forward_hook(lambda *_: None); self.scale ="
     library = LIBRARY.replace("self.scale =", hooked)
-    run, done = tuned(
-        project, "--paths", "late", env=project.plant_paths(late=LATE), library=library
-    )
+    env = project.plant_paths(late=LATE, steady=STEADY)
+    run, done = tuned(project, "--paths", "late,steady", "--jobs", "4", env=env, library=library)
     prefill, steps = (f"pipe.decoder as on call {n}" for n in (1, 2))
     rows = {row.model: row for row in run.results if row.path == "late"}
     assert rows[steps].is_correct and "on its call 7" in rows[steps].taken_back
     chosen = {row.model: row.path for row in run.results if row.chosen}
-    assert (
-        chosen == {prefill: "late", steps: "eager"} and "left alone: it has a hook" in done.stdout
-    )
+    assert chosen == {prefill: "late", steps: "steady"}
+    assert "steady takes 12 calls" in done.stdout and "left alone: it has a hook" in done.stdout
     assert run.environment["program"]["same_output"] and "late was taken back" in done.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("flags", [[], ["--to", "ship"]])
+@pytest.mark.parametrize(
+    "path", ["inductor:aot", "xla", pytest.param("onnx", marks=needs_onnx_cuda)]
+)
+def test_on_a_gpu_a_part_is_weighed_once_it_is_warm_and_swapped_in(project, path, flags):
+    library = LIBRARY.replace(".eval()", ".cuda().eval()").replace("2, 4)", "2, 4).cuda()")
+    # Only the encoder's first call is slow, and the prefill is quick.
+    library = library.replace("0.1 * is_slow()", "0.5 * next(COLD, 0)").replace("0.06", "0")
+    library = library.replace("import time", "import time; COLD = iter([1])")
+    program = PROGRAM.replace("ones(1, 4)", "ones(1, 4).cuda()")
+    run, done = tuned(project, "--paths", path, *flags, library=library, program=program)
+    assert "pipe.encoder: left alone: once it is warm" in done.stdout, done.stdout
+    assert [row.path for row in run.results if row.chosen] == [path], done.stdout
+    assert run.environment["program"]["same_output"] and "takes 12 calls" in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -214,7 +236,8 @@ def test_with_no_budget_left_one_slow_run_does_not_take_a_swap_back(swapped_s, i
         parts = {"net": PartReport(seconds=seconds, swapped_calls=1)}
         return ProgramRun(ProgramReport([], parts, 0, seconds, 0, 1), "", 0, seconds, False)
 
-    trial = InPlace(SimpleNamespace(run=run), {"net": PartOrder("net", "", how="lines")}, 1e-3)
+    swaps = {"net": PartOrder("net", "", how="lines")}
+    trial = InPlace(SimpleNamespace(run=run), swaps, 1e-3, lambda *_: None)
     trial.settle([], SimpleNamespace(left_s=0))
     assert (bool(trial.swaps), len(trial.before)) == (is_kept, timed)
 

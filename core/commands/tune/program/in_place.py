@@ -1,6 +1,6 @@
 """Tries the winners in the program, and takes back those that change its output or slow it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import median
 
@@ -15,10 +15,11 @@ _MOST_PAIRS = 3
 @dataclass
 class InPlace:
     program: Program
-    # For each part, how to swap its winner in. One that is taken back is removed.
+    # For each part, how to swap its winner in. One that is taken back is replaced or removed.
     swaps: dict[str, PartOrder]
     tolerance: float
-    taken_back: dict[str, str] = field(default_factory=dict)
+    # Is told a part and why its swap goes, and gives the next to try there, if any.
+    take_back: Callable[[str, str], PartOrder | None]
     # Runs of the program as it is, and with `swaps`.
     before: list[ProgramRun] = field(default_factory=list)
     after: list[ProgramRun] = field(default_factory=list)
@@ -36,8 +37,8 @@ class InPlace:
         self.printed = Printed(texts, self.tolerance)
         self.varying = set(self.before[0].report.differing)
         while self.swaps and (faults := self._faults() or self._losers(budget)):
-            self.taken_back |= faults
-            self.swaps = {name: each for name, each in self.swaps.items() if name not in faults}
+            now = self.swaps | {name: self.take_back(name, why) for name, why in faults.items()}
+            self.swaps = {name: order for name, order in now.items() if order}
             self.after, self.checked = [], None
 
     def _time_before(self) -> None:

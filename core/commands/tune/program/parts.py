@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from crosspath.commands.tune.model import TunedModel
 from crosspath.commands.tune.pool import TuneJob
 from crosspath.commands.tune.program.records import CallKind
 from crosspath.commands.tune.program.runs import ProgramRun
@@ -25,17 +26,23 @@ class Part:
     component_share: float
     # Whether its component has a more costly kind of call.
     is_further: bool
+    # Its own share: in the survey, or else once it is warm.
+    share: float
     left_alone: str | None = None
     weights: str | None = None
     # As `environment["tuning"]` is for a model.
     tuning: dict[str, Any] | None = None
+    candidates: TunedModel | None = None
     winner: TuneJob | None = None
     # What the run that checked its swap found.
     checked: dict[str, Any] = field(default_factory=dict)
 
-    @property
-    def share(self) -> float:
-        return self.component_share * self.kind.covered
+    def take_winner(self) -> None:
+        self.winner, self.left_alone = self.candidates and self.candidates.winner, None
+        if self.winner is None:
+            self.left_alone = "no candidate could be verified"
+        elif self.winner.row.is_eager:
+            self.winner, self.left_alone = None, "no candidate is clearly faster than eager"
 
     def about(self) -> dict[str, Any]:
         winner = self.winner and self.winner.row.path
@@ -81,8 +88,16 @@ def components_of(survey: ProgramRun) -> list[Surveyed]:
         for kind in kinds:
             name = component.name + (f" as on call {kind.first_call}" if kinds[1:] else "")
             labels.append(_label(name, labels))
-            own.parts.append(Part(component, kind, name, labels[-1], own.share, bool(own.parts)))
+            standing = own.share, bool(own.parts), own.share * kind.covered
+            own.parts.append(Part(component, kind, name, labels[-1], *standing))
     return found
+
+
+def weigh_again(parts: Sequence[Part], warm: ProgramRun) -> None:
+    for part in parts:
+        part.share = warm.seconds_in_part(part.name) / (warm.report.work_s or 1)
+        if part.share < (least := _LEAST_FURTHER_SHARE if part.is_further else _LEAST_SHARE):
+            part.left_alone = f"once it is warm, it takes under {least:.0%} of the time"
 
 
 def _worth_tuning(kinds: Sequence[CallKind], share: float) -> list[CallKind]:

@@ -16,7 +16,7 @@ from crosspath.commands.export import folder as export_folder
 from crosspath.commands.tune.budget import Budget
 from crosspath.commands.tune.model import Request, tune_model
 from crosspath.commands.tune.program.in_place import InPlace
-from crosspath.commands.tune.program.parts import Part, Surveyed, components_of
+from crosspath.commands.tune.program.parts import Part, Surveyed, components_of, weigh_again
 from crosspath.commands.tune.program.records import PLAN_FILE, PartOrder
 from crosspath.commands.tune.program.runs import Program, ProgramRun
 from crosspath.commands.tune.records import Placement, ReadApply, TuneResult
@@ -53,10 +53,12 @@ def tune_program(session: Session, words: Sequence[str], request: Request) -> No
     # A winner must not gain by threads that the program keeps from torch.
     session.settings = replace(settings, threads=min(settings.threads, survey.report.threads))
     components = components_of(survey)
-    parts = sorted((part for each in components for part in each.parts), key=lambda p: -p.share)
+    parts = [part for each in components for part in each.parts]
     about["components"] = [each.about() for each in components]
     program.entries = sorted({each.entry for each in survey.report.components if each.entry})
     capture = _capture(program, parts, captures)
+    _weigh_warm(program, [part for part in parts if not part.left_alone], captures)
+    parts.sort(key=lambda part: -part.share)
     with contextlib.ExitStack() as stack:
         staging = request.to and stack.enter_context(export_folder.staged(request.to))
         share = _LATER_RUNS * survey.wall_s / request.seconds
@@ -78,13 +80,16 @@ def tune_program(session: Session, words: Sequence[str], request: Request) -> No
         if staging:
             _write_apply(session, staging, captures, list(winners.values()))
         swaps = {name: _order(part, captures, staging) for name, part in winners.items()}
-        trial = InPlace(program, swaps, settings.tolerance or _tolerance(swaps, request))
+
+        def take_back(name: str, why: str) -> PartOrder | None:
+            _take_back(session, part := winners[name], why, staging, budget)
+            return part.winner and _order(part, captures, staging)
+
+        trial = InPlace(program, swaps, settings.tolerance or _tolerance(swaps, request), take_back)
         if capture:
             trial.settle([survey, capture], budget)
-        for name, why in trial.taken_back.items():
-            _take_back(session, winners.pop(name), why, staging)
         if staging:
-            _publish(session, staging, list(winners.values()))
+            _publish(session, staging, [part for part in parts if part.winner])
     _conclude(session, components, trial, survey)
     about |= {"runs": program.runs, "took_s": request.seconds - budget.left_s}
     about["folder"] = request.to and str(request.to)
@@ -106,13 +111,20 @@ def _capture(program: Program, parts: Sequence[Part], captures: Path) -> Program
     return run
 
 
+def _weigh_warm(program: Program, parts: Sequence[Part], captures: Path) -> None:
+    """A GPU loads its libraries in a first call, which can be most of a short part's time."""
+    if parts[1:] and any(part.component.device != "cpu" for part in parts):
+        orders = {p.name: PartOrder(p.component.name, str(captures / p.label)) for p in parts}
+        weigh_again(parts, program.run("weighing its parts once they are warm", orders))
+
+
 def _tune_part(session: Session, part: Part, captures: Path, request: Request) -> None:
     name, device = part.component.name, part.component.device
     spec = replace(parse_spec(str(captures / part.label)), name=part.name)
     with session.beside("tune", None) as own:
         own.settings = replace(own.settings, device=(device,), started=time.monotonic())
         try:
-            job = tune_model(own, spec, (), request)
+            part.candidates = tune_model(own, spec, (), request)
         except CrosspathError as error:
             part.left_alone = error.cause.rstrip(".")
             return
@@ -121,12 +133,7 @@ def _tune_part(session: Session, part: Part, captures: Path, request: Request) -
                 row.placement = Placement(component=name, share=part.component_share)
             session.run.results += own.run.results
     part.tuning = own.run.environment["tuning"]
-    if job is None:
-        part.left_alone = "no candidate could be verified"
-    elif job.row.is_eager:
-        part.left_alone = "no candidate is clearly faster than eager"
-    else:
-        part.winner = job
+    part.take_winner()
 
 
 def _order(part: Part, captures: Path, staging: Path | None) -> PartOrder:
@@ -160,14 +167,21 @@ def _write_apply(session: Session, staging: Path, captures: Path, parts: Sequenc
         shutil.copy(captures / part.label / PLAN_FILE, staging / f"{part.label}.pkl")
 
 
-def _take_back(session: Session, part: Part, why: str, staging: Path | None) -> None:
-    assert part.winner
+def _take_back(
+    session: Session, part: Part, why: str, staging: Path | None, budget: Budget
+) -> None:
+    """The next best becomes the winner, while there is budget left."""
+    assert part.winner and part.candidates
     row, part.winner, part.left_alone = part.winner.row, None, "its winner was taken back"
     row.placement.taken_back, row.folder, row.exported = why, None, []
     for other in _rows_of(session, part):
         other.standing.chosen = other.is_eager
     if staging:
         shutil.rmtree(staging / part.label)
+    if budget.left_s > 0:
+        part.candidates.decide(budget)
+        part.take_winner()
+    if staging and not part.winner:
         (staging / f"{part.label}.pkl").unlink()
 
 
