@@ -1,6 +1,7 @@
 """PyTorch as written, one op at a time."""
 
 import itertools
+import random
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -85,11 +86,27 @@ class TorchCallable(QueuesCalls):
         # The latest inputs as they were given, if a call changes their objects.
         self._as_bound: Structure | None = None
         self._is_used = False
+        # By the inputs that are timed: those, and the values that they came with.
+        self._unvaried: dict[int, tuple[Inputs, list[Tensor]]] = {}
 
     def bind(self, inputs: Inputs) -> Inputs:
         if self.workload.effects.objects:
             self._as_bound, self._is_used = Structure(inputs), False
         return inputs
+
+    def vary(self, bound: Inputs) -> bool:
+        tensors = [x.detach() for x in bound.tensors()]
+        if self.workload.effects.changes_inputs or not all(x.is_contiguous() for x in tensors):
+            return False
+        if id(bound) not in self._unvaried:
+            self._unvaried[id(bound)] = bound, [x.clone() for x in tensors]
+        has_floats = any(x.is_floating_point() for x in tensors)
+        for tensor, values in zip(tensors, self._unvaried[id(bound)][1], strict=True):
+            if values.is_floating_point():
+                tensor.copy_(values * random.uniform(0.9, 1.0))
+            elif not has_floats and values.ndim > 1:
+                tensor.copy_(values.roll(random.randrange(values.shape[-1] or 1), -1))
+        return True
 
     def call(self, bound: Inputs) -> tuple[Any, Inputs]:
         if self._as_bound:  # timed calls are bound anew, and so never wait for this

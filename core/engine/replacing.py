@@ -41,12 +41,13 @@ def with_kernels(case: Case, files: tuple[str, ...]) -> Case:
     changes = tuple(dict.fromkeys([REPLACED, *case.path.changes]))
     path = replace(case.path, module=module, changes=changes)
     transforms = replace(case.transforms, kernel_files=files)
-    return replace(case, path=path, transforms=transforms, lists_kernels=False)
+    return replace(case, path=path, transforms=transforms, lists_kernels=False, varies_inputs=True)
 
 
 def with_replaced_kernels(cases: Sequence[Case], folder: Path) -> list[Case]:
     files = kernel_files(folder, (case.path for case in cases))
-    return list(dict.fromkeys(each for case in cases for each in (case, with_kernels(case, files))))
+    alike = [replace(case, varies_inputs=True) for case in cases]
+    return list(dict.fromkeys(each for case in alike for each in (case, with_kernels(case, files))))
 
 
 def raise_if_refused(run: Run) -> Run:

@@ -144,6 +144,9 @@ class Case:
     for_export: bool = False
     # It is compiled to take eager's random numbers, and is never timed.
     same_draws: bool = False
+    # Each timed call gets other values, so that an edited kernel gains nothing by keeping results.
+    # That slows a short call, so the rows that such a kernel is set against have it too.
+    varies_inputs: bool = False
     revision: Revision | None = None
     # For a command with a reference of its own kind: the function that makes it, as MODULE:NAME.
     oracle: str | None = None

@@ -97,7 +97,7 @@ class Oracle:
         else:
             runs = [seen[:1], seen[1:]] if is_plain and not autocast else [run(plan), run(plan)]
             runs += [run(plan) for _ in range(RUNS_IF_RANDOM - 2 if draws_random else 0)]
-        name, expected = expect(plan, runs)
+        name, expected = expect(plan, runs, draws=draws_random)
         _explain(plan, expected)
         draws_random &= any(call.random for call in expected)
         return Reference(
@@ -175,7 +175,7 @@ def run(plan: Plan, upcast_to: torch.dtype | None = None) -> list[Expected]:
 
 
 def expect(
-    plan: Plan, runs: list[list[Expected]], decides: bool = True
+    plan: Plan, runs: list[list[Expected]], decides: bool = True, draws: bool = True
 ) -> tuple[str, list[Expected]]:
     """The reference's name, and the first of eager's `runs` with all else that the judge needs."""
 
@@ -197,13 +197,27 @@ def expect(
         for call, again in zip(calls, rerun, strict=True):
             itself = Expected(call.eager, call.eager, scales=call.scales, dtypes=call.dtypes)
             checks = judge(again.eager, itself, tolerance, 1)
-            call.random |= {check.name for check in checks if check.status != "ok"}
+            differing = {check.name for check in checks if check.status != "ok"}
+            if differing and not draws:
+                differing -= _within_rounding(again.eager, call, tolerance)
+            call.random |= differing
             call.random_shapes |= {
                 n for n, v in call.eager.items() if form(v) != form(again.eager.get(n))
             }
     if decides:
         _find_near_ties(plan, calls, upcast)
     return name, calls
+
+
+def _within_rounding(again: Outcome, call: Expected, tolerance: Tolerance) -> set[str]:
+    """A GPU's libraries may round a second run otherwise, which depth takes past the floor."""
+    exact = Expected(call.eager, call.truth, scales=call.scales, dtypes=call.dtypes)
+    return {
+        check.name
+        for check in judge(again, exact, tolerance, 1)
+        if check.status == "ok" and check.rms_error is not None
+        if check.rms_error <= _FAR * FLOORS[call.dtypes.get(check.name, tolerance.dtype)]
+    }
 
 
 def require_room(workload: Workload, target: Target, dtype: torch.dtype | None) -> None:

@@ -113,7 +113,7 @@ class Runner(CompiledWorkload):
         if effects.changes_inputs or step not in self.bound:
             inputs = self.workload.inputs if step is None else self.workload.calls[step]
             self.bound[step] = self.compiled.bind(inputs.fresh())
-        is_varied = self.compiled.vary(self.bound[step])
+        is_varied = self.case.varies_inputs and self.compiled.vary(self.bound[step])
         if (effects.accumulates or effects.changes_inputs or is_varied) and self.target.on_gpu:
             torch.accelerator.synchronize()
         return self.bound[step]

@@ -1,14 +1,10 @@
 """Inductor, with the kernels of the files that `kernels --extract` wrote and someone edited."""
 
 import inspect
-import operator
-import random
 import re
 import shutil
 from pathlib import Path
 from types import ModuleType
-
-from torch import Tensor
 
 from crosspath.base.errors import describe
 from crosspath.base.notices import notice
@@ -36,10 +32,10 @@ class Replaced(Inductor):
                 )
         self._replacing = self.in_force.enter_context(replacing.Replacing(kernels))
         self._is_exported = False
-        self._values: list[Tensor] = []
         self._first: Inputs | None = None
         super().__init__(workload, target)
         self._cannot_list = "its kernels are your own files"
+        self._is_graphed = self._wants_cudagraphs or target.transforms.captured
 
     def bind(self, inputs: Inputs) -> Inputs:
         """Into the first call's tensors, so that a result which is kept by address goes stale."""
@@ -48,35 +44,18 @@ class Replaced(Inductor):
             return super().bind(inputs)
         if first is None or input_signature(workload, first) != input_signature(workload, inputs):
             self._first = first or inputs
-            self._values = self._values or [x.detach().clone() for x in inputs.tensors()]
             return inputs
         held = iter(first.tensors())
         return map_tensors(inputs, lambda new: next(held).copy_(new))
 
-    def vary(self, bound: Inputs) -> bool:
-        """Or a result that is kept by the inputs' values would be timed in the kernel's place."""
-        if not self._is_first(bound):
-            return False
-        has_floats = any(x.is_floating_point() for x in self._values)
-        for tensor, values in zip(bound.tensors(), self._values, strict=True):
-            if values.is_floating_point():
-                tensor.detach().copy_(values * random.uniform(0.9, 1.0))
-            elif not has_floats and values.ndim > 1:
-                tensor.copy_(values.roll(random.randrange(values.shape[-1] or 1), -1))
-        return True
-
     def audit(self, bound: Inputs) -> str | None:
         """A CUDA graph cannot hold work on another stream that the call does not wait for."""
-        if not self._on_gpu or self._wants_cudagraphs or self.target.transforms.captured:
+        if not self._on_gpu or self._is_graphed:
             return None
         used = launches.streams(lambda: self.call(bound))
         with self._replacing.set_aside():
             used -= launches.streams(lambda: self.call(bound))
         return "an edited kernel launches work on another stream" if used else None
-
-    def _is_first(self, bound: Inputs) -> bool:
-        own = self._first.tensors() if self._first else []
-        return bool(own) and all(map(operator.is_, bound.tensors(), own))
 
     def lines_around_calls(self) -> tuple[str, list[str]]:
         lines, scopes = super().lines_around_calls()
@@ -103,6 +82,8 @@ class Replaced(Inductor):
             )
         facts.replaced = [name for names in replaced.values() for name in dict.fromkeys(names)]
         facts.notices.append(notice("replaced", files=[file.name for file in self._files]))
+        if self._on_gpu and not self._is_graphed:
+            facts.notices.append(notice("slower-launcher"))
         return facts
 
 

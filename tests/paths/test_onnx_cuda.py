@@ -120,6 +120,18 @@ def test_a_launch_belongs_to_the_node_that_the_host_was_in_by_one_clock(tmp_path
     assert with_gpu_times(ran, [(first - 1, 0.25)], 1) is None
 
 
+def test_an_h100s_launches_are_placed_in_the_nodes_of_its_profile():
+    recorded = Path(__file__).parents[1] / "data/gpu"
+    ran = read_profile(recorded / "linear-softmax.onnx-profile", 4)
+    assert [(n.op, n.provider, n.milliseconds) for n in ran] == [
+        ("Gemm", CUDA, None),
+        ("Softmax", CUDA, None),
+    ]
+    timed = with_gpu_times(ran, json.loads((recorded / "linear-softmax.moments").read_text()), 4)
+    # The Gemm is two launches, of 6 µs for its bias and 61 for the product.
+    assert [node.milliseconds for node in timed] == pytest.approx([0.067, 0.0075], rel=0.05)
+
+
 @pytest.mark.gpu
 @needs_onnx_cuda
 def test_the_matmuls_have_the_time_and_their_result_is_in_the_memory():

@@ -1,7 +1,7 @@
 """Tunes one model: search within a budget, confirm the winner, and hand it over."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -75,6 +75,7 @@ def tune_model(
     paths = paths_to_search(settings.paths, device, spec.train)
     baselines = [Candidate(known_paths()[name]) for name in (DEFAULT_PATH, EAGER)]
     default = settings.case(spec, baselines[0].path, device)
+    default = replace(default, varies_inputs=bool(request.kernel_files))
     budget = Budget(settings.started, request.seconds, settings.jobs, exports)
     artifacts = prepare_with_calls(session, spec, steps, infer=exports and not request.in_program)
     model, traits = artifacts.model, artifacts.traits

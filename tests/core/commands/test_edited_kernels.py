@@ -9,6 +9,9 @@ import pytest
 
 import crosspath
 from crosspath.analysis.line_groups import far_behind, line_groups, timed_rows
+from crosspath.engine.path_registry import known_paths
+from crosspath.engine.replacing import with_replaced_kernels
+from crosspath.records.case import Case, ModelSpec
 from crosspath.records.kernels import Kernel
 from crosspath.records.measurements import RunResult
 from planted_rows import row_of
@@ -94,6 +97,13 @@ def test_a_result_that_is_kept_by_value_gains_nothing_in_tune(module_project, ex
     flags = ("--paths", "inductor", "--replace-kernels", folder, "--budget", 1, "--device", "cpu")
     row = module_project.rows("tune", "net.py", *flags)["inductor+replaced"]
     assert row["status"] == "ok" and row["latency_ms"]["median"] >= 10 and not row["chosen"]
+
+
+def test_the_rows_beside_an_edit_are_timed_on_varied_inputs_too(extracted):
+    spec = ModelSpec("m", "file", "m.py")
+    plain = [Case(spec, known_paths()[name]) for name in ("eager", "inductor")]
+    cases = with_replaced_kernels(plain, extracted.parent)
+    assert [case.varies_inputs for case in cases] == [True] * 3
 
 
 def test_an_export_ships_the_edited_kernel(module_project, extracted, tmp_path):

@@ -217,9 +217,12 @@ def test_on_a_gpu_a_part_is_weighed_once_it_is_warm_and_swapped_in(project, path
     # Only the encoder's first call is slow, and the prefill is quick.
     library = library.replace("0.1 * is_slow()", "0.5 * next(COLD, 0)").replace("0.06", "0")
     library = library.replace("import time", "import time; COLD = iter([1])")
+    if path == "xla":  # which would compile for each new length, and lose
+        library = library.replace("[:, None]], 1)", "[:, None]], 1)[:, -2:]")
     program = PROGRAM.replace("ones(1, 4)", "ones(1, 4).cuda()")
     run, done = tuned(project, "--paths", path, *flags, library=library, program=program)
-    assert "pipe.encoder: left alone: once it is warm" in done.stdout, done.stdout
+    (encoder,) = (c for c in run.environment["program"]["components"] if "enc" in c["component"])
+    assert "once it is warm" in encoder["parts"][0]["left_alone"] and encoder["before_s"] < 0.5
     assert [row.path for row in run.results if row.chosen] == [path], done.stdout
     assert run.environment["program"]["same_output"] and "takes 12 calls" in done.stdout
 
@@ -237,7 +240,9 @@ def test_with_no_budget_left_one_slow_run_does_not_take_a_swap_back(swapped_s, i
         return ProgramRun(ProgramReport([], parts, 0, seconds, 0, 1), "", 0, seconds, False)
 
     swaps = {"net": PartOrder("net", "", how="lines")}
-    trial = InPlace(SimpleNamespace(run=run), swaps, 1e-3, lambda *_: None)
+    trial = InPlace(
+        SimpleNamespace(run=run), {"net": PartOrder("net", "")}, swaps, 1e-3, lambda *_: None
+    )
     trial.settle([], SimpleNamespace(left_s=0))
     assert (bool(trial.swaps), len(trial.before)) == (is_kept, timed)
 

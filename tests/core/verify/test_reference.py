@@ -1,3 +1,4 @@
+import itertools
 import re
 
 import pytest
@@ -62,6 +63,21 @@ def test_state_is_found_however_it_is_written(tmp_path):
 
     state = ("norm.num_batches_tracked", "norm.running_mean", "norm.running_var", "ring")
     assert reference_of(tmp_path, forward).effects == Effects((0,), state, ("steps",), True)
+
+
+@pytest.mark.parametrize(
+    "size, draws, is_random", [(2e-3, False, False), (2e-3, True, True), (5e-2, False, True)]
+)
+def test_a_second_run_that_only_rounds_otherwise_is_not_random(tmp_path, size, draws, is_random):
+    runs = itertools.count()
+
+    def forward(_, x):
+        seed = int(torch.randint(999, ())) if draws else next(runs)
+        noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(seed))
+        return x if x.dtype == torch.float64 else (x * (1 + size * noise)).half()
+
+    reference = reference_of(tmp_path, forward, torch.randn(256).half(), "float16")
+    assert bool(reference.expected(1).random) == is_random
 
 
 def test_only_the_random_output_is_excused(tmp_path):

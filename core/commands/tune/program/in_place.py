@@ -15,6 +15,8 @@ _MOST_PAIRS = 3
 @dataclass
 class InPlace:
     program: Program
+    # Every part that was captured, to be warmed up as it is.
+    originals: dict[str, PartOrder]
     # For each part, how to swap its winner in. One that is taken back is replaced or removed.
     swaps: dict[str, PartOrder]
     tolerance: float
@@ -29,9 +31,6 @@ class InPlace:
         """`earlier` runs were unmodified too, and show what varies by itself."""
         if not self.swaps:
             return
-        self._originals = {
-            name: PartOrder(order.component, order.folder) for name, order in self.swaps.items()
-        }
         self._time_before()
         texts = [run.printed for run in (*earlier, *self.before)]
         self.printed = Printed(texts, self.tolerance)
@@ -42,7 +41,7 @@ class InPlace:
             self.after, self.checked = [], None
 
     def _time_before(self) -> None:
-        self.before.append(self.program.run("timing it as it is", self._originals, self.tolerance))
+        self.before.append(self.program.run("timing it as it is", self.originals, self.tolerance))
 
     def _faults(self) -> dict[str, str]:
         found = self._try("checking the swaps against the originals", self.swaps)
@@ -56,7 +55,7 @@ class InPlace:
     def _try(self, why: str, swaps: dict[str, PartOrder]) -> ProgramRun | dict[str, str] | str:
         """The run if all is well. Or else the parts that are at fault, or only what is wrong."""
         try:
-            run = self.program.run(why, self._originals | swaps, self.tolerance)
+            run = self.program.run(why, self.originals | swaps, self.tolerance)
         except ProgramFailed as failure:
             return f"with it, {failure.cause.rstrip('.')}"
         parts = {name: part for name, part in run.report.parts.items() if name in swaps}

@@ -57,7 +57,11 @@ def tune_program(session: Session, words: Sequence[str], request: Request) -> No
     about["components"] = [each.about() for each in components]
     program.entries = sorted({each.entry for each in survey.report.components if each.entry})
     capture = _capture(program, parts, captures)
-    _weigh_warm(program, [part for part in parts if not part.left_alone], captures)
+    saved = [part for part in parts if not part.left_alone]
+    originals = {p.name: PartOrder(p.component.name, str(captures / p.label)) for p in saved}
+    # A GPU loads its libraries in a first call, which can be most of a short part's time.
+    if saved[1:] and any(part.component.device != "cpu" for part in saved):
+        weigh_again(saved, program.run("weighing its parts once they are warm", originals))
     parts.sort(key=lambda part: -part.share)
     with contextlib.ExitStack() as stack:
         staging = request.to and stack.enter_context(export_folder.staged(request.to))
@@ -85,7 +89,8 @@ def tune_program(session: Session, words: Sequence[str], request: Request) -> No
             _take_back(session, part := winners[name], why, staging, budget)
             return part.winner and _order(part, captures, staging)
 
-        trial = InPlace(program, swaps, settings.tolerance or _tolerance(swaps, request), take_back)
+        tolerance = settings.tolerance or _tolerance(swaps, request)
+        trial = InPlace(program, originals, swaps, tolerance, take_back)
         if capture:
             trial.settle([survey, capture], budget)
         if staging:
@@ -109,13 +114,6 @@ def _capture(program: Program, parts: Sequence[Part], captures: Path) -> Program
         part.left_alone = saved.problem if saved else "it was not called in the second run"
         part.weights = saved.weights if saved else None
     return run
-
-
-def _weigh_warm(program: Program, parts: Sequence[Part], captures: Path) -> None:
-    """A GPU loads its libraries in a first call, which can be most of a short part's time."""
-    if parts[1:] and any(part.component.device != "cpu" for part in parts):
-        orders = {p.name: PartOrder(p.component.name, str(captures / p.label)) for p in parts}
-        weigh_again(parts, program.run("weighing its parts once they are warm", orders))
 
 
 def _tune_part(session: Session, part: Part, captures: Path, request: Request) -> None:
