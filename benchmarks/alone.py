@@ -5,11 +5,12 @@ compile, so that several can compile side by side before any is timed.
 """
 
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+
+_ROUNDS = 9
 
 
 class Alone:
@@ -22,16 +23,27 @@ class Alone:
     def wait_until_ready(self) -> None:
         self._is_ready = self._is_ready or "ready\n" in self._process.stdout
 
-    def milliseconds(self) -> float | None:
-        """None if the lines failed."""
+    def round(self) -> list[float]:
+        """Each call's milliseconds, or none if the lines failed."""
         self.wait_until_ready()
-        if not self._is_ready:
-            return None
+        if not self._is_ready or self._process.poll() is not None:
+            return []
         print("go", file=self._process.stdin, flush=True)
-        answer = self._process.stdout.readline()
+        return json.loads(self._process.stdout.readline() or "[]")
+
+    def close(self) -> None:
         self._process.kill()
         self._process.wait()
-        return float(answer) if answer else None
+
+
+def in_turns(*processes: Alone) -> list[list[list[float]]]:
+    """The rounds of each. They take turns, so that the machine's drift falls on all, and end."""
+    for each in processes:
+        each.wait_until_ready()
+    rounds = [[each.round() for each in processes] for _ in range(_ROUNDS)]
+    for each in processes:
+        each.close()
+    return [list(own) for own in zip(*rounds, strict=True)]
 
 
 def _serve(name: str, device: str, dtype: str | None, lines: str) -> None:
@@ -63,9 +75,9 @@ def _serve(name: str, device: str, dtype: str | None, lines: str) -> None:
 
     calls_for(0)
     print("ready", flush=True)
-    input()
-    calls_for(0.1)
-    print(statistics.median(calls_for(0.6)), flush=True)
+    for _ in sys.stdin:
+        calls_for(0.02)
+        print(json.dumps(calls_for(0.06)), flush=True)
 
 
 if __name__ == "__main__":

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from alone import Alone
+from alone import Alone, in_turns
 
 import crosspath
+from crosspath.base import stats
 
 _LOADER = """
 import sys
@@ -38,7 +39,8 @@ def main() -> None:
     for name in parser.parse_args().runs:
         for row in crosspath.load(name).results:
             for kind, lines in handed_over(row):
-                ms = Alone(row.model, row.device, row.dtype, lines).milliseconds()
+                (rounds,) = in_turns(Alone(row.model, row.device, row.dtype, lines))
+                ms = stats.latency(rounds).median if any(rounds) else None
                 reported = row.latency_ms.median
                 said = (
                     f"{ms:.3g} ms alone, {ms / reported:.2f} of {reported:.3g}" if ms else "failed"

@@ -1,16 +1,14 @@
 """What `tune` finds on a GPU, against default `torch.compile` and an expert's usual settings."""
 
 import argparse
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import geometric_mean
 from typing import Any
 
-from alone import Alone
+from alone import Alone, in_turns
 
+from crosspath.base import stats
 from crosspath.commands.tune.command import tune
-from crosspath.engine import passes
+from crosspath.reports.formatting import latency
 
 KNOWN = Path(__file__).with_name("well_known.py")
 MODELS = {name: f"{KNOWN}:{name}" for name in ("resnet50", "bert_base", "vit_base")}
@@ -35,37 +33,11 @@ def by_hand(name: str) -> dict[str, str]:
     return BY_HAND | (with_last if name == "resnet50" else {})
 
 
-class Turns:
-    """Lets several searches compile at once, while each timing has the machine to itself."""
-
-    def __init__(self, searches: int) -> None:
-        self._working, self._waiting, self._changed = searches, 0, threading.Condition()
-        self._time, passes.time = passes.time, self.time
-
-    def time(self, *arguments: Any) -> None:
-        with self._changed:
-            self._waiting += 1
-            self.leave()
-            self._changed.wait_for(lambda: not self._working)
-            self._time(*arguments)
-            self._waiting -= 1
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: not self._waiting or self._working)
-            self._working += 1
-
-    def leave(self) -> None:
-        with self._changed:
-            self._working -= 1
-            self._changed.notify_all()
-
-
-def set_against(winners: dict[str, Any], others: dict[tuple[str, str], Alone]) -> None:
-    for other in others.values():
-        other.wait_until_ready()
-    for (name, setting), other in others.items():
-        ms, ours = other.milliseconds(), winners[name].latency_ms.median
-        said = f"{ms:.3f} ms, {ms / ours:.2f} of the winner's reported time" if ms else "failed"
-        print(f"{name}, {setting}: {said}", flush=True)
+def set_against(name: str, winner: Any, others: dict[str, Alone]) -> None:
+    for setting, rounds in zip(others, in_turns(*others.values()), strict=True):
+        ms = stats.latency_if_steady(rounds)
+        ratio = ms and stats.ratio(ms, winner.latency_ms)
+        print(f"{name}, {setting}: {latency(ms)} ms, {latency(ratio)} of the winner's", flush=True)
 
 
 def main() -> None:
@@ -73,39 +45,32 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--budget", type=float, default=300)
     parser.add_argument("--paths")
-    parser.add_argument("--together", action="store_true", help="search all models at once")
     parser.add_argument("--out", type=Path, help="keep each run, in a folder of its name")
     flags = parser.parse_args()
     options = {"device": "cuda", "dtype": "float16", "paths": flags.paths}
-    turns = Turns(len(flags.models)) if flags.together else None
 
-    def winner_of(name: str) -> Any:
-        try:
-            run = tune(MODELS[name], flags.budget, out=flags.out and flags.out / name, **options)
-        finally:
-            if turns:
-                turns.leave()
-        winner = next(row for row in run.results if row.chosen)
+    def alone(name: str, lines: str) -> Alone:
+        return Alone(MODELS[name], options["device"], options["dtype"], lines)
+
+    experts = {n: {key: alone(n, lines) for key, lines in by_hand(n).items()} for n in flags.models}
+    for expert in (each for own in experts.values() for each in own.values()):
+        expert.wait_until_ready()
+    winners = {}
+    for name in flags.models:
+        run = tune(MODELS[name], flags.budget, out=flags.out and flags.out / name, **options)
+        winner = winners[name] = next(row for row in run.results if row.chosen)
         print(
-            f"{name}: {winner.path}, {winner.latency_ms.median:.3f} ms, "
-            f"{winner.speedup_over_default.median:.2f}× the default, the best of "
+            f"{name}: {winner.path}, {latency(winner.latency_ms)} ms, "
+            f"{latency(winner.speedup_over_default)} times the default, the best of "
             f"{len(run.results)} in {run.environment['tuning']['took_s']:.0f} s",
             flush=True,
         )
-        return winner
-
-    def alone(name: str, lines: str) -> Alone:
-        return Alone(MODELS[name], "cuda", "float16", lines)
-
-    experts = {(n, key): alone(n, lines) for n in flags.models for key, lines in by_hand(n).items()}
-    for expert in () if turns else experts.values():
-        expert.wait_until_ready()
-    with ThreadPoolExecutor(len(flags.models) if turns else 1) as pool:
-        winners = dict(zip(flags.models, pool.map(winner_of, flags.models), strict=True))
-    mean = geometric_mean(row.speedup_over_default.median for row in winners.values())
-    print(f"geometric mean: {mean:.2f}×", flush=True)
-    set_against(winners, experts)
-    set_against(winners, {(n, "its snippet"): alone(n, row.snippet) for n, row in winners.items()})
+        set_against(name, winner, experts[name])
+    snippets = {name: alone(name, winner.snippet) for name, winner in winners.items()}
+    for snippet in snippets.values():
+        snippet.wait_until_ready()
+    for name, snippet in snippets.items():
+        set_against(name, winners[name], {"its snippet": snippet})
 
 
 if __name__ == "__main__":

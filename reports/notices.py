@@ -175,10 +175,6 @@ NOTES: dict[str, Wording] = {
     ),
     "not-extracted": "not extracted, as they take a workspace or a grid of their own: {numbers}",
     "replaced": lambda files: f"it runs {listing(files)} in place of Inductor's own",
-    "slower-launcher": lambda: (
-        "Triton launches a file's kernel more slowly than Inductor does; where the host binds, "
-        "judge an edit by inductor:cudagraphs+replaced"
-    ),
     "dynamo-preloaded": "loading the model imported Dynamo, so its first call does not",
     "cache-grows": "it copies its cache on each step, to make room for the new token",
     "frozen": "weights are constants, folded into the compiled code",

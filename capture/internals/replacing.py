@@ -8,9 +8,13 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from torch import Tensor
 from torch._inductor.codecache import PyCodeCache
+from torch.nn import Parameter
 
 from crosspath.capture.kernel_sources import kernel_digest, kernel_sources
+
+_TENSORS = (Tensor, Parameter)
 
 
 def load_kernel(file: Path) -> ModuleType:
@@ -19,7 +23,42 @@ def load_kernel(file: Path) -> ModuleType:
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     exec(compile(file.read_bytes(), file, "exec"), vars(module))  # never a stale .pyc
+    if triton := sys.modules.get("triton"):
+        for each in vars(module).values():
+            if isinstance(each, triton.JITFunction):
+                each.run = _launching_directly(each, triton.runtime.driver)
     return module
+
+
+def _launching_directly(kernel: Any, driver: Any) -> Any:
+    """As Inductor launches its own. Triton's way is slower, so an unedited file would lose."""
+    slowly, known = kernel.run, {}
+
+    def run(*given: Any, grid: Any, warmup: bool, **options: Any) -> Any:
+        gpu = driver.active
+        device = gpu.get_current_device()
+        # All that Triton specialises a kernel on.
+        kinds = [
+            (x.dtype, x.data_ptr() % 16) if type(x) in _TENSORS else (type(x), x) for x in given
+        ]
+        key = (device, *kinds, *options.items())
+        try:
+            compiled, rest = known[key]
+        except (KeyError, TypeError):
+            compiled = None
+        if compiled and type(grid) is tuple and not warmup:
+            x, y, z = (*grid, 1, 1)[:3]
+            launch = gpu.get_current_stream(device), compiled.function, compiled.packed_metadata
+            compiled.run(x, y, z, *launch, None, None, None, *given, *rest)
+            return compiled
+        compiled, names = slowly(*given, grid=grid, warmup=warmup, **options), kernel.arg_names
+        numbers = [x for x in given if type(x) not in _TENSORS] + [*options.values()]
+        is_plain = all(type(x) in (int, bool, str) for x in numbers) and not warmup
+        if is_plain and options.keys() >= {*names[len(given) :]}:
+            known[key] = compiled, [options[name] for name in names[len(given) :]]
+        return compiled
+
+    return run
 
 
 class Replacing:

@@ -122,7 +122,8 @@ def _save(value: Any, file: Path, stand_ins: Mapping[str, str]) -> Contents:
 
 def _load(spec: ModelSpec, name: str) -> Any:
     try:
-        return torch.load(Path(spec.source, name), map_location="cpu", weights_only=False)
+        # Mapped, since most workers replace the weights by a snapshot's without reading them.
+        return torch.load(Path(spec.source, name), "cpu", weights_only=False, mmap=True)
     except Exception as error:
         raise CrosspathError(
             f"{spec.name} could not be loaded: {describe(error)}",

@@ -28,7 +28,7 @@ def load_snapshot(workload: Workload, file: Path, device: str) -> None:
     for name, value in read_slots(workload.module).items():
         if isinstance(value, Tensor):  # freed first, so that two sets are never held at once
             write_slot(workload.module, name, torch.empty(0))
-    contents = torch.load(file, map_location=device, weights_only=False)
+    contents = torch.load(file, map_location=device, weights_only=False, mmap=device != "cpu")
     unfilled.empty(contents["slots"], workload.effects.python_state)
     _install(workload, contents)
 

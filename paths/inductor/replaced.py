@@ -82,8 +82,6 @@ class Replaced(Inductor):
             )
         facts.replaced = [name for names in replaced.values() for name in dict.fromkeys(names)]
         facts.notices.append(notice("replaced", files=[file.name for file in self._files]))
-        if self._on_gpu and not self._is_graphed:
-            facts.notices.append(notice("slower-launcher"))
         return facts
 
 

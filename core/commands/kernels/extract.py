@@ -51,6 +51,10 @@ if DEVICE == "cpu":  # the interpreter has no libdevice, but Triton's own has mo
     libdevice = tl.math
 
 
+def cdiv(count, block):  # Triton's own takes microseconds
+    return (count + block - 1) // block
+
+
 {source}"""
 _CHECK = """
 # ------------------------------------------------------------------------------------------------
@@ -228,7 +232,7 @@ def _triton(kernel: Kernel, source: str, names: list[str]) -> tuple[str, str] | 
     blocks, counts = kernel.resources.block_sizes, []
     for axis in _GRIDS[kind[1]]:
         block = blocks.get(f"{axis.upper()}BLOCK")
-        counts.append(f"triton.cdiv({axis}numel, {block})" if block else f"{axis}numel")
+        counts.append(f"cdiv({axis}numel, {block})" if block else f"{axis}numel")
     body = source[source.find("@triton.jit") :].replace(f"def {kernel.name}(", "def kernel(")
     taken = body.partition("def kernel(")[2].partition(")")[0]
     settings = [f"{key}={size}" for key, size in blocks.items() if key in taken]

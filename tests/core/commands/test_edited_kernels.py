@@ -1,5 +1,7 @@
 """A kernel is extracted, edited and put back, and each of the usual cheats is caught."""
 
+import inspect
+import re
 import runpy
 import shutil
 import subprocess
@@ -126,6 +128,13 @@ def test_an_edited_file_is_never_written_over(module_project, extracted, tmp_pat
     file = edited(extracted, tmp_path / "k", CHEATS["zeros"])
     before, done = file.read_text(), module_project.cli("kernels", "run", "--extract", file.parent)
     assert done.returncode == 2 and file.name in done.stderr and file.read_text() == before
+
+
+def test_triton_still_launches_with_the_arguments_that_we_give_it_directly():
+    source = inspect.getsource(pytest.importorskip("triton").compiler.CompiledKernel.__getitem__)
+    given = re.split(r",\s+", re.search(r"self\.run\((.*?)\)", source, re.DOTALL)[1])
+    assert given[3:6] == ["stream", "self.function", "self.packed_metadata"]
+    assert given[9:] == ["*args"]
 
 
 ON_ANOTHER_STREAM = """

@@ -29,6 +29,8 @@ from crosspath.records.path_info import EAGER
 
 # The runs that follow the search may take this many times a plain run, or this share of the budget.
 _LATER_RUNS, _LEAST_RESERVE, _MOST_RESERVE = 8, 0.2, 0.5
+# With less of the program's time, a part is not tuned once the budget has ended.
+_WORTH_AN_OVERRUN = 0.1
 # A swap and its original can each be off by what a path is allowed, and errors add up over calls.
 _APART, _ADDED_UP = 4, 10
 _LEAST_TOLERANCE, _MOST_TOLERANCE = 1e-3, 0.1
@@ -74,8 +76,8 @@ def tune_program(session: Session, words: Sequence[str], request: Request) -> No
             seconds = max(budget.left_s - reserve_s, 0) * fraction
             part = waiting.pop(0)
             to = staging and staging / part.label
-            if part.is_further and not seconds:
-                part.left_alone = "the budget ended before this kind of call"
+            if not seconds and (part.is_further or part.share < _WORTH_AN_OVERRUN):
+                part.left_alone = "the budget ended before its turn"
             else:
                 _tune_part(session, part, captures, replace(request, seconds=seconds, to=to))
             about["components"] = [each.about() for each in components]
