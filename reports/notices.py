@@ -187,6 +187,9 @@ NOTES: dict[str, Wording] = {
     # What was exported.
     "no-loop": "there is no generate.py, as the model has no tokenizer that is whole in one "
     "tokenizer.json",
+    "export-narrowed": (
+        "its loader keeps to the range of your calls' sizes, since trying others ended in: {reason}"
+    ),
     "export-limits": lambda limits: f"its loader raises unless: {'; '.join(limits)}",
     "inferred-axes": lambda axes: (
         f"the inputs look like tokens, so these dimensions are dynamic: {axes_in_words(axes)}; "

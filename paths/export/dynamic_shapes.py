@@ -2,9 +2,9 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import msgspec
@@ -58,8 +58,7 @@ def shapes_of(inputs: Inputs) -> Shapes:
 
 def evaluate(text: str, shapes: Shapes) -> Any:
     """The value of a guard's text, or of a part of it."""
-    given = {f"x{position}": SimpleNamespace(shape=shape) for position, shape in enumerate(shapes)}
-    return eval(_code(text.format(*given)), {"math": math}, given)
+    return eval(_code(text), {"math": math, "shapes": shapes})
 
 
 def holds(guard: Guard, shapes: Shapes) -> bool:
@@ -71,7 +70,7 @@ def holds(guard: Guard, shapes: Shapes) -> bool:
 
 @functools.cache
 def _code(text: str) -> Any:
-    return compile(text, "<guard>", "eval")
+    return compile(re.sub(r"\{(\d+)}\.shape", r"shapes[\1]", text), "<guard>", "eval")
 
 
 class AcceptedShapes:

@@ -40,7 +40,7 @@ def apply(model: Any) -> dict[str, Any]:
     """Changes `model` in place. Each result counts its `swapped_calls` and its `original_calls`."""
     parts = json.loads((HERE / "manifest.json").read_text(encoding="utf-8"))["parts"]
     if not parts:
-        LOG.warning("nothing is swapped: no part of this program was faster")
+        LOG.warning("nothing is swapped: no part of this program has a winner")
         return {}
     found = [(part, module) for part in parts if (module := find(model, part)) is not None]
     if not found:

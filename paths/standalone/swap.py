@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from crosspath.paths.standalone.importable import be_importable
 from crosspath.paths.standalone.part import (
     Outside,
     Part,
@@ -44,6 +45,7 @@ def fingerprint(module: torch.nn.Module) -> str:
 
 def own_part(module: torch.nn.Module, plan: Plan) -> Part:
     """A copy to compile and change, which shares the weights' memory."""
+    be_importable()
     shared: dict[int, Any] = {id(x): x.detach() for x in module.buffers()}
     for weight in module.parameters():
         shared[id(weight)] = torch.nn.Parameter(weight.detach(), weight.requires_grad)

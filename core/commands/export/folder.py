@@ -12,11 +12,14 @@ from typing import Any
 
 from crosspath.base.errors import CrosspathError
 from crosspath.base.files import digest, read_json
+from crosspath.base.notices import notice
 from crosspath.base.secrets import redact
 from crosspath.commands.export.records import Export
 from crosspath.engine.jobs import Job, note
 from crosspath.records.case import ModelSpec
 from crosspath.records.run import Run
+from crosspath.runtime.protocol import Failure
+from crosspath.runtime.requests import Compile
 
 MANIFEST = "manifest.json"
 MADE_BY = "crosspath"
@@ -123,6 +126,21 @@ def for_export(spec: ModelSpec) -> ModelSpec:
 
 def export_to(job: Job[Any], folder: Path) -> list[str]:
     """Returns the names of the files. Raises Failure, and then writes none."""
+    try:
+        return _export_to(job, folder, is_narrow=False)
+    except Failure as failure:
+        # Compiled code checks no sizes, so one that nobody named can end its process or its GPU.
+        if (failure.status, failure.stage) != ("crashed", "run") or not job.case.dynamic_dims:
+            raise
+        narrowed = notice("export-narrowed", reason=failure.reason)
+    job.start(keep_caches=True)
+    job.ask(Compile(job.artifacts))
+    files = _export_to(job, folder, is_narrow=True)
+    note(job.row, narrowed)
+    return files
+
+
+def _export_to(job: Job[Any], folder: Path, is_narrow: bool) -> list[str]:
     row, about = job.row, manifest_start(job.session.run)
     about |= {
         key: getattr(row, key) for key in (*_FROM_THE_ROW, "error", "latency_ms", "back_to_back_ms")
@@ -130,7 +148,7 @@ def export_to(job: Job[Any], folder: Path) -> list[str]:
     job.show("writing its files, and checking them in a fresh process")
     with staged(folder) as staging:
         try:
-            note(row, *job.ask(Export(staging, job.calls, about)))
+            note(row, *job.ask(Export(staging, job.calls, about, is_narrow)))
         except BaseException:
             job.close()  # so that it writes no more while the folder is removed
             raise

@@ -31,3 +31,5 @@ class Export(Request[list[Notice]], frozen=True):
     calls: Path | None
     # The start of the manifest.
     about: dict[str, Any]
+    # Whether the loader is to take, and be tried at, no size beyond those of the calls.
+    is_narrow: bool = False

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 
+import numpy
 import onnx
 import pytest
 
@@ -233,3 +234,30 @@ def test_a_graph_that_goes_wrong_in_a_later_call_is_not_exported(project):
     done = project.cli("export", "net.py", "--paths", "onnx", "--to", "ship", "--device", "cpu")
     assert done.returncode == 1 and "at step 6" in " ".join(done.stdout.split())
     assert not (project.root / "ship").exists()
+
+
+# ONNX Runtime's path, but for ending its process at a large size, as compiled code can.
+FRAGILE = """
+    import os
+    from crosspath.paths.onnx import path
+
+    CAPABILITIES = {"uses_torch_export": True, "export_kind": "stand-alone"}
+
+    def prepare(workload, target):
+        compiled = path.prepare(workload, target)
+        bind = compiled.bind
+        compiled.bind = lambda given: os.abort() if given.args[0].shape[1] > 99 else bind(given)
+        return compiled
+"""
+
+
+def test_if_an_unnamed_size_ends_the_process_the_loader_keeps_to_the_named_range(project):
+    flags = ("--paths", "fragile", "--sweep", "seq=4,9", "--set", "dim=8", "--to", "ship")
+    done = project.cli("export", "mlp", *flags, env=project.plant_paths(fragile=FRAGILE))
+    assert done.returncode == 0 and "SIGABRT" in done.stdout, done.stdout + done.stderr
+    model = runpy.run_path("ship/loader.py")["load"]()
+    (port,) = model.manifest["inputs"]
+    x = numpy.ones([size or 10 for size in port["shape"]], numpy.float32)
+    assert model(x[:, :6])["output"].shape[1] == 6
+    with pytest.raises(ValueError, match=r"4 <= x.shape\[1] <= 9"):
+        model(x)

@@ -191,6 +191,26 @@ def test_a_graph_that_is_wrong_at_a_size_that_nobody_named_does_not_ship(project
         export("net.py", "onnx")
 
 
+@pytest.mark.parametrize("count, is_taken_apart", [(2, True), (5, False)])
+def test_many_axes_that_were_always_equal_have_to_stay_so(project, export, count, is_taken_apart):
+    source = f"""
+        class Net(nn.Module):
+            def forward(self, *layers):
+                return sum(each.sum(0) for each in layers)
+
+        def calls():
+            return [tuple(torch.randn(n, 2) for _ in range({count})) for n in (3, 5)]
+
+        def build():
+            return Net().eval(), calls()[0]
+    """
+    project.write("net.py", source)
+    loader, _ = export("net.py", "onnx")
+    equal = [numpy.ones((9, 2), numpy.float32)] * count
+    assert output_of(loader, *equal).tolist() == [9 * count] * 2
+    assert (output_of(loader, *equal[1:], equal[0][:4]) is not None) == is_taken_apart
+
+
 @pytest.mark.parametrize(
     "line, message",
     [

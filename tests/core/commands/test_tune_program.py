@@ -1,6 +1,7 @@
 """`tune -- COMMAND`, on programs whose speed is set by sleeping."""
 
 import json
+import runpy
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from crosspath.commands.tune.program.in_place import InPlace
 from crosspath.commands.tune.program.printed import Printed
 from crosspath.commands.tune.program.records import PartOrder, PartReport, ProgramReport
 from crosspath.commands.tune.program.runs import ProgramRun
+from crosspath.paths import standalone
 from crosspath.paths.standalone.swap import ModuleState
 from marks import needs_onnx_cuda
 
@@ -179,6 +181,16 @@ def test_apply_needs_no_crosspath_and_leaves_other_calls_to_the_original(module_
     assert found["counts"] == {"pipe.decoder": [21, 0], "pipe.encoder": [1, 2]}
     assert done.stderr.count("pipe.encoder: a call goes") == 1 and "x is [2, 4]" in done.stderr
     assert "other weights" in found["weights"] and "none of the tuned parts" in found["model"]
+
+
+def test_a_compiled_winner_can_be_traced_through_an_apply_that_runpy_has_run(tmp_path):
+    (file := tmp_path / "apply.py").write_text(standalone.source(standalone.file_of("apply")))
+    names, layer, x = runpy.run_path(str(file)), nn.Linear(2, 2), torch.ones(2)
+    form, _ = names["describe_call"](layer, (x,), {})
+    part = names["own_part"](layer, {"label": "a", "form": form, "results": (("tensor", 1), ())})
+    compiled = torch.compile(lambda x: part(x), backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x), (layer(x),))
+    assert sys.modules[part.forward.__globals__["__name__"]].run_flat is names["run_flat"]
 
 
 def test_a_programs_folder_is_known_as_ours_until_it_is_edited(module_project, shipped):

@@ -56,7 +56,7 @@ def export(runner: Runner, request: Export) -> list[Notice]:
     package = runner.compiled.export(folder, io_spec)
     runner.target.enter("run")
     names = [port.name for port in io_spec.inputs]
-    guards = verified_limits(runner, package.guards, calls)
+    guards = verified_limits(runner, package.guards, calls, request.is_narrow)
     sizes = [guard.text.format(*names) for guard in guards]
     limits = _write_samples(samples, io_spec, folder / "samples.npz")
     loader = standalone.source(package.loader)

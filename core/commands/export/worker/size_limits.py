@@ -5,14 +5,16 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from crosspath.base.errors import PathError
+from crosspath.base.errors import PathError, reason_for
 from crosspath.capture.internals.shape_guards import Guard
 from crosspath.commands.export.worker.size_probes import SizeProbes, at_least
 from crosspath.models.workload.module_state import Checkpoint
 from crosspath.models.workload.resizing import resized
 from crosspath.models.workload.workload import Inputs, Workload
 from crosspath.paths.export import dynamic_shapes
+from crosspath.runtime.protocol import Failure
 from crosspath.verify.check_call import check_call
+from crosspath.verify.devices import still_works
 from crosspath.verify.judge import Expected, overflows
 from crosspath.verify.near_ties import WatchingWrites
 from crosspath.verify.oracle import Oracle
@@ -22,14 +24,16 @@ from crosspath.worker.runner import Runner
 _OUTPUT_ELEMENTS = 2**23
 
 
-def verified_limits(runner: Runner, guards: list[Guard], calls: list[Inputs]) -> list[Guard]:
+def verified_limits(
+    runner: Runner, guards: list[Guard], calls: list[Inputs], is_narrow: bool
+) -> list[Guard]:
     """`calls` are verified already. Raises if the graph is wrong at a size that it should take."""
     if not runner.target.dynamic_dims:
         return []
     axes = dynamic_shapes.require_dynamic_axes(runner.workload)
     named = [dynamic_shapes.shapes_of(call) for call in calls]
     example = dynamic_shapes.best_example(replace(runner.workload, calls=calls), axes)
-    probes = SizeProbes(guards, axes, named, dynamic_shapes.shapes_of(example))
+    probes = SizeProbes(guards, axes, named, dynamic_shapes.shapes_of(example), is_narrow)
     given = [resized(example, shapes) for shapes in probes.shapes(_most_elements(runner))]
     lifted = {guard for shapes in named for guard in probes.broken(shapes)}
     narrowed: list[Guard] = []
@@ -66,7 +70,12 @@ def _most_elements(runner: Runner) -> float:
 def _faults(runner: Runner, probes: list[Inputs]) -> Iterator[tuple[Inputs, str | None]]:
     """For each probe that the graph answers and eager can judge, what is wrong, if anything."""
     # The graph goes first: on a GPU, an index that eager refuses would end the device's context.
-    answered = [inputs for inputs in probes if _answers(runner, inputs)]
+    try:
+        answered = [inputs for inputs in probes if _answers(runner, inputs)]
+    except Exception as error:
+        if still_works(runner.target.device):
+            raise
+        raise Failure("crashed", "run", reason_for(error)) from error
     if not answered:
         return
     eager = runner.model.pristine()

@@ -19,6 +19,8 @@ _MOST_SCANNED, _NEARBY = 2048, 64
 # The inputs of a probe may have this many elements, or 4 times those of the largest call.
 _FEW_ELEMENTS = 2**16
 _MOST_AXES_AT_ONE = 3
+# More axes than this that were always equal, such as a cache's, are so by design.
+_MOST_APART = 4
 
 
 class SizeProbes:
@@ -26,9 +28,12 @@ class SizeProbes:
 
     Doubtful are a size of 1, for which export keeps no guard; the single sizes that an op left out;
     what an op assumed but a named call does without; and that axes which were always equal are so.
+    If `is_narrow`, it is firm that each axis stays within the range and the equalities of `calls`.
     """
 
-    def __init__(self, guards: list[Guard], axes: Axes, calls: list[Shapes], base: Shapes) -> None:
+    def __init__(
+        self, guards: list[Guard], axes: Axes, calls: list[Shapes], base: Shapes, is_narrow: bool
+    ) -> None:
         self._calls, self._base = calls, base
         equal = (_FOLLOWS.fullmatch(g.text) for g in guards if g.kind in ("fixed", "equal"))
         self._following = {(int(m[1]), int(m[2])): m[3] for m in equal if m}
@@ -45,9 +50,18 @@ class SizeProbes:
             or (guard.kind == "op" and not all(holds(guard, call) for call in calls))
         ]
         self.firm = [guard for guard in guards if guard not in self.doubtful]
+        self._apart: list[Axis] = []
+        for sizes, (first, *others) in together.items():
+            same = [Guard(f"{_name(a)} == {_name(first)}", "equal") for a in others]
+            if is_narrow:
+                self.firm.append(Guard(f"{min(sizes)} <= {_name(first)} <= {max(sizes)}", "op"))
+            if is_narrow or len(others) >= _MOST_APART:
+                self.firm += same
+                self.free = [axis for axis in self.free if axis not in others]
+            elif others:
+                self.doubtful += same
+                self._apart += [first, *others]
         self.doubtful += [at_least(2, axis) for axis in self.free]
-        for first, *others in self._groups:
-            self.doubtful += [Guard(f"{_name(a)} == {_name(first)}", "equal") for a in others]
 
     def broken(self, shapes: Shapes) -> list[Guard]:
         return [guard for guard in self.doubtful if not holds(guard, shapes)]
@@ -59,8 +73,8 @@ class SizeProbes:
         found = [shapes for group in self._groups for shapes in self._along(group, most)]
         for count in range(1, _MOST_AXES_AT_ONE + 1):
             found += [self._at(dict.fromkeys(a, 1)) for a in self._choices(count)]
-        found.append(self._at(dict.fromkeys(self.free, 1)))
-        for axis in (axis for group in self._groups if group[1:] for axis in group):
+        found.append(self._at({axis: 1 for group in self._groups for axis in group}))
+        for axis in self._apart:
             found += [self._at({axis: size}) for size in (1, *self._beside(axis))]
         new = (s for s in dict.fromkeys(found) if s not in self._calls and self._is_allowed(s))
         return sorted(new, key=lambda shapes: len(self.broken(shapes)))
