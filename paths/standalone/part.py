@@ -6,6 +6,7 @@ and the form of what the call returns and leaves in its arguments, such as a cac
 
 import contextlib
 import enum
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from torch import Tensor
 Node = tuple[Any, ...]
 Plan = dict[str, Any]
 VALUES = (type(None), bool, int, float, str, type, enum.Enum, torch.dtype, torch.device, torch.Size)
+# A deep decoder's call has over a hundred tensors, which takes long to write out.
+as_text = functools.lru_cache(256)(repr)
 
 
 class Outside(ValueError):
@@ -85,10 +88,10 @@ def describe_call(module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[Any,
         node = found.node((tuple(args), tuple(kwargs.items())))
     except RecursionError:
         raise Outside("one of its arguments holds itself") from None
-    kinds = tuple((type(x), x.layout, x.dtype, x.ndim, str(x.device)) for x in found.tensors)
+    kinds = tuple((type(x), x.layout, x.dtype, x.ndim, x.device) for x in found.tensors)
     device = next((x.device.type for x in found.tensors if not x.is_cpu), "cpu")
     autocast = torch.is_autocast_enabled(device) and (device, torch.get_autocast_dtype(device))
-    return (node, repr(kinds), autocast, module.training), found
+    return (node, as_text(kinds), autocast, module.training), found
 
 
 def build(node: Node, tensors: Sequence[Tensor], holders: list[Any]) -> Any:

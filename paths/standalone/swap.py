@@ -30,9 +30,10 @@ def weights_of(module: torch.nn.Module) -> list[Tensor]:
     return [*module.parameters(), *module.buffers()]
 
 
-def stamp(weights: Sequence[Tensor]) -> list[tuple[int, int]]:
-    """Changes when one of them is written to, cast or moved."""
-    return [(x.data_ptr(), 0 if x.is_inference() else x._version) for x in weights]
+def stamper(weights: Sequence[Tensor]) -> Callable[[], list[int]]:
+    """What it gives changes when one of them is written to, cast or moved."""
+    versioned = [x for x in weights if not x.is_inference()]
+    return lambda: [x.data_ptr() for x in weights] + [x._version for x in versioned]
 
 
 def fingerprint(module: torch.nn.Module) -> str:
@@ -78,7 +79,8 @@ class ModuleState:
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.weights = weights_of(module)
-        self.stamp = stamp(self.weights)
+        self.stamped = stamper(self.weights)
+        self.stamp = self.stamped()
         # A write through `.data`, as in merging a LoRA, leaves no stamp. A few values show it.
         plain = [x.detach() for x in self.weights if x.ndim and x.numel() and not x.is_sparse]
         self.probes = [
@@ -94,7 +96,7 @@ class ModuleState:
         return [torch.cat(each).cpu().view(torch.uint8).numpy().tobytes() for each in self.probes]
 
     def has_changed(self) -> bool:
-        if stamp(self.weights) != self.stamp or self.probed() != self.values:
+        if self.stamped() != self.stamp or self.probed() != self.values:
             return True
         try:
             if [self.attributes, self.registries] == self.were:
@@ -123,8 +125,9 @@ class Route:
     def check(self, tensors: Sequence[Tensor], needs_gradients: bool) -> None:
         plan = self.plan
         for name, shape, tensor in zip(plan["names"], plan["shapes"], tensors, strict=True):
-            if any(n not in (None, m) for n, m in zip(shape, tensor.shape, strict=True)):
-                raise Outside(f"{name} is {list(tensor.shape)}, and {list(shape)} was verified")
+            for fixed, size in zip(shape, tensor.shape, strict=True):
+                if fixed != size and fixed is not None:
+                    raise Outside(f"{name} is {list(tensor.shape)}, and {list(shape)} was verified")
         if plan["changed"] and needs_gradients:
             raise Outside("it changes an argument in place, and needs gradients")
 

@@ -302,6 +302,7 @@ def test_a_command_that_cannot_be_tuned_is_refused(project, arguments, message):
         (lambda net: net[1].train(), True),
         (lambda net: net[0].weight.detach()[0, 0].add_(1), True),
         (lambda net: net[0].weight.data.mul_(2), True),
+        (torch.inference_mode()(lambda net: net.double()), True),
         (lambda net: net[0].register_forward_hook(print), True),
         (lambda net: setattr(net[0], "forward", print), True),
         (lambda net: setattr(net[0], "weight", nn.Parameter(torch.ones(2, 2))), True),

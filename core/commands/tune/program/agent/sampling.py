@@ -32,7 +32,7 @@ from crosspath.paths.standalone.part import (
     is_opaque,
     run_flat,
 )
-from crosspath.paths.standalone.swap import fingerprint, random_state_kept, stamp, weights_of
+from crosspath.paths.standalone.swap import fingerprint, random_state_kept, stamper, weights_of
 
 # Besides the smallest call and the largest. Fewer, if they would take more than this room.
 _STRATA, _MOST_BYTES = 8, 128 * 10**6
@@ -95,7 +95,7 @@ class Survey:
             calls.seconds.append(seconds)
             self._seconds += seconds
             try:
-                before, self._stamp = self._stamp, stamp(weights_of(module))
+                before, self._stamp = self._stamp, stamper(weights_of(module))()
             except RuntimeError as error:
                 self._report.problem = f"its weights cannot be followed: {describe(error)}"
                 return
