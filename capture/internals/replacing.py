@@ -32,7 +32,7 @@ def load_kernel(file: Path) -> ModuleType:
 
 def _launching_directly(kernel: Any, driver: Any) -> Any:
     """As Inductor launches its own. Triton's way is slower, so an unedited file would lose."""
-    slowly, known = kernel.run, {}
+    slowly, known = kernel.run, dict[tuple[Any, ...], tuple[Any, list[Any]]]()
 
     def run(*given: Any, grid: Any, warmup: bool, **options: Any) -> Any:
         gpu = driver.active

@@ -38,7 +38,7 @@ class Part:
     checked: dict[str, Any] = field(default_factory=dict)
 
     def take_winner(self) -> None:
-        self.winner, self.left_alone = self.candidates and self.candidates.winner, None
+        self.winner, self.left_alone = self.candidates.winner if self.candidates else None, None
         if self.winner is None:
             self.left_alone = "no candidate could be verified"
         elif self.winner.row.is_eager:

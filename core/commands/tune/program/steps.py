@@ -89,7 +89,7 @@ def tune_program(session: Session, words: Sequence[str], request: Request) -> No
 
         def take_back(name: str, why: str) -> PartOrder | None:
             _take_back(session, part := winners[name], why, staging, budget)
-            return part.winner and _order(part, captures, staging)
+            return _order(part, captures, staging) if part.winner else None
 
         tolerance = settings.tolerance or _tolerance(swaps, request)
         trial = InPlace(program, originals, swaps, tolerance, take_back)
