@@ -35,7 +35,6 @@ class Replaced(Inductor):
         self._first: Inputs | None = None
         super().__init__(workload, target)
         self._cannot_list = "its kernels are your own files"
-        self._is_graphed = self._wants_cudagraphs or target.transforms.captured
 
     def bind(self, inputs: Inputs) -> Inputs:
         """Into the first call's tensors, so that a result which is kept by address goes stale."""
@@ -50,7 +49,7 @@ class Replaced(Inductor):
 
     def audit(self, bound: Inputs) -> str | None:
         """A CUDA graph cannot hold work on another stream that the call does not wait for."""
-        if not self._on_gpu or self._is_graphed:
+        if not self._on_gpu or self._wants_cudagraphs or self.target.transforms.captured:
             return None
         used = launches.streams(lambda: self.call(bound))
         with self._replacing.set_aside():

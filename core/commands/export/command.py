@@ -35,7 +35,6 @@ from crosspath.records.path_info import PathInfo
 from crosspath.records.run import Run
 from crosspath.reports import formatting
 from crosspath.runtime.protocol import Failure
-from crosspath.runtime.requests import Compile
 
 _TO = "The folder for the files. Several paths get a sub-folder each."
 _TIMING_S = 1.0
@@ -114,9 +113,6 @@ def _export(job: Job[Any], folder: Path) -> None:
         row.missing["files"] = why
         return
     try:
-        if job.worker is None:  # an input that eager refuses too has ended it
-            job.start(keep_caches=True)
-            job.ask(Compile(job.artifacts))
         row.files, row.passed = export_to(job, folder), True
     except Failure as failure:
         row.missing["files"], row.traceback = failure.reason, failure.traceback

@@ -133,14 +133,15 @@ def export_to(job: Job[Any], folder: Path) -> list[str]:
         if (failure.status, failure.stage) != ("crashed", "run") or not job.case.dynamic_dims:
             raise
         narrowed = notice("export-narrowed", reason=failure.reason)
-    job.start(keep_caches=True)
-    job.ask(Compile(job.artifacts))
     files = _export_to(job, folder, is_narrow=True)
     note(job.row, narrowed)
     return files
 
 
 def _export_to(job: Job[Any], folder: Path, is_narrow: bool) -> list[str]:
+    if job.worker is None:  # a trial or a probe has ended it
+        job.start(keep_caches=True)
+        job.ask(Compile(job.artifacts))
     row, about = job.row, manifest_start(job.session.run)
     about |= {
         key: getattr(row, key) for key in (*_FROM_THE_ROW, "error", "latency_ms", "back_to_back_ms")

@@ -52,9 +52,9 @@ def _confirm(pool: CandidatePool, ranking: Ranking, budget: Budget) -> list[Tune
     baselines = [r for r in rows if r.candidate.is_default or r.is_eager]
     chosen = [*ranking.leaders(rows), *(row for row in baselines if row.timing.latency_ms)]
     jobs = list(dict.fromkeys(map(pool.job_of, chosen)))
-    for job in pool.jobs.values():
-        job.close()
-        job.row.standing.confirmed = False
+    pool.close()
+    for row in rows:
+        row.standing.confirmed = False
     pool.session.progress.say(
         f"timing again in fresh processes: {', '.join(j.row.path for j in jobs)}"
     )
