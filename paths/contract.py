@@ -75,6 +75,7 @@ class Target:
     artifact_dir: Path | None = None
     for_export: bool = False
     same_draws: bool = False
+    many_shapes: bool = False
 
     @classmethod
     def of(cls, case: Case, device: torch.device, dtype: str) -> "Target":
@@ -93,6 +94,7 @@ class Target:
             artifact_dir=case.artifact_dir,
             for_export=case.for_export,
             same_draws=case.same_draws,
+            many_shapes=case.many_shapes,
         )
 
     @property

@@ -178,6 +178,7 @@ NOTES: dict[str, Wording] = {
     "dynamo-preloaded": "loading the model imported Dynamo, so its first call does not",
     "cache-grows": "it copies its cache on each step, to make room for the new token",
     "frozen": "weights are constants, folded into the compiled code",
+    "no-cudnn-attention": "its attention is not cuDNN's, which builds a plan for each new shape",
     "upcasts": "upcasts {dtype} to float32 for {ops}",
     "no-libraries": "the profiler saw no library kernel in {launches} launches",
     "shared-compile": "its compile time is that of the row whose graph it shares",

@@ -136,6 +136,8 @@ class Case:
     transforms: ModelTransforms = ModelTransforms()
     # Whether an exported graph leaves open the axes that change over the model's calls.
     dynamic_dims: bool = False
+    # Its calls have too many shapes for anything to be built for each.
+    many_shapes: bool = False
     # Listing Inductor's kernels changes its cache keys, which cache artefacts have to keep.
     lists_kernels: bool = True
     # A folder for files that are slow to make, shared by the cases that have the same graph.

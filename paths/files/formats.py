@@ -17,6 +17,7 @@ from crosspath.capture.internals import aot
 from crosspath.models.workload.tree import form, leaves
 from crosspath.paths.contract import Target
 from crosspath.paths.io_spec import output_name
+from crosspath.paths.standalone.unpacked import leaving_no_weights
 
 
 class ModelFile(ABC):
@@ -121,7 +122,9 @@ class _Package(_Program):
     note = "it is an AOTInductor package, whose positional inputs have no names"
 
     def __init__(self, file: Path, target: Target) -> None:
-        self._module, self._target = aot.load_checked_package(file, target.device.index), target
+        self._target = target
+        with leaving_no_weights():
+            self._module = aot.load_checked_package(file, target.device.index)
         self._positional, keywords = _arguments(aot.input_tree(self._module))
         self.inputs = [*[None] * self._positional, *keywords]
 

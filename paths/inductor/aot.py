@@ -4,11 +4,14 @@ import contextlib
 import re
 import shutil
 import tempfile
+import textwrap
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from crosspath.base.notices import notice
 from crosspath.capture.internals import aot, inductor_hooks
@@ -33,6 +36,7 @@ from crosspath.paths.export import flatten
 from crosspath.paths.export.graph import ExportedGraph, stand_in
 from crosspath.paths.inductor.path import repro, stages
 from crosspath.paths.io_spec import IOSpec, Package
+from crosspath.paths.standalone.unpacked import leaving_no_weights
 
 __all__ = ["prepare", "repro", "stages", "startup_lines"]
 
@@ -60,6 +64,13 @@ _INSTRUCTIONS = re.compile(
     r"(avx|amx|ss+e|asimd|sve|bmi)\w*|fma|f16c|abm|popcnt|movbe|gfni|bf16|i8mm|fphp|atomics"
 )
 
+# cuDNN builds a plan for each new shape, which a timing of warm calls would not show.
+_ANY_SHAPE = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_WITH_ANY_SHAPE = f"""\
+from torch.nn.attention import SDPBackend, sdpa_kernel
+with sdpa_kernel([{", ".join(f"SDPBackend.{each.name}" for each in _ANY_SHAPE)}]):
+"""
+
 
 class Aot(TorchCallable):
     uses_the_modules_data = False
@@ -68,16 +79,20 @@ class Aot(TorchCallable):
         if workload.train:
             raise Unsupported("AOTInductor only runs inference; it has no backward pass")
         self._settings = _inductor_settings(target)
-        self.graph = graph = ExportedGraph(workload, target, in_place=True, portable=False)
-        target.enter("compile")
         self._folder, self._recording = tempfile.TemporaryDirectory(), aot.Recording()
         self._cannot_list: str | None = None
-        artifact_dir = target.artifact_dir or Path(self._folder.name)
-        file = artifact_dir / "aot/model.pt2"
-        self._file = graph.shapes.build_once(file, lambda new: self._compile(graph.program, new))
+        file = (target.artifact_dir or Path(self._folder.name)) / "aot/model.pt2"
+        avoids_cudnn = target.many_shapes and target.device.type == "cuda"
+        with sdpa_kernel(_ANY_SHAPE) if avoids_cudnn else contextlib.nullcontext():
+            self.graph = graph = ExportedGraph(workload, target, in_place=True, portable=False)
+            target.enter("compile")
+            self._file = graph.shapes.build_once(file, partial(self._compile, graph.program))
+        self._avoided_cudnn = avoids_cudnn and _has_half_attention(graph.program)
         self._start_state = graph.state()
         self._state = [_dense_copy(tensor) for tensor in self._start_state]
-        super().__init__(workload, target, aot.load_package(self._file, target.device.index))
+        with leaving_no_weights():
+            package = aot.load_package(self._file, target.device.index)
+        super().__init__(workload, target, package)
 
     def bind(self, inputs: Inputs) -> Any:
         """The package checks neither sizes nor strides, and would read past a tensor's end."""
@@ -111,14 +126,18 @@ class Aot(TorchCallable):
         facts = Facts(notes=self.graph.notes(), notices=toolchain.notices())
         if self._settings.get("freezing"):
             facts.notices.append(notice("frozen"))
+        if self._avoided_cudnn:
+            facts.notices.append(notice("no-cudnn-attention"))
         return facts
 
     def snippet(self) -> str | None:
-        target, lines = self.target, snippets.exporting(self.workload, self.graph)
-        if lines is None or not all(x.is_contiguous() for x in self.workload.inputs.tensors()):
+        if (parts := _exporting_lines(self.workload, self.graph)) is None:
             return None
-        compiling = aot.snippet(self._settings, target.device.index)
-        return lines + snippets.calling_a_package(compiling, target)
+        exporting, checking = parts
+        making = exporting + aot.snippet(self._settings, self.target.device.index)
+        if self._avoided_cudnn:
+            making = _WITH_ANY_SHAPE + textwrap.indent(making, "    ")
+        return checking + snippets.calling_a_package(making, self.target)
 
     def export(self, folder: Path, io_spec: IOSpec) -> Package:
         shutil.copyfile(self._file, folder / "model.pt2")
@@ -159,6 +178,18 @@ class Aot(TorchCallable):
                 raise
 
 
+def _has_half_attention(program: torch.export.ExportedProgram) -> bool:
+    """cuDNN takes no other."""
+    attention = torch.ops.aten.scaled_dot_product_attention.default
+    nodes = program.graph.find_nodes(op="call_function", target=attention)
+    return any(node.meta["val"].dtype.itemsize == 2 for node in nodes)
+
+
+def _exporting_lines(workload: Workload, graph: ExportedGraph) -> tuple[str, str] | None:
+    is_dense = all(x.is_contiguous() for x in workload.inputs.tensors())
+    return snippets.exporting_parts(workload, graph) if is_dense else None
+
+
 def _cpu_flags() -> list[str]:
     cpuinfo = Path("/proc/cpuinfo")
     words = set(cpuinfo.read_text().split()) if cpuinfo.exists() else set()
@@ -195,8 +226,7 @@ def startup_lines(workload: Workload, target: Target, remedy: str) -> str:
         graph = Aot(workload, target).graph
     else:
         graph = ExportedGraph(workload, target, in_place=True, portable=False)
-    parts = snippets.exporting_parts(workload, graph)
-    if parts is None or not all(x.is_contiguous() for x in workload.inputs.tensors()):
+    if (parts := _exporting_lines(workload, graph)) is None:
         raise Unsupported(
             "plain torch.export would not give this graph; `crosspath export` writes it"
         )

@@ -17,6 +17,7 @@ import torch
 from crosspath.paths.standalone.exported_model import ExportedModel
 from crosspath.paths.standalone.tf32 import tf32
 from crosspath.paths.standalone.threads import threads
+from crosspath.paths.standalone.unpacked import leaving_no_weights
 
 MANIFEST = json.loads(Path(__file__).with_name("manifest.json").read_text(encoding="utf-8"))
 
@@ -29,7 +30,8 @@ class Model(ExportedModel):
         index = -1 if self.device.index is None else self.device.index
         # `aoti_load_package` makes this too, and then runs a C++ compiler to probe the CPU.
         open_package = torch._C._aoti.AOTIModelPackageLoader
-        self.package = open_package(str(folder / "model.pt2"), "model", False, 1, index)
+        with leaving_no_weights():
+            self.package = open_package(str(folder / "model.pt2"), "model", False, 1, index)
         self.changed = {k: v for k, v in self.manifest["updates"].items() if k in self.inputs}
         self.running = threading.Lock()
         self.reset()

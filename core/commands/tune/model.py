@@ -8,7 +8,7 @@ from pathlib import Path
 from crosspath.base.errors import CrosspathError
 from crosspath.commands.tune import confirm
 from crosspath.commands.tune.budget import Budget
-from crosspath.commands.tune.planner import Candidate, Planner
+from crosspath.commands.tune.planner import Candidate, Planner, has_many_shapes
 from crosspath.commands.tune.pool import CandidatePool, TuneJob
 from crosspath.commands.tune.ranking import Ranking
 from crosspath.commands.tune.records import FindTraffic, StudyLayers, TuneResult
@@ -105,6 +105,7 @@ def tune_model(
     if (traffic := traits.traffic).mix:
         counts = {"calls": traffic.calls, "shapes": traffic.shapes, "timed": len(traffic.mix)}
         about["traffic"] = counts | {"unpadded": traffic.unpadded}
+    default = replace(default, many_shapes=has_many_shapes(traffic, request.in_program))
     allowed = request.allowed_error
     pool = CandidatePool(
         session, artifacts, default, allowed, exports, request.memory_limit, request.in_program
@@ -119,7 +120,7 @@ def tune_model(
         default=partial(_row_so_far, pool, baselines[0]),
         kernel_files=request.kernel_files,
     )
-    planner = Planner(paths, at, ranking, request.in_program)
+    planner = Planner(paths, at, ranking)
     _resume(pool, planner, [*paths, *(each.path for each in baselines)])
     try:
         untried = Search(pool, planner, ranking, budget, baselines).run()

@@ -9,6 +9,7 @@ from crosspath.commands.tune.ranking import Ranking, is_eligible
 from crosspath.commands.tune.records import TuneResult
 from crosspath.engine.knobs import Knob, SearchContext, knobs_for, with_knobs
 from crosspath.engine.replacing import REPLACED
+from crosspath.records.artifacts import Traffic
 from crosspath.records.case import JOINED, Case
 from crosspath.records.kernels import Limit
 from crosspath.records.path_info import PathInfo
@@ -65,20 +66,18 @@ class Proposal:
     cost_s: float
 
 
+def has_many_shapes(traffic: Traffic, in_program: bool) -> bool:
+    # A sweep's calls stand for many, but a program's are all there are, as on a growing cache.
+    seldom_repeat = in_program and bool(traffic.mix) and 2 * traffic.shapes > traffic.calls
+    return traffic.shapes > _MOST_SHAPES or seldom_repeat
+
+
 class Planner:
     def __init__(
-        self,
-        paths: Sequence[PathInfo],
-        at: SearchContext[TuneResult],
-        ranking: Ranking,
-        in_program: bool = False,
+        self, paths: Sequence[PathInfo], at: SearchContext[TuneResult], ranking: Ranking
     ) -> None:
         """`paths` are those to search, which the default and eager need not be among."""
         self._paths, self._at, self._ranking = paths, at, ranking
-        traffic = at.traits.traffic
-        # A sweep's calls stand for many, but a program's are all there are, as on a growing cache.
-        seldom_repeat = in_program and bool(traffic.mix) and 2 * traffic.shapes > traffic.calls
-        self._has_many_shapes = traffic.shapes > _MOST_SHAPES or seldom_repeat
 
     def candidate(self, path: PathInfo, names: Sequence[str]) -> Candidate | None:
         """None if one of the changes does not apply."""
@@ -90,7 +89,7 @@ class Planner:
         # Edited kernels fit one graph, and quantizing needs each layer's own weight.
         clashes |= REPLACED in names and any(c.group != "graphs" for c in changes[1:])
         clashes |= JOINED in names and any(c.bits or c.after for c in changes)
-        if self._has_many_shapes and any(c.per_shape for c in changes):
+        if self._at.case.many_shapes and any(c.per_shape for c in changes):
             clashes |= not any("buckets" in change.transforms for change in changes)
         return None if len(changes) < len(names) or clashes else Candidate(path, changes)
 

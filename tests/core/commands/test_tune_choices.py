@@ -9,7 +9,7 @@ import pytest
 from crosspath.base import stats
 from crosspath.base.stats import Interval
 from crosspath.commands.tune.budget import Budget, stopped_when
-from crosspath.commands.tune.planner import Candidate, Planner
+from crosspath.commands.tune.planner import Candidate, Planner, has_many_shapes
 from crosspath.commands.tune.ranking import Ranking
 from crosspath.commands.tune.records import TuneResult
 from crosspath.engine.knobs import SearchContext
@@ -127,10 +127,11 @@ def test_a_change_that_is_unsupported_alone_is_not_tried_again_in_a_cuda_graph()
     "in_program, calls, is_tried", [(True, 29, False), (True, 290, True), (False, 29, True)]
 )
 def test_a_graph_for_each_shape_needs_a_programs_shapes_to_repeat(in_program, calls, is_tried):
-    case = Case(ModelSpec("m", "file", "m.py"), INDUCTOR, "cuda")
     traits = ModelTraits(traffic=Traffic({0: 0.5, 1: 0.5}, calls, shapes=29))
+    many_shapes = has_many_shapes(traits.traffic, in_program)
+    case = Case(ModelSpec("m", "file", "m.py"), INDUCTOR, "cuda", many_shapes=many_shapes)
     at = SearchContext(case, "float32", traits, False, False, False, lambda: row("default", 1.0))
-    planner = Planner([INDUCTOR], at, Ranking(), in_program)
+    planner = Planner([INDUCTOR], at, Ranking())
     assert bool(planner.candidate(INDUCTOR, ["captured"])) == is_tried
 
 

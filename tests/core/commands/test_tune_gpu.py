@@ -1,5 +1,6 @@
 """`inductor:aot`, back-to-back times, `tune` and `export`, as only a GPU can show them."""
 
+import contextlib
 import json
 
 import pytest
@@ -67,3 +68,34 @@ def test_a_captured_call_wins_on_many_small_ops_and_its_lines_replay_new_inputs(
         exec(winner["snippet"], given)
         for x in torch.randn(3, 3, 4, device="cuda"):
             torch.testing.assert_close(given["fast"](x), given["model"](x))
+
+
+def test_with_many_shapes_a_package_and_its_lines_leave_out_cudnns_attention(project):
+    source = """
+        import torch
+
+        class Net(torch.nn.Module):
+            def forward(self, x):
+                return torch.nn.functional.scaled_dot_product_attention(x, x.sin(), x.cos())
+
+        def calls():
+            return [(torch.randn(1, 4, n, 64),) for n in range(8, 48)]
+
+        def build():
+            return Net(), calls()[0]
+    """
+    file = project.write("net.py", source)
+    flags = ["--paths", "inductor:aot", "--dtype", "float16", "--budget", "150"]
+    row = project.rows("tune", "net.py", *flags)["inductor:aot"]
+    assert (row["status"], row["reason"]) == ("ok", None)
+    assert any("not cuDNN's" in note for note in row["notes"])
+    x = torch.randn(1, 4, 20, 64, device="cuda").half()
+    given = {}
+    exec(file.read_text(), given)
+    given |= {"model": given["Net"](), "args": (x,), "kwargs": {}}
+    with contextlib.chdir(project.root):
+        exec(row["snippet"], given)
+    with torch.profiler.profile() as profile:
+        torch.testing.assert_close(given["fast"](x), given["model"](x), atol=5e-3, rtol=0)
+    assert any("pytorch_flash" in event.name for event in profile.events())
+    assert torch.backends.cuda.cudnn_sdp_enabled()

@@ -8,7 +8,7 @@ import torch
 
 from crosspath.base.stats import strata
 from crosspath.commands.tune.model import study
-from crosspath.commands.tune.planner import Planner
+from crosspath.commands.tune.planner import Planner, has_many_shapes
 from crosspath.commands.tune.pool import CandidatePool
 from crosspath.commands.tune.ranking import Ranking
 from crosspath.commands.tune.records import TuneResult
@@ -102,7 +102,9 @@ def test_the_mix_is_timed_and_only_harmless_padding_is_tried(project, quiet_mach
 def test_with_many_shapes_a_cuda_graph_is_tried_only_on_buckets(shapes, first):
     inductor = known_paths()["inductor"]
     traits = ModelTraits(traffic=Traffic(shapes=shapes, buckets={1: (), 8: ()}))
-    at = search_context(Case(ModelSpec("m", "file", "m.py"), inductor, "cuda"), traits)
+    many_shapes = has_many_shapes(traits.traffic, in_program=False)
+    case = Case(ModelSpec("m", "file", "m.py"), inductor, "cuda", many_shapes=many_shapes)
+    at = search_context(case, traits)
     assert Planner([inductor], at, Ranking()).opening()[1].label == f"inductor+{first}"
 
 
