@@ -32,6 +32,11 @@ def _same_draws(weights: int) -> str:
     )
 
 
+def _export_limits(limits: list[str], most: int = 8) -> str:
+    more = [f"and {len(limits) - most} more in manifest.json"] if limits[most:] else []
+    return f"its loader raises unless: {'; '.join([*limits[:most], *more])}"
+
+
 def _exportable(shares: dict[str, float], complete: bool, command: str) -> str:
     named = [f"{name} ({share:.0%})" for name, share in shares.items()]
     more = f" and {len(named) - 4} more" if named[4:] else ""
@@ -178,7 +183,8 @@ NOTES: dict[str, Wording] = {
     "dynamo-preloaded": "loading the model imported Dynamo, so its first call does not",
     "cache-grows": "it copies its cache on each step, to make room for the new token",
     "frozen": "weights are constants, folded into the compiled code",
-    "no-cudnn-attention": "its attention is not cuDNN's, which builds a plan for each new shape",
+    "no-cudnn-attention": "its attention is not cuDNN's, which builds a plan for each new shape; "
+    "that gains only until the shapes come again",
     "upcasts": "upcasts {dtype} to float32 for {ops}",
     "no-libraries": "the profiler saw no library kernel in {launches} launches",
     "shared-compile": "its compile time is that of the row whose graph it shares",
@@ -191,7 +197,7 @@ NOTES: dict[str, Wording] = {
     "export-narrowed": (
         "its loader keeps to the range of your calls' sizes, since trying others ended in: {reason}"
     ),
-    "export-limits": lambda limits: f"its loader raises unless: {'; '.join(limits)}",
+    "export-limits": _export_limits,
     "inferred-axes": lambda axes: (
         f"the inputs look like tokens, so these dimensions are dynamic: {axes_in_words(axes)}; "
         "calls() or --sweep would name the sizes instead"

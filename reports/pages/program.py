@@ -8,7 +8,7 @@ from typing import Any
 from crosspath.base.stats import MARGIN
 from crosspath.base.text import listing, plural, some_of
 from crosspath.commands.tune.records import TuneResult
-from crosspath.reports import formatting
+from crosspath.reports import formatting, notices
 from crosspath.reports.document import Block, Bullets, Code, Panel, Paragraph, Table, Verdict
 from crosspath.reports.formatting import MISSING
 
@@ -99,6 +99,8 @@ def _remarks(component: About, rows: Sequence[TuneResult]) -> Iterator[tuple[str
             yield name, f"left alone: {part['left_alone']}"
         elif "swapped_calls" in part:
             yield name, _on_a_swap(part, leaves_some=swapped < component["calls"])
+            said = (n for row in rows if row.model == name and row.chosen for n in row.notices)
+            yield from ((name, notices.sentence(n)) for n in said if n.code == "no-cudnn-attention")
 
 
 def _on_a_swap(part: About, leaves_some: bool) -> str:
@@ -113,7 +115,9 @@ def _on_a_swap(part: About, leaves_some: bool) -> str:
 def _on_the_runs(program: About, is_swapped: bool) -> Iterator[str]:
     yield "Times run from the first call of a model to the last."
     runs = {"before": program["before_runs_s"], "after": program["after_runs_s"]}
-    if is_swapped:
+    if is_swapped and len(runs["before"]) == len(runs["after"]) == 1:
+        yield "Each is from one run."
+    elif is_swapped:
         each = (f"{', '.join(map(formatting.significant, s))} s {when}" for when, s in runs.items())
         yield f"They are the medians of {'; and '.join(each)}."
     compiling = f", and swapping {_time(program['compile_s'])}" if is_swapped else ""

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy
 import onnx
@@ -146,6 +147,17 @@ def test_a_model_that_training_mode_leaves_unverified_is_not_exported(project):
     project.write("net.py", "def build():\n    return nn.Dropout(), (torch.ones(64),)")
     (row,) = export("net.py", "ship", paths="eager", progress=False).results
     assert not row.files and "call .eval()" in row.missing["files"]
+
+
+def test_a_loader_that_is_killed_leaves_no_copy_of_the_weights(module_project, exported, tmp_path):
+    script = (
+        "import os, loader; kept = loader.load(); "
+        "print(*loader.Path('/proc/self/maps').open(), flush=True); os._exit(0)"
+    )
+    folder, env = module_project.root / "ship/inductor-aot", os.environ | {"TMPDIR": str(tmp_path)}
+    mapped = subprocess.check_output([sys.executable, "-B", "-c", script], cwd=folder, env=env)
+    (library,) = {word for word in mapped.decode().split() if word.endswith(".wrapper.so")}
+    assert not Path(library).exists()
 
 
 def test_a_package_for_another_cpu_is_refused_before_it_is_loaded(

@@ -71,9 +71,9 @@ def test_a_captured_call_wins_on_many_small_ops_and_its_lines_replay_new_inputs(
 
 
 def test_with_many_shapes_a_package_and_its_lines_leave_out_cudnns_attention(project):
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("torch prefers cuDNN's attention only from Hopper on")
     source = """
-        import torch
-
         class Net(torch.nn.Module):
             def forward(self, x):
                 return torch.nn.functional.scaled_dot_product_attention(x, x.sin(), x.cos())

@@ -13,9 +13,11 @@ from torch import nn
 import crosspath
 from crosspath.base.errors import CrosspathError
 from crosspath.commands.tune.program.in_place import InPlace
+from crosspath.commands.tune.program.parts import components_of, weigh_again
 from crosspath.commands.tune.program.printed import Printed
-from crosspath.commands.tune.program.records import PartOrder, PartReport, ProgramReport
+from crosspath.commands.tune.program.records import CallKind, PartOrder, PartReport, ProgramReport
 from crosspath.commands.tune.program.runs import ProgramRun
+from crosspath.commands.watch.records import Component
 from crosspath.paths import standalone
 from crosspath.paths.standalone.swap import ModuleState
 from marks import needs_onnx_cuda
@@ -217,6 +219,28 @@ def test_a_winner_that_goes_wrong_later_in_the_program_gives_way_to_the_next(pro
     assert chosen == {prefill: "late", steps: "steady"}
     assert "steady takes 12 calls" in done.stdout and "left alone: it has a hook" in done.stdout
     assert run.environment["program"]["same_output"] and "late was taken back" in done.stdout
+
+
+def test_with_no_budget_left_a_wrong_winners_calls_stay_with_the_original(project):
+    env = project.plant_paths(late=LATE)
+    library = LIBRARY.replace("0.1 * is_slow()", "0")
+    run, done = tuned(project, "--paths", "late", "--budget", "1", env=env, library=library)
+    assert [row.path for row in run.results if row.chosen] == ["eager"]
+    assert "Nothing is swapped" in done.stdout and "late was taken back" in done.stdout
+    assert "on call 1: left alone: the budget ended before its turn" in done.stdout
+
+
+@pytest.mark.parametrize("device, is_tuned", [("cpu", False), ("cuda:0", True)])
+def test_a_gpus_start_up_does_not_hide_a_component_that_matters_once_it_is_warm(device, is_tuned):
+    def run(**seconds):
+        components = [Component(n, [], "Net", None, device, 1, s) for n, s in seconds.items()]
+        parts = {n: PartReport(None, [CallKind(1, [1], 1)], seconds=s) for n, s in seconds.items()}
+        report = ProgramReport(components, parts, 0, sum(seconds.values()), 0, 1)
+        return ProgramRun(report, "", 0, 0, False)
+
+    parts = [p for each in components_of(run(unet=3, vae=0.06, conv=0.02)) for p in each.parts]
+    weigh_again(parts, run(unet=0.1, vae=0.03, conv=0.001))
+    assert [part.name for part in parts if not part.left_alone] == ["unet"] + ["vae"] * is_tuned
 
 
 @pytest.mark.gpu

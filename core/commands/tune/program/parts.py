@@ -13,6 +13,8 @@ from crosspath.commands.watch.records import Component
 
 # Less of the program's time is left alone. A further kind needs more, as it has its own weights.
 _LEAST_SHARE, _LEAST_FURTHER_SHARE = 0.03, 0.06
+# On a GPU, the first call's start-up can make every other share in the survey this much smaller.
+_DILUTED = 0.1
 
 
 @dataclass(eq=False)
@@ -79,9 +81,10 @@ def components_of(survey: ProgramRun) -> list[Surveyed]:
     for component in sorted(survey.report.components, key=lambda each: -each.seconds):
         seen = survey.report.parts[component.name]
         found.append(own := Surveyed(component, component.seconds / (survey.report.work_s or 1)))
-        kinds = _worth_tuning(seen.kinds, own.share)
-        if own.share < _LEAST_SHARE:
-            own.left_alone = f"it takes under {_LEAST_SHARE:.0%} of the time"
+        at_most = own.share if component.device == "cpu" else own.share / _DILUTED
+        kinds = _worth_tuning(seen.kinds, at_most)
+        if at_most < _LEAST_SHARE:
+            own.left_alone = f"it took under {_LEAST_SHARE:.0%} of the first run's time"
         elif not kinds:
             unlike = "its calls differ in more than their tensors, and no kind is frequent"
             own.left_alone = seen.problem or unlike

@@ -62,7 +62,7 @@ def tune_program(session: Session, words: Sequence[str], request: Request) -> No
     saved = [part for part in parts if not part.left_alone]
     originals = {p.name: PartOrder(p.component.name, str(captures / p.label)) for p in saved}
     # A GPU loads its libraries in a first call, which can be most of a short part's time.
-    if saved[1:] and any(part.component.device != "cpu" for part in saved):
+    if any(part.component.device != "cpu" for part in saved):
         weigh_again(saved, program.run("weighing its parts once they are warm", originals))
     parts.sort(key=lambda part: -part.share)
     with contextlib.ExitStack() as stack:
