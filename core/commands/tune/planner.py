@@ -23,6 +23,8 @@ _USUAL_SHARES: dict[bool, dict[Limit, float]] = {
 _OPENING = (("captured",), ("cudagraphs",), ("captured", "freezing"), ("captured", "channels-last"))
 # With more shapes, what is made for each one costs more than a timing of some of them shows.
 _MOST_SHAPES = 32
+# On an H100, a deep decoder's CUDA graph took as long to record as this many of its calls gained.
+_CALLS_TO_PAY = 30
 # What is left of a candidate's cost when it finds its graph compiled.
 _REUSING = 0.4
 
@@ -68,7 +70,9 @@ class Proposal:
 
 def has_many_shapes(traffic: Traffic, in_program: bool) -> bool:
     # A sweep's calls stand for many, but a program's are all there are, as on a growing cache.
-    seldom_repeat = in_program and bool(traffic.mix) and 2 * traffic.shapes > traffic.calls
+    # The shapes that were not captured are first met on its clock.
+    needed = max(2 * traffic.shapes, _CALLS_TO_PAY * (traffic.shapes - len(traffic.mix)))
+    seldom_repeat = in_program and bool(traffic.mix) and needed > traffic.calls
     return traffic.shapes > _MOST_SHAPES or seldom_repeat
 
 

@@ -124,10 +124,19 @@ def test_a_change_that_is_unsupported_alone_is_not_tried_again_in_a_cuda_graph()
 
 
 @pytest.mark.parametrize(
-    "in_program, calls, is_tried", [(True, 29, False), (True, 290, True), (False, 29, True)]
+    "in_program, shapes, calls, is_tried",
+    [
+        (True, 29, 203, False),
+        (True, 29, 2900, True),
+        (True, 2, 2, False),
+        (True, 2, 6, True),
+        (False, 29, 29, True),
+    ],
 )
-def test_a_graph_for_each_shape_needs_a_programs_shapes_to_repeat(in_program, calls, is_tried):
-    traits = ModelTraits(traffic=Traffic({0: 0.5, 1: 0.5}, calls, shapes=29))
+def test_a_graph_for_each_shape_needs_a_programs_shapes_to_repeat(
+    in_program, shapes, calls, is_tried
+):
+    traits = ModelTraits(traffic=Traffic({0: 0.5, 1: 0.5}, calls, shapes))
     many_shapes = has_many_shapes(traits.traffic, in_program)
     case = Case(ModelSpec("m", "file", "m.py"), INDUCTOR, "cuda", many_shapes=many_shapes)
     at = SearchContext(case, "float32", traits, False, False, False, lambda: row("default", 1.0))

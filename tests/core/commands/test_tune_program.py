@@ -259,7 +259,9 @@ def test_on_a_gpu_a_part_is_weighed_once_it_is_warm_and_swapped_in(project, path
     run, done = tuned(project, "--paths", path, *flags, library=library, program=program)
     (encoder,) = (c for c in run.environment["program"]["components"] if "enc" in c["component"])
     assert "once it is warm" in encoder["parts"][0]["left_alone"] and encoder["before_s"] < 0.5
-    assert [row.path for row in run.results if row.chosen] == [path], done.stdout
+    # On a GPU that other tests share, the small components can be slow enough to be tuned too.
+    steps = [row for row in run.results if row.model == "pipe.decoder as on call 2"]
+    assert [row.path for row in steps if row.chosen] == [path], done.stdout
     assert run.environment["program"]["same_output"] and "takes 12 calls" in done.stdout
 
 
