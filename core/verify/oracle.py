@@ -195,6 +195,7 @@ def expect(
             _doubt_float32(call, plan.autocast)
     for rerun in runs[1:]:
         for call, again in zip(calls, rerun, strict=True):
+            _require_same_room(call, again)
             itself = Expected(call.eager, call.eager, scales=call.scales, dtypes=call.dtypes)
             checks = judge(again.eager, itself, tolerance, 1)
             differing = {check.name for check in checks if check.status != "ok"}
@@ -207,6 +208,15 @@ def expect(
     if decides:
         _find_near_ties(plan, calls, upcast)
     return name, calls
+
+
+def _require_same_room(*runs: Expected) -> None:
+    """Runs that differ by the memory that was free would otherwise be taken for random."""
+    if len({(each.raises or "").startswith(torch.OutOfMemoryError.__name__) for each in runs}) > 1:
+        raise CrosspathError(
+            "eager ran out of memory in one of two runs of the same call.",
+            "Stop other work on the device, or make the inputs smaller.",
+        )
 
 
 def _within_rounding(again: Outcome, call: Expected, tolerance: Tolerance) -> set[str]:

@@ -5,6 +5,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+# In the folder that torch makes for it: older ones in /tmp, and newer ones in TMPDIR.
+UNPACKED = re.compile(r" (/(?:tmp/|.*/aotinductor_)\w{6}/.*data/aotinductor/.*\.so)$", re.MULTILINE)
+
 
 @contextlib.contextmanager
 def leaving_no_weights() -> Iterator[None]:
@@ -18,4 +21,4 @@ def leaving_no_weights() -> Iterator[None]:
 def unpacked_libraries() -> set[str]:
     maps = Path("/proc/self/maps")
     mapped = maps.read_text(errors="surrogateescape") if maps.exists() else ""
-    return set(re.findall(r" (/.*/data/aotinductor/.*\.so)$", mapped, re.MULTILINE))
+    return set(UNPACKED.findall(mapped))

@@ -15,6 +15,7 @@ from crosspath.analysis.roofline import classify_bound
 from crosspath.base.notices import notice
 from crosspath.engine.jobs import note
 from crosspath.records.checks import Step, Trial
+from crosspath.reports.notices import sentence
 from planted_rows import changed
 
 DATA = Path(__file__).parent.parent / "data"
@@ -81,6 +82,11 @@ def test_tune_says_why_the_winner_won(read, stored, rivals, why):
     assert "Why it won is missing" in read(run)
     run.environment["tuning"]["rivals"] = rivals
     assert why in read(run)
+
+
+def test_a_deep_caches_limits_are_left_to_the_manifest():
+    said = sentence(notice("export-limits", limits=[f"x{n} >= 1" for n in range(130)]))
+    assert said.endswith("x7 >= 1; and 122 more in manifest.json")
 
 
 def test_tune_names_the_candidates_that_were_not_tried(read, stored):

@@ -12,6 +12,7 @@ from torch import nn
 
 import crosspath
 from crosspath.base.errors import CrosspathError
+from crosspath.base.notices import notice
 from crosspath.commands.tune.program.in_place import InPlace
 from crosspath.commands.tune.program.parts import components_of, weigh_again
 from crosspath.commands.tune.program.printed import Printed
@@ -173,6 +174,13 @@ def test_each_component_is_weighed_tuned_and_swapped_in(shipped):
     assert "more than once" in done.stderr.splitlines()[0]
     assert "runpy.run_path('ship/apply.py')['apply'](pipe)" in done.stdout
     assert all("pipe.scale" in run.render(format) for format in ("html", "markdown"))
+
+
+def test_the_page_says_when_a_swap_gains_by_leaving_out_cudnn(module_project, shipped):
+    run = crosspath.load(module_project.root / "run")
+    assert "cuDNN" not in run.render("markdown")
+    next(row for row in run.results if row.chosen).notices.append(notice("no-cudnn-attention"))
+    assert run.render("markdown").count("not cuDNN") == 1
 
 
 def test_apply_needs_no_crosspath_and_leaves_other_calls_to_the_original(module_project, shipped):

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+from crosspath.base.errors import CrosspathError
 from crosspath.base.notices import notice
 from crosspath.models.workload.snapshot import save_snapshot
 from crosspath.models.workload.workload import Effects, Inputs, Workload
@@ -78,6 +79,18 @@ def test_a_second_run_that_only_rounds_otherwise_is_not_random(tmp_path, size, d
 
     reference = reference_of(tmp_path, forward, torch.randn(256).half(), "float16")
     assert bool(reference.expected(1).random) == is_random
+
+
+def test_a_run_that_lacks_memory_does_not_make_a_model_random(tmp_path):
+    runs = itertools.count()
+
+    def forward(_, x):
+        if next(runs) == 0:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return x
+
+    with pytest.raises(CrosspathError, match="out of memory in one of two runs"):
+        reference_of(tmp_path, forward)
 
 
 def test_only_the_random_output_is_excused(tmp_path):
