@@ -99,7 +99,7 @@ def _remarks(component: About, rows: Sequence[TuneResult]) -> Iterator[tuple[str
             yield name, f"left alone: {part['left_alone']}"
         elif "swapped_calls" in part:
             yield name, _on_a_swap(part, leaves_some=swapped < component["calls"])
-            said = (n for row in rows if row.model == name and row.chosen for n in row.notices)
+            said = (n for r in rows if r.model == name and r.standing.chosen for n in r.notices)
             yield from ((name, notices.sentence(n)) for n in said if n.code == "no-cudnn-attention")
 
 
