@@ -34,6 +34,7 @@ from crosspath.paths.contract import (
 from crosspath.paths.eager import TorchCallable
 from crosspath.paths.export import flatten
 from crosspath.paths.export.graph import ExportedGraph, stand_in
+from crosspath.paths.gpu_generations import is_hopper_or_newer
 from crosspath.paths.inductor.path import repro, stages
 from crosspath.paths.io_spec import IOSpec, Package
 from crosspath.paths.standalone.unpacked import leaving_no_weights
@@ -82,7 +83,8 @@ class Aot(TorchCallable):
         self._folder, self._recording = tempfile.TemporaryDirectory(), aot.Recording()
         self._cannot_list: str | None = None
         file = (target.artifact_dir or Path(self._folder.name)) / "aot/model.pt2"
-        avoids_cudnn = target.many_shapes and _prefers_cudnn_attention(target.device)
+        # On older GPUs, torch does not choose it anyway.
+        avoids_cudnn = target.many_shapes and is_hopper_or_newer(target.device)
         with sdpa_kernel(_ANY_SHAPE) if avoids_cudnn else contextlib.nullcontext():
             self.graph = graph = ExportedGraph(workload, target, in_place=True, portable=False)
             target.enter("compile")
@@ -176,12 +178,6 @@ class Aot(TorchCallable):
             except Exception as error:
                 inductor_hooks.raise_if_toolchain_is_missing(error)
                 raise
-
-
-def _prefers_cudnn_attention(device: torch.device) -> bool:
-    """Torch does from Hopper on."""
-    is_nvidia = device.type == "cuda" and not torch.version.hip
-    return is_nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def _has_half_attention(program: torch.export.ExportedProgram) -> bool:

@@ -7,6 +7,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from crosspath.paths.gpu_generations import is_hopper_or_newer
+
 # The keys of one program take at most this much, and so do its values.
 _BLOCK_BYTES = 32_768
 # Triton's matmul takes no smaller side.
@@ -16,8 +18,7 @@ _BLOCKS_AT_ONCE = 32
 
 def overlapping(operand: Tensor) -> dict[str, bool]:
     """Launch options. From Hopper on, a kernel may start early and wait for the one before."""
-    is_nvidia = operand.is_cuda and not torch.version.hip
-    if is_nvidia and torch.cuda.get_device_capability(operand.device) >= (9, 0):
+    if is_hopper_or_newer(operand.device):
         return {"OVERLAPS": True, "launch_pdl": True}
     return {"OVERLAPS": False}
 
