@@ -52,7 +52,8 @@ class Swapping:
             calls = [[*map(Tensor.to, call.args, plan["devices"])] for call in saved]
             with random_state_kept(plan):
                 self._original = Part(module, plan) if not order.how else own_part(module, plan)
-                warm_up(self._original, plan, calls)
+                # Beside a swap, the original only checks it, and is not timed.
+                warm_up(self._original, plan, calls[:1] if order.how else calls)
                 self._route = _swap_in(module, plan, order, calls) if order.how else None
         except Exception as error:
             self._report.problem = f"it could not be swapped in: {reason_for(error)}"
